@@ -1,0 +1,95 @@
+# shellcheck shell=bash
+# What the project's scripts share: messages, the cache folder, Debian packages and CUDA's headers.
+
+cache=${VRDMA_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/vrdma}
+
+say() { printf '%s: %s\n' "${0##*/}" "$*" >&2; }
+
+die() {
+    say "$@"
+    exit 1
+}
+
+# Prints the comment at the top of the running script.
+usage() { sed -n '2,/^[^#]/s/^# \?//p' "$0"; }
+
+# Runs a command with its output in a file, and shows the end of that file if it fails.
+logged() {
+    local log=$1
+    shift
+    "$@" >>"$log" 2>&1 && return
+    tail -n 40 "$log" >&2
+    die "'$*' failed; the whole output is in $log"
+}
+
+as_root() {
+    if [ "$(id -u)" = 0 ]; then
+        "$@"
+    elif command -v sudo >/dev/null; then
+        sudo "$@"
+    else
+        die "'$*' needs root, and there is no sudo: have an administrator run it"
+    fi
+}
+
+# Installs those of the named Debian packages that are missing, saying so first.
+need_packages() {
+    if ! command -v apt-get >/dev/null; then
+        say "no apt-get here; going on as if the equivalents of these are installed: $*"
+        return
+    fi
+    local package missing=()
+    for package; do
+        [ "$(dpkg-query -W -f '${db:Status-Status}' "$package" 2>/dev/null)" = installed ] ||
+            missing+=("$package")
+    done
+    [ ${#missing[@]} -gt 0 ] || return 0
+    say "installing missing packages: ${missing[*]}"
+    as_root apt-get -qq update
+    as_root env DEBIAN_FRONTEND=noninteractive \
+        apt-get -qq -y --no-install-recommends install "${missing[@]}" >/dev/null
+}
+
+# Runs apt-get or apt-cache on one Debian suite of its own, from the mirror that this machine uses,
+# leaving the machine's package lists alone: private_apt 'deb|deb-src' SUITE COMPONENT COMMAND...
+private_apt() {
+    local kind=$1 suite=$2 component=$3 tool=$4 mirror
+    local state=$cache/apt/$kind-$suite-$component
+    shift 4
+    local options=(-o "Dir::Etc::SourceList=$state/sources.list" -o Dir::Etc::SourceParts=/dev/null
+        -o "Dir::State::Lists=$state/lists" -o "Dir::Cache=$state" -o APT::Sandbox::User=root)
+    if [ ! -e "$state/updated" ]; then
+        # shellcheck disable=SC2016 # apt expands the field
+        mirror=$(apt-get indextargets --no-release-info --format '$(REPO_URI)' | grep -m 1 '/debian/$') ||
+            die "apt's settings name no Debian mirror"
+        mkdir -p "$state/lists/partial"
+        echo "$kind [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] $mirror $suite $component" \
+            >"$state/sources.list"
+        apt-get -qq "${options[@]}" update >&2
+        touch "$state/updated"
+    fi
+    "$tool" "${options[@]}" "$@"
+}
+
+# Prints a folder that has include/cuda.h and a link stub of libcuda, or nothing.
+installed_cuda() {
+    local dir
+    for dir in "${CUDA_HOME:-}" /usr/local/cuda /usr "$cache/cuda/targets/$(uname -m)-linux"; do
+        if [ -n "$dir" ] && [ -f "$dir/include/cuda.h" ]; then
+            echo "$dir"
+            return
+        fi
+    done
+}
+
+# The same, but takes the two from conda-forge when the machine has none.
+need_cuda() {
+    if [ -z "$(installed_cuda)" ]; then
+        command -v micromamba >/dev/null ||
+            die "found no cuda.h: install the CUDA toolkit and set CUDA_HOME, or install micromamba"
+        say "installing CUDA's headers from conda-forge into $cache/cuda"
+        micromamba create -q -y -p "$cache/cuda" --override-channels -c conda-forge \
+            "cuda-cudart-dev_linux-64=12" "cuda-driver-dev_linux-64=12" >&2
+    fi
+    installed_cuda
+}
