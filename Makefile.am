@@ -1,0 +1,22 @@
+ACLOCAL_AMFLAGS = -I config/aux -I config
+
+AM_CPPFLAGS = -I$(srcdir)/ompi/mca/btl/vrdma -I$(srcdir)/ompi/mca/common -I$(srcdir)/tools
+AM_CXXFLAGS = -Wall -Wextra -pthread
+
+noinst_LTLIBRARIES =
+component_LTLIBRARIES =
+dist_component_DATA =
+EXTRA_DIST = README.md LICENSE autogen.sh contrib docs
+
+include ompi/mca/common/cuda_reg/Makefile.am
+include ompi/mca/btl/vrdma/Makefile.am
+include tools/Makefile.am
+include test/Makefile.am
+
+# Open MPI would try to load the .la files, and nothing links against them.
+install-data-hook:
+	cd '$(DESTDIR)$(componentdir)' && rm -f libmca_common_cuda_reg.la mca_btl_vrdma.la
+
+uninstall-local:
+	rm -f '$(DESTDIR)$(componentdir)'/libmca_common_cuda_reg.so* \
+	    '$(DESTDIR)$(componentdir)/mca_btl_vrdma.so'

@@ -1,0 +1,58 @@
+# What vrdma needs besides Open MPI.
+
+AC_DEFUN([VRDMA_CHECK_CXX], [
+  CXX="$CXX -std=c++20"
+  AC_MSG_CHECKING([whether $CXX has the C++20 library])
+  AC_COMPILE_IFELSE([AC_LANG_PROGRAM([[
+      #include <atomic>
+      #include <span>
+    ]], [[int n = 0; return std::atomic_ref(std::span(&n, 1).front()).load();]])],
+    [AC_MSG_RESULT([yes])],
+    [AC_MSG_RESULT([no])
+     AC_MSG_ERROR([vrdma needs a C++20 compiler. Install the package g++ (11 or later), or set CXX.])])
+])
+
+AC_DEFUN([VRDMA_CHECK_VERBS], [
+  AC_CHECK_DECL([ibv_query_gid_ex], [], [AC_MSG_ERROR([found no verbs headers of rdma-core 32 or later.
+Install the package libibverbs-dev (rdma-core-devel on RPM systems). No RDMA device is needed.])],
+    [[#include <infiniband/verbs.h>]])
+])
+
+AC_DEFUN([VRDMA_CHECK_CUDA], [
+  AC_ARG_WITH([cuda], [AS_HELP_STRING([--with-cuda=DIR],
+    [the CUDA toolkit, of which only cuda.h is used (default: $CUDA_HOME, /usr/local/cuda or /usr)])])
+  AC_MSG_CHECKING([for cuda.h])
+  cuda_header=
+  AS_CASE([$with_cuda],
+    [no], [set --],
+    [''|yes], [set -- "${CUDA_HOME:-/usr/local/cuda}" /usr/local/cuda /usr],
+    [set -- "$with_cuda"])
+  for dir; do
+    AS_IF([test -z "$cuda_header" && test -f "$dir/include/cuda.h"],
+      [cuda_header=`cd "$dir/include" && pwd`])
+  done
+  AC_MSG_RESULT([${cuda_header:-no}])
+
+  cuda_advice="Install the CUDA toolkit (the package nvidia-cuda-dev), and name it with --with-cuda=DIR."
+  AS_IF([test -z "$cuda_header" && test "${with_cuda:-no}" != no],
+    [AC_MSG_ERROR([--with-cuda=$with_cuda has no include/cuda.h.
+$cuda_advice])])
+  AS_IF([test -z "$cuda_header" && test "$ompi_cuda" = yes],
+    [AC_MSG_ERROR([this Open MPI is CUDA-aware and will hand vrdma device buffers, so cuda.h is needed.
+$cuda_advice])])
+  AS_IF([test -n "$cuda_header" && test "$cuda_header" != /usr/include],
+    [CUDA_CPPFLAGS="-isystem $cuda_header"])
+  AS_IF([test "$ompi_cuda" = yes],
+    [device_summary="on (cuda.h in $cuda_header; libcuda is loaded at run time)"],
+    [device_summary="off: they need a CUDA-aware Open MPI 5.0, which contrib/build-openmpi builds"])
+  AC_SUBST([CUDA_CPPFLAGS])
+  AM_CONDITIONAL([HAVE_CUDA], [test -n "$cuda_header"])
+])
+
+AC_DEFUN([VRDMA_CHECK_GTEST], [
+  AC_CHECK_HEADER([gtest/gtest.h], [have_gtest=yes], [have_gtest=no], [AC_INCLUDES_DEFAULT])
+  AS_IF([test $have_gtest = no], [tests_summary="off: install the package libgtest-dev"],
+    [test -z "$cuda_header"], [tests_summary="MPI tests only: the unit tests need cuda.h"],
+    [tests_summary=on])
+  AM_CONDITIONAL([HAVE_GTEST], [test $have_gtest = yes])
+])

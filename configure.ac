@@ -1,0 +1,39 @@
+m4_define([vrdma_major], [0])
+m4_define([vrdma_minor], [1])
+m4_define([vrdma_release], [0])
+AC_INIT([vrdma], [vrdma_major.vrdma_minor.vrdma_release])
+AC_CONFIG_SRCDIR([ompi/mca/btl/vrdma/mca/component.cpp])
+AC_CONFIG_AUX_DIR([config/aux])
+AC_CONFIG_MACRO_DIRS([config/aux config])
+AC_CONFIG_HEADERS([config.h])
+AM_INIT_AUTOMAKE([foreign subdir-objects tar-ustar -Wall -Wno-portability])
+AM_SILENT_RULES([yes])
+AC_DEFINE([VRDMA_MAJOR_VERSION], [vrdma_major], [The first part of the version.])
+AC_DEFINE([VRDMA_MINOR_VERSION], [vrdma_minor], [The second part of the version.])
+AC_DEFINE([VRDMA_RELEASE_VERSION], [vrdma_release], [The third part of the version.])
+
+AC_PROG_CXX
+AC_LANG([C++])
+VRDMA_CHECK_CXX
+AM_PROG_AR
+LT_INIT([disable-static])
+
+VRDMA_CHECK_OMPI
+VRDMA_CHECK_VERBS
+VRDMA_CHECK_CUDA
+VRDMA_CHECK_GTEST
+
+AC_CONFIG_FILES([Makefile test/build.env])
+AC_OUTPUT
+
+cat <<SUMMARY
+
+vrdma $PACKAGE_VERSION
+  Open MPI         $ompi_version in $ompi_prefix
+  Lanes            self, shm, verbs
+  Device buffers   $device_summary
+  Plugin goes to   $componentdir
+  Tools go to      $prefix/bin
+  Tests            $tests_summary
+
+SUMMARY

@@ -1,0 +1,97 @@
+# All that lies below mca/, so that the unit tests can link it.
+noinst_LTLIBRARIES += libvrdma.la
+libvrdma_la_CXXFLAGS = $(AM_CXXFLAGS) -fvisibility=hidden
+libvrdma_la_SOURCES = \
+    %D%/core/clock.hpp \
+    %D%/core/counters.hpp \
+    %D%/core/lane.hpp \
+    %D%/core/lock.hpp \
+    %D%/core/memory.cpp \
+    %D%/core/memory.hpp \
+    %D%/core/notice.hpp \
+    %D%/core/outbox.cpp \
+    %D%/core/outbox.hpp \
+    %D%/core/queue.hpp \
+    %D%/core/ring.hpp \
+    %D%/core/settings.cpp \
+    %D%/core/settings.hpp \
+    %D%/core/sized_pools.hpp \
+    %D%/core/wire.hpp \
+    %D%/device/messages.hpp \
+    %D%/device/pipeline.cpp \
+    %D%/device/pipeline.hpp \
+    %D%/device/sink.cpp \
+    %D%/device/sink.hpp \
+    %D%/device/source.cpp \
+    %D%/device/source.hpp \
+    %D%/device/staging.cpp \
+    %D%/device/staging.hpp \
+    %D%/engine/card.hpp \
+    %D%/engine/host.hpp \
+    %D%/engine/lanes.cpp \
+    %D%/engine/lanes.hpp \
+    %D%/engine/transport.cpp \
+    %D%/engine/transport.hpp \
+    %D%/self/self_lane.cpp \
+    %D%/self/self_lane.hpp \
+    %D%/shm/cross_copy.cpp \
+    %D%/shm/cross_copy.hpp \
+    %D%/shm/neighbour.hpp \
+    %D%/shm/segment.cpp \
+    %D%/shm/segment.hpp \
+    %D%/shm/shm_lane.cpp \
+    %D%/shm/shm_lane.hpp \
+    %D%/verbs/address.cpp \
+    %D%/verbs/address.hpp \
+    %D%/verbs/connection.cpp \
+    %D%/verbs/connection.hpp \
+    %D%/verbs/connector.cpp \
+    %D%/verbs/connector.hpp \
+    %D%/verbs/datagram_port.cpp \
+    %D%/verbs/datagram_port.hpp \
+    %D%/verbs/handles.hpp \
+    %D%/verbs/handshake.cpp \
+    %D%/verbs/handshake.hpp \
+    %D%/verbs/message_queue.cpp \
+    %D%/verbs/message_queue.hpp \
+    %D%/verbs/ports.cpp \
+    %D%/verbs/ports.hpp \
+    %D%/verbs/rail.cpp \
+    %D%/verbs/rail.hpp \
+    %D%/verbs/rdma_queue.cpp \
+    %D%/verbs/rdma_queue.hpp \
+    %D%/verbs/receive_queue.cpp \
+    %D%/verbs/receive_queue.hpp \
+    %D%/verbs/remote.hpp \
+    %D%/verbs/upkeep.cpp \
+    %D%/verbs/verbs_lane.cpp \
+    %D%/verbs/verbs_lane.hpp \
+    %D%/verbs/work.hpp
+
+component_LTLIBRARIES += mca_btl_vrdma.la
+mca_btl_vrdma_la_CPPFLAGS = $(AM_CPPFLAGS) $(OMPI_CPPFLAGS)
+mca_btl_vrdma_la_CXXFLAGS = $(AM_CXXFLAGS) -fvisibility=hidden
+mca_btl_vrdma_la_LDFLAGS = -module -avoid-version -Wl,-rpath,'$$ORIGIN' $(OMPI_LDFLAGS) \
+    -Wl,--version-script=$(srcdir)/%D%/exports.map
+mca_btl_vrdma_la_LIBADD = libvrdma.la libmca_common_cuda_reg.la -libverbs -lopen-pal
+mca_btl_vrdma_la_SOURCES = \
+    %D%/mca/component.cpp \
+    %D%/mca/grdma.cpp \
+    %D%/mca/grdma.hpp \
+    %D%/mca/layout.cpp \
+    %D%/mca/layout.hpp \
+    %D%/mca/messages.cpp \
+    %D%/mca/messages.hpp \
+    %D%/mca/modex.cpp \
+    %D%/mca/modex.hpp \
+    %D%/mca/module.cpp \
+    %D%/mca/module.hpp \
+    %D%/mca/ompi.hpp \
+    %D%/mca/parameters.cpp \
+    %D%/mca/parameters.hpp \
+    %D%/mca/rdma.cpp \
+    %D%/mca/send.cpp \
+    %D%/mca/variables.cpp \
+    %D%/mca/variables.hpp
+dist_component_DATA += %D%/help-mpi-btl-vrdma.txt
+EXTRA_DIST += %D%/exports.map

@@ -1,0 +1,132 @@
+// What a lane is: ordered messages to a peer, direct copies where it can, and bounce buffers for
+// where it cannot. The backlog and the pipeline are written once, against this.
+#pragma once
+
+#include <optional>
+
+#include "core/counters.hpp"
+#include "core/notice.hpp"
+#include "core/queue.hpp"
+#include "core/settings.hpp"
+#include "core/wire.hpp"
+
+namespace vrdma {
+
+class Lane;
+struct Fragment;
+
+/// Another process, as one lane sees it. It lives as long as the lane.
+struct Peer {
+    Peer(Lane& its_lane, PeerId its_id) : lane(its_lane), id(its_id) {}
+    Peer(const Peer&) = delete;
+    Peer& operator=(const Peer&) = delete;
+
+    Lane& lane;
+    const PeerId id;
+    Queue<Fragment> backlog;
+    bool lost = false;  // nothing more goes to it
+};
+
+enum class Direction : std::uint8_t { read, write };
+
+enum class Result : std::uint8_t {
+    pending,
+    done,
+    stage,  // the direct way turned out to be closed, so go through the owner
+    failed,
+};
+
+/// A direct copy between our host memory and a peer's.
+struct Copy {
+    Direction direction = Direction::read;
+    std::byte* local = nullptr;
+    const cuda_reg::Pin* pin = nullptr;  // covers `local`, if the lane needs keys
+    std::uint64_t remote = 0;
+    Handle handle{};  // covers `remote`
+    std::size_t size = 0;
+
+    Result result = Result::pending;
+    Queue<Copy>* report_to = nullptr;  // null if the starter watches `result`
+    Copy* next = nullptr;
+
+    void finish(Result outcome) noexcept {
+        result = outcome;
+        if (report_to != nullptr) {
+            report_to->push(*this);
+        }
+    }
+};
+
+/// Whom a lane tells what happened.
+class Listener {
+  public:
+    /// `message` is valid during the call. This is the one call that can re-enter the transport,
+    /// on this thread or another, so a lane's state must be whole when it makes it.
+    virtual void receive(Peer& from, Tag tag, Bytes message) noexcept = 0;
+    /// The peer is dead or out of reach for good.
+    virtual void lose(Peer& peer, Notice why) noexcept = 0;
+    /// Something has gone wrong for good that is no peer's fault.
+    virtual void fail(Notice why) noexcept = 0;
+    virtual void warn(const Notice& notice) noexcept = 0;
+    /// A line for btl_base_verbose.
+    virtual void log(const std::string& line) noexcept = 0;
+
+  protected:
+    ~Listener() = default;
+};
+
+/// What every part of the transport is given.
+struct Services {
+    PeerId me;
+    const Settings& settings;
+    cuda_reg::Registry& registry;
+    Counters& counters;
+    Listener& listener;
+};
+
+class Lane {
+  public:
+    Lane(const char* its_name, LaneCounters& its_counters, bool wants_keys)
+        : name(its_name), counters(its_counters), needs_keys(wants_keys) {}
+    Lane(const Lane&) = delete;
+    Lane& operator=(const Lane&) = delete;
+    virtual ~Lane() = default;
+
+    /// Room for one message, registered with CUDA, or null if there is none just now.
+    /// After a success the next call on the lane must be commit().
+    virtual std::byte* reserve(Peer& peer, std::size_t size) noexcept = 0;
+    /// Sends it. It will arrive once, and after all that was committed before it.
+    virtual void commit(Peer& peer, Tag tag, std::size_t size) noexcept = 0;
+
+    /// Whether start() is worth trying on the peer's host memory behind `handle`.
+    virtual bool reaches(Peer& peer, const Handle& handle) noexcept = 0;
+    /// Never refuses. The copy may finish before this returns; a write, once the peer can see it.
+    virtual void start(Peer& peer, Copy& copy) noexcept = 0;
+
+    /// Bounce buffers that peers fetch from, and ones that we fetch into. They are apart so that
+    /// what waits for a peer can never starve what the peer is waiting for.
+    virtual cuda_reg::Pool& outbound() noexcept = 0;
+    virtual cuda_reg::Pool& inbound() noexcept = 0;
+    /// One of the peer's outbound buffers in our own address space, or null if it must be read.
+    virtual const std::byte* view(Peer& peer, std::uint64_t address, std::size_t size) noexcept = 0;
+
+    /// Returns how many things happened.
+    virtual int progress() noexcept = 0;
+    /// We have been waiting for this peer: lose() it if it is dead.
+    virtual void probe(Peer& peer) noexcept = 0;
+    /// Works toward the point where what was committed arrives even if we exit; true once there.
+    virtual bool flush(Peer& peer) noexcept = 0;
+
+    const char* const name;
+    LaneCounters& counters;
+    /// Whether direct copies need memory that is registered with verbs.
+    const bool needs_keys;
+};
+
+/// The shape of a pool of bounce buffers. Each is a region of its own, added when first needed.
+inline cuda_reg::Pool::Shape bounce_shape(const Settings& settings, Access access,
+                                          std::byte* arena = nullptr) {
+    return {settings.chunk_size, 1, settings.bounce_slots(), access, arena};
+}
+
+}  // namespace vrdma

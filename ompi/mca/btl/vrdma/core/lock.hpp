@@ -1,0 +1,30 @@
+// A mutex that costs nothing in a program without threads.
+#pragma once
+
+#include <mutex>
+
+namespace vrdma {
+
+class Lock {
+  public:
+    /// `threaded` may turn true later, but not while the lock is held.
+    explicit Lock(const bool& threaded) : threaded_(threaded) {}
+
+    void lock() {
+        if (threaded_) {
+            mutex_.lock();
+        }
+    }
+    bool try_lock() { return !threaded_ || mutex_.try_lock(); }
+    void unlock() {
+        if (threaded_) {
+            mutex_.unlock();
+        }
+    }
+
+  private:
+    const bool& threaded_;
+    std::mutex mutex_;
+};
+
+}  // namespace vrdma

@@ -1,0 +1,93 @@
+#include "core/memory.hpp"
+
+namespace vrdma {
+
+using cuda_reg::Gpu;
+
+Handle host_handle(const cuda_reg::Pin* pin, Access access) noexcept {
+    Handle handle{};
+    handle.access = access;
+    if (pin != nullptr && *pin && access != Access::local_read && access != Access::local_write) {
+        handle.keys = pin->remote_keys();
+        handle.has_keys = 1;
+    }
+    return handle;
+}
+
+MemoryTable::MemoryTable(const Services& services, PinCache& cache)
+    : services_(services), cache_(cache) {}
+
+Memory& MemoryTable::add(void* base, std::size_t size, Access access, bool want_keys) noexcept {
+    if (free_.empty()) {
+        free_.push_back(&entries_.emplace_back());
+        entries_.back().handle.id = (std::uint64_t{1} << 32U) + entries_.size() - 1;
+    }
+    Memory& memory = *free_.back();
+    free_.pop_back();
+
+    memory.base = static_cast<std::byte*>(base);
+    memory.size = size;
+    memory.device = size > 0 ? services_.registry.locate(base) : nullptr;
+    if (memory.device != nullptr) {
+        memory.fence = services_.registry.gpu()->mark(*memory.device);
+        if (memory.fence == nullptr) {
+            break_down(memory);
+        }
+    } else if (want_keys && size > 0) {
+        memory.pinned = cache_.acquire(base, size, access);
+    }
+    const std::uint64_t id = memory.handle.id;
+    memory.handle = host_handle(memory.pinned.pin, access);
+    memory.handle.id = id;
+    memory.handle.on_device = memory.device != nullptr ? 1 : 0;
+    return memory;
+}
+
+void MemoryTable::remove(Memory& memory) noexcept {
+    if (memory.pinned.pin != nullptr) {
+        cache_.release(memory.pinned);
+    }
+    if (memory.fence != nullptr) {
+        services_.registry.gpu()->release(*memory.fence);
+    }
+    const std::uint64_t next_id = memory.handle.id + (std::uint64_t{1} << 32U);
+    memory = {};
+    memory.handle.id = next_id;
+    free_.push_back(&memory);
+}
+
+Memory* MemoryTable::find(std::uint64_t id, std::uint64_t address, std::size_t size,
+                          Direction direction) noexcept {
+    const std::size_t index = id & UINT32_MAX;
+    if (index >= entries_.size()) {
+        return nullptr;
+    }
+    Memory& memory = entries_[index];
+    const std::uint64_t offset = address - to_wire(memory.base);  // huge if below the base
+    const bool valid = memory.handle.id == id && permits(memory.handle.access, direction) &&
+                       offset <= memory.size && size <= memory.size - offset;
+    return valid ? &memory : nullptr;
+}
+
+Result MemoryTable::settled(Memory& memory) noexcept {
+    if (memory.fence != nullptr) {
+        Gpu& gpu = *services_.registry.gpu();
+        const Gpu::State state = gpu.poll(*memory.fence);
+        if (state == Gpu::State::pending) {
+            return Result::pending;
+        }
+        gpu.release(*memory.fence);
+        memory.fence = nullptr;
+        if (state == Gpu::State::failed) {
+            break_down(memory);
+        }
+    }
+    return memory.broken ? Result::failed : Result::done;
+}
+
+void MemoryTable::break_down(Memory& memory) noexcept {
+    memory.broken = true;
+    services_.listener.fail({"driver-failed", {services_.registry.gpu()->last_failure()}});
+}
+
+}  // namespace vrdma

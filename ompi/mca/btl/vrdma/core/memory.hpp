@@ -1,0 +1,74 @@
+// The ranges that Open MPI has registered, by the ids that peers know them by.
+#pragma once
+
+#include <deque>
+#include <vector>
+
+#include "core/lane.hpp"
+#include "cuda_reg/gpu.hpp"
+
+namespace vrdma {
+
+/// Keeps verbs registrations of the program's memory. Open MPI has such a cache, with the hooks
+/// that tell it of freed memory.
+class PinCache {
+  public:
+    struct Entry {
+        const cuda_reg::Pin* pin = nullptr;  // null if the range cannot be pinned
+        void* token = nullptr;
+    };
+    virtual Entry acquire(void* base, std::size_t size, Access access) noexcept = 0;
+    virtual void release(Entry entry) noexcept = 0;
+
+  protected:
+    ~PinCache() = default;
+};
+
+struct Memory {
+    Handle handle{};  // first, as Open MPI copies the head of what it is given
+    std::byte* base = nullptr;
+    std::size_t size = 0;
+    PinCache::Entry pinned;
+    cuda_reg::GpuContext* device = nullptr;
+    /// The end of the default stream's work when the range was registered; null once reached.
+    cuda_reg::GpuEvent* fence = nullptr;
+    bool broken = false;  // the fence failed, so the contents cannot be trusted
+};
+
+/// Whether a peer may move data in that direction. Memory with local_read is the source of a put,
+/// whose handle leaves the process only to have the target fetch it.
+constexpr bool permits(Access access, Direction direction) {
+    return access == Access::all ||
+           (direction == Direction::write
+                ? access == Access::remote_write
+                : access == Access::remote_read || access == Access::local_read);
+}
+
+/// The handle of host memory.
+Handle host_handle(const cuda_reg::Pin* pin, Access access) noexcept;
+
+class MemoryTable {
+  public:
+    MemoryTable(const Services& services, PinCache& cache);
+
+    /// Never fails: what cannot be pinned gets a handle without keys, and is staged.
+    Memory& add(void* base, std::size_t size, Access access, bool want_keys) noexcept;
+    void remove(Memory& memory) noexcept;
+
+    /// Null unless `id` is registered, holds the whole range and permits the peer's `direction`.
+    Memory* find(std::uint64_t id, std::uint64_t address, std::size_t size,
+                 Direction direction) noexcept;
+
+    /// Pending until the kernels launched before the range was registered have run.
+    Result settled(Memory& memory) noexcept;
+
+  private:
+    void break_down(Memory& memory) noexcept;
+
+    const Services& services_;
+    PinCache& cache_;
+    std::deque<Memory> entries_;  // an id is an index here, under a count of that entry's reuses
+    std::vector<Memory*> free_;
+};
+
+}  // namespace vrdma

@@ -1,0 +1,87 @@
+#include "core/outbox.hpp"
+
+#include <algorithm>
+
+namespace vrdma {
+
+Outbox::Outbox(const Services& services)
+    : counters_(services.counters),
+      pools_(services.registry, services.settings.max_message, Access::none) {}
+
+void Outbox::furnish(Fragment& fragment, std::size_t size) noexcept {
+    fragment.buffer = pools_.take(size);
+    if (fragment.buffer != nullptr) {
+        fragment.data = fragment.buffer->data;
+    } else {
+        fragment.overflow.resize(size);
+        fragment.data = fragment.overflow.data();
+    }
+    fragment.size = size;
+    fragment.tail = {};
+}
+
+void Outbox::strip(Fragment& fragment) noexcept {
+    if (fragment.buffer != nullptr) {
+        cuda_reg::Pool::give(fragment.buffer);
+        fragment.buffer = nullptr;
+    } else {
+        fragment.overflow = std::vector<std::byte>();
+    }
+}
+
+bool Outbox::write(Fragment& fragment) noexcept {
+    const std::size_t size = fragment.size + fragment.tail.size();
+    fragment.delivered = write(*fragment.peer, fragment.tag, size, [&](std::byte* room) {
+        std::ranges::copy(fragment.tail, std::copy_n(fragment.data, fragment.size, room));
+    });
+    return fragment.delivered;
+}
+
+void Outbox::hold(Fragment& fragment) noexcept {
+    if (fragment.peer->backlog.empty()) {
+        blocked_.push_back(fragment.peer);
+    }
+    fragment.peer->backlog.push(fragment);
+    ++counters_.backlogged;
+}
+
+bool Outbox::send(Fragment& fragment) noexcept {
+    if (fragment.peer->backlog.empty() && write(fragment)) {
+        return true;
+    }
+    hold(fragment);
+    return false;
+}
+
+void Outbox::post(Peer& peer, Tag tag, Bytes message) noexcept {
+    const auto fill = [message](std::byte* room) { std::ranges::copy(message, room); };
+    if (send_now(peer, tag, message.size(), fill)) {
+        return;
+    }
+    Fragment& fragment = own_.take();
+    furnish(fragment, message.size());
+    fill(fragment.data);
+    fragment.peer = &peer;
+    fragment.tag = tag;
+    hold(fragment);
+}
+
+int Outbox::progress() noexcept {
+    int moved = 0;
+    std::erase_if(blocked_, [&](Peer* peer) {
+        while (!peer->backlog.empty() && (write(*peer->backlog.front()) || peer->lost)) {
+            Fragment& fragment = *peer->backlog.pop();
+            if (tag::is_ours(fragment.tag)) {
+                strip(fragment);
+                own_.give(fragment);
+            } else {
+                sent_.push(fragment);
+            }
+            ++moved;
+        }
+        return peer->backlog.empty();
+    });
+    return moved;
+}
+
+}  // namespace vrdma

@@ -1,0 +1,74 @@
+// Sending that never refuses: what a lane has no room for waits in its peer's backlog, in order.
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "core/lane.hpp"
+#include "core/sized_pools.hpp"
+
+namespace vrdma {
+
+/// A message put together ahead of sending: `size` bytes at `data`, then `tail`.
+struct Fragment {
+    std::byte* data = nullptr;
+    std::size_t size = 0;
+    Bytes tail;  // the caller's own host memory, untouched until the fragment is sent
+    Tag tag = 0;
+    Peer* peer = nullptr;
+    bool delivered = false;  // once it has left the backlog: false if the peer was lost
+
+    Fragment* next = nullptr;
+    cuda_reg::Buffer* buffer = nullptr;
+    std::vector<std::byte> overflow;  // in place of `buffer`, when the pools have run out
+};
+
+class Outbox {
+  public:
+    explicit Outbox(const Services& services);
+
+    /// Has `fill(std::byte*)` write a message straight into the lane, unless it would have to wait.
+    template <typename Fill>
+    static bool send_now(Peer& peer, Tag tag, std::size_t size, Fill fill) noexcept {
+        return peer.backlog.empty() && write(peer, tag, size, fill);
+    }
+
+    /// Gives the fragment `size` bytes at `data`, pinned as long as the pools last.
+    void furnish(Fragment& fragment, std::size_t size) noexcept;
+    static void strip(Fragment& fragment) noexcept;
+
+    /// True if it has gone. Otherwise next_sent() yields it later.
+    bool send(Fragment& fragment) noexcept;
+    /// Sends a copy of one of the transport's own messages.
+    void post(Peer& peer, Tag tag, Bytes message) noexcept;
+
+    [[nodiscard]] bool idle() const noexcept { return blocked_.empty(); }
+    int progress() noexcept;
+    Fragment* next_sent() noexcept { return sent_.pop(); }
+    /// Peers that have a backlog.
+    [[nodiscard]] const std::vector<Peer*>& blocked() const noexcept { return blocked_; }
+
+  private:
+    template <typename Fill>
+    static bool write(Peer& peer, Tag tag, std::size_t size, Fill fill) noexcept {
+        std::byte* room = peer.lost ? nullptr : peer.lane.reserve(peer, size);
+        if (room == nullptr) {
+            return false;
+        }
+        fill(room);
+        peer.lane.commit(peer, tag, size);
+        ++peer.lane.counters.messages;
+        peer.lane.counters.message_bytes += size;
+        return true;
+    }
+    static bool write(Fragment& fragment) noexcept;
+    void hold(Fragment& fragment) noexcept;
+
+    Counters& counters_;
+    SizedPools pools_;
+    Recycler<Fragment> own_;
+    std::vector<Peer*> blocked_;
+    Queue<Fragment> sent_;
+};
+
+}  // namespace vrdma

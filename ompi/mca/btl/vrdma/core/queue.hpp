@@ -1,0 +1,54 @@
+// A first-in, first-out list that is threaded through its items' `next`, and so never allocates.
+#pragma once
+
+#include <memory>
+#include <vector>
+
+namespace vrdma {
+
+template <typename T>
+class Queue {
+  public:
+    [[nodiscard]] bool empty() const noexcept { return head_ == nullptr; }
+    [[nodiscard]] T* front() const noexcept { return head_; }
+
+    void push(T& item) noexcept {
+        item.next = nullptr;
+        (head_ == nullptr ? head_ : tail_->next) = &item;
+        tail_ = &item;
+    }
+
+    /// Null if empty.
+    T* pop() noexcept {
+        T* item = head_;
+        if (item != nullptr) {
+            head_ = item->next;
+        }
+        return item;
+    }
+
+  private:
+    T* head_ = nullptr;
+    T* tail_ = nullptr;
+};
+
+/// Objects that are used over and over. They keep their address, and their last contents.
+template <typename T>
+class Recycler {
+  public:
+    T& take() {
+        if (free_.empty()) {
+            return *all_.emplace_back(std::make_unique<T>());
+        }
+        T* item = free_.back();
+        free_.pop_back();
+        return *item;
+    }
+    void give(T& item) { free_.push_back(&item); }
+
+  private:
+    std::vector<std::unique_ptr<T>> all_;
+    std::vector<T*> free_;
+};
+
+}  // namespace vrdma

@@ -1,0 +1,151 @@
+#include "core/settings.hpp"
+
+#include <algorithm>
+#include <array>
+#include <bit>
+
+#include "core/notice.hpp"
+#include "cuda_reg/text.hpp"
+
+namespace vrdma {
+namespace {
+
+using cuda_reg::parse_size;
+using cuda_reg::tidy;
+using Text = std::string_view;
+
+constexpr std::size_t kib = 1024;
+constexpr std::size_t mib = kib * kib;
+
+/// The items of a list, between commas or blanks.
+std::vector<std::string> split(Text text) {
+    std::vector<std::string> items(1);
+    for (const char c : tidy(text)) {
+        if (c == ',' || c == ' ' || c == '\t') {
+            items.emplace_back();
+        } else {
+            items.back() += c;
+        }
+    }
+    std::erase(items, "");
+    return items;
+}
+
+template <typename Field, typename Value>
+bool store(Field& field, const std::optional<Value>& value) {
+    if (value) {
+        field = Field(*value);
+    }
+    return value.has_value();
+}
+
+bool store_or_auto(std::optional<std::size_t>& field, Text text, std::size_t min, std::size_t max) {
+    field.reset();
+    return tidy(text) == "auto" || store(field, parse_size(text, min, max));
+}
+
+bool parse_lanes(Settings& settings, Text text) {
+    std::vector<std::string> names = split(text);
+    settings.self_lane = std::erase(names, "self") > 0;
+    settings.shm_lane = std::erase(names, "shm") > 0;
+    settings.verbs_lane = std::erase(names, "verbs") > 0;
+    return names.empty() && (settings.self_lane || settings.shm_lane || settings.verbs_lane);
+}
+
+bool parse_ports(PortList& list, Text text) {
+    list = {std::string(text), {}};
+    for (const std::string& item : split(text)) {
+        const std::size_t colon = item.find(':');
+        PortName name{item.substr(0, colon)};
+        if (name.device.empty() ||
+            (colon != std::string::npos &&
+             !store(name.port, parse_size(item.substr(colon + 1), 1, UINT8_MAX)))) {
+            return false;
+        }
+        list.names.push_back(name);
+    }
+    return true;
+}
+
+constexpr const char* port_lists = "a list of devices or ports, such as mlx5_0,mlx5_1:2";
+
+constexpr std::array table{
+    Parameter{"lanes", "self,shm,verbs", 2,
+              "The lanes that may carry data: self within a process, shm within a node, verbs over "
+              "InfiniBand or RoCE. Each peer gets the first, in that order, that reaches it",
+              "a list of one or more of self, shm and verbs", parse_lanes},
+    Parameter{"if_include", "", 1,
+              "The only RDMA ports to use; empty for every active one. Not with if_exclude",
+              port_lists, [](Settings& s, Text text) { return parse_ports(s.if_include, text); }},
+    Parameter{"if_exclude", "", 1, "RDMA ports to leave alone. Not with if_include", port_lists,
+              [](Settings& s, Text text) { return parse_ports(s.if_exclude, text); }},
+    Parameter{"gid_index", "auto", 3,
+              "The entry of each port's GID table to use. auto prefers RoCE v2, then a routable "
+              "address",
+              "auto, or an index from 0 to 255",
+              [](Settings& s, Text text) { return store_or_auto(s.gid_index, text, 0, 255); }},
+    Parameter{
+        "receive_buffers", "auto", 4,
+        "Receive buffers pre-posted on each port's shared receive queue. auto is 512, or as "
+        "many as fit in a quarter of ulimit -l",
+        "auto, or a count from 4 to 65536",
+        [](Settings& s, Text text) { return store_or_auto(s.receive_buffers, text, 4, 64 * kib); }},
+    Parameter{"peer_timeout", "60", 3,
+              "Seconds for which a peer may be out of reach over verbs before the job gets an "
+              "error. A peer that is computing is not out of reach; one stopped in a debugger is",
+              "whole seconds from 1 to 1000000",
+              [](Settings& s, Text text) {
+                  return store(s.peer_timeout, parse_size(text, 1, 1'000'000));
+              }},
+    Parameter{"pipeline_chunk_size", "512k", 4,
+              "Size of a bounce buffer: the largest piece in which device memory, and host memory "
+              "that cannot be reached directly, is staged",
+              "a size from 4k to 64M, such as 65536, 64k or 1M",
+              [](Settings& s, Text text) {
+                  return store(s.chunk_size, parse_size(text, 4 * kib, 64 * mib));
+              }},
+    Parameter{"pipeline_depth", "4", 4,
+              "Chunks in flight to or from one peer. 1 turns the overlap of copies and wire off",
+              "a count from 1 to 64",
+              [](Settings& s, Text text) { return store(s.depth, parse_size(text, 1, 64)); }},
+    Parameter{
+        "shm_cma", "1", 5,
+        "Whether large host messages within a node are copied straight between processes "
+        "(cross-memory attach). Where that is off or forbidden, they are staged",
+        cuda_reg::switch_values,
+        [](Settings& s, Text text) { return store(s.shm_cma, cuda_reg::parse_switch(text)); }},
+    Parameter{"shm_ring_size", "auto", 5,
+              "Size of the shared-memory ring from each rank to each other that it talks to. auto "
+              "goes from 256k down to 32k as ranks on the node grow in number",
+              "auto, or a power of two from 4k to 16M",
+              [](Settings& s, Text text) {
+                  return store_or_auto(s.shm_ring_size, text, 4 * kib, 16 * mib) &&
+                         std::has_single_bit(s.shm_ring_size.value_or(1));
+              }},
+};
+
+}  // namespace
+
+std::span<const Parameter> parameters() {
+    return table;
+}
+
+void Parameter::apply(Settings& settings, Text text) const {
+    if (!parse(settings, text)) {
+        throw BadParameter(name, std::string(text), allowed);
+    }
+}
+
+Settings Settings::defaults() {
+    Settings settings;
+    for (const Parameter& parameter : table) {
+        parameter.apply(settings, parameter.default_text);
+    }
+    return settings;
+}
+
+std::size_t Settings::bounce_slots() const noexcept {
+    return std::clamp(64 * mib / chunk_size, depth, 8 * depth);
+}
+
+}  // namespace vrdma

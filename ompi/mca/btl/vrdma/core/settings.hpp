@@ -1,0 +1,67 @@
+// The MCA parameters that are vrdma's own: their table, and their values once parsed.
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace vrdma {
+
+/// A device, or one port of it.
+struct PortName {
+    std::string device;  // lower case
+    unsigned port = 0;   // 0 for all of them
+};
+
+struct PortList {
+    std::string text;  // as typed, for messages
+    std::vector<PortName> names;
+};
+
+/// An empty optional stands for "auto".
+struct Settings {
+    /// With every parameter at its default.
+    static Settings defaults();
+
+    bool self_lane = false;
+    bool shm_lane = false;
+    bool verbs_lane = false;
+    PortList if_include;
+    PortList if_exclude;
+    std::optional<std::size_t> gid_index;
+    std::optional<std::size_t> receive_buffers;
+    std::chrono::seconds peer_timeout{};
+    std::size_t chunk_size = 0;
+    std::size_t depth = 0;
+    bool shm_cma = false;
+    std::optional<std::size_t> shm_ring_size;
+
+    /// The largest message that Open MPI may hand over, from its standard parameters. The default
+    /// lets 16 KiB and a header go at once; above that, a rendezvous and one copy are faster.
+    std::size_t max_message = std::size_t{17} << 10U;
+    /// The job's ranks on this node, this one included.
+    std::size_t local_ranks = 1;
+
+    /// Bounce slots in each direction of a lane: `depth` for each of a few peers at once.
+    [[nodiscard]] std::size_t bounce_slots() const noexcept;
+};
+
+struct Parameter {
+    const char* name;  // after btl_vrdma_
+    const char* default_text;
+    int level;  // of ompi_info
+    const char* help;
+    const char* allowed;
+    bool (*parse)(Settings&, std::string_view);
+
+    /// Throws BadParameter.
+    void apply(Settings& settings, std::string_view text) const;
+};
+
+std::span<const Parameter> parameters();
+
+}  // namespace vrdma

@@ -1,0 +1,93 @@
+// What all lanes put on the wire. Ranks share one byte order; a change of any format, a lane's own
+// included, raises wire_version.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <cstring>
+#include <optional>
+#include <random>
+#include <span>
+#include <string>
+#include <type_traits>
+
+#include "cuda_reg/cuda_reg.hpp"
+
+namespace vrdma {
+
+inline constexpr std::uint32_t wire_version = 1;
+inline constexpr std::size_t max_rails = cuda_reg::max_domains;
+
+using cuda_reg::Access;
+using Bytes = std::span<const std::byte>;
+
+/// The job in the upper half and the rank in the lower.
+using PeerId = std::uint64_t;
+
+inline std::string peer_name(PeerId id) {
+    return "rank " + std::to_string(id & UINT32_MAX) + " of job " + std::to_string(id >> 32U);
+}
+
+using Tag = std::uint8_t;
+
+/// Our own messages. They lie in the range that Open MPI leaves to BTLs, and it never sees them.
+namespace tag {
+inline constexpr Tag request = 0x28;
+inline constexpr Tag ready = 0x29;
+inline constexpr Tag credit = 0x2a;
+inline constexpr Tag refusal = 0x2b;
+inline constexpr Tag pull = 0x2c;
+inline constexpr Tag pulled = 0x2d;
+inline constexpr Tag offer = 0x2f;
+
+constexpr bool is_ours(Tag tag) {
+    return tag >= request && tag <= offer;
+}
+}  // namespace tag
+
+/// Tells a peer how to reach a registered range. Open MPI copies it by value.
+struct Handle {
+    std::uint64_t id;  // by which to ask the owner, when there is no direct way
+    std::array<std::uint32_t, max_rails> keys;
+    Access access;
+    std::uint8_t on_device;
+    std::uint8_t has_keys;
+    std::array<std::uint8_t, 5> reserved;
+};
+static_assert(sizeof(Handle) == 32);
+
+/// A type with no padding, so that no stray bytes of ours leave the process.
+template <typename T>
+concept WireFormat = std::has_unique_object_representations_v<T>;
+
+template <WireFormat T>
+Bytes encode(const T& message) noexcept {
+    return std::as_bytes(std::span(&message, 1));
+}
+
+/// Empty unless `bytes` has exactly the size of a T.
+template <WireFormat T>
+std::optional<T> decode(Bytes bytes) noexcept {
+    if (bytes.size() != sizeof(T)) {
+        return std::nullopt;
+    }
+    T message;
+    std::memcpy(&message, bytes.data(), sizeof(T));
+    return message;
+}
+
+inline std::uint64_t to_wire(const void* address) noexcept {
+    return reinterpret_cast<std::uintptr_t>(address);
+}
+
+inline std::byte* from_wire(std::uint64_t address) noexcept {
+    return reinterpret_cast<std::byte*>(address);  // NOLINT(performance-no-int-to-ptr)
+}
+
+/// A number that only those who were told it can know. Never 0.
+inline std::uint64_t make_secret() {
+    std::random_device random;
+    return (std::uint64_t{random()} << 32U) | random() | 1U;
+}
+
+}  // namespace vrdma

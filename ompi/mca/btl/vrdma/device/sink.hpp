@@ -1,0 +1,82 @@
+// The receiving end of the pipeline: brings pieces over the lane and copies them into place.
+//
+// An inbound bounce buffer is taken only for a piece that is ready to be read, and is then held
+// only across the wire and the local device. It never waits for a peer to call MPI, so the pool
+// always drains, and with it every peer's outbound one.
+#pragma once
+
+#include <list>
+#include <unordered_map>
+
+#include "device/messages.hpp"
+#include "device/staging.hpp"
+
+namespace vrdma::device {
+
+class Sink {
+  public:
+    explicit Sink(Staging& staging) : staging_(staging) {}
+
+    /// With `direct`, pieces are read from the peer's buffer itself; otherwise its owner stages
+    /// them.
+    void start(Transfer& transfer, bool direct) noexcept;
+
+    /// These return false for a message that makes no sense.
+    bool on_ready(Peer& peer, const Ready& ready) noexcept;
+    bool on_refusal(Peer& peer, const Refusal& refusal) noexcept;
+
+    [[nodiscard]] bool idle() const noexcept { return flows_.empty(); }
+    [[nodiscard]] bool busy_with(Peer& peer) const noexcept { return flows_.contains(&peer); }
+    void list_peers(std::vector<Peer*>& peers) const;
+    int progress() noexcept;
+
+  private:
+    /// Each byte of a fetch is unplanned, then awaited from the source or in a Piece, then counted.
+    struct Fetch {
+        std::uint64_t number;
+        Transfer* transfer;
+        std::size_t piece_size;
+        bool direct;
+        std::size_t planned = 0;
+        std::size_t awaited = 0;
+        std::size_t counted = 0;
+        bool failed = false;
+    };
+    struct Piece {
+        enum class Stage : std::uint8_t { waiting, on_wire, to_device, finished };
+
+        Fetch* fetch;
+        std::size_t offset;
+        Copy wire;
+        bool borrowed;  // it lies in a bounce buffer of the source's, for which a Credit is due
+        Stage stage = Stage::waiting;
+        cuda_reg::Buffer* slot = nullptr;
+        cuda_reg::GpuEvent* event = nullptr;
+    };
+    struct Flow {
+        std::unordered_map<std::uint64_t, Fetch> fetches;
+        std::list<Fetch*> unplanned;
+        std::list<Piece> pieces;
+        std::size_t slots = 0;  // at most `depth`
+    };
+
+    Fetch* find(Peer& peer, std::uint64_t number) noexcept;
+    void plan(Peer& peer, Flow& flow) noexcept;
+    void ask(Fetch& fetch, std::size_t offset, std::size_t size) noexcept;
+    static void add_piece(Flow& flow, Fetch& fetch, std::size_t offset, std::size_t size,
+                          std::uint64_t address, const Handle& handle, bool borrowed);
+    void step(Peer& peer, Flow& flow, Piece& piece) noexcept;
+    void launch(Peer& peer, Flow& flow, Piece& piece) noexcept;
+    void land(Peer& peer, Flow& flow, Piece& piece) noexcept;
+    void place(Peer& peer, Flow& flow, Piece& piece, const std::byte* from) noexcept;
+    void repay(Peer& peer, Piece& piece) noexcept;
+    void finish(Peer& peer, Flow& flow, Piece& piece, Result result) noexcept;
+    static void count(Flow& flow, Fetch& fetch, std::size_t size, Result result) noexcept;
+    static void abandon(Flow& flow) noexcept;
+
+    Staging& staging_;
+    std::uint64_t fetches_started_ = 0;
+    std::unordered_map<Peer*, Flow> flows_;
+};
+
+}  // namespace vrdma::device

@@ -1,0 +1,120 @@
+#include "device/source.hpp"
+
+namespace vrdma::device {
+
+bool Source::on_request(Peer& peer, const Request& request) noexcept {
+    if (request.size == 0 || request.piece == 0) {
+        return false;
+    }
+    flows_[&peer].requests.push_back(request);
+    return true;
+}
+
+bool Source::on_credit(Peer& peer, const Credit& credit) noexcept {
+    const auto flow = flows_.find(&peer);
+    if (flow == flows_.end()) {
+        return false;
+    }
+    std::list<Loan>& loans = flow->second.loans;
+    const auto loan = std::ranges::find_if(loans, [&](const Loan& candidate) {
+        return candidate.ready.slot == credit.slot && candidate.filling == nullptr;
+    });
+    if (loan == loans.end()) {
+        return false;
+    }
+    staging_.give_slot(loan->slot);
+    loans.erase(loan);
+    return true;
+}
+
+void Source::list_peers(std::vector<Peer*>& peers) const {
+    for (const auto& [peer, flow] : flows_) {
+        peers.push_back(peer);
+    }
+}
+
+int Source::progress() noexcept {
+    int steps = 0;
+    for (auto entry = flows_.begin(); entry != flows_.end();) {
+        auto& [peer, flow] = *entry;
+        steps += advance(*peer, flow);
+        entry = flow.requests.empty() && flow.loans.empty() ? flows_.erase(entry) : ++entry;
+    }
+    return steps;
+}
+
+int Source::advance(Peer& peer, Flow& flow) noexcept {
+    int steps = 0;
+    for (Loan& loan : flow.loans) {
+        if (loan.filling != nullptr) {
+            const Result filled = staging_.poll(loan.filling);
+            if (filled == Result::pending) {
+                break;  // a stream finishes its copies in order
+            }
+            announce(peer, loan, filled);
+            ++steps;
+        } else if (peer.lost) {
+            staging_.give_slot(loan.slot);
+        }
+    }
+    if (peer.lost) {
+        flow.requests.clear();
+    }
+
+    const std::size_t depth = staging_.services.settings.depth;
+    for (auto request = flow.requests.begin();
+         request != flow.requests.end() && flow.loans.size() < depth;) {
+        Memory* memory = staging_.memories.find(request->memory, request->address, request->size,
+                                                Direction::read);
+        const Result state =
+            memory != nullptr ? staging_.memories.settled(*memory) : Result::failed;
+        if (state == Result::pending) {
+            ++request;  // its kernels need not hold up the others
+            continue;
+        }
+        if (state == Result::failed) {
+            staging_.tell(peer, tag::refusal, Refusal{request->fetch, request->size});
+            request->size = 0;
+        } else if (!lend(peer, flow, *request, *memory)) {
+            break;
+        }
+        ++steps;
+        if (request->size == 0) {
+            request = flow.requests.erase(request);
+        }
+    }
+    flow.loans.remove_if([](const Loan& loan) { return loan.slot == nullptr; });
+    return steps;
+}
+
+bool Source::lend(Peer& peer, Flow& flow, Request& request, const Memory& memory) noexcept {
+    cuda_reg::Buffer* slot = staging_.take_slot(peer.lane.outbound());
+    if (slot == nullptr) {
+        return false;
+    }
+    const std::size_t size = std::min({request.size, request.piece, slot->pool->buffer_size()});
+    Loan& loan =
+        flow.loans.emplace_back(Loan{slot, nullptr,
+                                     Ready{request.fetch, request.offset, size, to_wire(slot->data),
+                                           host_handle(slot->pin, Access::remote_read)}});
+    const Result filled = staging_.copy(memory, cuda_reg::Gpu::Toward::host, slot->data,
+                                        from_wire(request.address), size, loan.filling);
+    if (filled != Result::pending) {
+        announce(peer, loan, filled);
+    }
+    request.offset += size;
+    request.address += size;
+    request.size -= size;
+    return true;
+}
+
+void Source::announce(Peer& peer, Loan& loan, Result filled) noexcept {
+    if (filled == Result::done) {
+        staging_.tell(peer, tag::ready, loan.ready);
+    } else {
+        staging_.tell(peer, tag::refusal, Refusal{loan.ready.fetch, loan.ready.size});
+        staging_.give_slot(loan.slot);
+    }
+}
+
+}  // namespace vrdma::device

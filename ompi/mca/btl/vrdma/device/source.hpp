@@ -1,0 +1,46 @@
+// The owner's end of the pipeline: copies pieces into outbound bounce buffers and lends them out.
+#pragma once
+
+#include <list>
+#include <unordered_map>
+
+#include "device/messages.hpp"
+#include "device/staging.hpp"
+
+namespace vrdma::device {
+
+class Source {
+  public:
+    explicit Source(Staging& staging) : staging_(staging) {}
+
+    /// These return false for a message that makes no sense.
+    bool on_request(Peer& peer, const Request& request) noexcept;
+    bool on_credit(Peer& peer, const Credit& credit) noexcept;
+
+    [[nodiscard]] bool idle() const noexcept { return flows_.empty(); }
+    [[nodiscard]] bool busy_with(Peer& peer) const noexcept { return flows_.contains(&peer); }
+    void list_peers(std::vector<Peer*>& peers) const;
+    int progress() noexcept;
+
+  private:
+    struct Loan {
+        cuda_reg::Buffer* slot;
+        cuda_reg::GpuEvent* filling;  // null once the sink has been told
+        Ready ready;
+    };
+    /// All that one peer has asked for. It holds at most `depth` buffers, so a peer that stops
+    /// calling MPI leaves the rest of the pool to others.
+    struct Flow {
+        std::list<Request> requests;  // each shrinks from the front as its pieces are started
+        std::list<Loan> loans;
+    };
+
+    int advance(Peer& peer, Flow& flow) noexcept;
+    bool lend(Peer& peer, Flow& flow, Request& request, const Memory& memory) noexcept;
+    void announce(Peer& peer, Loan& loan, Result filled) noexcept;
+
+    Staging& staging_;
+    std::unordered_map<Peer*, Flow> flows_;
+};
+
+}  // namespace vrdma::device

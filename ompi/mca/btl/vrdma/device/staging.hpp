@@ -1,0 +1,57 @@
+// What the two ends of the pipeline share: bounce buffers, and copies between them and a buffer of
+// the program's, wherever that lies.
+#pragma once
+
+#include "core/memory.hpp"
+#include "core/outbox.hpp"
+
+namespace vrdma::device {
+
+/// A get or a put, of host or device memory.
+struct Transfer : Copy {
+    Peer* peer = nullptr;
+    Memory* memory = nullptr;  // covers `local`
+    /// Not 0 if this is the get that carries out a peer's put of that number.
+    std::uint64_t answers_put = 0;
+    bool staged = false;
+};
+
+class Staging {
+  public:
+    Staging(const Services& its_services, MemoryTable& its_memories, Outbox& its_outbox)
+        : services(its_services), memories(its_memories), outbox(its_outbox) {}
+
+    /// Null if there is none just now.
+    cuda_reg::Buffer* take_slot(cuda_reg::Pool& pool) noexcept;
+    void give_slot(cuda_reg::Buffer*& slot) noexcept;
+
+    /// Starts a copy to or from `memory`. While it is pending, poll() `event`.
+    Result copy(const Memory& memory, cuda_reg::Gpu::Toward toward, std::byte* to,
+                const std::byte* from, std::size_t size, cuda_reg::GpuEvent*& event) noexcept;
+    Result poll(cuda_reg::GpuEvent*& event) noexcept;
+
+    template <WireFormat Message>
+    void tell(Peer& peer, Tag tag, const Message& message) noexcept {
+        outbox.post(peer, tag, encode(message));
+    }
+
+    const Services& services;
+    MemoryTable& memories;
+    Outbox& outbox;
+
+  private:
+    Result report_driver() noexcept;
+};
+
+/// Whether the peer's memory behind `handle` can be copied without its owner's help.
+inline bool directly_reachable(Peer& peer, const Handle& handle, Direction direction) noexcept {
+    return handle.on_device == 0 && permits(handle.access, direction) &&
+           peer.lane.reaches(peer, handle);
+}
+
+/// Whether the lane can copy to or from `memory` itself.
+inline bool directly_usable(const Lane& lane, const Memory& memory) noexcept {
+    return memory.device == nullptr && (!lane.needs_keys || memory.pinned.pin != nullptr);
+}
+
+}  // namespace vrdma::device

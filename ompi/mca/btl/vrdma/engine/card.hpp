@@ -1,0 +1,16 @@
+// What each rank publishes at start-up, so that any other can choose a lane to it.
+#pragma once
+
+#include "shm/segment.hpp"
+#include "verbs/address.hpp"
+
+namespace vrdma {
+
+struct Card {
+    std::uint32_t version;  // stays first in every version
+    std::uint32_t max_message;
+    shm::Card shm;
+    verbs::Card verbs;
+};
+
+}  // namespace vrdma

@@ -1,0 +1,33 @@
+// What the transport needs from the program that it runs in: Open MPI, or a test.
+#pragma once
+
+#include "core/memory.hpp"
+#include "core/outbox.hpp"
+#include "device/staging.hpp"
+
+namespace vrdma {
+
+using device::Transfer;
+
+class Host : public PinCache {
+  public:
+    // These four are called with no lock held, and may call the transport.
+
+    /// `message` is valid during the call.
+    virtual void receive(Peer& from, Tag tag, Bytes message) noexcept = 0;
+    /// A fragment has left the backlog.
+    virtual void sent(Fragment& fragment) noexcept = 0;
+    virtual void transferred(Transfer& transfer) noexcept = 0;
+    /// Comes before the completions that it causes. `culprit` is null unless a peer is at fault.
+    virtual void fail(const Notice& why, Peer* culprit) noexcept = 0;
+
+    // These two may not.
+
+    virtual void warn(const Notice& notice) noexcept = 0;
+    virtual void log(const std::string& line) noexcept = 0;
+
+  protected:
+    ~Host() = default;
+};
+
+}  // namespace vrdma

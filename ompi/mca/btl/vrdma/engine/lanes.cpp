@@ -1,0 +1,83 @@
+#include "engine/lanes.hpp"
+
+namespace vrdma {
+
+Lanes::Lanes(const Services& services) : services_(services) {
+    if (services.settings.self_lane) {
+        self_.emplace(services);
+    }
+    try {
+        if (services.settings.shm_lane) {
+            shm_.emplace(services);
+        }
+    } catch (const Error& error) {
+        services.listener.warn(error.notice());
+    }
+    if (services.settings.verbs_lane) {
+        open_verbs();
+    }
+}
+
+void Lanes::open_verbs() {
+    const Settings& settings = services_.settings;
+    verbs::Survey survey = verbs::survey_ports(settings);
+    no_verbs_ = survey.skipped.empty() ? "this host has no RDMA device" : "no port is usable";
+    for (const std::string& skipped : survey.skipped) {
+        services_.listener.log(skipped);
+        no_verbs_ += "; " + skipped;
+    }
+    if (survey.usable.empty()) {
+        if (!settings.shm_lane) {
+            throw BadParameter("lanes", settings.self_lane ? "self,verbs" : "verbs",
+                               "a list that has shm, because " + no_verbs_);
+        }
+        return;
+    }
+    try {
+        verbs_ = verbs::VerbsLane::open(services_, std::move(survey.usable));
+    } catch (const BadParameter&) {
+        throw;
+    } catch (const Error& error) {
+        no_verbs_ = "the verbs lane could not be opened";
+        services_.listener.warn(error.notice());
+    }
+}
+
+Card Lanes::card() const noexcept {
+    return {wire_version, static_cast<std::uint32_t>(services_.settings.max_message),
+            shm_ ? shm_->card() : shm::Card{}, verbs_ ? verbs_->card() : verbs::Card{}};
+}
+
+Peer* Lanes::choose(PeerId id, Bytes card_bytes) {
+    const auto version = decode<std::uint32_t>(card_bytes.first(std::min(card_bytes.size(), 4UL)));
+    const auto card = decode<Card>(card_bytes);
+    if (!card || version != wire_version) {
+        throw Error(
+            {"wire-version", {std::to_string(wire_version), std::to_string(version.value_or(0))}});
+    }
+    if (card->max_message != services_.settings.max_message) {
+        throw Error(
+            {"sizes-differ",
+             {std::to_string(services_.settings.max_message), std::to_string(card->max_message)}});
+    }
+    Peer* peer = self_ && id == services_.me ? &self_->peer() : nullptr;
+    if (peer == nullptr && shm_) {
+        peer = shm_->peer(id, card->shm);
+    }
+    if (peer == nullptr && verbs_) {
+        peer = verbs_->peer(id, card->verbs);
+    }
+    return peer;
+}
+
+std::string Lanes::why_not(Bytes card_bytes) const {
+    if (!verbs_) {
+        return no_verbs_;
+    }
+    const auto card = decode<Card>(card_bytes);
+    return card && card->verbs.port_count > 0
+               ? "its ports and ours differ in link layer, InfiniBand subnet or IP version"
+               : "it has no RDMA port in use";
+}
+
+}  // namespace vrdma

@@ -1,0 +1,44 @@
+// The lanes of one process: opening those that can be opened, and choosing one for each peer.
+#pragma once
+
+#include <memory>
+#include <optional>
+
+#include "engine/card.hpp"
+#include "self/self_lane.hpp"
+#include "shm/shm_lane.hpp"
+#include "verbs/verbs_lane.hpp"
+
+namespace vrdma {
+
+class Lanes {
+  public:
+    /// A lane that fails is left out with a warning. Throws BadParameter.
+    explicit Lanes(const Services& services);
+
+    [[nodiscard]] Card card() const noexcept;
+    [[nodiscard]] bool has_verbs() const noexcept { return verbs_ != nullptr; }
+
+    /// The peer on the first lane that reaches it, or null.
+    /// Throws Error if the two ranks could not understand each other.
+    Peer* choose(PeerId id, Bytes card);
+    /// Why choose() found no lane.
+    [[nodiscard]] std::string why_not(Bytes card) const;
+
+    int progress() noexcept {
+        int count = self_ ? self_->progress() : 0;
+        count += shm_ ? shm_->progress() : 0;
+        return verbs_ ? count + verbs_->progress() : count;
+    }
+
+  private:
+    void open_verbs();
+
+    const Services& services_;
+    std::string no_verbs_ = "btl_vrdma_lanes leaves verbs out";
+    std::optional<SelfLane> self_;
+    std::optional<shm::ShmLane> shm_;
+    std::unique_ptr<verbs::VerbsLane> verbs_;
+};
+
+}  // namespace vrdma

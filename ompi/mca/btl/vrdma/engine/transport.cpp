@@ -1,0 +1,134 @@
+#include "engine/transport.hpp"
+
+#include <thread>
+
+namespace vrdma {
+
+Transport::Transport(PeerId me, Settings settings, cuda_reg::Registry& registry, Counters& counters,
+                     Host& host, const bool& threaded)
+    : host_(host),
+      lock_(threaded),
+      settings_(std::move(settings)),
+      services_{me, settings_, registry, counters, *this},
+      lanes_(services_),
+      memories_(services_, host),
+      outbox_(services_),
+      pipeline_(services_, memories_, outbox_) {}
+
+Peer* Transport::add_peer(PeerId id, Bytes card) {
+    const std::scoped_lock guard(lock_);
+    return lanes_.choose(id, card);
+}
+
+void Transport::drain(Peer& peer) noexcept {
+    const auto drained = [&] {
+        const std::scoped_lock guard(lock_);
+        return peer.lost || (peer.backlog.empty() && peer.lane.flush(peer));
+    };
+    while (!drained()) {
+        if (progress() == 0) {
+            std::this_thread::yield();
+        }
+    }
+}
+
+void Transport::furnish(Fragment& fragment, std::size_t size) noexcept {
+    const std::scoped_lock guard(lock_);
+    outbox_.furnish(fragment, size);
+}
+
+void Transport::strip(Fragment& fragment) noexcept {
+    const std::scoped_lock guard(lock_);
+    Outbox::strip(fragment);
+}
+
+bool Transport::send(Fragment& fragment) noexcept {
+    const std::scoped_lock guard(lock_);
+    return outbox_.send(fragment);
+}
+
+void Transport::expect_device_data() noexcept {
+    const std::scoped_lock guard(lock_);
+    services_.registry.catch_up();
+}
+
+Memory& Transport::add_memory(Peer* peer, void* base, std::size_t size, Access access) noexcept {
+    const std::scoped_lock guard(lock_);
+    return memories_.add(base, size, access,
+                         peer != nullptr ? peer->lane.needs_keys : lanes_.has_verbs());
+}
+
+void Transport::remove_memory(Memory& memory) noexcept {
+    const std::scoped_lock guard(lock_);
+    memories_.remove(memory);
+}
+
+void Transport::start(Transfer& transfer) noexcept {
+    const std::scoped_lock guard(lock_);
+    pipeline_.start(transfer);
+    report();
+}
+
+int Transport::progress() noexcept {
+    const std::unique_lock guard(lock_, std::try_to_lock);
+    if (!guard) {
+        return 0;
+    }
+    // Open MPI copies eager data from our buffers to the device without a word to us.
+    services_.registry.catch_up();
+    int count = lanes_.progress();
+    if (!outbox_.idle() || !pipeline_.idle()) {
+        count += progress_waiting_work();
+    }
+    return count + report();
+}
+
+int Transport::progress_waiting_work() noexcept {
+    if (probe_ticker_.due()) {
+        std::vector<Peer*> awaited = outbox_.blocked();
+        pipeline_.list_peers(awaited);
+        for (Peer* peer : awaited) {
+            peer->lane.probe(*peer);
+        }
+    }
+    const int count = outbox_.progress();
+    return count + pipeline_.progress();
+}
+
+int Transport::report() noexcept {
+    for (int count = 0;; ++count) {
+        if (!failures_.empty()) [[unlikely]] {
+            const Failure failure = std::move(failures_.front());
+            failures_.pop_front();
+            unlocked([&] { host_.fail(failure.why, failure.culprit); });
+        } else if (Fragment* fragment = outbox_.next_sent()) {
+            unlocked([&] { host_.sent(*fragment); });
+        } else if (Transfer* transfer = pipeline_.next_finished()) {
+            unlocked([&] { host_.transferred(*transfer); });
+        } else {
+            return count;
+        }
+    }
+}
+
+void Transport::receive(Peer& from, Tag tag, Bytes message) noexcept {
+    if (!tag::is_ours(tag)) [[likely]] {
+        unlocked([&] { host_.receive(from, tag, message); });
+    } else if (!from.lost && !pipeline_.receive(from, tag, message)) {
+        lose(from, {"bad-message", {std::to_string(tag), std::to_string(message.size())}});
+    }
+}
+
+void Transport::lose(Peer& peer, Notice why) noexcept {
+    if (!peer.lost) {
+        peer.lost = true;
+        failures_.push_back({std::move(why), &peer});
+        pipeline_.abandon(peer);
+    }
+}
+
+void Transport::fail(Notice why) noexcept {
+    failures_.push_back({std::move(why), nullptr});
+}
+
+}  // namespace vrdma

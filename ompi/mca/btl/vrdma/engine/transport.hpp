@@ -1,0 +1,85 @@
+// The whole transport behind one interface that knows nothing of Open MPI.
+//
+// One lock covers it, taken only in programs that use threads and never held across a call to the
+// Host that may call back. To the parts inside, another thread thus looks like a nested call.
+#pragma once
+
+#include <deque>
+
+#include "core/clock.hpp"
+#include "core/lock.hpp"
+#include "device/pipeline.hpp"
+#include "engine/host.hpp"
+#include "engine/lanes.hpp"
+
+namespace vrdma {
+
+class Transport final : Listener {
+  public:
+    /// `threaded` may turn true later, while no call is under way. Throws BadParameter.
+    Transport(PeerId me, Settings settings, cuda_reg::Registry& registry, Counters& counters,
+              Host& host, const bool& threaded);
+
+    [[nodiscard]] const Lanes& lanes() const noexcept { return lanes_; }
+    /// As Lanes::choose().
+    Peer* add_peer(PeerId id, Bytes card);
+    /// Waits until all that was sent to the peer will arrive even if this process exits.
+    void drain(Peer& peer) noexcept;
+
+    /// Has `fill(std::byte*)` write a message straight into the lane, unless it would have to wait.
+    template <typename Fill>
+    bool send_now(Peer& peer, Tag tag, std::size_t size, Fill fill) noexcept {
+        const std::scoped_lock guard(lock_);
+        return Outbox::send_now(peer, tag, size, fill);
+    }
+    /// Gives the fragment `size` bytes of room, until strip().
+    void furnish(Fragment& fragment, std::size_t size) noexcept;
+    void strip(Fragment& fragment) noexcept;
+    /// True if it has gone. Otherwise Host::sent() follows.
+    bool send(Fragment& fragment) noexcept;
+    /// To be called before device memory is copied into the room that the calls above give.
+    void expect_device_data() noexcept;
+
+    /// Never fails. A null `peer` stands for any.
+    Memory& add_memory(Peer* peer, void* base, std::size_t size, Access access) noexcept;
+    void remove_memory(Memory& memory) noexcept;
+    /// Never refuses. Host::transferred() follows, perhaps before this returns.
+    void start(Transfer& transfer) noexcept;
+
+    /// Returns how many things happened.
+    int progress() noexcept;
+
+  private:
+    struct Failure {
+        Notice why;
+        Peer* culprit;
+    };
+
+    void receive(Peer& from, Tag tag, Bytes message) noexcept override;
+    void lose(Peer& peer, Notice why) noexcept override;
+    void fail(Notice why) noexcept override;
+    void warn(const Notice& notice) noexcept override { host_.warn(notice); }
+    void log(const std::string& line) noexcept override { host_.log(line); }
+
+    template <typename Call>
+    void unlocked(Call call) noexcept {
+        lock_.unlock();
+        call();
+        lock_.lock();
+    }
+    int progress_waiting_work() noexcept;
+    int report() noexcept;
+
+    Host& host_;
+    Lock lock_;
+    const Settings settings_;
+    const Services services_;
+    Lanes lanes_;
+    MemoryTable memories_;
+    Outbox outbox_;
+    device::Pipeline pipeline_;
+    std::deque<Failure> failures_;
+    Ticker probe_ticker_{Millis(1000)};
+};
+
+}  // namespace vrdma

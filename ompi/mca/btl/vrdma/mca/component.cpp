@@ -1,0 +1,87 @@
+// The symbol that Open MPI loads, and the steps by which it starts us.
+#include "config.h"
+#include "cuda_reg/mca.hpp"
+#include "mca/layout.hpp"
+#include "mca/messages.hpp"
+#include "mca/module.hpp"
+#include "mca/parameters.hpp"
+#include "mca/variables.hpp"
+
+extern "C" __attribute__((visibility("default"))) mca_btl_base_component_t mca_btl_vrdma_component;
+
+namespace vrdma::mca {
+namespace {
+
+Counters counters;
+
+int register_component() noexcept {
+    if (const auto mismatch = check_layout()) {
+        // Not through the launcher: its interface is among the things that may differ.
+        const char* local_rank = std::getenv("OMPI_COMM_WORLD_LOCAL_RANK");
+        if (local_rank == nullptr || std::string_view(local_rank) == "0") {
+            print(text_of(*mismatch));
+        }
+        return OPAL_ERR_NOT_AVAILABLE;
+    }
+    prepare_module(mca_btl_vrdma_component);
+    register_parameters(mca_btl_vrdma_component.btl_version, module);
+    register_variables(mca_btl_vrdma_component.btl_version, counters);
+    return OPAL_SUCCESS;
+}
+
+mca_btl_base_module_t** init(int* count, bool /*progress_threads*/, bool /*mpi_threads*/) noexcept {
+    *count = 0;
+    try {
+        std::string complaint;
+        auto options = cuda_reg::options_from_parameters(complaint);
+        if (!options) {
+            stop_job(complaint);
+        }
+        options->load_cuda = ompi::passes_device_buffers;
+        runtime = new Runtime(read_parameters(module), std::move(*options), counters);
+    } catch (const BadParameter& error) {
+        stop_job(text_of(error.notice()));
+    } catch (const std::exception& error) {
+        warn({"no-start", {error.what()}});
+        return nullptr;
+    }
+    auto** modules = static_cast<mca_btl_base_module_t**>(std::malloc(sizeof(void*)));
+    if (modules != nullptr) {
+        modules[(*count)++] = &module;
+    }
+    return modules;  // Open MPI frees it
+}
+
+int progress() noexcept {
+    return runtime != nullptr ? runtime->transport.progress() : 0;
+}
+
+/// Open MPI's macro for this is a C initialiser that C++ does not take.
+constexpr mca_btl_base_component_t describe() {
+    mca_btl_base_component_t component{};
+    mca_base_component_t& base = component.btl_version;
+    const auto copy = [](char* to, std::string_view text) { text.copy(to, text.size()); };
+    base.mca_major_version = MCA_BASE_VERSION_MAJOR;
+    base.mca_minor_version = MCA_BASE_VERSION_MINOR;
+    base.mca_release_version = MCA_BASE_VERSION_RELEASE;
+    copy(base.mca_project_name, "opal");
+    base.mca_project_major_version = OPAL_MAJOR_VERSION;
+    base.mca_project_minor_version = OPAL_MINOR_VERSION;
+    base.mca_project_release_version = OPAL_RELEASE_VERSION;
+    copy(base.mca_type_name, "btl");
+    base.mca_type_major_version = BTL_VERSION / 100;
+    base.mca_type_minor_version = BTL_VERSION / 10 % 10;
+    copy(base.mca_component_name, "vrdma");
+    base.mca_component_major_version = VRDMA_MAJOR_VERSION;
+    base.mca_component_minor_version = VRDMA_MINOR_VERSION;
+    base.mca_component_release_version = VRDMA_RELEASE_VERSION;
+    base.mca_register_component_params = register_component;
+    component.btl_init = init;
+    component.btl_progress = progress;
+    return component;
+}
+
+}  // namespace
+}  // namespace vrdma::mca
+
+mca_btl_base_component_t mca_btl_vrdma_component = vrdma::mca::describe();

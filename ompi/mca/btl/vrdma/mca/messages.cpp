@@ -1,0 +1,55 @@
+#include "mca/messages.hpp"
+
+#include <unistd.h>
+
+#include <cstdio>
+
+#include "cuda_reg/mca.hpp"
+#include "mca/modex.hpp"
+
+namespace vrdma::mca {
+namespace {
+
+constexpr const char* help_file = "help-mpi-btl-vrdma.txt";
+// Long enough for the launcher to end the other ranks once the node's first has spoken.
+constexpr unsigned seconds_to_let_first_speak = 5;
+
+}  // namespace
+
+std::string text_of(const Notice& notice) {
+    return cuda_reg::help_text(help_file, notice.topic, notice.values);
+}
+
+Notice about(PeerId peer, Notice notice) {
+    const opal_process_name_t name = name_of(peer);
+    const bool same_job = name.jobid == OPAL_PROC_MY_NAME.jobid;
+    notice.values.insert(notice.values.begin(),
+                         (same_job ? "rank " + std::to_string(name.vpid) : peer_name(peer)) +
+                             " on " + ompi::host_of(opal_proc_for_name(name)));
+    return notice;
+}
+
+void warn(const Notice& notice) {
+    cuda_reg::show_help(help_file, notice.topic, notice.values);
+}
+
+void print(const std::string& text) {
+    std::fputs(text.c_str(), stderr);
+    std::fflush(nullptr);
+}
+
+void stop_job(const std::string& text) {
+    // Every rank tends to have the same complaint. One a node is enough.
+    if (opal_process_info.my_local_rank != 0) {
+        sleep(seconds_to_let_first_speak);
+    }
+    print(text);
+    _exit(EXIT_FAILURE);
+}
+
+void log(const std::string& line) {
+    opal_output_verbose(MCA_BASE_VERBOSE_COMPONENT, opal_btl_base_framework.framework_output,
+                        "btl vrdma: %s", line.c_str());
+}
+
+}  // namespace vrdma::mca

@@ -1,0 +1,42 @@
+#include "mca/modex.hpp"
+
+#include <stdexcept>
+
+namespace vrdma::mca {
+namespace {
+
+// With no version in it, so that ranks of different releases find each other and can say so.
+std::string card_key() {
+    return "btl.vrdma.card";
+}
+
+}  // namespace
+
+// NOLINTBEGIN: the bodies are Open MPI's macros
+
+void publish_card(Bytes card) {
+    std::string key = card_key();
+    int result = OPAL_SUCCESS;
+    OPAL_MODEX_SEND_STRING(result, ompi::global_scope, key.data(),
+                           const_cast<std::byte*>(card.data()), static_cast<int>(card.size()));
+    if (result != OPAL_SUCCESS) {
+        throw std::runtime_error("the launcher refused its address (PMIx error " +
+                                 std::to_string(result) + ")");
+    }
+}
+
+std::vector<std::byte> look_up_card(opal_process_name_t name) {
+    const std::string key = card_key();
+    int result = OPAL_SUCCESS;
+    std::uint8_t* data = nullptr;
+    std::size_t size = 0;
+    OPAL_MODEX_RECV_STRING(result, key.c_str(), &name, &data, &size);
+    const auto* first = reinterpret_cast<const std::byte*>(data);
+    std::vector<std::byte> card(first, first + (result == OPAL_SUCCESS ? size : 0));
+    std::free(data);
+    return card;
+}
+
+// NOLINTEND
+
+}  // namespace vrdma::mca

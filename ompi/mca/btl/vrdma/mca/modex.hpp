@@ -1,0 +1,24 @@
+// Ranks' names, and the exchange of their cards through the launcher.
+#pragma once
+
+#include <vector>
+
+#include "core/wire.hpp"
+#include "mca/ompi.hpp"
+
+namespace vrdma::mca {
+
+inline PeerId id_of(opal_process_name_t name) {
+    return PeerId{name.jobid} << 32U | name.vpid;
+}
+
+inline opal_process_name_t name_of(PeerId id) {
+    return {static_cast<opal_jobid_t>(id >> 32U), static_cast<opal_vpid_t>(id)};
+}
+
+/// Throws std::runtime_error.
+void publish_card(Bytes card);
+/// Empty if that rank does not run vrdma.
+std::vector<std::byte> look_up_card(opal_process_name_t name);
+
+}  // namespace vrdma::mca

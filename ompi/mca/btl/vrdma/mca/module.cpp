@@ -1,0 +1,129 @@
+// The module's life, its peers and its errors.
+#include "mca/module.hpp"
+
+#include "mca/messages.hpp"
+#include "mca/modex.hpp"
+
+namespace vrdma::mca {
+
+mca_btl_base_module_t module;
+Runtime* runtime = nullptr;
+
+namespace {
+
+bool asked_for_by_name() {
+    const char* selection = opal_btl_base_framework.framework_selection;
+    return selection != nullptr && selection[0] != '^' &&
+           std::strstr(selection, "vrdma") != nullptr;
+}
+
+Peer* find_peer(opal_process_name_t name) {
+    const PeerId id = id_of(name);
+    std::vector<std::byte> card;
+    if (id == id_of(OPAL_PROC_MY_NAME)) {
+        const Card mine = runtime->transport.lanes().card();
+        card.assign(encode(mine).begin(), encode(mine).end());
+    } else {
+        card = look_up_card(name);
+    }
+    try {
+        Peer* peer = card.empty() ? nullptr : runtime->transport.add_peer(id, card);
+        if (peer != nullptr) {
+            log(peer_name(id) + " is on the " + peer->lane.name + " lane");
+            return peer;
+        }
+    } catch (const Error& error) {
+        stop_job(text_of(about(id, error.notice())));
+    }
+    const std::string why =
+        card.empty() ? "the peer does not run vrdma" : runtime->transport.lanes().why_not(card);
+    log("no lane to " + peer_name(id) + ": " + why);
+    if (asked_for_by_name()) {
+        warn(about(id, {"unreachable", {why}}));
+    }
+    return nullptr;
+}
+
+int add_procs(mca_btl_base_module_t* /*module*/, std::size_t count, opal_proc_t** procs,
+              mca_btl_base_endpoint_t** endpoints, opal_bitmap_t* reachable) noexcept {
+    for (std::size_t i = 0; i < count; ++i) {
+        endpoints[i] = endpoint_of(find_peer(procs[i]->proc_name));
+        if (endpoints[i] != nullptr && reachable != nullptr) {
+            opal_bitmap_set_bit(reachable, static_cast<int>(i));
+        }
+    }
+    return OPAL_SUCCESS;
+}
+
+/// The last moment at which waiting is safe: the launcher is gone before finalize().
+int del_procs(mca_btl_base_module_t* /*module*/, std::size_t count, opal_proc_t** /*procs*/,
+              mca_btl_base_endpoint_t** endpoints) noexcept {
+    for (mca_btl_base_endpoint_t* endpoint : std::span(endpoints, count)) {
+        if (endpoint != nullptr) {
+            runtime->transport.drain(peer_of(endpoint));
+        }
+    }
+    return OPAL_SUCCESS;
+}
+
+int register_error(mca_btl_base_module_t* /*module*/,
+                   mca_btl_base_module_error_cb_fn_t callback) noexcept {
+    runtime->on_error = callback;
+    return OPAL_SUCCESS;
+}
+
+int finalize(mca_btl_base_module_t* /*module*/) noexcept {
+    delete runtime;
+    runtime = nullptr;
+    return OPAL_SUCCESS;
+}
+
+}  // namespace
+
+void prepare_module(mca_btl_base_component_t& component) {
+    module = {};
+    module.btl_component = &component;
+    module.btl_add_procs = add_procs;
+    module.btl_del_procs = del_procs;
+    module.btl_register_error = register_error;
+    module.btl_finalize = finalize;
+    module.btl_dump = mca_btl_base_dump;
+    // Below self, sm and smcuda and above tcp, for jobs that leave the choice to Open MPI.
+    module.btl_exclusivity = MCA_BTL_EXCLUSIVITY_DEFAULT;
+    module.btl_latency = 2;          // microseconds
+    module.btl_bandwidth = 100'000;  // megabits a second
+    prepare_sends();
+    prepare_rdma();
+}
+
+Runtime::Runtime(Settings settings, cuda_reg::Options options, Counters& counters)
+    : max_message(settings.max_message),
+      registry(std::move(options)),
+      transport(id_of(OPAL_PROC_MY_NAME), std::move(settings), registry, counters, *this,
+                opal_uses_threads) {
+    if (transport.lanes().has_verbs()) {
+        grdma_.emplace(registry, counters);
+    }
+    publish_card(encode(transport.lanes().card()));
+}
+
+void Runtime::fail(const Notice& why, Peer* culprit) noexcept {
+    print(text_of(culprit != nullptr ? about(culprit->id, why) : why));
+    if (on_error == nullptr) {
+        std::_Exit(EXIT_FAILURE);
+    }
+    std::string summary = "the vrdma BTL failed; see the message above";
+    on_error(&module, MCA_BTL_ERROR_FLAGS_FATAL,
+             culprit != nullptr ? opal_proc_for_name(name_of(culprit->id)) : nullptr,
+             summary.data());
+}
+
+void Runtime::warn(const Notice& notice) noexcept {
+    mca::warn(notice);
+}
+
+void Runtime::log(const std::string& line) noexcept {
+    mca::log(line);
+}
+
+}  // namespace vrdma::mca

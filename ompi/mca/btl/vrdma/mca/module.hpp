@@ -1,0 +1,81 @@
+// The one BTL module, which reaches every rank, and the state behind it.
+#pragma once
+
+#include <optional>
+
+#include "engine/transport.hpp"
+#include "mca/grdma.hpp"
+#include "mca/ompi.hpp"
+
+namespace vrdma::mca {
+
+/// A Fragment as Open MPI sees it.
+struct Descriptor : mca_btl_base_descriptor_t, Fragment {
+    std::array<mca_btl_base_segment_t, 2> segments;
+};
+
+/// A Transfer, and whom to tell of its end.
+struct Operation : Transfer {
+    mca_btl_base_rdma_completion_fn_t callback;
+    void* context;
+    void* argument;
+    mca_btl_base_registration_handle_t* local_handle;  // if null, `memory` is ours to remove
+};
+
+/// Exists from the component's init to the module's finalize.
+class Runtime final : public Host {
+  public:
+    /// Throws BadParameter, or another std::exception.
+    Runtime(Settings settings, cuda_reg::Options options, Counters& counters);
+
+    template <typename T>
+    T& take() {
+        const std::scoped_lock guard(lock_);
+        return std::get<Recycler<T>>(spare_).take();
+    }
+    template <typename T>
+    void give(T& item) {
+        const std::scoped_lock guard(lock_);
+        std::get<Recycler<T>>(spare_).give(item);
+    }
+
+    const std::size_t max_message;
+    mca_btl_base_module_error_cb_fn_t on_error = nullptr;
+    cuda_reg::Registry registry;
+    Transport transport;
+
+  private:
+    void receive(Peer& from, Tag tag, Bytes message) noexcept override;
+    void sent(Fragment& fragment) noexcept override;
+    void transferred(Transfer& transfer) noexcept override;
+    void fail(const Notice& why, Peer* culprit) noexcept override;
+    void warn(const Notice& notice) noexcept override;
+    void log(const std::string& line) noexcept override;
+    Entry acquire(void* base, std::size_t size, Access access) noexcept override {
+        return grdma_->acquire(base, size, access);
+    }
+    void release(Entry entry) noexcept override { Grdma::release(entry); }
+
+    std::optional<Grdma> grdma_;  // only with a verbs lane, whose domains must outlive it
+    Lock lock_{opal_uses_threads};
+    std::tuple<Recycler<Descriptor>, Recycler<Operation>> spare_;
+};
+
+extern mca_btl_base_module_t module;
+/// A plain pointer: a program that exits without MPI_Finalize must not run the destructors.
+extern Runtime* runtime;
+
+/// Gives the module its functions and its default parameters.
+void prepare_module(mca_btl_base_component_t& component);
+void prepare_sends();
+void prepare_rdma();
+
+inline Peer& peer_of(mca_btl_base_endpoint_t* endpoint) {
+    return *reinterpret_cast<Peer*>(endpoint);
+}
+
+inline mca_btl_base_endpoint_t* endpoint_of(Peer* peer) {
+    return reinterpret_cast<mca_btl_base_endpoint_t*>(peer);
+}
+
+}  // namespace vrdma::mca

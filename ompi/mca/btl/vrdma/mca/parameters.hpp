@@ -1,0 +1,15 @@
+// Registering the MCA parameters, and reading them back strictly.
+#pragma once
+
+#include "core/settings.hpp"
+#include "mca/ompi.hpp"
+
+namespace vrdma::mca {
+
+/// Accepts any value, so that ompi_info works whatever is set.
+void register_parameters(mca_base_component_t& component, mca_btl_base_module_t& module);
+
+/// Also corrects the module's fields where Open MPI misread a value. Throws BadParameter.
+Settings read_parameters(const mca_btl_base_module_t& module);
+
+}  // namespace vrdma::mca

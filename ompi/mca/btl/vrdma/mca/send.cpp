@@ -1,0 +1,164 @@
+// The module's messages: descriptors, sending and delivery.
+#include <algorithm>
+
+#include "mca/module.hpp"
+
+namespace vrdma::mca {
+namespace {
+
+Descriptor& descriptor_of(mca_btl_base_descriptor_t* descriptor) {
+    return *static_cast<Descriptor*>(descriptor);
+}
+
+std::byte* next_byte(const opal_convertor_t& convertor) {
+    void* position = nullptr;
+    opal_convertor_get_current_pointer(&convertor, &position);
+    return static_cast<std::byte*>(position);
+}
+
+void prepare_for(const opal_convertor_t& convertor) {
+    if ((convertor.flags & ompi::on_device_flag) != 0) {
+        runtime->transport.expect_device_data();
+    }
+}
+
+/// Returns how much was packed, which can be less than `size`.
+std::size_t pack(opal_convertor_t& convertor, std::byte* to, std::size_t size) {
+    iovec room{to, size};
+    std::uint32_t count = 1;
+    opal_convertor_pack(&convertor, &room, &count, &size);
+    return size;
+}
+
+mca_btl_base_descriptor_t* alloc(mca_btl_base_module_t* /*module*/,
+                                 mca_btl_base_endpoint_t* /*endpoint*/, std::uint8_t /*order*/,
+                                 std::size_t size, std::uint32_t flags) noexcept {
+    if (size > runtime->max_message) {
+        return nullptr;
+    }
+    auto& descriptor = runtime->take<Descriptor>();
+    runtime->transport.furnish(descriptor, size);
+    descriptor.segments[0].seg_addr.pval = descriptor.data;
+    descriptor.segments[0].seg_len = size;
+    descriptor.des_segments = descriptor.segments.data();
+    descriptor.des_segment_count = 1;
+    descriptor.des_cbfunc = nullptr;
+    descriptor.des_flags = flags;
+    descriptor.order = MCA_BTL_NO_ORDER;
+    return &descriptor;
+}
+
+int free_descriptor(mca_btl_base_module_t* /*module*/, mca_btl_base_descriptor_t* base) noexcept {
+    runtime->transport.strip(descriptor_of(base));
+    runtime->give(descriptor_of(base));
+    return OPAL_SUCCESS;
+}
+
+mca_btl_base_descriptor_t* prepare_src(mca_btl_base_module_t* self,
+                                       mca_btl_base_endpoint_t* endpoint,
+                                       opal_convertor_t* convertor, std::uint8_t order,
+                                       std::size_t reserve, std::size_t* size,
+                                       std::uint32_t flags) noexcept {
+    if (reserve > runtime->max_message) {
+        return nullptr;
+    }
+    *size = std::min(*size, runtime->max_message - reserve);
+    const bool in_place = *size == 0 || ompi::is_plain_host_memory(*convertor);
+    Descriptor& descriptor =
+        descriptor_of(alloc(self, endpoint, order, reserve + (in_place ? 0 : *size), flags));
+    if (!in_place) {
+        prepare_for(*convertor);
+        *size = pack(*convertor, descriptor.data + reserve, *size);
+        descriptor.segments[0].seg_len = reserve + *size;
+    } else if (*size > 0) {
+        descriptor.tail = {next_byte(*convertor), *size};
+        descriptor.segments[1].seg_addr.pval = next_byte(*convertor);
+        descriptor.segments[1].seg_len = *size;
+        descriptor.des_segment_count = 2;
+    }
+    return &descriptor;
+}
+
+void complete(Descriptor& descriptor, bool call_back) {
+    const bool ours = (descriptor.des_flags & MCA_BTL_DES_FLAGS_BTL_OWNERSHIP) != 0;
+    if (call_back && descriptor.des_cbfunc != nullptr) {
+        descriptor.des_cbfunc(&module, endpoint_of(descriptor.peer), &descriptor,
+                              descriptor.delivered ? OPAL_SUCCESS : OPAL_ERR_UNREACH);
+    }
+    if (ours) {
+        free_descriptor(&module, &descriptor);
+    }
+}
+
+int send(mca_btl_base_module_t* /*module*/, mca_btl_base_endpoint_t* endpoint,
+         mca_btl_base_descriptor_t* base, mca_btl_base_tag_t tag) noexcept {
+    Descriptor& descriptor = descriptor_of(base);
+    descriptor.size = descriptor.segments[0].seg_len;
+    descriptor.peer = &peer_of(endpoint);
+    descriptor.tag = tag;
+    if (!runtime->transport.send(descriptor)) {
+        return 0;
+    }
+    complete(descriptor, (descriptor.des_flags & MCA_BTL_DES_SEND_ALWAYS_CALLBACK) != 0);
+    return 1;
+}
+
+int sendi(mca_btl_base_module_t* self, mca_btl_base_endpoint_t* endpoint,
+          opal_convertor_t* convertor, void* header, std::size_t header_size,
+          std::size_t payload_size, std::uint8_t order, std::uint32_t flags, mca_btl_base_tag_t tag,
+          mca_btl_base_descriptor_t** descriptor) noexcept {
+    // With no payload, the convertor is null or not initialised.
+    const bool plain = payload_size == 0 || ompi::is_plain_host_memory(*convertor);
+    if (!plain) {
+        prepare_for(*convertor);
+    }
+    const auto fill = [&](std::byte* room) {
+        std::memcpy(room, header, header_size);
+        if (!plain) {
+            pack(*convertor, room + header_size, payload_size);
+        } else if (payload_size > 0) {
+            std::memcpy(room + header_size, next_byte(*convertor), payload_size);
+        }
+    };
+    const std::size_t size = header_size + payload_size;
+    if (size <= runtime->max_message &&
+        runtime->transport.send_now(peer_of(endpoint), tag, size, fill)) [[likely]] {
+        return OPAL_SUCCESS;
+    }
+    if (descriptor != nullptr) {  // ob1 fills it and calls send(), which queues it
+        *descriptor = alloc(self, endpoint, order, size, flags);
+    }
+    return OPAL_ERR_OUT_OF_RESOURCE;
+}
+
+}  // namespace
+
+void prepare_sends() {
+    module.btl_flags |= MCA_BTL_FLAGS_SEND;
+    module.btl_eager_limit = Settings().max_message;
+    module.btl_rndv_eager_limit = module.btl_eager_limit;
+    module.btl_max_send_size = module.btl_eager_limit;
+    module.btl_alloc = alloc;
+    module.btl_free = free_descriptor;
+    module.btl_prepare_src = prepare_src;
+    module.btl_send = send;
+    module.btl_sendi = sendi;
+}
+
+void Runtime::sent(Fragment& fragment) noexcept {
+    complete(static_cast<Descriptor&>(fragment), true);
+}
+
+void Runtime::receive(Peer& from, Tag tag, Bytes message) noexcept {
+    if (tag >= MCA_BTL_TAG_MAX || mca_btl_base_active_message_trigger[tag].cbfunc == nullptr)
+        [[unlikely]] {
+        fail({"bad-message", {std::to_string(tag), std::to_string(message.size())}}, &from);
+        return;
+    }
+    mca_btl_base_segment_t segment;
+    segment.seg_addr.pval = const_cast<std::byte*>(message.data());
+    segment.seg_len = message.size();
+    ompi::deliver(&module, endpoint_of(&from), tag, segment);
+}
+
+}  // namespace vrdma::mca

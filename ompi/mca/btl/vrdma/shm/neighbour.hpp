@@ -1,0 +1,40 @@
+// A peer on this node, and the ring in each direction.
+#pragma once
+
+#include <map>
+
+#include "core/lane.hpp"
+#include "core/ring.hpp"
+#include "shm/segment.hpp"
+
+namespace vrdma::shm {
+
+/// One end of a ring, registered with CUDA because Open MPI copies device data straight to and
+/// from it.
+template <typename End>
+struct RingEnd {
+    RingEnd(cuda_reg::Registry& registry, const Segment& segment, std::size_t number)
+        : end(segment.ring(number), segment.header().ring_capacity),
+          door(segment.doors()[number]),
+          region(registry, segment.header().ring_stride, Access::none, segment.ring(number)) {}
+
+    End end;
+    Door& door;
+    cuda_reg::Region region;
+};
+
+struct Neighbour : Peer {
+    enum class Cma : std::uint8_t { untried, works, forbidden };
+
+    Neighbour(Lane& its_lane, PeerId its_id, const Card& its_card)
+        : Peer(its_lane, its_id), card(its_card) {}
+
+    const Card card;
+    Cma cma = Cma::untried;
+    std::optional<Segment> segment;                 // attached when first needed
+    std::optional<RingEnd<RingWriter>> out;         // in its segment
+    std::optional<RingEnd<RingReader>> in;          // in ours
+    std::map<std::size_t, cuda_reg::Region> slots;  // its bounce buffers that we have seen
+};
+
+}  // namespace vrdma::shm

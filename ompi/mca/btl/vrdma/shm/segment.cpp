@@ -1,0 +1,107 @@
+#include "shm/segment.hpp"
+
+#include <sys/shm.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <bit>
+#include <fstream>
+#include <system_error>
+
+#include "core/notice.hpp"
+#include "core/ring.hpp"
+
+namespace vrdma::shm {
+namespace {
+
+using cuda_reg::whole_pages;
+
+// For ranks of spawned and connected jobs. A ring that is never used takes no memory.
+constexpr std::size_t spare_doors = 256;
+
+std::uint64_t namespace_of(const std::string& kind) {
+    struct stat status {};
+    return stat(("/proc/self/ns/" + kind).c_str(), &status) == 0 ? status.st_ino : 0;
+}
+
+std::uint64_t node_key() {
+    std::string machine;
+    if (!(std::ifstream("/proc/sys/kernel/random/boot_id") >> machine)) {
+        machine = "no boot id";
+    }
+    // Machines started from one snapshot share a boot id.
+    std::array<char, 256> host{};
+    gethostname(host.data(), host.size() - 1);
+    return std::hash<std::string>{}(machine + host.data() + ' ' +
+                                    std::to_string(namespace_of("ipc")) + ' ' +
+                                    std::to_string(geteuid())) |
+           1U;
+}
+
+/// About 4 MiB of rings for each rank, within bounds.
+std::size_t ring_capacity(const Settings& settings) {
+    const std::size_t share = std::bit_floor((std::size_t{4} << 20U) / settings.local_ranks);
+    return settings.shm_ring_size.value_or(std::clamp<std::size_t>(share, 32 << 10, 256 << 10));
+}
+
+std::size_t rings_offset(std::size_t door_count) {
+    return whole_pages(sizeof(Header) + door_count * sizeof(Door));
+}
+
+std::byte* attach(int segment) {
+    void* base = shmat(segment, nullptr, 0);
+    return reinterpret_cast<std::intptr_t>(base) == -1 ? nullptr : static_cast<std::byte*>(base);
+}
+
+}  // namespace
+
+void Segment::Detach::operator()(std::byte* base) const noexcept {
+    shmdt(base);
+}
+
+Segment::Segment(const Settings& settings) {
+    const std::size_t door_count = settings.local_ranks + spare_doors;
+    const std::size_t capacity = ring_capacity(settings);
+    const std::size_t ring_stride =
+        whole_pages(RingLayout::footprint(capacity, settings.max_message));
+    const std::size_t slot_stride = whole_pages(settings.chunk_size);
+    const std::size_t size =
+        rings_offset(door_count) + door_count * ring_stride + settings.bounce_slots() * slot_stride;
+
+    const int segment = shmget(IPC_PRIVATE, size, SHM_NORESERVE | S_IRUSR | S_IWUSR);
+    base_.reset(segment >= 0 ? attach(segment) : nullptr);
+    const int cause = errno;
+    if (segment >= 0) {
+        shmctl(segment, IPC_RMID, nullptr);
+    }
+    if (!base_) {
+        throw Error({"no-segment",
+                     {std::to_string(size), segment < 0 ? "shmget" : "shmat",
+                      std::generic_category().message(cause)}});
+    }
+    card_ = {node_key(), namespace_of("pid"), make_secret(), to_wire(base_.get()), segment,
+             getpid()};
+    new (base_.get())
+        Header{card_.secret, door_count, capacity, ring_stride, settings.bounce_slots(),
+               slot_stride,  {},         {}};
+}
+
+Segment::Segment(const Card& card) : card_(card), base_(attach(card.segment)) {
+    if (!base_) {
+        throw std::system_error(errno, std::generic_category(), "shmat");
+    }
+    if (header().secret != card.secret) {  // the id has gone to another segment since
+        throw std::system_error(EIDRM, std::generic_category(), "shmat");
+    }
+}
+
+std::span<Door> Segment::doors() const noexcept {
+    return {reinterpret_cast<Door*>(base_.get() + sizeof(Header)), header().door_count};
+}
+
+std::byte* Segment::ring(std::size_t door) const noexcept {
+    return base_.get() + rings_offset(header().door_count) + door * header().ring_stride;
+}
+
+}  // namespace vrdma::shm

@@ -1,0 +1,78 @@
+// A rank's shared memory: the rings on which others write to it, and its outbound bounce buffers.
+//
+// It is System V memory, marked for removal as soon as it is made. Linux lets peers attach it by id
+// all the same, and frees it when the last of them has gone, however they end. Unlike a file it
+// needs no room in /dev/shm; unlike a memfd it can be opened where ptrace is forbidden.
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <span>
+
+#include "core/settings.hpp"
+#include "core/wire.hpp"
+
+namespace vrdma::shm {
+
+/// How to find a rank's segment.
+struct Card {
+    std::uint64_t node;       // equal for processes that can share memory; 0 if the lane is off
+    std::uint64_t pid_space;  // equal for processes that see the same process ids
+    std::uint64_t secret;     // stands at the head of the segment
+    std::uint64_t base;       // where the owner has attached it
+    std::int32_t segment;
+    std::int32_t pid;
+};
+
+/// One sender's claim on the ring of the same number.
+struct alignas(64) Door {
+    enum State : std::uint32_t { vacant, claimed, open };
+    static constexpr std::size_t offer_count = 8;
+
+    std::atomic<State> state;
+    PeerId sender;
+    Card card;
+    /// For the sender's offers to share a large copy; see cross_copy.hpp.
+    alignas(64) std::array<std::atomic<std::uint64_t>, offer_count> offers;
+};
+
+struct Header {
+    std::uint64_t secret;
+    std::uint64_t door_count;
+    std::uint64_t ring_capacity;
+    std::uint64_t ring_stride;
+    std::uint64_t slot_count;
+    std::uint64_t slot_stride;
+    std::atomic<std::uint32_t> closed;
+    /// Raised after each change of a door, so that the owner polls one word for all of them.
+    alignas(64) std::atomic<std::uint32_t> knocks;
+};
+
+class Segment {
+  public:
+    /// Makes this rank's own. Throws Error.
+    explicit Segment(const Settings& settings);
+    /// Attaches a peer's. Throws std::system_error.
+    explicit Segment(const Card& card);
+
+    [[nodiscard]] const Card& card() const noexcept { return card_; }
+    [[nodiscard]] Header& header() const noexcept {
+        return *reinterpret_cast<Header*>(base_.get());
+    }
+    [[nodiscard]] std::span<Door> doors() const noexcept;
+    [[nodiscard]] std::byte* ring(std::size_t door) const noexcept;
+    [[nodiscard]] std::byte* slots() const noexcept { return ring(header().door_count); }
+    /// An address of the owner's as we see it.
+    [[nodiscard]] std::byte* translate(std::uint64_t address) const noexcept {
+        return from_wire(to_wire(base_.get()) + (address - card_.base));
+    }
+
+  private:
+    struct Detach {
+        void operator()(std::byte* base) const noexcept;
+    };
+    Card card_{};
+    std::unique_ptr<std::byte, Detach> base_;
+};
+
+}  // namespace vrdma::shm

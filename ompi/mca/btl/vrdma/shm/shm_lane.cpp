@@ -1,0 +1,158 @@
+#include "shm/shm_lane.hpp"
+
+#include <csignal>
+#include <system_error>
+
+namespace vrdma::shm {
+namespace {
+
+// From one ring in one go, so that a flood from one peer does not keep the others waiting.
+constexpr int burst = 64;
+
+Neighbour& neighbour(Peer& peer) {
+    return static_cast<Neighbour&>(peer);
+}
+
+}  // namespace
+
+ShmLane::ShmLane(const Services& services)
+    : Lane("shm", services.counters.shm, false),
+      services_(services),
+      segment_(services.settings),
+      cross_copy_(services),
+      outbound_(services.registry, bounce_shape(services.settings, Access::none, segment_.slots())),
+      inbound_(services.registry, bounce_shape(services.settings, Access::none)) {}
+
+ShmLane::~ShmLane() {
+    segment_.header().closed = 1;
+}
+
+Neighbour* ShmLane::peer(PeerId id, const Card& card) {
+    if (card.node != segment_.card().node) {
+        return nullptr;
+    }
+    return &peers_.try_emplace(id, *this, id, card).first->second;
+}
+
+void ShmLane::lose(Neighbour& peer, const std::string& why) noexcept {
+    services_.listener.lose(peer, {"neighbour-lost", {std::to_string(peer.card.pid), why}});
+}
+
+bool ShmLane::attach(Neighbour& peer) noexcept {
+    try {
+        if (!peer.segment) {
+            peer.segment.emplace(peer.card);
+        }
+    } catch (const std::system_error& error) {
+        lose(peer, std::string("its shared memory is gone or closed to us (") + error.what() + ")");
+    }
+    return peer.segment.has_value();
+}
+
+bool ShmLane::open_ring(Neighbour& peer) noexcept {
+    if (!attach(peer)) {
+        return false;
+    }
+    const std::span doors = peer.segment->doors();
+    for (std::size_t number = 0; number < doors.size(); ++number) {
+        Door& door = doors[number];
+        Door::State expected = Door::vacant;
+        if (door.state.compare_exchange_strong(expected, Door::claimed)) {
+            door.sender = services_.me;
+            door.card = card();
+            peer.out.emplace(services_.registry, *peer.segment, number);
+            door.state = Door::open;
+            ++peer.segment->header().knocks;
+            return true;
+        }
+    }
+    services_.listener.fail({"no-ring", {peer_name(peer.id), std::to_string(doors.size())}});
+    peer.lost = true;
+    return false;
+}
+
+void ShmLane::answer_knocks() noexcept {
+    knocks_answered_ = segment_.header().knocks;
+    const std::span doors = segment_.doors();
+    for (std::size_t number = 0; number < doors.size(); ++number) {
+        const Door& door = doors[number];
+        Neighbour* sender = door.state == Door::open ? peer(door.sender, door.card) : nullptr;
+        if (sender != nullptr && !sender->in) {
+            sender->in.emplace(services_.registry, segment_, number);
+            senders_.push_back(sender);
+        }
+    }
+}
+
+std::byte* ShmLane::reserve(Peer& peer, std::size_t size) noexcept {
+    Neighbour& to = neighbour(peer);
+    return to.out || open_ring(to) ? to.out->end.reserve(size) : nullptr;
+}
+
+void ShmLane::commit(Peer& peer, Tag tag, std::size_t size) noexcept {
+    neighbour(peer).out->end.commit(tag, size);
+}
+
+bool ShmLane::reaches(Peer& peer, const Handle& /*handle*/) noexcept {
+    return cross_copy_.works(neighbour(peer));
+}
+
+void ShmLane::start(Peer& peer, Copy& copy) noexcept {
+    cross_copy_.start(neighbour(peer), copy);
+}
+
+const std::byte* ShmLane::view(Peer& peer, std::uint64_t address, std::size_t size) noexcept {
+    Neighbour& owner = neighbour(peer);
+    if (!attach(owner)) {
+        return nullptr;
+    }
+    const Header& header = owner.segment->header();
+    std::byte* slot = owner.segment->translate(address);
+    const std::uint64_t offset = to_wire(slot) - to_wire(owner.segment->slots());
+    const std::size_t number = offset / header.slot_stride;
+    if (number >= header.slot_count || offset % header.slot_stride != 0 ||
+        size > header.slot_stride) {
+        lose(owner, "it named a bounce buffer that it does not have");
+        return nullptr;
+    }
+    owner.slots.try_emplace(number, services_.registry, header.slot_stride, Access::none, slot);
+    return slot;
+}
+
+void ShmLane::dispatch(Neighbour& peer, Tag tag, Bytes message) noexcept {
+    if (message.size() > services_.settings.max_message) [[unlikely]] {
+        lose(peer, "its ring holds a message of an impossible size");
+    } else if (tag != tag::offer) [[likely]] {
+        services_.listener.receive(peer, tag, message);
+    } else if (!cross_copy_.consider(peer, message)) {
+        lose(peer, "it sent a malformed offer");
+    }
+}
+
+int ShmLane::progress() noexcept {
+    if (segment_.header().knocks.load(std::memory_order_relaxed) != knocks_answered_) [[unlikely]] {
+        answer_knocks();
+    }
+    int count = 0;
+    // NOLINTNEXTLINE(modernize-loop-convert): a nested call may add a sender
+    for (std::size_t i = 0; i < senders_.size(); ++i) {
+        Neighbour& from = *senders_[i];
+        const auto take = [&](Tag tag, Bytes message) { dispatch(from, tag, message); };
+        for (int left = burst; left > 0 && from.in->end.read(take); --left) {
+            ++count;
+        }
+    }
+    return cross_copy_.idle() ? count : count + cross_copy_.progress();
+}
+
+void ShmLane::probe(Peer& peer) noexcept {
+    Neighbour& other = neighbour(peer);
+    if (other.segment && other.segment->header().closed != 0) {
+        lose(other, "it has already finalized MPI");
+    } else if (other.card.pid_space == card().pid_space && kill(other.card.pid, 0) != 0 &&
+               errno == ESRCH) {
+        lose(other, "the process has ended");
+    }
+}
+
+}  // namespace vrdma::shm

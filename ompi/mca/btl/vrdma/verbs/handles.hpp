@@ -1,0 +1,54 @@
+// A move-only owner for each kind of verbs object, and errors for the calls that make them.
+#pragma once
+
+#include <infiniband/verbs.h>
+
+#include <cerrno>
+#include <memory>
+#include <system_error>
+
+namespace vrdma::verbs {
+
+template <auto destroy>
+struct Destroyer {
+    template <typename T>
+    void operator()(T* object) const noexcept {
+        destroy(object);
+    }
+};
+
+template <typename T, auto destroy>
+using Owner = std::unique_ptr<T, Destroyer<destroy>>;
+
+using DeviceList = Owner<ibv_device*, ibv_free_device_list>;
+using Context = Owner<ibv_context, ibv_close_device>;
+using Pd = Owner<ibv_pd, ibv_dealloc_pd>;
+using CompletionChannel = Owner<ibv_comp_channel, ibv_destroy_comp_channel>;
+using Cq = Owner<ibv_cq, ibv_destroy_cq>;
+using Srq = Owner<ibv_srq, ibv_destroy_srq>;
+using Qp = Owner<ibv_qp, ibv_destroy_qp>;
+using Ah = Owner<ibv_ah, ibv_destroy_ah>;
+
+/// Throws std::system_error if `call` returned null.
+template <typename T>
+T* made(const char* call, T* object) {
+    if (object == nullptr) {
+        throw std::system_error(errno, std::generic_category(), call);
+    }
+    return object;
+}
+
+/// Throws std::system_error unless `call` returned 0.
+inline void check(const char* call, int result) {
+    if (result != 0) {
+        throw std::system_error(result > 0 ? result : errno, std::generic_category(), call);
+    }
+}
+
+/// Takes `qp` to `state`, setting the other attributes in `mask`.
+inline void move_to(ibv_qp_state state, const Qp& qp, ibv_qp_attr attributes = {}, int mask = 0) {
+    attributes.qp_state = state;
+    check("ibv_modify_qp", ibv_modify_qp(qp.get(), &attributes, IBV_QP_STATE | mask));
+}
+
+}  // namespace vrdma::verbs

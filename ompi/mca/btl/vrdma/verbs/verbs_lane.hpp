@@ -1,0 +1,96 @@
+// The lane over InfiniBand or RoCE. verbs_lane.cpp has its data path, and upkeep.cpp what happens
+// seldom: connections coming and going, late acknowledgements and errors.
+#pragma once
+
+#include <unordered_map>
+
+#include "core/sized_pools.hpp"
+#include "verbs/connector.hpp"
+#include "verbs/remote.hpp"
+
+namespace vrdma::verbs {
+
+class VerbsLane final : public Lane {
+  public:
+    /// `ports` is not empty. Throws Error.
+    static std::unique_ptr<VerbsLane> open(const Services& services, std::vector<Port> ports);
+
+    [[nodiscard]] const Card& card() const noexcept { return connector_.card(); }
+    /// Null if none of the card's ports can pair with one of ours. Connects on first use.
+    Remote* peer(PeerId id, const Card& card);
+
+    std::byte* reserve(Peer& peer, std::size_t size) noexcept override;
+    void commit(Peer& peer, Tag tag, std::size_t size) noexcept override;
+    bool reaches(Peer& /*peer*/, const Handle& handle) noexcept override {
+        return handle.has_keys != 0;
+    }
+    void start(Peer& peer, Copy& copy) noexcept override;
+    cuda_reg::Pool& outbound() noexcept override { return outbound_; }
+    cuda_reg::Pool& inbound() noexcept override { return inbound_; }
+    const std::byte* view(Peer& /*peer*/, std::uint64_t /*address*/,
+                          std::size_t /*size*/) noexcept override {
+        return nullptr;
+    }
+    int progress() noexcept override;
+    void probe(Peer& peer) noexcept override;
+    bool flush(Peer& peer) noexcept override;
+
+  private:
+    /// Whose a queue pair is.
+    struct Holder {
+        Remote* remote;
+        Connection* connection;
+    };
+    /// A dead connection, kept until the completions that it left behind have been taken.
+    struct Retired {
+        std::shared_ptr<Connection> connection;
+        Millis since;
+    };
+
+    VerbsLane(const Services& services, std::vector<Port> ports);
+
+    Conversation& talk_to(Remote& remote) noexcept;
+    void watch(Remote& remote) noexcept {
+        if (!remote.talk->watched) {
+            remote.talk->watched = true;
+            watched_.push_back(&remote);
+        }
+    }
+    Holder* holder_of(const Rail& rail, std::uint32_t qp) noexcept;
+    void complete(Rail& rail, const ibv_wc& completion) noexcept;
+    void receive(Remote& remote, std::uint32_t immediate, Bytes packet) noexcept;
+
+    void read_news() noexcept;
+    void adopt(Remote& remote, std::shared_ptr<Connection> connection) noexcept;
+    void retire(Remote& remote) noexcept;
+    void reconnect(Remote& remote, const std::string& cause) noexcept;
+    void give_up(Remote& remote, const std::string& cause) noexcept;
+    void stop_talking(Remote& remote) noexcept;
+    void upkeep() noexcept;
+    bool attend(Remote& remote, bool probing) noexcept;
+    void bury_retired() noexcept;
+    void break_down(const Rail& rail, const char* call) noexcept;
+    [[nodiscard]] static std::string route_of(const Remote& remote);
+
+    static std::uint64_t qp_key(const Rail& rail, std::uint32_t qp) noexcept {
+        return std::uint64_t{rail.index} << 32U | qp;
+    }
+
+    const Services& services_;
+    Rails rails_;
+    SizedPools send_buffers_;
+    cuda_reg::Pool outbound_;
+    cuda_reg::Pool inbound_;
+    cuda_reg::Buffer* reserved_ = nullptr;
+    std::unordered_map<PeerId, Remote> peers_;
+    std::unordered_map<std::uint64_t, Holder> holders_;
+    std::vector<Retired> retired_;
+    std::vector<Remote*> watched_;
+    bool broken_ = false;
+    // An acknowledgement that finds no packet to ride on goes alone after about this long.
+    Ticker upkeep_ticker_{Millis(10)};
+    Ticker probe_ticker_{Millis(1000)};
+    Connector connector_;  // last, so that its thread stops first
+};
+
+}  // namespace vrdma::verbs

@@ -1,0 +1,25 @@
+# All of cuda_reg but its ties to Open MPI, so that the unit tests can link it.
+noinst_LTLIBRARIES += libcuda_reg.la
+libcuda_reg_la_CPPFLAGS = $(AM_CPPFLAGS) $(CUDA_CPPFLAGS)
+libcuda_reg_la_LIBADD = -libverbs -ldl
+libcuda_reg_la_SOURCES = \
+    %D%/gpu.hpp \
+    %D%/pool.cpp \
+    %D%/registry.cpp \
+    %D%/text.hpp
+if HAVE_CUDA
+libcuda_reg_la_SOURCES += %D%/driver.cpp %D%/driver.hpp %D%/gpu.cpp
+else
+libcuda_reg_la_SOURCES += %D%/gpu_absent.cpp
+endif
+
+# It goes beside the plugin with the help files, so that the one folder can be put anywhere.
+component_LTLIBRARIES += libmca_common_cuda_reg.la
+libmca_common_cuda_reg_la_CPPFLAGS = $(AM_CPPFLAGS) $(OMPI_CPPFLAGS)
+libmca_common_cuda_reg_la_LDFLAGS = -version-info 0:0:0 $(OMPI_LDFLAGS)
+libmca_common_cuda_reg_la_LIBADD = libcuda_reg.la -lopen-pal
+libmca_common_cuda_reg_la_SOURCES = %D%/mca.cpp %D%/mca.hpp %D%/opal.hpp
+dist_component_DATA += %D%/help-mpi-common-cuda-reg.txt
+
+cuda_regdir = $(includedir)/cuda_reg
+cuda_reg_HEADERS = %D%/cuda_reg.hpp

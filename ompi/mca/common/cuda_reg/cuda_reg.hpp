@@ -1,0 +1,188 @@
+// cuda_reg's public interface: host memory that both a GPU and RDMA devices can reach.
+// Nothing here locks: calls on a Registry and on all that is built on it must not overlap.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <deque>
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
+struct ibv_mr;
+struct ibv_pd;
+
+namespace cuda_reg {
+
+class Gpu;
+class GpuContext;
+class Region;
+
+/// Keys travel in handles of one size, so there is a cap on protection domains.
+inline constexpr std::size_t max_domains = 4;
+
+/// What an RDMA device may do with a range. With `none` the range is not shown to verbs at all.
+enum class Access : std::uint8_t { none, local_read, local_write, remote_read, remote_write, all };
+
+/// A range registered with each protection domain of a Registry. False if it is not.
+class Pin {
+  public:
+    explicit operator bool() const noexcept { return registrations_[0] != nullptr; }
+    [[nodiscard]] std::uint32_t local_key(std::size_t domain) const noexcept {
+        return local_keys_[domain];
+    }
+    [[nodiscard]] const auto& remote_keys() const noexcept { return remote_keys_; }
+
+  private:
+    friend class Registry;
+    struct Deregister {
+        void operator()(ibv_mr* registration) const noexcept;
+    };
+    std::array<std::uint32_t, max_domains> local_keys_{};
+    std::array<std::uint32_t, max_domains> remote_keys_{};
+    std::array<std::unique_ptr<ibv_mr, Deregister>, max_domains> registrations_;
+};
+
+struct Options {
+    /// Look for libcuda.so.1. Its absence is no error.
+    bool load_cuda = true;
+    /// Register regions with CUDA, once the program has made a context.
+    bool register_with_cuda = true;
+    /// Called at most once, with the cause, when CUDA refuses a region. The region stays usable.
+    std::function<void(const std::string&)> warn;
+};
+
+/// Knows the CUDA driver and the protection domains in use. Outlives its Pins, Regions and Pools.
+class Registry {
+  public:
+    explicit Registry(Options options = {});
+    Registry(const Registry&) = delete;
+    Registry& operator=(const Registry&) = delete;
+    ~Registry();
+
+    /// Names the domains, up to max_domains, for all later Pins. They must outlive those Pins.
+    void set_domains(std::vector<ibv_pd*> domains);
+    /// `evict` is asked to give up one Pin when locked memory runs out, and says if it could.
+    void set_evictor(std::function<bool()> evict) { evict_ = std::move(evict); }
+
+    /// Registers a range with every domain or with none; errno then says why.
+    Pin pin(void* base, std::size_t size, Access access) noexcept;
+
+    /// Registers with CUDA the regions that still wait for it, in `context` or else the calling
+    /// thread's. Without either it does nothing: cuda_reg never makes a context.
+    void catch_up(GpuContext* context = nullptr) noexcept {
+        if (waiting_) {
+            register_waiting(context);
+        }
+    }
+
+    /// The context that owns `address`, or null for host memory.
+    GpuContext* locate(const void* address) noexcept;
+    /// Null where there is no CUDA driver.
+    [[nodiscard]] Gpu* gpu() const noexcept { return gpu_; }
+
+  private:
+    friend class Region;
+    void register_waiting(GpuContext* context) noexcept;
+
+    Options options_;
+    Gpu* gpu_;
+    std::vector<ibv_pd*> domains_;
+    std::function<bool()> evict_;
+    std::vector<Region*> regions_;
+    std::uint64_t contexts_seen_ = 0;
+    bool waiting_ = false;
+    bool warned_ = false;
+};
+
+/// Whole pages, registered with verbs at once and with CUDA as soon as there is a context.
+class Region {
+  public:
+    /// Maps zeroed memory, or with a page-aligned `base` adopts memory that outlives the Region.
+    /// Throws std::system_error if it cannot be mapped or registered with verbs.
+    Region(Registry& registry, std::size_t size, Access access, std::byte* base = nullptr);
+    Region(const Region&) = delete;
+    Region& operator=(const Region&) = delete;
+    ~Region();
+
+    [[nodiscard]] std::byte* data() const noexcept { return memory_.get(); }
+    [[nodiscard]] std::size_t size() const noexcept { return size_; }
+    [[nodiscard]] const Pin& pin() const noexcept { return pin_; }
+
+  private:
+    friend class Registry;
+    enum class Cuda : std::uint8_t { waiting, registered, refused };
+    struct Unmap {
+        std::size_t size;  // 0 for adopted memory
+        void operator()(std::byte* base) const noexcept;
+    };
+
+    Registry& registry_;
+    std::size_t size_;
+    std::unique_ptr<std::byte, Unmap> memory_;
+    Pin pin_;
+    Cuda cuda_ = Cuda::waiting;
+};
+
+class Pool;
+
+/// One of a Pool's equal buffers.
+struct Buffer {
+    std::byte* data;
+    const Pin* pin;
+    Pool* pool;
+};
+
+/// Equal buffers, cut from Regions that are added as they are needed.
+class Pool {
+  public:
+    struct Shape {
+        std::size_t buffer_size;
+        std::size_t buffers_per_region;
+        std::size_t max_regions;
+        Access access;
+        /// If set, Regions are laid end to end from here in place of being mapped.
+        std::byte* arena = nullptr;
+    };
+
+    Pool(Registry& registry, const Shape& shape);
+    Pool(const Pool&) = delete;
+    Pool& operator=(const Pool&) = delete;
+
+    /// Adds a Region now, so that it is there when locked memory is short. Throws as Region does.
+    void grow();
+
+    /// Null if all buffers are out and the pool cannot grow.
+    Buffer* take() noexcept {
+        if (free_.empty() && !try_to_grow()) {
+            return nullptr;
+        }
+        Buffer* buffer = free_.back();
+        free_.pop_back();
+        return buffer;
+    }
+    static void give(Buffer* buffer) noexcept { buffer->pool->free_.push_back(buffer); }
+
+    [[nodiscard]] std::size_t buffer_size() const noexcept { return shape_.buffer_size; }
+    /// True if the next take() is likely to fail.
+    [[nodiscard]] bool exhausted() const noexcept {
+        return free_.empty() && (regions_.size() == shape_.max_regions || rest_ > 0);
+    }
+
+  private:
+    bool try_to_grow() noexcept;
+
+    Registry& registry_;
+    Shape shape_;
+    std::deque<Region> regions_;
+    std::deque<Buffer> buffers_;
+    std::vector<Buffer*> free_;
+    unsigned rest_ = 0;  // failed takes to sit out before trying to grow again
+};
+
+/// `size` rounded up to whole pages.
+std::size_t whole_pages(std::size_t size) noexcept;
+
+}  // namespace cuda_reg

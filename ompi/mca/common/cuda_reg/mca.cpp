@@ -1,0 +1,111 @@
+#include "cuda_reg/mca.hpp"
+
+#include <dlfcn.h>
+#include <unistd.h>
+
+#include <array>
+#include <filesystem>
+
+#include "cuda_reg/opal.hpp"
+#include "cuda_reg/text.hpp"
+
+extern "C" {
+#include "opal/mca/base/mca_base_var.h"
+#include "opal/util/proc.h"
+#include "opal/util/show_help.h"
+}
+
+namespace cuda_reg {
+namespace {
+
+constexpr const char* help_file = "help-mpi-common-cuda-reg.txt";
+
+struct Switch {
+    const char* name;
+    const char* help;
+    char* text;
+    std::string synonym;
+};
+
+std::array switches{
+    Switch{"enable",
+           "Whether bounce buffers, receive buffers, send fragments and shared memory are "
+           "registered with CUDA. Without it, copies to and from a GPU are slower and block",
+           nullptr, ""},
+    Switch{"warn", "Whether to warn, once, when CUDA refuses to register memory", nullptr, ""},
+};
+
+/// Calls Open MPI's `function` with as many blanks as any topic has.
+template <typename Function>
+auto with_blanks(Function function, const char* file, const char* topic,
+                 const std::vector<std::string>& values) {
+    // Open MPI forgets such folders when it finalizes, and an MPI Session may start it again.
+    Dl_info library{};
+    if (dladdr(&switches, &library) != 0) {
+        opal_show_help_add_dir(std::filesystem::path(library.dli_fname).parent_path().c_str());
+    }
+    std::array<char, 256> host{};
+    gethostname(host.data(), host.size() - 1);
+    const opal_vpid_t rank = opal_proc_local_get()->proc_name.vpid;
+    const std::string me =
+        (rank < OPAL_VPID_MAX ? "rank " + std::to_string(rank) + " on " : "") + host.data();
+    const auto blank = [&](std::size_t i) { return i < values.size() ? values[i].c_str() : ""; };
+    return function(file, topic, 1, me.c_str(), blank(0), blank(1), blank(2), blank(3), blank(4));
+}
+
+}  // namespace
+
+void register_parameters(const char* framework, const char* component) {
+    for (Switch& entry : switches) {
+        // As text, since Open MPI's own parser lets bad values through.
+        entry.text = const_cast<char*>("1");
+        const int index = mca_base_var_register(
+            "opal", "common", "cuda_reg", entry.name, entry.help, MCA_BASE_VAR_TYPE_STRING, nullptr,
+            0, mca_base_var_flag_t{}, OPAL_INFO_LVL_4, MCA_BASE_VAR_SCOPE_READONLY, &entry.text);
+        const std::string synonym = std::string("cuda_reg_") + entry.name;
+        mca_base_var_register_synonym(index, "opal", framework, component, synonym.c_str(),
+                                      mca_base_var_syn_flag_t{});
+        entry.synonym = std::string(framework) + '_' + component + '_' + synonym;
+    }
+}
+
+std::optional<Options> options_from_parameters(std::string& complaint) {
+    std::vector<bool> values;
+    for (const Switch& entry : switches) {
+        const std::string text = entry.text != nullptr ? entry.text : "";
+        const std::optional<bool> value = parse_switch(text);
+        if (!value) {
+            complaint = help_text(help_file, "bad-parameter",
+                                  {entry.synonym, entry.name, text, switch_values});
+            return std::nullopt;
+        }
+        values.push_back(*value);
+    }
+    Options options;
+    options.register_with_cuda = values[0];
+    if (values[1]) {
+        options.warn = [](const std::string& cause) {
+            show_help(help_file, "not-pinned", {cause});
+        };
+    }
+    return options;
+}
+
+std::string help_text(const char* file, const char* topic, const std::vector<std::string>& values) {
+    const std::unique_ptr<char, decltype(&std::free)> text(
+        with_blanks(opal_show_help_string, file, topic, values), &std::free);
+    if (text) {
+        return text.get();
+    }
+    std::string bare = topic;  // the file is missing, which Open MPI has just said
+    for (const std::string& value : values) {
+        bare += ": " + value;
+    }
+    return bare + '\n';
+}
+
+void show_help(const char* file, const char* topic, const std::vector<std::string>& values) {
+    with_blanks(opal_show_help, file, topic, values);
+}
+
+}  // namespace cuda_reg

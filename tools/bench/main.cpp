@@ -1,0 +1,131 @@
+// vrdma-bench: latency, bandwidth and message rate between two ranks.
+#include <mpi.h>
+
+#include <mpi-ext.h>
+
+#include <algorithm>
+#include <cstdio>
+#include <cstdlib>
+#include <string>
+
+#include "bench/cuda.hpp"
+#include "bench/measure.hpp"
+#include "bench/variables.hpp"
+#include "config.h"
+
+namespace vrdma::bench {
+namespace {
+
+constexpr int bad_command_line = 2;
+
+/// For before MPI_Init.
+int rank_from_launcher() {
+    const char* value = std::getenv("PMIX_RANK");
+    return value != nullptr ? static_cast<int>(std::strtol(value, nullptr, 10)) : 0;
+}
+
+bool mpi_takes_device_buffers() {
+#if MPIX_CUDA_AWARE_SUPPORT
+    return MPIX_Query_cuda_support() != 0;
+#else
+    return false;
+#endif
+}
+
+void run(const Options& options, Test test, int rank) {
+    constexpr std::array titles{"Latency", "Bandwidth", "Message Rate"};
+    if (rank == 0) {
+        std::printf("\n# vrdma-bench %s Test v%s\n# Send Buffer on %s and Receive Buffer on %s\n",
+                    titles.at(static_cast<std::size_t>(test)), PACKAGE_VERSION,
+                    name_of(options.places[0]), name_of(options.places[1]));
+        std::printf("%-10s%20s%s%s\n", "# Size",
+                    test == Test::latency ? "Latency (us)" : "Bandwidth (MB/s)",
+                    test == Test::rate ? "          Messages/s" : "",
+                    options.verify ? "          Validation" : "");
+    }
+    for (const std::size_t size : options.sizes) {
+        const double seconds = measure(options, test, size, rank);
+        MPI_Barrier(MPI_COMM_WORLD);  // rank 1 has found nothing wrong either
+        if (rank != 0) {
+            continue;
+        }
+        std::printf(
+            "%-10zu%20.3f", size,
+            test == Test::latency ? seconds * 1e6 : static_cast<double>(size) / seconds / 1e6);
+        if (test == Test::rate) {
+            std::printf("%20.2f", 1 / seconds);
+        }
+        std::printf("%s\n", options.verify ? "                Pass" : "");
+        std::fflush(stdout);
+    }
+}
+
+void tell_lane() {
+    for (const std::string lane : {"shm", "verbs"}) {
+        if (read_variable(lane + "_messages") > 0) {
+            std::printf("\n# Lane: %s\n", lane.c_str());
+            return;
+        }
+    }
+    std::printf(
+        "\n# Lane: none, as vrdma was not used (--mca pml ob1 --mca btl vrdma selects it)\n");
+}
+
+int run_all(const Options& options, int& rank) {
+    const bool any_device = std::ranges::count(options.places, Place::device) > 0;
+    // Before MPI_Init, which other transports than vrdma need.
+    if (options.places.at(rank % 2) == Place::device) {
+        cuda::select_gpu(options.gpu.value_or(rank % std::max(cuda::gpu_count(), 1)));
+    }
+    int ranks = 0;
+    int threads = 0;
+    MPI_Init(nullptr, nullptr);
+    MPI_T_init_thread(MPI_THREAD_SINGLE, &threads);
+    MPI_Comm_rank(MPI_COMM_WORLD, &rank);
+    MPI_Comm_size(MPI_COMM_WORLD, &ranks);
+    if (ranks == 2) {
+        if (any_device && !mpi_takes_device_buffers()) {
+            throw std::runtime_error(
+                "this Open MPI takes no device buffers. Use a CUDA-aware one, and if it has CUDA "
+                "switched off, add --mca opal_cuda_support 1");
+        }
+        for (const Test test : options.tests) {
+            run(options, test, rank);
+        }
+    }
+    if (rank == 0 && ranks == 2) {
+        tell_lane();
+    } else if (rank == 0) {
+        std::fprintf(stderr, "vrdma-bench: needs 2 ranks, not %d: start it with mpirun -np 2\n",
+                     ranks);
+    }
+    MPI_T_finalize();
+    MPI_Finalize();
+    return ranks == 2 ? EXIT_SUCCESS : bad_command_line;
+}
+
+}  // namespace
+}  // namespace vrdma::bench
+
+int main(int argc, char** argv) {
+    using namespace vrdma::bench;
+    int rank = rank_from_launcher();
+    try {
+        const Options options = parse_options({argv + 1, argv + argc});
+        if (!options.help && !options.version) {
+            return run_all(options, rank);
+        }
+        if (rank == 0) {
+            std::fputs(options.help ? usage : "vrdma-bench " PACKAGE_VERSION "\n", stdout);
+        }
+        return EXIT_SUCCESS;
+    } catch (const std::invalid_argument& error) {
+        std::fprintf(stderr, "vrdma-bench: %s; see --help\n", error.what());
+        return bad_command_line;
+    } catch (const std::exception& error) {
+        std::fprintf(stderr, "vrdma-bench: rank %d: %s\n", rank, error.what());
+        int started = 0;
+        MPI_Initialized(&started);
+        return started != 0 ? MPI_Abort(MPI_COMM_WORLD, EXIT_FAILURE) : EXIT_FAILURE;
+    }
+}

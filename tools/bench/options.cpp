@@ -1,0 +1,148 @@
+#include "bench/options.hpp"
+
+#include <climits>
+#include <cstdlib>
+#include <deque>
+#include <sstream>
+#include <stdexcept>
+#include <string>
+
+#include "cuda_reg/text.hpp"
+
+namespace vrdma::bench {
+
+const char* const usage = R"(Usage: mpirun -np 2 --mca btl vrdma vrdma-bench [TEST...] [OPTION...]
+
+Measures messages from rank 0 to rank 1, and says which of vrdma's lanes carried them.
+
+Tests (default: all three)
+  latency            half of a round trip, in microseconds
+  bandwidth          a window of sends at a time, in MB/s (10^6 bytes)
+  rate               the same, in messages a second too
+
+Options
+  --sender PLACE     where rank 0's buffer is: host (default) or device
+  --receiver PLACE   the same for rank 1
+  --gpu N            the GPU to use (default: the rank, modulo their number)
+  --sizes LIST       sizes, and MIN:MAX ranges that double, such as 8,1k:1M (default 1:4M)
+  --seconds S        time to spend on each size (default 0.1)
+  --iterations N     a fixed count of round trips or windows instead
+  --window N         sends in flight (default 64)
+  --verify           check every byte of every message, outside the timed part
+  --help, --version
+
+Exit status: 0, 1 if a byte was wrong or the run failed, 2 for a bad command line.
+)";
+
+namespace {
+
+[[noreturn]] void reject(const std::string& option, const std::string& value, const char* allowed) {
+    throw std::invalid_argument(option + " is '" + value + "'; it must be " + allowed);
+}
+
+std::size_t count(const std::string& option, const std::string& value, std::size_t min) {
+    const auto number = cuda_reg::parse_size(value, min, INT_MAX);
+    if (!number) {
+        reject(option, value,
+               min == 0 ? "a whole number below 2G" : "a whole number from 1 to below 2G");
+    }
+    return *number;
+}
+
+Place place(const std::string& option, const std::string& value) {
+    const std::string word = cuda_reg::tidy(value);
+    if (word != "host" && word != "h" && word != "device" && word != "d") {
+        reject(option, value, "host or device");
+    }
+    return word[0] == 'h' ? Place::host : Place::device;
+}
+
+std::vector<std::size_t> sizes(const std::string& value) {
+    std::vector<std::size_t> all;
+    std::istringstream list(value);
+    for (std::string item; std::getline(list, item, ',');) {
+        const std::size_t colon = item.find(':');
+        const std::size_t first = count("a size", item.substr(0, colon), 0);
+        const std::size_t last =
+            colon == std::string::npos ? first : count("a size", item.substr(colon + 1), 0);
+        if (last < first) {
+            reject("a range of sizes", item, "MIN:MAX, the smaller first");
+        }
+        for (std::size_t size = first; size <= last; size = size == 0 ? 1 : 2 * size) {
+            all.push_back(size);
+        }
+    }
+    if (all.empty()) {
+        reject("--sizes", value, "a list such as 8,1k:1M");
+    }
+    return all;
+}
+
+double seconds(const std::string& value) {
+    char* end = nullptr;
+    const double number = std::strtod(value.c_str(), &end);
+    if (*end != '\0' || !(number > 0 && number <= 3600)) {
+        reject("--seconds", value, "a number above 0 and up to 3600");
+    }
+    return number;
+}
+
+}  // namespace
+
+Options parse_options(std::span<char*> arguments) {
+    std::deque<std::string> words;
+    for (const std::string argument : arguments) {
+        const std::size_t equals = argument.starts_with("--") ? argument.find('=') : argument.npos;
+        words.push_back(argument.substr(0, equals));
+        if (equals != argument.npos) {
+            words.push_back(argument.substr(equals + 1));
+        }
+    }
+    const auto next = [&words](const std::string& after) {
+        if (words.empty()) {
+            throw std::invalid_argument(after + " needs a value");
+        }
+        std::string word = words.front();
+        words.pop_front();
+        return word;
+    };
+
+    Options options;
+    options.sizes = sizes("1:4M");
+    while (!words.empty()) {
+        const std::string word = next("");
+        if (word == "latency") {
+            options.tests.push_back(Test::latency);
+        } else if (word == "bandwidth") {
+            options.tests.push_back(Test::bandwidth);
+        } else if (word == "rate") {
+            options.tests.push_back(Test::rate);
+        } else if (word == "--sender" || word == "--receiver") {
+            options.places.at(word == "--sender" ? 0 : 1) = place(word, next(word));
+        } else if (word == "--gpu") {
+            options.gpu = count(word, next(word), 0);
+        } else if (word == "--sizes") {
+            options.sizes = sizes(next(word));
+        } else if (word == "--seconds") {
+            options.seconds = seconds(next(word));
+        } else if (word == "--iterations") {
+            options.iterations = count(word, next(word), 1);
+        } else if (word == "--window") {
+            options.window = count(word, next(word), 1);
+        } else if (word == "--verify") {
+            options.verify = true;
+        } else if (word == "--help" || word == "-h") {
+            options.help = true;
+        } else if (word == "--version") {
+            options.version = true;
+        } else {
+            throw std::invalid_argument("'" + word + "' is no test or option");
+        }
+    }
+    if (options.tests.empty()) {
+        options.tests = {Test::latency, Test::bandwidth, Test::rate};
+    }
+    return options;
+}
+
+}  // namespace vrdma::bench

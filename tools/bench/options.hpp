@@ -1,0 +1,33 @@
+// vrdma-bench's command line.
+#pragma once
+
+#include <array>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "bench/buffer.hpp"
+
+namespace vrdma::bench {
+
+enum class Test : std::uint8_t { latency, bandwidth, rate };
+
+struct Options {
+    std::vector<Test> tests;
+    std::array<Place, 2> places{};  // by rank
+    std::vector<std::size_t> sizes;
+    std::optional<std::size_t> iterations;
+    double seconds = 0.1;
+    std::size_t window = 64;
+    std::optional<int> gpu;
+    bool verify = false;
+    bool help = false;
+    bool version = false;
+};
+
+extern const char* const usage;
+
+/// Throws std::invalid_argument.
+Options parse_options(std::span<char*> arguments);
+
+}  // namespace vrdma::bench
