@@ -87,6 +87,7 @@ packages libhwloc-dev and libevent-dev, and libpmix-dev if Open MPI uses an exte
 
   AC_SUBST([componentdir])
   AC_SUBST([OMPI_BINDIR])
+  AC_SUBST([OMPI_COMPONENTDIR], [`ompi_path pkglibdir`])
   AC_SUBST([OMPI_CPPFLAGS])
   AC_SUBST([MPI_CPPFLAGS])
   AC_SUBST([OMPI_LDFLAGS], ["-L$ompi_libdir -R$ompi_libdir"])

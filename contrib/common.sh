@@ -93,3 +93,15 @@ need_cuda() {
     fi
     installed_cuda
 }
+
+# Reads a build folder's settings, and sets `mpirun` to a command whose ranks load its plugin.
+# shellcheck disable=SC2034 # these are for the caller
+use_build() {
+    declare -g prefix build plugin_dir ompi_bin ompi_plugin_dir ompi_version ompi_cuda
+    [ -f "$1/test/build.env" ] || die "$1 holds no build; contrib/quickstart build makes one"
+    # shellcheck source=/dev/null
+    . "$1/test/build.env"
+    # Through -x: if the launcher itself sees this variable, it looks there for plugins of its own.
+    mpirun=("$ompi_bin/mpirun" -x "OMPI_MCA_mca_base_component_path=$plugin_dir:$ompi_plugin_dir")
+    export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1
+}

@@ -1,0 +1,55 @@
+// Runs GoogleTest on every rank. Rank 0 reports; a failure on any rank ends the job, as the others
+// might wait for it for ever.
+#include <cstdio>
+
+#include "doubles/forbid_cma.hpp"
+#include "mpi/job.hpp"
+
+namespace vrdma::test {
+namespace {
+
+class Lockstep : public testing::EmptyTestEventListener {
+    void OnTestPartResult(const testing::TestPartResult& result) override {
+        if (result.failed()) {
+            std::fflush(stdout);
+            std::fprintf(stderr, "rank %d: %s:%d: %s\n", rank(), result.file_name(),
+                         result.line_number(), result.message());
+            MPI_Abort(MPI_COMM_WORLD, 1);
+        }
+    }
+    void OnTestEnd(const testing::TestInfo& /*test*/) override { MPI_Barrier(MPI_COMM_WORLD); }
+};
+
+/// A pass means nothing if another transport carried the data.
+class LaneWasUsed : public testing::Environment {
+    void TearDown() override {
+        unsigned long messages = read_variable(lane() + "_messages");
+        MPI_Allreduce(MPI_IN_PLACE, &messages, 1, MPI_UNSIGNED_LONG, MPI_SUM, MPI_COMM_WORLD);
+        EXPECT_EQ(messages > 0, lane() != "none") << "messages on the lane " << lane();
+    }
+};
+
+}  // namespace
+}  // namespace vrdma::test
+
+int main(int argc, char** argv) {
+    using namespace vrdma::test;
+    testing::InitGoogleTest(&argc, argv);
+    if (std::getenv("VRDMA_TEST_FORBID_CMA") != nullptr && !forbid_cma()) {
+        std::perror("seccomp");
+        return 1;
+    }
+    int threads = 0;
+    MPI_Init(&argc, &argv);
+    MPI_T_init_thread(MPI_THREAD_SINGLE, &threads);
+    testing::TestEventListeners& listeners = testing::UnitTest::GetInstance()->listeners();
+    if (rank() != 0) {
+        delete listeners.Release(listeners.default_result_printer());
+    }
+    listeners.Append(new Lockstep);
+    testing::AddGlobalTestEnvironment(new LaneWasUsed);
+    const int status = RUN_ALL_TESTS();
+    MPI_T_finalize();
+    MPI_Finalize();
+    return status;
+}

@@ -1,0 +1,149 @@
+#include "unit/rank.hpp"
+
+#include <thread>
+
+namespace vrdma::test {
+
+Rank::Rank(PeerId its_id, const Settings& settings, cuda_reg::Options options)
+    : id(its_id),
+      registry(std::move(options)),
+      transport(id, settings, registry, counters, *this, threaded_) {}
+
+Peer& Rank::meet(Rank& other) {
+    Peer* peer = transport.add_peer(other.id, encode(other.transport.lanes().card()));
+    if (peer == nullptr) {
+        throw std::runtime_error("no lane between the ranks");
+    }
+    return *peer;
+}
+
+void Rank::send(Peer& to, std::size_t size, std::uint64_t seed) {
+    const auto fill = [&](std::byte* room) { bench::fill_pattern({room, size}, seed); };
+    if (transport.send_now(to, user_tag, size, fill)) {
+        return;
+    }
+    Fragment& fragment = fragments_.emplace_back();
+    transport.furnish(fragment, size);
+    fill(fragment.data);
+    fragment.peer = &to;
+    fragment.tag = user_tag;
+    ++unsent;
+    if (transport.send(fragment)) {
+        sent(fragment);
+    }
+}
+
+void Rank::sent(Fragment& fragment) noexcept {
+    --unsent;
+    undelivered += fragment.delivered ? 0 : 1;
+    transport.strip(fragment);
+}
+
+void Rank::receive(Peer& from, Tag tag, Bytes message) noexcept {
+    EXPECT_EQ(tag, user_tag);
+    if (on_receive) {
+        on_receive(from, message);
+    } else {
+        inbox.emplace_back(message.begin(), message.end());
+    }
+}
+
+Memory& Rank::expose(Peer& to, Buffer& buffer, Access access) {
+    return transport.add_memory(&to, buffer.data(), buffer.size(), access);
+}
+
+Transfer& Rank::start(Direction direction, Peer& peer, Memory& mine, const Memory& theirs) {
+    Transfer& transfer = transfers_.emplace_back();
+    transfer.direction = direction;
+    transfer.local = mine.base;
+    transfer.remote = to_wire(theirs.base);
+    transfer.handle = theirs.handle;
+    transfer.size = mine.size;
+    transfer.peer = &peer;
+    transfer.memory = &mine;
+    ++unfinished;
+    transport.start(transfer);
+    return transfer;
+}
+
+bool Rank::failed_with(std::string_view topic) const {
+    return std::ranges::any_of(failures,
+                               [&](const auto& failure) { return failure.first.topic == topic; });
+}
+
+PinCache::Entry Rank::acquire(void* base, std::size_t size, Access access) noexcept {
+    cuda_reg::Pin& pin = pins_.emplace_back();
+    if (can_pin) {
+        pin = registry.pin(base, size, access);
+    }
+    return {pin ? &pin : nullptr, &pin};
+}
+
+testing::AssertionResult run(std::initializer_list<Rank*> ranks,
+                             const std::function<bool()>& done) {
+    const Millis deadline = now() + std::chrono::minutes(2);
+    while (!done()) {
+        int events = 0;
+        for (Rank* rank : ranks) {
+            events += rank->transport.progress();
+        }
+        if (events == 0) {
+            std::this_thread::yield();
+        }
+        if (now() > deadline) {
+            return testing::AssertionFailure() << "it hangs";
+        }
+    }
+    return testing::AssertionSuccess();
+}
+
+testing::AssertionResult is_message(Bytes message, std::size_t size, std::uint64_t seed) {
+    if (message.size() != size || bench::find_wrong_byte(message, seed)) {
+        return testing::AssertionFailure()
+               << "message " << seed << " should have " << size << " bytes; it has "
+               << message.size() << ", or wrong ones";
+    }
+    return testing::AssertionSuccess();
+}
+
+Settings settings_for(std::string_view lane) {
+    Settings settings = Settings::defaults();
+    settings.self_lane = lane == "self";
+    settings.shm_lane = lane.starts_with("shm");
+    settings.shm_cma = lane == "shm";
+    settings.verbs_lane = lane == "verbs";
+    settings.receive_buffers = 64;  // pinning is slow in a guest
+    return settings;
+}
+
+Pair::Pair(const Settings& settings, const cuda_reg::Options& options)
+    : a(1, settings, options),
+      b(settings.self_lane ? a : other.emplace(2, settings, options)),
+      a_to_b(a.meet(b)),
+      b_to_a(b.meet(a)) {}
+
+testing::AssertionResult Pair::settle() {
+    return run([this] {
+        return a.unfinished + b.unfinished + a.counters.bounce_bytes + b.counters.bounce_bytes == 0;
+    });
+}
+
+Result Pair::move(Direction direction, Buffer& from, Buffer& to) {
+    const bool get = direction == Direction::read;
+    Memory& theirs =
+        a.expose(a_to_b, get ? from : to, get ? Access::remote_read : Access::remote_write);
+    Memory& mine =
+        b.expose(b_to_a, get ? to : from, get ? Access::local_write : Access::local_read);
+    const Transfer& transfer = b.start(direction, b_to_a, mine, theirs);
+    EXPECT_TRUE(settle());
+    a.transport.remove_memory(theirs);
+    b.transport.remove_memory(mine);
+    return transfer.result;
+}
+
+std::mt19937_64 seeded_random() {
+    const char* text = std::getenv("VRDMA_TEST_SEED");
+    return std::mt19937_64(text != nullptr ? std::strtoull(text, nullptr, 10) : 1);
+}
+
+}  // namespace vrdma::test

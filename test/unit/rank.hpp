@@ -1,0 +1,113 @@
+// A transport with a Host of the tests' own, so that several ranks can live in one process.
+#pragma once
+
+#include <gtest/gtest.h>
+
+#include <deque>
+#include <functional>
+
+#include "bench/buffer.hpp"
+#include "engine/transport.hpp"
+
+namespace vrdma::test {
+
+using bench::Buffer;
+using bench::Place;
+
+inline constexpr std::size_t kib = 1024;
+inline constexpr std::size_t mib = kib * kib;
+inline constexpr Tag user_tag = 0x41;
+
+class Rank final : public Host {
+  public:
+    Rank(PeerId its_id, const Settings& settings, cuda_reg::Options options = {});
+
+    Peer& meet(Rank& other);
+    /// Sends the pattern of `seed`, straight into the lane if it can, as Open MPI does.
+    void send(Peer& to, std::size_t size, std::uint64_t seed);
+    Memory& expose(Peer& to, Buffer& buffer, Access access);
+    /// Moves all of `mine`. Only the handle and the address of `theirs` are used.
+    Transfer& start(Direction direction, Peer& peer, Memory& mine, const Memory& theirs);
+    /// Whether its failures include one on `topic`.
+    [[nodiscard]] bool failed_with(std::string_view topic) const;
+
+    const PeerId id;
+    bool can_pin = true;
+    std::function<void(Peer&, Bytes)> on_receive;  // in place of filling `inbox`
+    std::vector<std::vector<std::byte>> inbox;
+    std::size_t unsent = 0;
+    std::size_t undelivered = 0;
+    std::size_t unfinished = 0;
+    std::vector<std::pair<Notice, Peer*>> failures;
+    std::vector<Notice> warnings;
+
+    Counters counters;
+    cuda_reg::Registry registry;
+
+  private:
+    void receive(Peer& from, Tag tag, Bytes message) noexcept override;
+    void sent(Fragment& fragment) noexcept override;
+    void transferred(Transfer& /*transfer*/) noexcept override { --unfinished; }
+    void fail(const Notice& why, Peer* culprit) noexcept override {
+        failures.emplace_back(why, culprit);
+    }
+    void warn(const Notice& notice) noexcept override { warnings.push_back(notice); }
+    void log(const std::string& /*line*/) noexcept override {}
+    Entry acquire(void* base, std::size_t size, Access access) noexcept override;
+    void release(Entry entry) noexcept override { *static_cast<cuda_reg::Pin*>(entry.token) = {}; }
+
+    const bool threaded_ = false;
+    std::deque<Fragment> fragments_;
+    std::deque<Transfer> transfers_;
+
+  public:
+    Transport transport;
+
+  private:
+    std::deque<cuda_reg::Pin> pins_;  // gone before the transport's protection domains
+};
+
+/// Drives the ranks until `done`, and fails if that takes far longer than it could need.
+testing::AssertionResult run(std::initializer_list<Rank*> ranks, const std::function<bool()>& done);
+
+/// Whether `message` is what Rank::send() sent with these arguments.
+testing::AssertionResult is_message(Bytes message, std::size_t size, std::uint64_t seed);
+
+/// The defaults, with only the named lane: self, shm, shm_without_cma or verbs.
+Settings settings_for(std::string_view lane);
+
+/// Two ranks that have met. On the self lane they are one and the same.
+struct Pair {
+    explicit Pair(const Settings& settings, const cuda_reg::Options& options = {});
+
+    testing::AssertionResult run(const std::function<bool()>& done) {
+        return test::run({&a, &b}, done);
+    }
+    /// Until no transfer is unfinished and no bounce buffer is held.
+    testing::AssertionResult settle();
+    /// Has `b` get or put all of `from` into `to`, and returns how that ended.
+    Result move(Direction direction, Buffer& from, Buffer& to);
+
+    Rank a;
+    std::optional<Rank> other;
+    Rank& b;
+    Peer& a_to_b;
+    Peer& b_to_a;
+};
+
+/// For suites that run on every lane. Names end in the lane, by which test/run picks them.
+class EveryLane : public testing::TestWithParam<const char*> {
+  protected:
+    Settings settings = settings_for(GetParam());
+};
+
+inline const auto every_lane = testing::Values("self", "shm", "shm_without_cma", "verbs");
+
+inline std::string lane_name(const testing::TestParamInfo<const char*>& info) {
+    return info.param;
+}
+
+/// The same on each run, unless VRDMA_TEST_SEED says otherwise.
+std::mt19937_64 seeded_random();
+
+}  // namespace vrdma::test

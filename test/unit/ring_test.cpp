@@ -1,0 +1,96 @@
+#include "core/ring.hpp"
+
+#include <thread>
+
+#include "unit/rank.hpp"
+
+namespace vrdma::test {
+namespace {
+
+struct Ring {
+    Ring(std::size_t capacity, std::size_t max_message)
+        : memory(RingLayout::footprint(capacity, max_message)),
+          writer(memory.data(), capacity),
+          reader(memory.data(), capacity) {}
+
+    bool write(std::size_t size, std::uint64_t seed) {
+        std::byte* room = writer.reserve(size);
+        if (room != nullptr) {
+            bench::fill_pattern({room, size}, seed);
+            writer.commit(static_cast<Tag>(seed), size);
+        }
+        return room != nullptr;
+    }
+
+    bool read(std::size_t size, std::uint64_t seed) {
+        return reader.read([&](Tag tag, Bytes message) {
+            EXPECT_EQ(tag, static_cast<Tag>(seed));
+            EXPECT_TRUE(is_message(message, size, seed));
+        });
+    }
+
+    std::vector<std::byte> memory;  // of the exact size, so that ASan sees an overrun
+    RingWriter writer;
+    RingReader reader;
+};
+
+TEST(Ring, ActsAsAQueueUnderAnyMixOfSizesAndTurns) {
+    auto random = seeded_random();
+    for (const std::size_t max_message : {100UL, 3000UL, 10'000UL}) {  // the last is over capacity
+        Ring ring(4 * kib, max_message);
+        std::deque<std::size_t> sizes;
+        std::uint64_t read = 0;
+        for (int turn = 0; turn < 20'000; ++turn) {
+            const std::size_t size = random() % (max_message + 1);
+            if (random() % 2 == 0) {
+                if (ring.write(size, read + sizes.size())) {
+                    sizes.push_back(size);
+                }
+                ASSERT_FALSE(sizes.empty()) << "an empty ring takes any message";
+            } else if (sizes.empty()) {
+                ASSERT_FALSE(ring.read(0, 0));
+            } else {
+                ASSERT_TRUE(ring.read(sizes.front(), read++));
+                sizes.pop_front();
+            }
+        }
+    }
+}
+
+TEST(Ring, NeverTakesOldPayloadForAHeader) {
+    constexpr std::size_t capacity = 4 * kib;
+    Ring ring(capacity, capacity);
+    // Each line of this payload holds the stamp that the line will need on the next lap.
+    std::byte* room = ring.writer.reserve(capacity - RingLayout::word);
+    for (std::uint64_t line = 1; line < capacity / RingLayout::line; ++line) {
+        const std::uint64_t stamp = capacity / RingLayout::line + line + 1;
+        std::memcpy(room + line * RingLayout::line - RingLayout::word, &stamp, sizeof stamp);
+    }
+    ring.writer.commit(0, capacity - RingLayout::word);
+    ASSERT_TRUE(ring.reader.read([](Tag, Bytes) {}));
+    for (std::uint64_t i = 0; i < capacity / RingLayout::line; ++i) {
+        ASSERT_TRUE(ring.write(8, i));
+        ASSERT_TRUE(ring.read(8, i));
+        ASSERT_FALSE(ring.reader.read([](Tag, Bytes) {}));
+    }
+}
+
+TEST(Ring, WorksBetweenTwoThreads) {
+    constexpr std::uint64_t count = 200'000;
+    Ring ring(4 * kib, 500);
+    const std::jthread writer([&] {
+        for (std::uint64_t i = 0; i < count; ++i) {
+            while (!ring.write(i * 7 % 500, i)) {
+                std::this_thread::yield();
+            }
+        }
+    });
+    for (std::uint64_t i = 0; i < count; ++i) {
+        while (!ring.read(i * 7 % 500, i)) {
+            std::this_thread::yield();
+        }
+    }
+}
+
+}  // namespace
+}  // namespace vrdma::test

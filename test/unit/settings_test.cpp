@@ -1,0 +1,106 @@
+// Parameters, and what ranks check of each other's cards.
+#include "cuda_reg/text.hpp"
+#include "unit/rank.hpp"
+
+namespace vrdma::test {
+namespace {
+
+Settings with(std::string_view name, std::string_view text) {
+    Settings settings = Settings::defaults();
+    std::ranges::find(parameters(), name, &Parameter::name)->apply(settings, text);
+    return settings;
+}
+
+TEST(Settings, SizesTakeUnitsInAnyCase) {
+    for (const char* text :
+         {"65536", "64k", "64K", " 64 KiB ", "64kB", "\"64k\"", "0x10000", "64k\r"}) {
+        EXPECT_EQ(with("pipeline_chunk_size", text).chunk_size, 64 * kib) << text;
+    }
+    EXPECT_EQ(with("pipeline_chunk_size", "1M").chunk_size, mib);
+}
+
+TEST(Settings, NumbersThatOpenMpiWouldMisreadAreRefused) {
+    for (const char* text : {"", "abc", "1.5M", "-1", "64kk", "64x", "1e6", "64,000", "k",
+                             "18446744073709551616", "17179869185G"}) {
+        EXPECT_EQ(cuda_reg::parse_size(text, 0, SIZE_MAX), std::nullopt) << text;
+    }
+}
+
+TEST(Settings, ListsForgiveSpacesAndLetterCase) {
+    const Settings lanes = with("lanes", " Self ,VERBS, ");
+    EXPECT_TRUE(lanes.self_lane && !lanes.shm_lane && lanes.verbs_lane);
+    const std::vector<PortName> ports = with("if_include", "MLX5_0, mlx5_1:2").if_include.names;
+    ASSERT_EQ(ports.size(), 2U);
+    EXPECT_EQ(ports[0].device, "mlx5_0");
+    EXPECT_EQ(ports[0].port, 0U);
+    EXPECT_EQ(ports[1].port, 2U);
+}
+
+TEST(Settings, ABadValueIsNamedWithItsParameterAndWhatIsAllowed) {
+    const std::vector<std::pair<std::string, std::string>> bad{
+        {"lanes", "shm,tcp"},           {"lanes", ""},
+        {"if_include", "mlx5_0:0"},     {"if_exclude", ":1"},
+        {"gid_index", "256"},           {"receive_buffers", "3"},
+        {"pipeline_chunk_size", "65M"}, {"pipeline_chunk_size", "4095"},
+        {"pipeline_depth", "0"},        {"peer_timeout", "0"},
+        {"shm_cma", "maybe"},           {"shm_ring_size", "5k"}};
+    for (const auto& [name, text] : bad) {
+        try {
+            with(name, text);
+            ADD_FAILURE() << name << " took " << text;
+        } catch (const BadParameter& error) {
+            EXPECT_EQ(error.notice().values.at(0), "btl_vrdma_" + name);
+            EXPECT_EQ(error.notice().values.at(1), text);
+            EXPECT_FALSE(error.notice().values.at(2).empty());
+        }
+    }
+}
+
+std::string complaint_about(Bytes card) {
+    try {
+        Rank(1, settings_for("shm")).transport.add_peer(2, card);
+    } catch (const Error& error) {
+        return error.what();
+    }
+    return "none";
+}
+
+TEST(Card, OfAnotherWireVersionOrMessageSizeIsRefused) {
+    const Rank other(2, settings_for("shm"));
+    Card card = other.transport.lanes().card();
+    EXPECT_EQ(complaint_about(encode(card)), "none");
+    EXPECT_EQ(complaint_about(encode(card).first(2)), "wire-version");
+    ++card.max_message;
+    EXPECT_EQ(complaint_about(encode(card)), "sizes-differ");
+    ++card.version;
+    EXPECT_EQ(complaint_about(encode(card)), "wire-version");
+}
+
+verbs::PortAddress roce(std::uint8_t subnet, std::uint8_t host) {
+    return {{0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0xff, 0xff, 10, 0, subnet, host}, 0, 0, 0, 1};
+}
+
+verbs::PortAddress infiniband(std::uint8_t subnet) {
+    return {{0xfe, 0x80, 0, 0, 0, 0, 0, subnet}, 0, 1, 0, 0};
+}
+
+TEST(Routes, PairPortsByLinkLayerAndSubnetTheSameAtBothEnds) {
+    const verbs::Card mine{0, 3, {roce(1, 1), roce(2, 1), infiniband(1)}};
+    const verbs::Card theirs{0, 4, {infiniband(2), roce(2, 2), infiniband(1), roce(1, 2)}};
+    const std::vector<verbs::Route> expected{{2, 2}, {1, 1}, {0, 3}, {0, 1}, {1, 3}};
+    EXPECT_EQ(routes_between(mine, theirs, true), expected);
+    std::vector<verbs::Route> mirrored = routes_between(theirs, mine, false);
+    for (verbs::Route& route : mirrored) {
+        std::swap(route.mine, route.theirs);
+    }
+    EXPECT_EQ(mirrored, expected);
+}
+
+TEST(Sizes, OfWhatEachPeerCostsStayPut) {
+    EXPECT_LE(sizeof(verbs::Remote), 192U);
+    EXPECT_LE(sizeof(verbs::Conversation), 3 * kib);
+    EXPECT_EQ(sizeof(verbs::PacketHeader), 8U);
+}
+
+}  // namespace
+}  // namespace vrdma::test

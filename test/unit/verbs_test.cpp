@@ -1,0 +1,198 @@
+// What is particular to verbs. These need a device, and run on Soft-RoCE in a guest.
+#include "doubles/verbs_spy.hpp"
+#include "unit/rank.hpp"
+
+namespace vrdma::test {
+namespace {
+
+using namespace std::chrono_literals;
+
+class Verbs : public testing::Test {
+  protected:
+    static void connect(Pair& pair) {
+        pair.a.send(pair.a_to_b, 1, 0);
+        pair.b.send(pair.b_to_a, 1, 0);
+        ASSERT_TRUE(pair.run([&] { return !pair.a.inbox.empty() && !pair.b.inbox.empty(); }));
+        pair.a.inbox.clear();
+        pair.b.inbox.clear();
+    }
+
+    Settings settings = settings_for("verbs");
+};
+
+TEST_F(Verbs, ConnectsOnFirstUseAndOnceWhenBothSidesStart) {
+    Pair pair(settings);
+    EXPECT_EQ(verbs_counts().queue_pairs, 0U);
+    connect(pair);
+    EXPECT_EQ(verbs_counts().queue_pairs, 4U);
+    EXPECT_EQ(pair.a.counters.connections, 1U);
+}
+
+TEST_F(Verbs, ReachesAPeerThatNeverCallsProgress) {
+    Pair pair(settings);
+    Buffer theirs(Place::host, mib);
+    Buffer mine(Place::host, mib);
+    theirs.fill(0, mib, 1);
+    pair.a.send(pair.a_to_b, 100, 2);
+    pair.a.start(Direction::read, pair.a_to_b,
+                 pair.a.expose(pair.a_to_b, mine, Access::local_write),
+                 pair.b.expose(pair.b_to_a, theirs, Access::remote_read));
+    ASSERT_TRUE(run({&pair.a}, [&] { return pair.a.unsent + pair.a.unfinished == 0; }));
+    EXPECT_EQ(mine.check(0, mib, 1), std::nullopt);
+}
+
+TEST_F(Verbs, ConnectsThoughTheFirstRequestsAreLost) {
+    Pair pair(settings);
+    drop_datagrams(true);
+    pair.a.send(pair.a_to_b, 1, 0);
+    const Millis until = now() + 300ms;
+    EXPECT_TRUE(pair.run([&] { return now() > until; }));
+    EXPECT_TRUE(pair.b.inbox.empty());
+    drop_datagrams(false);
+    EXPECT_TRUE(pair.run([&] { return !pair.b.inbox.empty(); }));
+}
+
+TEST_F(Verbs, SendsInlineSignalsSeldomAndRepostsInBatches) {
+    Pair pair(settings);
+    connect(pair);
+    const VerbsCounts before = verbs_counts();
+    constexpr std::size_t count = 640;
+    for (std::size_t i = 0; i < count; ++i) {
+        pair.a.send(pair.a_to_b, 100, i);
+        ASSERT_TRUE(pair.run([&] { return pair.b.inbox.size() > i; }));
+    }
+    const VerbsCounts after = verbs_counts();
+    EXPECT_EQ(after.inline_sends - before.inline_sends, count);
+    EXPECT_LE(after.signalled_sends - before.signalled_sends,
+              (after.sends - before.sends) / 64 + 2);
+    EXPECT_EQ(after.receives_posted - before.receives_posted,
+              16 * (after.receive_posts - before.receive_posts));
+}
+
+TEST_F(Verbs, SplitsRdmaAtThePortsLargestMessage) {
+    limit_messages_to(10'000);
+    Pair pair(settings);
+    limit_messages_to(0);
+    Buffer from(Place::host, 1'000'001);  // more pieces than the send queue holds
+    Buffer to(Place::host, from.size());
+    for (const Direction direction : {Direction::read, Direction::write}) {
+        const auto seed = static_cast<std::uint64_t>(direction);
+        from.fill(0, from.size(), seed);
+        const VerbsCounts before = verbs_counts();
+        ASSERT_EQ(pair.move(direction, from, to), Result::done);
+        EXPECT_EQ(to.check(0, to.size(), seed), std::nullopt);
+        EXPECT_EQ(verbs_counts().reads - before.reads, direction == Direction::read ? 101U : 0U);
+        EXPECT_EQ(verbs_counts().writes - before.writes, direction == Direction::write ? 101U : 0U);
+    }
+}
+
+TEST_F(Verbs, RdmaDoesNotWaitBehindSendsThatHaveNoReceiveBuffer) {
+    settings.receive_buffers = 4;
+    Pair pair(settings);
+    connect(pair);
+    for (int i = 0; i < 20; ++i) {
+        pair.a.send(pair.a_to_b, 100, 0);
+    }
+    Buffer buffer(Place::host, 100);
+    const Transfer& get = pair.a.start(Direction::read, pair.a_to_b,
+                                       pair.a.expose(pair.a_to_b, buffer, Access::local_write),
+                                       pair.b.expose(pair.b_to_a, buffer, Access::remote_read));
+    ASSERT_TRUE(run({&pair.a}, [&] { return pair.a.unfinished == 0; }));
+    EXPECT_EQ(get.result, Result::done);
+}
+
+TEST_F(Verbs, TheDeviceRefusesAWriteWithASendBuffersKey) {
+    Pair pair(settings);
+    Buffer victim(Place::host, 100);
+    Buffer from(Place::host, 100);
+    victim.fill(0, 100, 1);
+    Memory mislabelled = pair.a.expose(pair.a_to_b, victim, Access::remote_read);
+    mislabelled.handle.access = Access::all;
+    const std::uint64_t writes = verbs_counts().writes;
+    const Transfer& put =
+        pair.b.start(Direction::write, pair.b_to_a,
+                     pair.b.expose(pair.b_to_a, from, Access::local_read), mislabelled);
+    ASSERT_TRUE(pair.settle());
+    EXPECT_EQ(verbs_counts().writes, writes + 1);
+    EXPECT_EQ(put.result, Result::failed);
+    EXPECT_EQ(victim.check(0, 100, 1), std::nullopt);
+}
+
+TEST_F(Verbs, DeliversEverythingOnceThoughQueuePairsKeepFailing) {
+    settings.chunk_size = 8 * kib;
+    Pair pair(settings);
+    connect(pair);
+    auto random = seeded_random();
+    const auto size_of = [](std::size_t message) { return message * 37 % 3000; };
+    std::size_t sent = 0;
+    for (std::uint64_t round = 0; round < 12; ++round) {
+        Buffer from(Place::host, 100 * kib);
+        Buffer to(Place::host, from.size());
+        from.fill(0, from.size(), round);
+        pair.a.can_pin = round % 3 != 0;
+        const bool get = round % 2 == 0;
+        const Memory& theirs = pair.a.expose(pair.a_to_b, get ? from : to, Access::all);
+        Memory& mine = pair.b.expose(pair.b_to_a, get ? to : from, Access::all);
+        const std::size_t failure_at = sent + random() % 30;
+        for (const std::size_t end = sent + 40; sent < end; ++sent) {
+            if (sent == failure_at) {
+                pair.b.start(get ? Direction::read : Direction::write, pair.b_to_a, mine, theirs);
+                break_a_queue_pair(random);
+            }
+            pair.a.send(pair.a_to_b, size_of(sent), sent);
+            pair.b.send(pair.b_to_a, size_of(sent), sent);
+        }
+        ASSERT_TRUE(pair.settle());
+        ASSERT_TRUE(
+            pair.run([&] { return std::min(pair.a.inbox.size(), pair.b.inbox.size()) >= sent; }));
+        ASSERT_EQ(to.check(0, to.size(), round), std::nullopt);
+    }
+    for (const Rank* rank : {&pair.a, &pair.b}) {
+        ASSERT_EQ(rank->inbox.size(), sent);
+        for (std::size_t i = 0; i < sent; ++i) {
+            ASSERT_TRUE(is_message(rank->inbox[i], size_of(i), i));
+        }
+        EXPECT_TRUE(rank->failures.empty());
+    }
+    EXPECT_GT(pair.a.counters.replays + pair.b.counters.replays, 0U);
+    EXPECT_GT(pair.a.counters.duplicates + pair.b.counters.duplicates, 0U);
+    EXPECT_TRUE(pair.run([] { return verbs_counts().queue_pairs == 4; })) << "the dead ones go";
+}
+
+TEST_F(Verbs, ABusyPeerIsNeverDeclaredDeadButASilentOneIs) {
+    settings.peer_timeout = 2s;
+    Pair pair(settings);
+    connect(pair);
+    pair.a.send(pair.a_to_b, 1, 0);
+    const Millis until = now() + 5s;
+    ASSERT_TRUE(run({&pair.a}, [&] { return now() > until; }));
+    EXPECT_TRUE(pair.a.failures.empty());
+
+    drop_datagrams(true);
+    EXPECT_TRUE(run({&pair.a}, [&] { return !pair.a.failures.empty(); }));
+    drop_datagrams(false);
+    EXPECT_TRUE(pair.a.failed_with("remote-lost"));
+}
+
+TEST_F(Verbs, IgnoresARequestFromWhoeverLacksTheCard) {
+    settings.peer_timeout = 1s;
+    Rank member(1, settings);
+    Rank outsider(2, settings);
+    Card guess = member.transport.lanes().card();
+    ++guess.verbs.secret;
+    outsider.send(*outsider.transport.add_peer(1, encode(guess)), 1, 0);
+    ASSERT_TRUE(run({&member, &outsider}, [&] { return outsider.unsent == 0; }));
+    EXPECT_TRUE(outsider.failed_with("remote-lost"));
+    EXPECT_TRUE(member.inbox.empty());
+    EXPECT_EQ(member.counters.connections, 0U);
+}
+
+TEST_F(Verbs, ConnectsAProcessToItselfWithoutTheOtherLanes) {
+    Rank rank(1, settings);
+    rank.send(rank.meet(rank), 1000, 1);
+    ASSERT_TRUE(run({&rank}, [&] { return !rank.inbox.empty(); }));
+    EXPECT_TRUE(is_message(rank.inbox[0], 1000, 1));
+}
+
+}  // namespace
+}  // namespace vrdma::test
