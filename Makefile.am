@@ -1,12 +1,13 @@
 ACLOCAL_AMFLAGS = -I config/aux -I config
 
-AM_CPPFLAGS = -I$(srcdir)/ompi/mca/btl/vrdma -I$(srcdir)/ompi/mca/common -I$(srcdir)/tools
+AM_CPPFLAGS = -I$(srcdir)/ompi/mca/btl/vrdma -I$(srcdir)/ompi/mca/common -I$(srcdir)/tools \
+    -I$(srcdir)/test
 AM_CXXFLAGS = -Wall -Wextra -pthread
 
 noinst_LTLIBRARIES =
 component_LTLIBRARIES =
 dist_component_DATA =
-EXTRA_DIST = README.md LICENSE autogen.sh contrib docs
+EXTRA_DIST = README README.md LICENSE autogen.sh contrib docs
 
 include ompi/mca/common/cuda_reg/Makefile.am
 include ompi/mca/btl/vrdma/Makefile.am

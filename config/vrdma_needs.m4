@@ -13,7 +13,7 @@ AC_DEFUN([VRDMA_CHECK_CXX], [
 ])
 
 AC_DEFUN([VRDMA_CHECK_VERBS], [
-  AC_CHECK_DECL([ibv_query_gid_ex], [], [AC_MSG_ERROR([found no verbs headers of rdma-core 32 or later.
+  AC_CHECK_DECL([ibv_is_fork_initialized], [], [AC_MSG_ERROR([found no verbs headers of rdma-core 35 or later.
 Install the package libibverbs-dev (rdma-core-devel on RPM systems). No RDMA device is needed.])],
     [[#include <infiniband/verbs.h>]])
 ])

@@ -85,6 +85,13 @@ packages libhwloc-dev and libevent-dev, and libpmix-dev if Open MPI uses an exte
   # vrdma-bench is linked to this Open MPI, so it goes beside this mpirun.
   AS_IF([test "$prefix" = NONE && test "$ompi_prefix" != /usr], [prefix=$ompi_prefix])
 
+  # Linked as usual, the plugin would bring this libopen-pal into an Open MPI of another series, or
+  # fail to load there before it could say why. As an auxiliary it is used only where it is at hand.
+  opal_soname=`$OBJDUMP -p "$ompi_libdir/libopen-pal.so" 2>/dev/null | sed -n 's/^ *SONAME *//p'`
+  AS_IF([test -z "$opal_soname"], [AC_MSG_ERROR([found no libopen-pal.so in $ompi_libdir.
+Install the package libopenmpi-dev, or build Open MPI with shared libraries.])])
+
+  AC_SUBST([OPAL_LDFLAGS], ["-Wl,--auxiliary=$opal_soname -Wl,-z,lazy"])
   AC_SUBST([componentdir])
   AC_SUBST([OMPI_BINDIR])
   AC_SUBST([OMPI_COMPONENTDIR], [`ompi_path pkglibdir`])

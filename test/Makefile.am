@@ -1,25 +1,35 @@
 # `make check` builds the test programs; test/run runs them.
-TEST_CPPFLAGS = $(AM_CPPFLAGS) -I$(srcdir)/%D%
 check_PROGRAMS =
 check_LTLIBRARIES =
-EXTRA_DIST += %D%/run %D%/lib.sh %D%/bench %D%/gpu %D%/jobs %D%/vm
+EXTRA_DIST += %D%/run %D%/lib.sh %D%/bench %D%/gpu %D%/jobs %D%/suites %D%/vm
 
 if HAVE_GTEST
 check_PROGRAMS += %D%/mpi-tests
-%C%_mpi_tests_CPPFLAGS = $(TEST_CPPFLAGS) $(MPI_CPPFLAGS)
+%C%_mpi_tests_CPPFLAGS = $(AM_CPPFLAGS) $(MPI_CPPFLAGS)
 %C%_mpi_tests_LDFLAGS = -no-install $(OMPI_LDFLAGS)
 %C%_mpi_tests_LDADD = libbuffer.la -lgtest -lmpi
 %C%_mpi_tests_SOURCES = \
     %D%/mpi/device_test.cpp \
+    %D%/mpi/fabric_test.cpp \
     %D%/mpi/host_test.cpp \
     %D%/mpi/job.cpp \
     %D%/mpi/job.hpp \
-    %D%/mpi/main.cpp
+    %D%/mpi/main.cpp \
+    %D%/mpi/memory_test.cpp \
+    %D%/mpi/threads_test.cpp \
+    %D%/mpi/window_test.cpp
+
+# Programs that start or end MPI in their own way.
+check_PROGRAMS += %D%/lifetimes
+%C%_lifetimes_CPPFLAGS = $(AM_CPPFLAGS) $(MPI_CPPFLAGS)
+%C%_lifetimes_LDFLAGS = -no-install $(OMPI_LDFLAGS)
+%C%_lifetimes_LDADD = libbuffer.la -lmpi
+%C%_lifetimes_SOURCES = %D%/mpi/lifetimes.cpp
 
 if HAVE_CUDA
 # The stand-in libcuda.so.1. It is never installed; -rpath only makes libtool build it shared.
 check_LTLIBRARIES += %D%/doubles/libcuda.la
-%C%_doubles_libcuda_la_CPPFLAGS = $(TEST_CPPFLAGS) $(CUDA_CPPFLAGS)
+%C%_doubles_libcuda_la_CPPFLAGS = $(AM_CPPFLAGS) $(CUDA_CPPFLAGS)
 %C%_doubles_libcuda_la_LDFLAGS = -rpath /nowhere -version-info 1:0:0
 %C%_doubles_libcuda_la_SOURCES = \
     %D%/doubles/libcuda/contexts.cpp \
@@ -29,23 +39,55 @@ check_LTLIBRARIES += %D%/doubles/libcuda.la
     %D%/doubles/libcuda/standin.hpp \
     %D%/doubles/libcuda/streams.cpp
 
+# The stand-in for libibverbs. A program that is linked to it first gets it in place of the real one.
+check_LTLIBRARIES += %D%/doubles/libfabric-standin.la
+%C%_doubles_libfabric_standin_la_LDFLAGS = -rpath /nowhere
+%C%_doubles_libfabric_standin_la_SOURCES = \
+    %D%/doubles/libibverbs/devices.cpp \
+    %D%/doubles/libibverbs/fabric.hpp \
+    %D%/doubles/libibverbs/model.hpp \
+    %D%/doubles/libibverbs/objects.cpp \
+    %D%/doubles/libibverbs/wire.cpp
+
+UNIT_LIBS = libvrdma.la libcuda_reg.la libbuffer.la %D%/doubles/libcuda.la -lgtest
+RANK_SOURCES = %D%/unit/rank.cpp %D%/unit/rank.hpp
+
 check_PROGRAMS += %D%/unit-tests
-%C%_unit_tests_CPPFLAGS = $(TEST_CPPFLAGS)
 %C%_unit_tests_LDFLAGS = -no-install
-%C%_unit_tests_LDADD = libvrdma.la libcuda_reg.la libbuffer.la %D%/doubles/libcuda.la \
-    -lgtest_main -lgtest
-%C%_unit_tests_SOURCES = \
+%C%_unit_tests_LDADD = -lgtest_main $(UNIT_LIBS)
+%C%_unit_tests_SOURCES = $(RANK_SOURCES) \
     %D%/doubles/forbid_cma.hpp \
     %D%/doubles/verbs_spy.cpp \
     %D%/doubles/verbs_spy.hpp \
+    %D%/unit/atomics_test.cpp \
     %D%/unit/contract_test.cpp \
     %D%/unit/cuda_reg_test.cpp \
     %D%/unit/pipeline_test.cpp \
-    %D%/unit/rank.cpp \
-    %D%/unit/rank.hpp \
     %D%/unit/ring_test.cpp \
     %D%/unit/settings_test.cpp \
     %D%/unit/shm_test.cpp \
+    %D%/unit/threads_test.cpp \
     %D%/unit/verbs_test.cpp
+
+# The same tests on the stand-in fabric, and those that need it.
+check_PROGRAMS += %D%/fabric-tests
+%C%_fabric_tests_LDFLAGS = -no-install
+%C%_fabric_tests_LDADD = %D%/doubles/libfabric-standin.la $(%C%_unit_tests_LDADD)
+%C%_fabric_tests_SOURCES = $(%C%_unit_tests_SOURCES) \
+    %D%/fabric/cluster.hpp \
+    %D%/fabric/failover_test.cpp \
+    %D%/fabric/limits_test.cpp \
+    %D%/fabric/ports_test.cpp \
+    %D%/fabric/stripes_test.cpp
+
+# For builds with sanitizers: ThreadSanitizer's tests alone, and a fuzzer, which needs clang.
+EXTRA_PROGRAMS = %D%/thread-tests %D%/fuzz-decoders
+%C%_thread_tests_LDFLAGS = -no-install
+%C%_thread_tests_LDADD = $(%C%_fabric_tests_LDADD)
+%C%_thread_tests_SOURCES = $(RANK_SOURCES) %D%/doubles/verbs_spy.cpp %D%/fabric/failover_test.cpp \
+    %D%/unit/threads_test.cpp
+%C%_fuzz_decoders_LDFLAGS = -no-install -fsanitize=fuzzer
+%C%_fuzz_decoders_LDADD = %D%/doubles/libfabric-standin.la $(UNIT_LIBS)
+%C%_fuzz_decoders_SOURCES = $(RANK_SOURCES) %D%/fuzz/decoders.cpp
 endif
 endif

@@ -5,13 +5,14 @@ set -uo pipefail
 top=$(realpath "$(dirname "${BASH_SOURCE[0]}")/..")
 # shellcheck source=contrib/common.sh
 . "$top/contrib/common.sh"
+suite=$(realpath "$0")
 cd "$top" || exit
 
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 output=$scratch/output # of the last command that a helper here ran
 label=''               # goes before each test's name
-limit=300              # seconds after which a command counts as hanging
+limit=120              # seconds after which a command counts as hanging
 standin=$top/build/ompi5/test/doubles/.libs
 export GTEST_COLOR=no
 
@@ -69,10 +70,73 @@ job() {
     launch --mca btl vrdma "${@:2}" "$build/test/mpi-tests" --gtest_filter="$1"
 }
 
-# The same on the stand-in driver.
+# bench [MPIRUN OPTION...]: a short verified run of vrdma-bench.
+bench() {
+    launch --mca btl vrdma "$@" "$prefix/bin/vrdma-bench" latency --sizes 8,1M --iterations 1 --verify
+}
+
+# lifetime PROGRAM [MPIRUN OPTION...]: runs that one of test/mpi/lifetimes.cpp.
+lifetime() {
+    launch --mca btl vrdma "${@:2}" "$build/test/lifetimes" "$1"
+}
+
+# repeated COUNT COMMAND...
+repeated() {
+    local round
+    for ((round = 1; round <= $1; round++)); do
+        "${@:2}" || { echo "in round $round" && return 1; }
+    done
+}
+
+# separate_jobs CLIENTS [MPIRUN OPTION...]: a server, and one client after another, which find each
+# other through Open MPI's name server.
+separate_jobs() {
+    local client meeting server status=0 options=(-np 1 --mca btl vrdma "${@:2}")
+    local launcher=(timeout -k 10 "$limit" "${mpirun[@]}" --bind-to none)
+    rm -f "$scratch/uri" "$scratch/port"
+    if [[ $ompi_version == 4.* ]]; then
+        "$ompi_bin/ompi-server" --no-daemonize -r "$scratch/uri" &
+        launcher+=(--ompi-server "file:$scratch/uri")
+    else
+        "$ompi_bin/prte" --allow-run-as-root --host localhost:4 --report-uri "$scratch/uri" &
+        launcher+=(--dvm "file:$scratch/uri")
+    fi
+    meeting=$!
+    until [ -s "$scratch/uri" ] || ! kill -0 $meeting; do sleep 0.1; done
+    "${launcher[@]}" "${options[@]}" "$build/test/lifetimes" serve "$scratch/port" "$1" &
+    server=$!
+    until [ -s "$scratch/port" ] || ! kill -0 $server; do sleep 0.1; done
+    for ((client = 0; client < $1 && status == 0; client++)); do
+        "${launcher[@]}" "${options[@]}" "$build/test/lifetimes" visit "$scratch/port" $client || status=1
+    done
+    wait $server || status=1
+    kill $meeting
+    return $status
+}
+
+# As job, on the stand-in driver.
 device_job() {
     job "$@" -x "LD_LIBRARY_PATH=$standin"
 }
+
+# in_guests [OPTION OF test/vm/run...]: goes on with this suite between two guests.
+in_guests() {
+    [ -n "${VRDMA_TEST_IN_GUEST:-}" ] || {
+        VRDMA_TEST_IN_GUEST=yes test/vm/run --timeout 3000 "$@" "$suite"
+        exit
+    }
+    # A guest has one processor, so ranks that share it must not spin.
+    export OMPI_MCA_mpi_yield_when_idle=1
+    apart=(-H "node0,node1" --map-by node -x VRDMA_TEST_LANE=verbs)
+    # shellcheck disable=SC2034 # these are for the suites
+    {
+        one_rail=("${apart[@]}" --mca btl_vrdma_if_include rxe0)
+        two_each=(-H "node0:2,node1:2" -np 4 --map-by ppr:2:node --bind-to none -x VRDMA_TEST_LANE=verbs)
+    }
+}
+
+# A prefix for a program, with a limit in KiB: root's right to lock any amount is dropped.
+with_memlock() { echo setpriv --bounding-set -ipc_lock prlimit "--memlock=$(($1 * 1024))"; }
 
 # Picks build/NAME, and labels the tests with its Open MPI.
 with_build() {

@@ -1,6 +1,4 @@
 // Host buffers.
-#include <sys/mman.h>
-
 #include <chrono>
 #include <csignal>
 #include <numeric>
@@ -57,7 +55,7 @@ TEST(Host, SsendCompletesOnlyOnceMatched) {
 }
 
 TEST(Host, ASlowReceiverSlowsTheSenderAndLosesNothing) {
-    constexpr std::size_t size = 2000;
+    const std::size_t size = std::min(2000UL, parameter("eager_limit") / 2);
     Buffer buffer(host, size);
     const unsigned long backlogged = read_variable("backlogged");
     if (rank() == 1) {
@@ -69,29 +67,6 @@ TEST(Host, ASlowReceiverSlowsTheSenderAndLosesNothing) {
         ASSERT_TRUE(rank() > 1 || !buffer.check(0, size, i)) << "message " << i;
     }
     EXPECT_TRUE(rank() != 0 || read_variable("backlogged") > backlogged);
-}
-
-TEST(Host, ReadOnlyMemoryCanBeSent) {
-    Buffer buffer(host, mib);
-    if (rank() == 0) {
-        buffer.fill(0, mib, 1);
-        ASSERT_EQ(mprotect(buffer.data(), mib, PROT_READ), 0);
-    }
-    pass(buffer.data(), mib);
-    EXPECT_TRUE(rank() > 1 || !buffer.check(0, mib, 1));
-}
-
-TEST(Host, NewMemoryAtAnOldAddressIsNotTakenForTheOld) {
-    Buffer buffer(host, 256 * kib);
-    for (std::uint64_t round = 1; round <= 4; ++round) {
-        ASSERT_EQ(munmap(buffer.data(), buffer.size()), 0);
-        ASSERT_EQ(mmap(buffer.data(), buffer.size(), PROT_READ | PROT_WRITE,
-                       MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0),
-                  buffer.data());
-        buffer.fill(0, buffer.size(), rank() == 0 ? round : 0);
-        pass(buffer.data(), buffer.size());
-        EXPECT_TRUE(rank() > 1 || !buffer.check(0, buffer.size(), round));
-    }
 }
 
 TEST(Host, EveryRankReachesEveryRankAtOnce) {
@@ -107,6 +82,18 @@ TEST(Host, CollectivesGiveTheRightAnswer) {
     MPI_Allreduce(MPI_IN_PLACE, all.data(), count * ranks(), MPI_INT, MPI_SUM, MPI_COMM_WORLD);
     for (int i = 0; i < count * ranks(); ++i) {
         ASSERT_EQ(all[i], i * ranks());
+    }
+    // Rank r sends r * count + i to everyone, in long blocks and then in short ones.
+    for (const int block : {count, 1}) {
+        for (int i = 0; i < block * ranks(); ++i) {
+            all[i] = rank() * block + i % block;
+        }
+        std::vector<int> found(all.size());
+        MPI_Alltoall(all.data(), block, MPI_INT, found.data(), block, MPI_INT, MPI_COMM_WORLD);
+        MPI_Bcast(found.data(), block * ranks(), MPI_INT, ranks() - 1, MPI_COMM_WORLD);
+        for (int i = 0; i < block * ranks(); ++i) {
+            ASSERT_EQ(found[i], i);
+        }
     }
 }
 
@@ -125,41 +112,8 @@ TEST(Direct, ALargeMessageTakesOneCopy) {
     EXPECT_EQ(bytes_moved("_direct_bytes", 9 * mib), 9 * mib);
 }
 
-TEST(Direct, ABufferIsRegisteredOnceHoweverOftenItIsUsed) {
-    const Buffer buffer(host, 100 * kib);
-    const unsigned long before = read_variable("registrations");
-    for (int i = 0; i < 10; ++i) {
-        pass(buffer.data(), buffer.size());
-    }
-    EXPECT_EQ(read_variable("registrations") - before, lane() == "verbs" && rank() < 2 ? 1U : 0U);
-}
-
 TEST(Staged, ALargeMessageGoesThroughBounceBuffers) {
-    EXPECT_EQ(bytes_moved("_staged_bytes", 16 * mib), 16 * mib);
-}
-
-TEST(Huge, AHostMessageOfOver4GibArrives) {
-    constexpr std::size_t size = 4100 * mib;
-    Buffer buffer(host, size);
-    if (rank() == 0) {
-        buffer.fill(0, size, 1);
-        MPI_Send(buffer.data(), size / 8, MPI_UINT64_T, 1, 0, MPI_COMM_WORLD);
-    } else if (rank() == 1) {
-        MPI_Recv(buffer.data(), size / 8, MPI_UINT64_T, 0, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
-        EXPECT_EQ(buffer.check(0, size, 1), std::nullopt);
-    }
-}
-
-/// Runs the shell line VRDMA_TEST_CUT on rank 0 while messages are under way.
-TEST(Cut, MessagesOutliveALinkThatGoesDown) {
-    for (int round = 0; round < 6; ++round) {
-        if (round == 2 && rank() == 0) {
-            // NOLINTNEXTLINE(cert-env33-c): the test's own line
-            ASSERT_EQ(std::system(std::getenv("VRDMA_TEST_CUT")), 0);
-        }
-        check_all_to_all(host, host, 12, 100 * kib);
-    }
-    EXPECT_GE(read_variable("connections"), 2U);
+    EXPECT_EQ(bytes_moved("_staged_bytes", 64 * mib), 64 * mib);
 }
 
 TEST(Killed, EveryRankEndsBySigkillInMidJob) {

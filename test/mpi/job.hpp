@@ -20,7 +20,7 @@ inline constexpr std::size_t mib = kib * kib;
 
 int rank();
 int ranks();
-/// The lane that the run is meant to use, from VRDMA_TEST_LANE.
+/// The lane that the run is meant to use, from VRDMA_TEST_LANE. It can be none or any.
 std::string lane();
 /// A btl_vrdma_ parameter that is a size.
 std::size_t parameter(const std::string& name);

@@ -25,7 +25,8 @@ class LaneWasUsed : public testing::Environment {
     void TearDown() override {
         unsigned long messages = read_variable(lane() + "_messages");
         MPI_Allreduce(MPI_IN_PLACE, &messages, 1, MPI_UNSIGNED_LONG, MPI_SUM, MPI_COMM_WORLD);
-        EXPECT_EQ(messages > 0, lane() != "none") << "messages on the lane " << lane();
+        EXPECT_TRUE(lane() == "any" || (messages > 0) == (lane() != "none"))
+            << "messages on the lane " << lane();
     }
 };
 
@@ -40,8 +41,11 @@ int main(int argc, char** argv) {
         return 1;
     }
     int threads = 0;
-    MPI_Init(&argc, &argv);
-    MPI_T_init_thread(MPI_THREAD_SINGLE, &threads);
+    MPI_Init_thread(
+        &argc, &argv,
+        std::getenv("VRDMA_TEST_THREADS") != nullptr ? MPI_THREAD_MULTIPLE : MPI_THREAD_SINGLE,
+        &threads);
+    MPI_T_init_thread(threads, &threads);  // Open MPI takes this for the level of all of MPI
     testing::TestEventListeners& listeners = testing::UnitTest::GetInstance()->listeners();
     if (rank() != 0) {
         delete listeners.Release(listeners.default_result_printer());

@@ -1,6 +1,8 @@
 // What every lane promises, for messages and host memory.
 #include <sys/mman.h>
 
+#include <thread>
+
 #include "device/messages.hpp"
 #include "unit/rank.hpp"
 
@@ -160,6 +162,24 @@ TEST_P(Peers, GetWhatWasDrainedBeforeTheSenderEnded) {
     ASSERT_TRUE(run({&receiver}, [&] { return receiver.inbox.size() == 20; }));
     EXPECT_TRUE(is_message(receiver.inbox[19], 500, 19));
     EXPECT_TRUE(receiver.failures.empty());
+}
+
+TEST_P(Peers, ThatEndRightAfterABarrierNeverLeaveEachOtherWaiting) {
+    for (int round = 0; round < 20; ++round) {
+        std::array<std::optional<Rank>, 2> ranks;
+        const std::array peers{&ranks[0].emplace(1, settings).meet(ranks[1].emplace(2, settings)),
+                               &ranks[1]->meet(*ranks[0])};
+        const auto take_part = [&](std::size_t me) {
+            Rank& rank = *ranks[me];
+            rank.send(*peers[me], 0, 0);
+            EXPECT_TRUE(run({&rank}, [&] { return rank.unsent == 0 && !rank.inbox.empty(); }));
+            rank.transport.drain(*peers[me]);
+            EXPECT_TRUE(rank.failures.empty());
+            ranks[me].reset();
+        };
+        const std::jthread other(take_part, 1);
+        take_part(0);
+    }
 }
 
 TEST_P(Peers, ThatHaveEndedGiveAnErrorAndNoHang) {

@@ -7,7 +7,7 @@ namespace vrdma::test {
 Rank::Rank(PeerId its_id, const Settings& settings, cuda_reg::Options options)
     : id(its_id),
       registry(std::move(options)),
-      transport(id, settings, registry, counters, *this, threaded_) {}
+      transport(id, settings, registry, counters, *this, threaded) {}
 
 Peer& Rank::meet(Rank& other) {
     Peer* peer = transport.add_peer(other.id, encode(other.transport.lanes().card()));
@@ -22,7 +22,7 @@ void Rank::send(Peer& to, std::size_t size, std::uint64_t seed) {
     if (transport.send_now(to, user_tag, size, fill)) {
         return;
     }
-    Fragment& fragment = fragments_.emplace_back();
+    Fragment& fragment = add_to(fragments_);
     transport.furnish(fragment, size);
     fill(fragment.data);
     fragment.peer = &to;
@@ -52,18 +52,32 @@ Memory& Rank::expose(Peer& to, Buffer& buffer, Access access) {
     return transport.add_memory(&to, buffer.data(), buffer.size(), access);
 }
 
-Transfer& Rank::start(Direction direction, Peer& peer, Memory& mine, const Memory& theirs) {
-    Transfer& transfer = transfers_.emplace_back();
-    transfer.direction = direction;
-    transfer.local = mine.base;
-    transfer.remote = to_wire(theirs.base);
-    transfer.handle = theirs.handle;
-    transfer.size = mine.size;
-    transfer.peer = &peer;
-    transfer.memory = &mine;
+Operation& Rank::prepare(Direction direction, Peer& peer, const Memory& theirs) {
+    Operation& operation = add_to(operations_);
+    operation.direction = direction;
+    operation.remote = to_wire(theirs.base);
+    operation.handle = theirs.handle;
+    operation.peer = &peer;
     ++unfinished;
-    transport.start(transfer);
-    return transfer;
+    return operation;
+}
+
+Operation& Rank::start(Direction direction, Peer& peer, Memory& mine, const Memory& theirs) {
+    Operation& operation = prepare(direction, peer, theirs);
+    operation.local = mine.base;
+    operation.size = mine.size;
+    operation.memory = &mine;
+    transport.start(operation);
+    return operation;
+}
+
+Operation& Rank::start(Atomic atomic, Peer& peer, const Memory& theirs) {
+    Operation& operation = prepare(Direction::atomic, peer, theirs);
+    operation.local = reinterpret_cast<std::byte*>(&operation.old_word);
+    operation.size = sizeof operation.old_word;
+    operation.atomic = atomic;
+    transport.start(operation);
+    return operation;
 }
 
 bool Rank::failed_with(std::string_view topic) const {
@@ -81,7 +95,7 @@ PinCache::Entry Rank::acquire(void* base, std::size_t size, Access access) noexc
 
 testing::AssertionResult run(std::initializer_list<Rank*> ranks,
                              const std::function<bool()>& done) {
-    const Millis deadline = now() + std::chrono::minutes(2);
+    const Millis deadline = now() + std::chrono::minutes(1);
     while (!done()) {
         int events = 0;
         for (Rank* rank : ranks) {
@@ -121,6 +135,14 @@ Pair::Pair(const Settings& settings, const cuda_reg::Options& options)
       b(settings.self_lane ? a : other.emplace(2, settings, options)),
       a_to_b(a.meet(b)),
       b_to_a(b.meet(a)) {}
+
+void Pair::connect() {
+    a.send(a_to_b, 1, 0);
+    b.send(b_to_a, 1, 0);
+    ASSERT_TRUE(run([&] { return !a.inbox.empty() && !b.inbox.empty(); }));
+    a.inbox.clear();
+    b.inbox.clear();
+}
 
 testing::AssertionResult Pair::settle() {
     return run([this] {

@@ -18,6 +18,11 @@ inline constexpr std::size_t kib = 1024;
 inline constexpr std::size_t mib = kib * kib;
 inline constexpr Tag user_tag = 0x41;
 
+struct Operation : Transfer {
+    std::uint64_t old_word = 0;
+    std::atomic<bool> reported = false;
+};
+
 class Rank final : public Host {
   public:
     Rank(PeerId its_id, const Settings& settings, cuda_reg::Options options = {});
@@ -27,17 +32,20 @@ class Rank final : public Host {
     void send(Peer& to, std::size_t size, std::uint64_t seed);
     Memory& expose(Peer& to, Buffer& buffer, Access access);
     /// Moves all of `mine`. Only the handle and the address of `theirs` are used.
-    Transfer& start(Direction direction, Peer& peer, Memory& mine, const Memory& theirs);
+    Operation& start(Direction direction, Peer& peer, Memory& mine, const Memory& theirs);
+    /// On the first word of `theirs`.
+    Operation& start(Atomic atomic, Peer& peer, const Memory& theirs);
     /// Whether its failures include one on `topic`.
     [[nodiscard]] bool failed_with(std::string_view topic) const;
 
     const PeerId id;
+    bool threaded = false;  // then `on_receive` must be set
     bool can_pin = true;
     std::function<void(Peer&, Bytes)> on_receive;  // in place of filling `inbox`
     std::vector<std::vector<std::byte>> inbox;
-    std::size_t unsent = 0;
-    std::size_t undelivered = 0;
-    std::size_t unfinished = 0;
+    std::atomic<std::size_t> unsent = 0;
+    std::atomic<std::size_t> undelivered = 0;
+    std::atomic<std::size_t> unfinished = 0;
     std::vector<std::pair<Notice, Peer*>> failures;
     std::vector<Notice> warnings;
 
@@ -47,7 +55,10 @@ class Rank final : public Host {
   private:
     void receive(Peer& from, Tag tag, Bytes message) noexcept override;
     void sent(Fragment& fragment) noexcept override;
-    void transferred(Transfer& /*transfer*/) noexcept override { --unfinished; }
+    void transferred(Transfer& transfer) noexcept override {
+        static_cast<Operation&>(transfer).reported = true;
+        --unfinished;
+    }
     void fail(const Notice& why, Peer* culprit) noexcept override {
         failures.emplace_back(why, culprit);
     }
@@ -56,9 +67,16 @@ class Rank final : public Host {
     Entry acquire(void* base, std::size_t size, Access access) noexcept override;
     void release(Entry entry) noexcept override { *static_cast<cuda_reg::Pin*>(entry.token) = {}; }
 
-    const bool threaded_ = false;
+    Operation& prepare(Direction direction, Peer& peer, const Memory& theirs);
+    template <typename T>
+    T& add_to(std::deque<T>& list) {
+        const std::scoped_lock lock(mutex_);
+        return list.emplace_back();
+    }
+
+    std::mutex mutex_;
     std::deque<Fragment> fragments_;
-    std::deque<Transfer> transfers_;
+    std::deque<Operation> operations_;
 
   public:
     Transport transport;
@@ -83,6 +101,8 @@ struct Pair {
     testing::AssertionResult run(const std::function<bool()>& done) {
         return test::run({&a, &b}, done);
     }
+    /// Has a message go each way.
+    void connect();
     /// Until no transfer is unfinished and no bounce buffer is held.
     testing::AssertionResult settle();
     /// Has `b` get or put all of `from` into `to`, and returns how that ended.

@@ -37,13 +37,25 @@ TEST(Settings, ListsForgiveSpacesAndLetterCase) {
 }
 
 TEST(Settings, ABadValueIsNamedWithItsParameterAndWhatIsAllowed) {
-    const std::vector<std::pair<std::string, std::string>> bad{
-        {"lanes", "shm,tcp"},           {"lanes", ""},
-        {"if_include", "mlx5_0:0"},     {"if_exclude", ":1"},
-        {"gid_index", "256"},           {"receive_buffers", "3"},
-        {"pipeline_chunk_size", "65M"}, {"pipeline_chunk_size", "4095"},
-        {"pipeline_depth", "0"},        {"peer_timeout", "0"},
-        {"shm_cma", "maybe"},           {"shm_ring_size", "5k"}};
+    const std::vector<std::pair<std::string, std::string>> bad{{"lanes", "shm,tcp"},
+                                                               {"lanes", ""},
+                                                               {"if_include", "mlx5_0:0"},
+                                                               {"if_exclude", ":1"},
+                                                               {"gid_index", "256"},
+                                                               {"receive_buffers", "3"},
+                                                               {"pipeline_chunk_size", "65M"},
+                                                               {"pipeline_chunk_size", "4095"},
+                                                               {"pipeline_depth", "0"},
+                                                               {"peer_timeout", "0"},
+                                                               {"shm_cma", "maybe"},
+                                                               {"shm_ring_size", "5k"},
+                                                               {"pkey", "0x8000"},
+                                                               {"pkey", "0x10000"},
+                                                               {"service_level", "16"},
+                                                               {"traffic_class", "256"},
+                                                               {"ack_timeout", "0"},
+                                                               {"retry_count", "8"},
+                                                               {"max_registered", "0"}};
     for (const auto& [name, text] : bad) {
         try {
             with(name, text);
@@ -77,23 +89,43 @@ TEST(Card, OfAnotherWireVersionOrMessageSizeIsRefused) {
 }
 
 verbs::PortAddress roce(std::uint8_t subnet, std::uint8_t host) {
-    return {{0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0xff, 0xff, 10, 0, subnet, host}, 0, 0, 0, 1};
+    return {
+        {0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0xff, 0xff, 10, 0, subnet, host}, 0, 0, 100, 0, 1, 120, 0};
 }
 
-verbs::PortAddress infiniband(std::uint8_t subnet) {
-    return {{0xfe, 0x80, 0, 0, 0, 0, 0, subnet}, 0, 1, 0, 0};
+verbs::PortAddress infiniband(std::uint8_t subnet, std::uint8_t host) {
+    return {{0xfe, 0x80, 0, 0, 0, 0, 0, subnet, host}, 0, 1, 100, 0, 0, 64, 0};
 }
 
-TEST(Routes, PairPortsByLinkLayerAndSubnetTheSameAtBothEnds) {
-    const verbs::Card mine{0, 3, {roce(1, 1), roce(2, 1), infiniband(1)}};
-    const verbs::Card theirs{0, 4, {infiniband(2), roce(2, 2), infiniband(1), roce(1, 2)}};
-    const std::vector<verbs::Route> expected{{2, 2}, {1, 1}, {0, 3}, {0, 1}, {1, 3}};
+void expect_routes(const verbs::Card& mine, const verbs::Card& theirs,
+                   const std::vector<verbs::Route>& expected) {
     EXPECT_EQ(routes_between(mine, theirs, true), expected);
     std::vector<verbs::Route> mirrored = routes_between(theirs, mine, false);
     for (verbs::Route& route : mirrored) {
         std::swap(route.mine, route.theirs);
     }
-    EXPECT_EQ(mirrored, expected);
+    EXPECT_EQ(mirrored, expected) << "at the other end";
+}
+
+TEST(Routes, PairPortsByLinkLayerAndSubnetNotByIndex) {
+    expect_routes({0, 3, {roce(1, 1), roce(2, 1), infiniband(1, 1)}},
+                  {0, 4, {infiniband(2, 2), roce(2, 2), infiniband(1, 2), roce(1, 2)}},
+                  {{2, 2, false}, {1, 1, false}, {0, 3, false}});
+}
+
+TEST(Routes, LetPortsShareAPartnerWhereNumbersDifferAndKeepTheRestAsSpares) {
+    expect_routes({0, 2, {roce(1, 1), roce(1, 2)}}, {0, 1, {roce(1, 3)}},
+                  {{0, 0, false}, {1, 0, false}});
+    expect_routes({0, 2, {roce(1, 1), roce(1, 2)}}, {0, 2, {roce(1, 3), roce(1, 4)}},
+                  {{0, 0, false}, {1, 1, false}, {0, 1, true}, {1, 0, true}});
+}
+
+TEST(Routes, CrossARouterOnlyWhereNoSubnetIsShared) {
+    expect_routes({0, 2, {roce(1, 1), roce(129, 1)}}, {0, 2, {roce(130, 2), roce(2, 2)}},
+                  {{0, 1, false}, {1, 0, false}, {0, 0, true}, {1, 1, true}});
+    expect_routes({0, 2, {roce(1, 1), roce(2, 1)}}, {0, 2, {roce(1, 2), roce(3, 2)}},
+                  {{0, 0, false}, {1, 1, true}});
+    expect_routes({0, 1, {infiniband(1, 1)}}, {0, 1, {infiniband(2, 2)}}, {});
 }
 
 TEST(Sizes, OfWhatEachPeerCostsStayPut) {

@@ -67,6 +67,27 @@ TEST(Shm, AKilledPeerGivesAnErrorWhetherOrNotWeHadWrittenToIt) {
     }
 }
 
+TEST(Shm, AServerOutlastsMoreClientsThanItHasRingsAndKeepsNoneOfTheirMemory) {
+    Rank server(1, settings_for("shm"));
+    server.on_receive = [&](Peer& from, Bytes message) {
+        EXPECT_TRUE(is_message(message, 5000, job_of(from.id)));
+        server.send(from, 1, 0);
+    };
+    std::vector<int> segments;
+    for (PeerId job = 1; job <= 300; ++job) {
+        Rank client(job << 32U, settings_for("shm"));
+        segments.push_back(client.transport.lanes().card().shm.segment);
+        client.send(client.meet(server), 5000, job);
+        ASSERT_TRUE(run({&server, &client},
+                        [&] { return client.inbox.size() + client.failures.size() > 0; }));
+        ASSERT_TRUE(client.failures.empty()) << job;
+    }
+    shmid_ds status{};
+    EXPECT_LE(
+        std::ranges::count_if(segments, [&](int id) { return shmctl(id, IPC_STAT, &status) == 0; }),
+        1);
+}
+
 TEST(Shm, StagesLargeMessagesOnceCmaTurnsOutToBeForbidden) {
     Pair pair(settings_for("shm"));
     Buffer from(Place::host, 3 * mib);

@@ -1,4 +1,4 @@
-// What is particular to verbs. These need a device, and run on Soft-RoCE in a guest.
+// What is particular to verbs. These run on Soft-RoCE in a guest, and on the stand-in fabric.
 #include "doubles/verbs_spy.hpp"
 #include "unit/rank.hpp"
 
@@ -9,21 +9,13 @@ using namespace std::chrono_literals;
 
 class Verbs : public testing::Test {
   protected:
-    static void connect(Pair& pair) {
-        pair.a.send(pair.a_to_b, 1, 0);
-        pair.b.send(pair.b_to_a, 1, 0);
-        ASSERT_TRUE(pair.run([&] { return !pair.a.inbox.empty() && !pair.b.inbox.empty(); }));
-        pair.a.inbox.clear();
-        pair.b.inbox.clear();
-    }
-
     Settings settings = settings_for("verbs");
 };
 
 TEST_F(Verbs, ConnectsOnFirstUseAndOnceWhenBothSidesStart) {
     Pair pair(settings);
     EXPECT_EQ(verbs_counts().queue_pairs, 0U);
-    connect(pair);
+    pair.connect();
     EXPECT_EQ(verbs_counts().queue_pairs, 4U);
     EXPECT_EQ(pair.a.counters.connections, 1U);
 }
@@ -54,7 +46,7 @@ TEST_F(Verbs, ConnectsThoughTheFirstRequestsAreLost) {
 
 TEST_F(Verbs, SendsInlineSignalsSeldomAndRepostsInBatches) {
     Pair pair(settings);
-    connect(pair);
+    pair.connect();
     const VerbsCounts before = verbs_counts();
     constexpr std::size_t count = 640;
     for (std::size_t i = 0; i < count; ++i) {
@@ -89,7 +81,7 @@ TEST_F(Verbs, SplitsRdmaAtThePortsLargestMessage) {
 TEST_F(Verbs, RdmaDoesNotWaitBehindSendsThatHaveNoReceiveBuffer) {
     settings.receive_buffers = 4;
     Pair pair(settings);
-    connect(pair);
+    pair.connect();
     for (int i = 0; i < 20; ++i) {
         pair.a.send(pair.a_to_b, 100, 0);
     }
@@ -121,7 +113,7 @@ TEST_F(Verbs, TheDeviceRefusesAWriteWithASendBuffersKey) {
 TEST_F(Verbs, DeliversEverythingOnceThoughQueuePairsKeepFailing) {
     settings.chunk_size = 8 * kib;
     Pair pair(settings);
-    connect(pair);
+    pair.connect();
     auto random = seeded_random();
     const auto size_of = [](std::size_t message) { return message * 37 % 3000; };
     std::size_t sent = 0;
@@ -162,7 +154,7 @@ TEST_F(Verbs, DeliversEverythingOnceThoughQueuePairsKeepFailing) {
 TEST_F(Verbs, ABusyPeerIsNeverDeclaredDeadButASilentOneIs) {
     settings.peer_timeout = 2s;
     Pair pair(settings);
-    connect(pair);
+    pair.connect();
     pair.a.send(pair.a_to_b, 1, 0);
     const Millis until = now() + 5s;
     ASSERT_TRUE(run({&pair.a}, [&] { return now() > until; }));
@@ -185,6 +177,35 @@ TEST_F(Verbs, IgnoresARequestFromWhoeverLacksTheCard) {
     EXPECT_TRUE(outsider.failed_with("remote-lost"));
     EXPECT_TRUE(member.inbox.empty());
     EXPECT_EQ(member.counters.connections, 0U);
+}
+
+TEST_F(Verbs, LetsGoOfTheQueuePairsOfPeersThatHaveLeft) {
+    Rank server(1, settings);
+    for (PeerId id = 2; id < 6; ++id) {
+        Rank client(id, settings);
+        Peer& peer = client.meet(server);
+        client.send(peer, 1, 0);
+        client.transport.drain(peer);
+    }
+    EXPECT_TRUE(run({&server},
+                    [&] { return server.inbox.size() == 4 && verbs_counts().queue_pairs == 0; }));
+    EXPECT_TRUE(server.failures.empty() && server.warnings.empty());
+}
+
+TEST_F(Verbs, RunsAtomicsOfLocalAndRemoteRanksInTheDeviceOfAnOwnerThatIsBusy) {
+    Rank remote(3, settings);
+    settings.shm_lane = true;
+    Pair node(settings);
+    Buffer word(Place::host, 8);
+    Peer& from_afar = remote.meet(node.a);
+    const Memory& window = node.a.expose(node.a.meet(remote), word, Access::all);
+    for (int i = 0; i < 100; ++i) {
+        node.b.start(Atomic{1, 1, 0}, node.b_to_a, window);
+        remote.start(Atomic{1, 1000, 0}, from_afar, window);
+    }
+    ASSERT_TRUE(
+        run({&node.b, &remote}, [&] { return node.b.unfinished + remote.unfinished == 0; }));
+    EXPECT_EQ(*reinterpret_cast<std::uint64_t*>(word.data()), 100'100U);
 }
 
 TEST_F(Verbs, ConnectsAProcessToItselfWithoutTheOtherLanes) {

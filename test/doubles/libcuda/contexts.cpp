@@ -44,6 +44,13 @@ CUresult cuDeviceGet(CUdevice* device, int ordinal) {
     return on_device("cuDeviceGet", ordinal, [&](CUctx_st&) { return answer(device, ordinal); });
 }
 
+CUresult cuDeviceGetPCIBusId(char* address, int size, CUdevice device) {
+    return on_device("cuDeviceGetPCIBusId", device, [&](CUctx_st&) {
+        std::snprintf(address, size, "0000:%XA:00.0", 0xA + device);
+        return CUDA_SUCCESS;
+    });
+}
+
 /// No optional feature is modelled.
 CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute /*attribute*/, CUdevice device) {
     return on_device("cuDeviceGetAttribute", device, [&](CUctx_st&) { return answer(value, 0); });

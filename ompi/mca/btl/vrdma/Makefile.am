@@ -17,6 +17,8 @@ libvrdma_la_SOURCES = \
     %D%/core/settings.hpp \
     %D%/core/sized_pools.hpp \
     %D%/core/wire.hpp \
+    %D%/device/executor.cpp \
+    %D%/device/executor.hpp \
     %D%/device/messages.hpp \
     %D%/device/pipeline.cpp \
     %D%/device/pipeline.hpp \
@@ -43,17 +45,26 @@ libvrdma_la_SOURCES = \
     %D%/shm/shm_lane.hpp \
     %D%/verbs/address.cpp \
     %D%/verbs/address.hpp \
+    %D%/verbs/affinity.cpp \
+    %D%/verbs/affinity.hpp \
+    %D%/verbs/budget.cpp \
+    %D%/verbs/budget.hpp \
     %D%/verbs/connection.cpp \
     %D%/verbs/connection.hpp \
     %D%/verbs/connector.cpp \
     %D%/verbs/connector.hpp \
     %D%/verbs/datagram_port.cpp \
     %D%/verbs/datagram_port.hpp \
+    %D%/verbs/failover.cpp \
+    %D%/verbs/gid.cpp \
+    %D%/verbs/gid.hpp \
     %D%/verbs/handles.hpp \
     %D%/verbs/handshake.cpp \
     %D%/verbs/handshake.hpp \
     %D%/verbs/message_queue.cpp \
     %D%/verbs/message_queue.hpp \
+    %D%/verbs/paths.cpp \
+    %D%/verbs/paths.hpp \
     %D%/verbs/ports.cpp \
     %D%/verbs/ports.hpp \
     %D%/verbs/rail.cpp \
@@ -71,10 +82,12 @@ libvrdma_la_SOURCES = \
 component_LTLIBRARIES += mca_btl_vrdma.la
 mca_btl_vrdma_la_CPPFLAGS = $(AM_CPPFLAGS) $(OMPI_CPPFLAGS)
 mca_btl_vrdma_la_CXXFLAGS = $(AM_CXXFLAGS) -fvisibility=hidden
-mca_btl_vrdma_la_LDFLAGS = -module -avoid-version -Wl,-rpath,'$$ORIGIN' $(OMPI_LDFLAGS) \
-    -Wl,--version-script=$(srcdir)/%D%/exports.map
-mca_btl_vrdma_la_LIBADD = libvrdma.la libmca_common_cuda_reg.la -libverbs -lopen-pal
+mca_btl_vrdma_la_LDFLAGS = -module -avoid-version -Wl,-rpath,'$$ORIGIN' $(OPAL_LDFLAGS) \
+    -Wl,-z,nodelete -Wl,--version-script=$(srcdir)/%D%/exports.map
+mca_btl_vrdma_la_LIBADD = libvrdma.la libmca_common_cuda_reg.la -libverbs
 mca_btl_vrdma_la_SOURCES = \
+    %D%/mca/allocations.cpp \
+    %D%/mca/allocations.hpp \
     %D%/mca/component.cpp \
     %D%/mca/grdma.cpp \
     %D%/mca/grdma.hpp \
@@ -90,6 +103,9 @@ mca_btl_vrdma_la_SOURCES = \
     %D%/mca/parameters.cpp \
     %D%/mca/parameters.hpp \
     %D%/mca/rdma.cpp \
+    %D%/mca/relock.hpp \
+    %D%/mca/remap_hook.cpp \
+    %D%/mca/remap_hook.hpp \
     %D%/mca/send.cpp \
     %D%/mca/variables.cpp \
     %D%/mca/variables.hpp

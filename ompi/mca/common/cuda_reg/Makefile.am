@@ -16,8 +16,8 @@ endif
 # It goes beside the plugin with the help files, so that the one folder can be put anywhere.
 component_LTLIBRARIES += libmca_common_cuda_reg.la
 libmca_common_cuda_reg_la_CPPFLAGS = $(AM_CPPFLAGS) $(OMPI_CPPFLAGS)
-libmca_common_cuda_reg_la_LDFLAGS = -version-info 0:0:0 $(OMPI_LDFLAGS)
-libmca_common_cuda_reg_la_LIBADD = libcuda_reg.la -lopen-pal
+libmca_common_cuda_reg_la_LDFLAGS = -version-info 0:0:0 $(OPAL_LDFLAGS)
+libmca_common_cuda_reg_la_LIBADD = libcuda_reg.la
 libmca_common_cuda_reg_la_SOURCES = %D%/mca.cpp %D%/mca.hpp %D%/opal.hpp
 dist_component_DATA += %D%/help-mpi-common-cuda-reg.txt
 

@@ -29,7 +29,7 @@ enum class Access : std::uint8_t { none, local_read, local_write, remote_read, r
 /// A range registered with each protection domain of a Registry. False if it is not.
 class Pin {
   public:
-    explicit operator bool() const noexcept { return registrations_[0] != nullptr; }
+    explicit operator bool() const noexcept { return counted_ != nullptr; }
     [[nodiscard]] std::uint32_t local_key(std::size_t domain) const noexcept {
         return local_keys_[domain];
     }
@@ -40,6 +40,11 @@ class Pin {
     struct Deregister {
         void operator()(ibv_mr* registration) const noexcept;
     };
+    struct Uncount {
+        std::size_t bytes;
+        void operator()(std::size_t* total) const noexcept { *total -= bytes; }
+    };
+    std::unique_ptr<std::size_t, Uncount> counted_;  // in the Registry's total
     std::array<std::uint32_t, max_domains> local_keys_{};
     std::array<std::uint32_t, max_domains> remote_keys_{};
     std::array<std::unique_ptr<ibv_mr, Deregister>, max_domains> registrations_;
@@ -63,7 +68,13 @@ class Registry {
     ~Registry();
 
     /// Names the domains, up to max_domains, for all later Pins. They must outlive those Pins.
-    void set_domains(std::vector<ibv_pd*> domains);
+    void set_domains(const std::vector<ibv_pd*>& domains);
+    /// Later Pins leave out this domain, whose device has failed.
+    void drop_domain(std::size_t index) noexcept { domains_[index].pd = nullptr; }
+    /// Caps pinned().
+    void set_limit(std::size_t bytes) noexcept { limit_ = bytes; }
+    /// The bytes that Pins hold, counted as the kernel does: whole pages, once for each domain.
+    [[nodiscard]] std::size_t pinned() const noexcept { return pinned_; }
     /// `evict` is asked to give up one Pin when locked memory runs out, and says if it could.
     void set_evictor(std::function<bool()> evict) { evict_ = std::move(evict); }
 
@@ -80,16 +91,26 @@ class Registry {
 
     /// The context that owns `address`, or null for host memory.
     GpuContext* locate(const void* address) noexcept;
+    /// The PCI address of the calling thread's GPU, as sysfs spells it. Empty if it has none.
+    [[nodiscard]] std::string gpu_address() const;
     /// Null where there is no CUDA driver.
     [[nodiscard]] Gpu* gpu() const noexcept { return gpu_; }
 
   private:
     friend class Region;
+    struct Domain {
+        ibv_pd* pd;
+        bool has_atomics;
+    };
+
+    bool make_room(std::size_t bytes) noexcept;
     void register_waiting(GpuContext* context) noexcept;
 
     Options options_;
     Gpu* gpu_;
-    std::vector<ibv_pd*> domains_;
+    std::vector<Domain> domains_;
+    std::size_t pinned_ = 0;
+    std::size_t limit_ = SIZE_MAX;
     std::function<bool()> evict_;
     std::vector<Region*> regions_;
     std::uint64_t contexts_seen_ = 0;

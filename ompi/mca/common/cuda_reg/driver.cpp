@@ -21,6 +21,8 @@ std::optional<Driver> Driver::load() noexcept {
         find(driver.get_error_name, "cuGetErrorName") &&
         find(driver.pointer_get_attributes, "cuPointerGetAttributes") &&
         find(driver.ctx_get_current, "cuCtxGetCurrent") &&
+        find(driver.ctx_get_device, "cuCtxGetDevice") &&
+        find(driver.device_get_pci_bus_id, "cuDeviceGetPCIBusId") &&
         find(driver.ctx_push_current, "cuCtxPushCurrent_v2") &&
         find(driver.ctx_pop_current, "cuCtxPopCurrent_v2") &&
         find(driver.mem_host_register, "cuMemHostRegister_v2") &&

@@ -14,6 +14,8 @@ struct Driver {
     decltype(&cuGetErrorName) get_error_name;
     decltype(&cuPointerGetAttributes) pointer_get_attributes;
     decltype(&cuCtxGetCurrent) ctx_get_current;
+    decltype(&cuCtxGetDevice) ctx_get_device;
+    decltype(&cuDeviceGetPCIBusId) device_get_pci_bus_id;
     decltype(&cuCtxPushCurrent) ctx_push_current;
     decltype(&cuCtxPopCurrent) ctx_pop_current;
     decltype(&cuMemHostRegister) mem_host_register;

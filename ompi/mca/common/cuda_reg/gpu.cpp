@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "cuda_reg/driver.hpp"
+#include "cuda_reg/text.hpp"
 
 namespace cuda_reg {
 
@@ -65,6 +66,15 @@ class CudaGpu final : public Gpu {
     bool has_current_context() noexcept override {
         CUcontext current = nullptr;
         return cu_.ctx_get_current(&current) == CUDA_SUCCESS && current != nullptr;
+    }
+
+    std::string pci_address() override {
+        CUdevice device = 0;
+        std::array<char, 32> address{};
+        if (has_current_context() && cu_.ctx_get_device(&device) == CUDA_SUCCESS) {
+            cu_.device_get_pci_bus_id(address.data(), address.size() - 1, device);
+        }
+        return tidy(address.data());
     }
 
     bool register_host(GpuContext* context, void* base, std::size_t size) noexcept override {

@@ -25,6 +25,8 @@ class Gpu {
     /// How many contexts owner() has met.
     [[nodiscard]] virtual std::uint64_t contexts_seen() const noexcept = 0;
     virtual bool has_current_context() noexcept = 0;
+    /// That of the calling thread's context, or empty.
+    virtual std::string pci_address() = 0;
 
     /// Page-locks a range for all contexts. A null `context` is the calling thread's.
     virtual bool register_host(GpuContext* context, void* base, std::size_t size) noexcept = 0;

@@ -15,6 +15,14 @@ extern "C" {
 #include "opal/util/show_help.h"
 }
 
+// A program that uses only the public header links without Open MPI.
+#pragma weak mca_base_var_register
+#pragma weak mca_base_var_register_synonym
+#pragma weak opal_proc_local_get
+#pragma weak opal_show_help
+#pragma weak opal_show_help_add_dir
+#pragma weak opal_show_help_string
+
 namespace cuda_reg {
 namespace {
 

@@ -6,6 +6,11 @@
 #include <cstdlib>
 #include <cstring>
 
+// Open MPI may have been built by a compiler that has this type. Only its size matters here.
+#ifndef __FLT16_MAX__
+#define _Float16 short  // NOLINT: the name is theirs
+#endif
+
 #include "opal_config.h"
 
 // Some headers open this block twice and others not at all.

@@ -65,33 +65,58 @@ Registry::Registry(Options options)
 
 Registry::~Registry() = default;
 
-void Registry::set_domains(std::vector<ibv_pd*> domains) {
+void Registry::set_domains(const std::vector<ibv_pd*>& domains) {
     if (domains.size() > max_domains) {
         throw std::length_error("cuda_reg: more protection domains than max_domains");
     }
-    domains_ = std::move(domains);
+    domains_.clear();
+    for (ibv_pd* pd : domains) {
+        ibv_device_attr limits{};
+        ibv_query_device(pd->context, &limits);
+        domains_.push_back({pd, limits.atomic_cap != IBV_ATOMIC_NONE});
+    }
+}
+
+bool Registry::make_room(std::size_t bytes) noexcept {
+    while (bytes <= limit_ && pinned_ > limit_ - bytes && evict_ && evict_()) {
+    }
+    return bytes <= limit_ && pinned_ <= limit_ - bytes;
 }
 
 Pin Registry::pin(void* base, std::size_t size, Access access) noexcept {
+    const auto address = reinterpret_cast<std::uintptr_t>(base);
+    const std::size_t bytes = whole_pages(address % whole_pages(1) + size) * domains_.size();
+    if (access == Access::none || domains_.empty() || !make_room(bytes)) {
+        errno = ENOMEM;
+        return {};
+    }
     Pin pin;
-    for (std::size_t i = 0; access != Access::none && i < domains_.size();) {
-        ibv_mr* registration = ibv_reg_mr_iova2(
-            domains_[i], base, size, reinterpret_cast<std::uintptr_t>(base), verbs_flags(access));
-        if (registration != nullptr) {
-            pin.registrations_[i].reset(registration);
-            pin.local_keys_[i] = registration->lkey;
-            pin.remote_keys_[i] = registration->rkey;
-            ++i;
-            continue;
-        }
-        const int cause = errno;
-        if (cause != ENOMEM || !could_ever_lock(size * domains_.size()) || !evict_ || !evict_()) {
-            pin = {};
-            errno = cause;
-            break;
+    for (std::size_t i = 0; i < domains_.size(); ++i) {
+        const Domain& domain = domains_[i];
+        const unsigned flags =
+            verbs_flags(access) |
+            (access == Access::all && domain.has_atomics ? IBV_ACCESS_REMOTE_ATOMIC : 0);
+        while (domain.pd != nullptr && !pin.registrations_[i]) {
+            ibv_mr* registration = ibv_reg_mr_iova2(domain.pd, base, size, address, flags);
+            const int cause = errno;
+            if (registration != nullptr) {
+                pin.registrations_[i].reset(registration);
+                pin.local_keys_[i] = registration->lkey;
+                pin.remote_keys_[i] = registration->rkey;
+            } else if (cause != ENOMEM || !could_ever_lock(bytes) || !evict_ || !evict_()) {
+                pin = {};
+                errno = cause;
+                return pin;
+            }
         }
     }
+    pinned_ += bytes;
+    pin.counted_ = {&pinned_, Pin::Uncount{bytes}};
     return pin;
+}
+
+std::string Registry::gpu_address() const {
+    return gpu_ != nullptr ? gpu_->pci_address() : "";
 }
 
 GpuContext* Registry::locate(const void* address) noexcept {

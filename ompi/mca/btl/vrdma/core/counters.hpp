@@ -10,6 +10,7 @@ struct LaneCounters {
     std::uint64_t message_bytes = 0;
     std::uint64_t direct_bytes = 0;
     std::uint64_t staged_bytes = 0;
+    std::uint64_t one_sided = 0;
 };
 
 struct Counters {
@@ -19,6 +20,7 @@ struct Counters {
     std::uint64_t bounce_peak = 0;
     std::uint64_t registrations = 0;
     std::uint64_t connections = 0;
+    std::uint64_t failures = 0;
     std::uint64_t replays = 0;
     std::uint64_t duplicates = 0;
 };

@@ -24,10 +24,12 @@ struct Peer {
     Lane& lane;
     const PeerId id;
     Queue<Fragment> backlog;
+    /// The same process on the verbs lane, through which atomic operations reach its device.
+    Peer* over_verbs = nullptr;
     bool lost = false;  // nothing more goes to it
 };
 
-enum class Direction : std::uint8_t { read, write };
+enum class Direction : std::uint8_t { read, write, atomic };
 
 enum class Result : std::uint8_t {
     pending,
@@ -36,7 +38,8 @@ enum class Result : std::uint8_t {
     failed,
 };
 
-/// A direct copy between our host memory and a peer's.
+/// A direct copy between our host memory and a peer's, or an atomic operation on a word of the
+/// peer's, whose old value goes to `local`.
 struct Copy {
     Direction direction = Direction::read;
     std::byte* local = nullptr;
@@ -44,6 +47,12 @@ struct Copy {
     std::uint64_t remote = 0;
     Handle handle{};  // covers `remote`
     std::size_t size = 0;
+    Atomic atomic{};
+    bool chunk = false;  // one of several that make up a transfer
+
+    // For a lane that cuts it into pieces: the bytes still out, and the worst end that any has met.
+    std::size_t unsettled = 0;
+    Result verdict = Result::done;
 
     Result result = Result::pending;
     Queue<Copy>* report_to = nullptr;  // null if the starter watches `result`
@@ -101,6 +110,7 @@ class Lane {
     /// Whether start() is worth trying on the peer's host memory behind `handle`.
     virtual bool reaches(Peer& peer, const Handle& handle) noexcept = 0;
     /// Never refuses. The copy may finish before this returns; a write, once the peer can see it.
+    /// Atomic operations go only to a Peer::over_verbs.
     virtual void start(Peer& peer, Copy& copy) noexcept = 0;
 
     /// Bounce buffers that peers fetch from, and ones that we fetch into. They are apart so that

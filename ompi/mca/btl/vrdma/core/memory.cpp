@@ -27,6 +27,7 @@ Memory& MemoryTable::add(void* base, std::size_t size, Access access, bool want_
 
     memory.base = static_cast<std::byte*>(base);
     memory.size = size;
+    memory.users = 1;
     memory.device = size > 0 ? services_.registry.locate(base) : nullptr;
     if (memory.device != nullptr) {
         memory.fence = services_.registry.gpu()->mark(*memory.device);
@@ -43,7 +44,10 @@ Memory& MemoryTable::add(void* base, std::size_t size, Access access, bool want_
     return memory;
 }
 
-void MemoryTable::remove(Memory& memory) noexcept {
+void MemoryTable::release(Memory& memory) noexcept {
+    if (--memory.users > 0) {
+        return;
+    }
     if (memory.pinned.pin != nullptr) {
         cache_.release(memory.pinned);
     }

@@ -32,6 +32,7 @@ struct Memory {
     cuda_reg::GpuContext* device = nullptr;
     /// The end of the default stream's work when the range was registered; null once reached.
     cuda_reg::GpuEvent* fence = nullptr;
+    unsigned users = 0;   // Open MPI, and the peers' errands under way
     bool broken = false;  // the fence failed, so the contents cannot be trusted
 };
 
@@ -39,9 +40,9 @@ struct Memory {
 /// whose handle leaves the process only to have the target fetch it.
 constexpr bool permits(Access access, Direction direction) {
     return access == Access::all ||
-           (direction == Direction::write
-                ? access == Access::remote_write
-                : access == Access::remote_read || access == Access::local_read);
+           (direction == Direction::write && access == Access::remote_write) ||
+           (direction == Direction::read &&
+            (access == Access::remote_read || access == Access::local_read));
 }
 
 /// The handle of host memory.
@@ -53,7 +54,8 @@ class MemoryTable {
 
     /// Never fails: what cannot be pinned gets a handle without keys, and is staged.
     Memory& add(void* base, std::size_t size, Access access, bool want_keys) noexcept;
-    void remove(Memory& memory) noexcept;
+    /// Removes it, if this was its last user.
+    void release(Memory& memory) noexcept;
 
     /// Null unless `id` is registered, holds the whole range and permits the peer's `direction`.
     Memory* find(std::uint64_t id, std::uint64_t address, std::size_t size,

@@ -1,7 +1,9 @@
 // Something to tell the user: a topic of help-mpi-btl-vrdma.txt and the values for its blanks.
 #pragma once
 
+#include <cstdint>
 #include <exception>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -10,6 +12,7 @@ namespace vrdma {
 struct Notice {
     const char* topic;
     std::vector<std::string> values;
+    std::optional<std::uint64_t> peer{};  // whom it is about; it fills the first blank
 };
 
 /// What set-up throws. The data path throws nothing.

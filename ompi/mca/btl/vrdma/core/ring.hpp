@@ -110,6 +110,12 @@ class RingReader : RingLayout {
         return true;
     }
 
+    /// Whether every message has been read and is done with.
+    [[nodiscard]] bool idle() const noexcept {
+        const std::uint64_t found = header(tail_).load(std::memory_order_acquire);
+        return lent_ == 0 && static_cast<std::uint32_t>(found) != stamp(tail_);
+    }
+
   private:
     std::uint64_t tail_ = 0;
     unsigned lent_ = 0;  // messages still in use, which the writer must not overwrite

@@ -87,9 +87,44 @@ constexpr std::array table{
     Parameter{
         "receive_buffers", "auto", 4,
         "Receive buffers pre-posted on each port's shared receive queue. auto is 512, or as "
-        "many as fit in a quarter of ulimit -l",
+        "many as fit in a quarter of the memory that may be pinned",
         "auto, or a count from 4 to 65536",
         [](Settings& s, Text text) { return store_or_auto(s.receive_buffers, text, 4, 64 * kib); }},
+    Parameter{
+        "max_registered", "auto", 4,
+        "The most memory that a rank pins with verbs, counted once for each port as ulimit -l "
+        "counts it. What does not fit is staged. auto leaves the limit to ulimit -l",
+        "auto, or a size such as 512M or 4G",
+        [](Settings& s, Text text) { return store_or_auto(s.max_registered, text, 1, SIZE_MAX); }},
+    Parameter{"pkey", "auto", 3,
+              "The InfiniBand partition, by its key; the membership bit does not matter. Ports "
+              "outside it are left alone. auto is the first in each port's table",
+              "auto, or a key from 0x0001 to 0xffff other than 0x8000",
+              [](Settings& s, Text text) {
+                  return store_or_auto(s.pkey, text, 1, UINT16_MAX) && s.pkey != 0x8000;
+              }},
+    Parameter{
+        "service_level", "0", 5,
+        "The InfiniBand service level of every packet; on RoCE, its VLAN priority",
+        "a level from 0 to 15",
+        [](Settings& s, Text text) { return store(s.service_level, parse_size(text, 0, 15)); }},
+    Parameter{
+        "traffic_class", "0", 5,
+        "The traffic class of every RoCE packet: four times the DSCP value, plus the ECN bits",
+        "a class from 0 to 255",
+        [](Settings& s, Text text) { return store(s.traffic_class, parse_size(text, 0, 255)); }},
+    // A silent link shows in about two seconds. Giving up too soon costs only a replay.
+    Parameter{"ack_timeout", "16", 6,
+              "How long a port waits for each acknowledgement: 4.096 microseconds times two to "
+              "this power",
+              "a power from 1 to 31",
+              [](Settings& s, Text text) { return store(s.ack_timeout, parse_size(text, 1, 31)); }},
+    // Not 7, which Soft-RoCE takes to mean for ever.
+    Parameter{"retry_count", "6", 6,
+              "How often a port repeats a packet before traffic moves to another rail or a new "
+              "connection",
+              "a count from 0 to 7",
+              [](Settings& s, Text text) { return store(s.retry_count, parse_size(text, 0, 7)); }},
     Parameter{"peer_timeout", "60", 3,
               "Seconds for which a peer may be out of reach over verbs before the job gets an "
               "error. A peer that is computing is not out of reach; one stopped in a debugger is",

@@ -34,6 +34,12 @@ struct Settings {
     PortList if_exclude;
     std::optional<std::size_t> gid_index;
     std::optional<std::size_t> receive_buffers;
+    std::optional<std::size_t> max_registered;
+    std::optional<std::size_t> pkey;
+    std::uint8_t service_level = 0;
+    std::uint8_t traffic_class = 0;
+    std::uint8_t ack_timeout = 0;
+    std::uint8_t retry_count = 0;
     std::chrono::seconds peer_timeout{};
     std::size_t chunk_size = 0;
     std::size_t depth = 0;

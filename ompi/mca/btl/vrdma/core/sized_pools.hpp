@@ -11,12 +11,17 @@ namespace vrdma {
 class SizedPools {
   public:
     /// No more buffers than this are ever out.
-    static constexpr std::size_t max_buffers = 16 * 256 + 32 * 32 + 64 * 8;
+    static constexpr std::size_t max_buffers = 64 * 64 + 128 * 8 + 256 * 2;
 
     SizedPools(cuda_reg::Registry& registry, std::size_t largest, cuda_reg::Access access)
-        : pools_{{{registry, {std::min<std::size_t>(256, largest), 256, 16, access}},
-                  {registry, {std::min<std::size_t>(4096 + 128, largest), 32, 32, access}},
-                  {registry, {largest, 8, 64, access}}}} {}
+        : pools_{{{registry, {std::min<std::size_t>(256, largest), 64, 64, access}},
+                  {registry, {std::min<std::size_t>(4096 + 128, largest), 8, 128, access}},
+                  {registry, {largest, 2, 256, access}}}} {}
+
+    /// What prime() takes.
+    [[nodiscard]] static std::size_t least_bytes(std::size_t largest) noexcept {
+        return std::size_t{52 << 10} + cuda_reg::whole_pages(2 * largest + 128);
+    }
 
     /// Makes sure of some buffers of each size. Throws std::system_error.
     void prime() {

@@ -24,8 +24,12 @@ using Bytes = std::span<const std::byte>;
 /// The job in the upper half and the rank in the lower.
 using PeerId = std::uint64_t;
 
+constexpr std::uint32_t job_of(PeerId id) {
+    return id >> 32U;
+}
+
 inline std::string peer_name(PeerId id) {
-    return "rank " + std::to_string(id & UINT32_MAX) + " of job " + std::to_string(id >> 32U);
+    return "rank " + std::to_string(id & UINT32_MAX) + " of job " + std::to_string(job_of(id));
 }
 
 using Tag = std::uint8_t;
@@ -37,7 +41,8 @@ inline constexpr Tag ready = 0x29;
 inline constexpr Tag credit = 0x2a;
 inline constexpr Tag refusal = 0x2b;
 inline constexpr Tag pull = 0x2c;
-inline constexpr Tag pulled = 0x2d;
+inline constexpr Tag answer = 0x2d;
+inline constexpr Tag execute = 0x2e;
 inline constexpr Tag offer = 0x2f;
 
 constexpr bool is_ours(Tag tag) {
@@ -52,9 +57,26 @@ struct Handle {
     Access access;
     std::uint8_t on_device;
     std::uint8_t has_keys;
-    std::array<std::uint8_t, 5> reserved;
+    /// The one rail, counted from 1, whose device runs every atomic operation on the range: no
+    /// other is atomic against it, nor is the CPU. With 0 the owner runs them itself.
+    std::uint8_t atomic_rail;
+    std::array<std::uint8_t, 4> reserved;
 };
 static_assert(sizeof(Handle) == 32);
+
+/// An operation on an aligned 64-bit word: an addition, or else a compare-and-swap.
+struct Atomic {
+    std::uint64_t adds;
+    std::uint64_t operand;
+    std::uint64_t compare;
+
+    [[nodiscard]] std::uint64_t applied_to(std::uint64_t word) const noexcept {
+        if (adds != 0) {
+            return word + operand;
+        }
+        return word == compare ? operand : word;
+    }
+};
 
 /// A type with no padding, so that no stray bytes of ours leave the process.
 template <typename T>

@@ -1,8 +1,7 @@
 // The messages of a staged transfer. The rank that wants the data is the sink; its owner is the
-// source. A staged put is a request that the target get the data.
+// source. A staged put is an errand for the target, to get the data; an atomic operation can be one
+// too.
 #pragma once
-
-#include <algorithm>
 
 #include "core/wire.hpp"
 
@@ -40,7 +39,7 @@ struct Refusal {
 
 /// Origin of a put to its target.
 struct Pull {
-    std::uint64_t put;  // the origin's number for it
+    std::uint64_t errand;  // the origin's number for it, never 0
     std::uint64_t target_memory;
     std::uint64_t target_address;
     std::uint64_t origin_address;
@@ -48,10 +47,19 @@ struct Pull {
     Handle origin;
 };
 
-/// Target to origin.
-struct Pulled {
-    std::uint64_t put;
+/// Origin of an atomic operation to the owner of its word.
+struct Execute {
+    std::uint64_t errand;
+    std::uint64_t memory;
+    std::uint64_t address;
+    Atomic atomic;
+};
+
+/// Back to the origin of either.
+struct Answer {
+    std::uint64_t errand;
     std::uint64_t succeeded;
+    std::uint64_t old_word;
 };
 
 }  // namespace vrdma::device

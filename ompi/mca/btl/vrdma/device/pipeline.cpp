@@ -12,19 +12,33 @@ bool dispatch(Part& part, bool (Part::*handler)(Peer&, const Message&) noexcept,
 
 }  // namespace
 
-Pipeline::Pipeline(const Services& services, MemoryTable& memories, Outbox& outbox)
-    : staging_(services, memories, outbox), source_(staging_), sink_(staging_) {}
+Pipeline::Pipeline(const Services& services, MemoryTable& memories, Outbox& outbox, Peer* loopback)
+    : staging_(services, memories, outbox),
+      source_(staging_),
+      sink_(staging_),
+      executor_(staging_),
+      loopback_(loopback) {}
 
 void Pipeline::start(Transfer& transfer) noexcept {
     Peer& peer = *transfer.peer;
     transfer.result = Result::pending;
     transfer.report_to = &landed_;
-    transfer.pin = transfer.memory->pinned.pin;
     transfer.staged = false;
+    peer.lane.counters.one_sided +=
+        transfer.handle.access == Access::all && transfer.errand == 0 ? 1 : 0;
     if (peer.lost || transfer.size == 0) {
         transfer.finish(peer.lost ? Result::failed : Result::done);
         return;
     }
+    if (transfer.direction == Direction::atomic) {
+        if (transfer.handle.atomic_rail != 0 && peer.over_verbs != nullptr) {
+            peer.over_verbs->lane.start(*peer.over_verbs, transfer);
+        } else {
+            stage(transfer, false);
+        }
+        return;
+    }
+    transfer.pin = transfer.memory->pinned.pin;
     const bool reachable = directly_reachable(peer, transfer.handle, transfer.direction);
     if (reachable && directly_usable(peer.lane, *transfer.memory)) {
         peer.lane.start(peer, transfer);
@@ -34,19 +48,28 @@ void Pipeline::start(Transfer& transfer) noexcept {
 }
 
 void Pipeline::stage(Transfer& transfer, bool direct) noexcept {
-    if (transfer.peer->lost) {
-        transfer.finish(Result::failed);
-        return;
-    }
+    Peer& peer = *transfer.peer;
     transfer.staged = true;
-    if (transfer.direction == Direction::read) {
+    if (peer.lost) {
+        transfer.finish(Result::failed);
+    } else if (transfer.direction == Direction::read) {
         sink_.start(transfer, direct);
-        return;
+    } else if (transfer.errand != 0) {
+        // We are the owner, and our own device is out of reach. The CPU must not stand in for it.
+        staging_.services.listener.fail({"atomic-rail-down", {}, peer.id});
+        transfer.finish(Result::failed);
+    } else {
+        errands_.emplace(++errands_given_, &transfer);
+        if (transfer.direction == Direction::atomic) {
+            staging_.tell(
+                peer, tag::execute,
+                Execute{errands_given_, transfer.handle.id, transfer.remote, transfer.atomic});
+        } else {
+            staging_.tell(peer, tag::pull,
+                          Pull{errands_given_, transfer.handle.id, transfer.remote,
+                               to_wire(transfer.local), transfer.size, transfer.memory->handle});
+        }
     }
-    puts_.emplace(++puts_started_, &transfer);
-    staging_.tell(*transfer.peer, tag::pull,
-                  Pull{puts_started_, transfer.handle.id, transfer.remote, to_wire(transfer.local),
-                       transfer.size, transfer.memory->handle});
 }
 
 Transfer* Pipeline::sort_landed() noexcept {
@@ -57,51 +80,88 @@ Transfer* Pipeline::sort_landed() noexcept {
             continue;
         }
         const bool done = transfer.result == Result::done;
-        if (done && !transfer.staged) {
+        if (done && !transfer.staged && transfer.direction != Direction::atomic) {
             transfer.peer->lane.counters.direct_bytes += transfer.size;
         }
-        if (transfer.answers_put == 0) {
+        if (transfer.errand == 0) {
             return &transfer;
         }
-        staging_.tell(*transfer.peer, tag::pulled, Pulled{transfer.answers_put, done ? 1U : 0U});
-        pulls_.give(transfer);
+        auto& favour = static_cast<Favour&>(transfer);
+        staging_.tell(*favour.peer, tag::answer,
+                      Answer{favour.errand, done ? 1U : 0U, favour.old_word});
+        staging_.memories.release(*favour.memory);
+        favours_.give(favour);
     }
     return nullptr;
 }
 
+Pipeline::Favour* Pipeline::accept(Peer& peer, std::uint64_t errand, Memory* memory) noexcept {
+    if (memory == nullptr) {
+        staging_.tell(peer, tag::answer, Answer{errand, 0, 0});
+        return nullptr;
+    }
+    Favour& favour = favours_.take() = {};
+    favour.peer = &peer;
+    favour.memory = memory;
+    ++memory->users;
+    favour.errand = errand;
+    favour.report_to = &landed_;
+    return &favour;
+}
+
 bool Pipeline::on_pull(Peer& peer, const Pull& pull) noexcept {
-    if (pull.put == 0) {
+    if (pull.errand == 0) {
         return false;
     }
     Memory* memory = staging_.memories.find(pull.target_memory, pull.target_address, pull.size,
                                             Direction::write);
-    if (memory == nullptr) {
-        staging_.tell(peer, tag::pulled, Pulled{pull.put, 0});
-        return true;
+    if (Favour* favour = accept(peer, pull.errand, memory)) {
+        favour->direction = Direction::read;
+        favour->local = from_wire(pull.target_address);
+        favour->remote = pull.origin_address;
+        favour->handle = pull.origin;
+        favour->size = pull.size;
+        start(*favour);
     }
-    Transfer& transfer = pulls_.take();
-    transfer.direction = Direction::read;
-    transfer.local = from_wire(pull.target_address);
-    transfer.remote = pull.origin_address;
-    transfer.handle = pull.origin;
-    transfer.size = pull.size;
-    transfer.peer = &peer;
-    transfer.memory = memory;
-    transfer.answers_put = pull.put;
-    start(transfer);
     return true;
 }
 
-bool Pipeline::on_pulled(Peer& peer, const Pulled& pulled) noexcept {
-    const auto put = puts_.find(pulled.put);
-    if (put == puts_.end() || put->second->peer != &peer) {
+bool Pipeline::on_execute(Peer& peer, const Execute& execute) noexcept {
+    constexpr std::size_t word = sizeof(std::uint64_t);
+    if (execute.errand == 0 || execute.address % word != 0) {
         return false;
     }
-    if (pulled.succeeded == 0) {
-        staging_.services.listener.fail({"refused", {peer_name(peer.id)}});
+    Memory* memory =
+        staging_.memories.find(execute.memory, execute.address, word, Direction::atomic);
+    if (Favour* favour = accept(peer, execute.errand, memory)) {
+        favour->direction = Direction::atomic;
+        favour->local = reinterpret_cast<std::byte*>(&favour->old_word);
+        favour->remote = execute.address;
+        favour->handle = memory->handle;
+        favour->size = word;
+        favour->atomic = execute.atomic;
+        if (memory->handle.atomic_rail != 0) {
+            loopback_->lane.start(*loopback_, *favour);
+        } else {
+            executor_.start(*favour);
+        }
     }
-    put->second->finish(pulled.succeeded != 0 ? Result::done : Result::failed);
-    puts_.erase(put);
+    return true;
+}
+
+bool Pipeline::on_answer(Peer& peer, const Answer& answer) noexcept {
+    const auto errand = errands_.find(answer.errand);
+    if (errand == errands_.end() || errand->second->peer != &peer) {
+        return false;
+    }
+    Transfer& transfer = *errand->second;
+    errands_.erase(errand);
+    if (answer.succeeded == 0) {
+        staging_.services.listener.fail({"refused", {}, peer.id});
+    } else if (transfer.direction == Direction::atomic) {
+        std::memcpy(transfer.local, &answer.old_word, sizeof answer.old_word);
+    }
+    transfer.finish(answer.succeeded != 0 ? Result::done : Result::failed);
     return true;
 }
 
@@ -117,36 +177,34 @@ bool Pipeline::receive(Peer& from, Tag tag, Bytes message) noexcept {
             return dispatch(sink_, &Sink::on_refusal, from, message);
         case tag::pull:
             return dispatch(*this, &Pipeline::on_pull, from, message);
-        case tag::pulled:
-            return dispatch(*this, &Pipeline::on_pulled, from, message);
+        case tag::execute:
+            return dispatch(*this, &Pipeline::on_execute, from, message);
+        case tag::answer:
+            return dispatch(*this, &Pipeline::on_answer, from, message);
         default:
             return false;
     }
 }
 
-bool Pipeline::busy_with(Peer& peer) const noexcept {
-    return source_.busy_with(peer) || sink_.busy_with(peer);
-}
-
 void Pipeline::list_peers(std::vector<Peer*>& peers) const {
     source_.list_peers(peers);
     sink_.list_peers(peers);
-    for (const auto& [number, put] : puts_) {
-        peers.push_back(put->peer);
+    for (const auto& [number, transfer] : errands_) {
+        peers.push_back(transfer->peer);
     }
 }
 
 int Pipeline::progress() noexcept {
-    const int steps = source_.progress();
+    const int steps = source_.progress() + executor_.progress();
     return steps + sink_.progress();
 }
 
 void Pipeline::abandon(Peer& peer) noexcept {
-    std::erase_if(puts_, [&](const auto& put) {
-        if (put.second->peer == &peer) {
-            put.second->finish(Result::failed);
+    std::erase_if(errands_, [&](const auto& errand) {
+        if (errand.second->peer == &peer) {
+            errand.second->finish(Result::failed);
         }
-        return put.second->peer == &peer;
+        return errand.second->peer == &peer;
     });
 }
 

@@ -1,8 +1,10 @@
-// Gets and puts: one direct copy where the lane can make it, and the chunk pipeline otherwise.
+// Gets, puts and atomic operations: directly where the lane can, and otherwise with the help of the
+// peer, through the chunk pipeline or as an errand.
 #pragma once
 
 #include <unordered_map>
 
+#include "device/executor.hpp"
 #include "device/sink.hpp"
 #include "device/source.hpp"
 
@@ -10,7 +12,8 @@ namespace vrdma::device {
 
 class Pipeline {
   public:
-    Pipeline(const Services& services, MemoryTable& memories, Outbox& outbox);
+    /// `loopback` is this process on the verbs lane, if there is one.
+    Pipeline(const Services& services, MemoryTable& memories, Outbox& outbox, Peer* loopback);
 
     /// Never refuses. next_finished() yields the transfer when it is done or has failed.
     void start(Transfer& transfer) noexcept;
@@ -20,28 +23,37 @@ class Pipeline {
     bool receive(Peer& from, Tag tag, Bytes message) noexcept;
 
     [[nodiscard]] bool idle() const noexcept {
-        return source_.idle() && sink_.idle() && puts_.empty();
+        return source_.idle() && sink_.idle() && executor_.idle() && errands_.empty();
     }
-    [[nodiscard]] bool busy_with(Peer& peer) const noexcept;
     /// Adds the peers that staged transfers are waiting for.
     void list_peers(std::vector<Peer*>& peers) const;
-    /// Fails the puts that a lost peer will never answer.
+    /// Fails the errands that a lost peer will never answer.
     void abandon(Peer& peer) noexcept;
     int progress() noexcept;
 
   private:
+    /// A peer's errand that we are running.
+    struct Favour : Transfer {
+        std::uint64_t old_word = 0;
+    };
+
     void stage(Transfer& transfer, bool direct) noexcept;
     Transfer* sort_landed() noexcept;
+    /// Null, and answered, if the peer has no right to the range.
+    Favour* accept(Peer& peer, std::uint64_t errand, Memory* memory) noexcept;
     bool on_pull(Peer& peer, const Pull& pull) noexcept;
-    bool on_pulled(Peer& peer, const Pulled& pulled) noexcept;
+    bool on_execute(Peer& peer, const Execute& execute) noexcept;
+    bool on_answer(Peer& peer, const Answer& answer) noexcept;
 
     Staging staging_;
     Source source_;
     Sink sink_;
+    Executor executor_;
+    Peer* loopback_;
     Queue<Copy> landed_;
-    std::uint64_t puts_started_ = 0;
-    std::unordered_map<std::uint64_t, Transfer*> puts_;  // those that the target is pulling
-    Recycler<Transfer> pulls_;
+    std::uint64_t errands_given_ = 0;
+    std::unordered_map<std::uint64_t, Transfer*> errands_;  // ours, that peers are running
+    Recycler<Favour> favours_;
 };
 
 }  // namespace vrdma::device

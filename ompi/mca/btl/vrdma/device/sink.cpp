@@ -9,16 +9,16 @@ namespace {
 constexpr std::size_t smallest_piece = std::size_t{64} << 10U;
 
 /// A transfer of only a chunk or two is cut finer, so that its stages overlap too.
-std::size_t piece_size(const Settings& settings, std::size_t size) {
-    const std::size_t share = cuda_reg::whole_pages((size + settings.depth - 1) / settings.depth);
-    return std::min(settings.chunk_size, std::max(share, smallest_piece));
+std::size_t piece_size(const Transfer& transfer, std::size_t depth) {
+    const std::size_t share = cuda_reg::whole_pages((transfer.size + depth - 1) / depth);
+    return std::min(transfer.peer->lane.inbound().buffer_size(), std::max(share, smallest_piece));
 }
 
 }  // namespace
 
 void Sink::start(Transfer& transfer, bool direct) noexcept {
     const Fetch fetch{++fetches_started_, &transfer,
-                      piece_size(staging_.services.settings, transfer.size), direct};
+                      piece_size(transfer, staging_.services.settings.depth), direct};
     Flow& flow = flows_[transfer.peer];
     flow.unplanned.push_back(&flow.fetches.emplace(fetch.number, fetch).first->second);
     plan(*transfer.peer, flow);  // so that the owner is at work before we are called again
@@ -51,7 +51,7 @@ bool Sink::on_refusal(Peer& peer, const Refusal& refusal) noexcept {
         return false;
     }
     fetch->awaited -= refusal.size;
-    staging_.services.listener.fail({"refused", {peer_name(peer.id)}});
+    staging_.services.listener.fail({"refused", {}, peer.id});
     count(flows_[&peer], *fetch, refusal.size, Result::failed);
     return true;
 }
@@ -123,6 +123,7 @@ void Sink::add_piece(Flow& flow, Fetch& fetch, std::size_t offset, std::size_t s
     wire.remote = address;
     wire.handle = handle;
     wire.size = size;
+    wire.chunk = size < fetch.transfer->size;
     flow.pieces.push_back({&fetch, offset, wire, borrowed});
 }
 
@@ -178,7 +179,7 @@ void Sink::land(Peer& peer, Flow& flow, Piece& piece) noexcept {
         ask(*piece.fetch, piece.offset, std::exchange(piece.wire.size, 0));
         result = Result::done;  // of no bytes
     } else if (result == Result::stage) {
-        staging_.services.listener.fail({"refused", {peer_name(peer.id)}});
+        staging_.services.listener.fail({"refused", {}, peer.id});
         result = Result::failed;
     } else if (result == Result::done && piece.slot != nullptr) {
         repay(peer, piece);

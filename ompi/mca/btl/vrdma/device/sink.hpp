@@ -26,7 +26,6 @@ class Sink {
     bool on_refusal(Peer& peer, const Refusal& refusal) noexcept;
 
     [[nodiscard]] bool idle() const noexcept { return flows_.empty(); }
-    [[nodiscard]] bool busy_with(Peer& peer) const noexcept { return flows_.contains(&peer); }
     void list_peers(std::vector<Peer*>& peers) const;
     int progress() noexcept;
 

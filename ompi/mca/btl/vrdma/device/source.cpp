@@ -1,5 +1,7 @@
 #include "device/source.hpp"
 
+#include <algorithm>
+
 namespace vrdma::device {
 
 bool Source::on_request(Peer& peer, const Request& request) noexcept {

@@ -18,7 +18,6 @@ class Source {
     bool on_credit(Peer& peer, const Credit& credit) noexcept;
 
     [[nodiscard]] bool idle() const noexcept { return flows_.empty(); }
-    [[nodiscard]] bool busy_with(Peer& peer) const noexcept { return flows_.contains(&peer); }
     void list_peers(std::vector<Peer*>& peers) const;
     int progress() noexcept;
 

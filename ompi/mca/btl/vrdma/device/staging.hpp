@@ -7,12 +7,12 @@
 
 namespace vrdma::device {
 
-/// A get or a put, of host or device memory.
+/// A get, a put or an atomic operation, on host or device memory.
 struct Transfer : Copy {
     Peer* peer = nullptr;
-    Memory* memory = nullptr;  // covers `local`
-    /// Not 0 if this is the get that carries out a peer's put of that number.
-    std::uint64_t answers_put = 0;
+    Memory* memory = nullptr;  // covers `local`, unless this is an atomic operation
+    /// Not 0 if this carries out the peer's errand of that number.
+    std::uint64_t errand = 0;
     bool staged = false;
 };
 

@@ -20,7 +20,7 @@ Lanes::Lanes(const Services& services) : services_(services) {
 
 void Lanes::open_verbs() {
     const Settings& settings = services_.settings;
-    verbs::Survey survey = verbs::survey_ports(settings);
+    verbs::Survey survey = verbs::survey_ports(settings, services_.registry.gpu_address());
     no_verbs_ = survey.skipped.empty() ? "this host has no RDMA device" : "no port is usable";
     for (const std::string& skipped : survey.skipped) {
         services_.listener.log(skipped);
@@ -38,6 +38,9 @@ void Lanes::open_verbs() {
     } catch (const BadParameter&) {
         throw;
     } catch (const Error& error) {
+        if (!settings.shm_lane) {
+            throw;  // then it was asked for by name
+        }
         no_verbs_ = "the verbs lane could not be opened";
         services_.listener.warn(error.notice());
     }
@@ -64,9 +67,12 @@ Peer* Lanes::choose(PeerId id, Bytes card_bytes) {
     if (peer == nullptr && shm_) {
         peer = shm_->peer(id, card->shm);
     }
-    if (peer == nullptr && verbs_) {
-        peer = verbs_->peer(id, card->verbs);
+    Peer* over_verbs = verbs_ ? verbs_->peer(id, card->verbs) : nullptr;
+    if (peer == nullptr) {
+        uses_verbs_ = uses_verbs_ || over_verbs != nullptr;
+        return over_verbs;
     }
+    peer->over_verbs = over_verbs;
     return peer;
 }
 

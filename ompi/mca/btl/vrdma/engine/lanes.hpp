@@ -13,11 +13,17 @@ namespace vrdma {
 
 class Lanes {
   public:
-    /// A lane that fails is left out with a warning. Throws BadParameter.
+    /// A lane that fails is left out with a warning. Throws Error if it was asked for by name.
     explicit Lanes(const Services& services);
 
     [[nodiscard]] Card card() const noexcept;
     [[nodiscard]] bool has_verbs() const noexcept { return verbs_ != nullptr; }
+
+    /// Whether any peer is on the verbs lane. Until one is, windows are not worth pinning.
+    [[nodiscard]] bool uses_verbs() const noexcept { return uses_verbs_; }
+    /// This process on the verbs lane, or null.
+    Peer* loopback() { return verbs_ ? verbs_->peer(services_.me, verbs_->card()) : nullptr; }
+    std::uint8_t atomic_rail() noexcept { return verbs_->atomic_rail(); }
 
     /// The peer on the first lane that reaches it, or null.
     /// Throws Error if the two ranks could not understand each other.
@@ -39,6 +45,7 @@ class Lanes {
     std::optional<SelfLane> self_;
     std::optional<shm::ShmLane> shm_;
     std::unique_ptr<verbs::VerbsLane> verbs_;
+    bool uses_verbs_ = false;
 };
 
 }  // namespace vrdma

@@ -13,7 +13,7 @@ Transport::Transport(PeerId me, Settings settings, cuda_reg::Registry& registry,
       lanes_(services_),
       memories_(services_, host),
       outbox_(services_),
-      pipeline_(services_, memories_, outbox_) {}
+      pipeline_(services_, memories_, outbox_, lanes_.loopback()) {}
 
 Peer* Transport::add_peer(PeerId id, Bytes card) {
     const std::scoped_lock guard(lock_);
@@ -23,7 +23,9 @@ Peer* Transport::add_peer(PeerId id, Bytes card) {
 void Transport::drain(Peer& peer) noexcept {
     const auto drained = [&] {
         const std::scoped_lock guard(lock_);
-        return peer.lost || (peer.backlog.empty() && peer.lane.flush(peer));
+        Peer* twin = peer.over_verbs;
+        return peer.lost || (peer.backlog.empty() && peer.lane.flush(peer) &&
+                             (twin == nullptr || twin->lost || twin->lane.flush(*twin)));
     };
     while (!drained()) {
         if (progress() == 0) {
@@ -54,13 +56,17 @@ void Transport::expect_device_data() noexcept {
 
 Memory& Transport::add_memory(Peer* peer, void* base, std::size_t size, Access access) noexcept {
     const std::scoped_lock guard(lock_);
-    return memories_.add(base, size, access,
-                         peer != nullptr ? peer->lane.needs_keys : lanes_.has_verbs());
+    Memory& memory = memories_.add(base, size, access,
+                                   peer != nullptr ? peer->lane.needs_keys : lanes_.uses_verbs());
+    if (access == Access::all && memory.handle.has_keys != 0) {
+        memory.handle.atomic_rail = lanes_.atomic_rail();
+    }
+    return memory;
 }
 
 void Transport::remove_memory(Memory& memory) noexcept {
     const std::scoped_lock guard(lock_);
-    memories_.remove(memory);
+    memories_.release(memory);
 }
 
 void Transport::start(Transfer& transfer) noexcept {

@@ -16,7 +16,7 @@ namespace vrdma {
 
 class Transport final : Listener {
   public:
-    /// `threaded` may turn true later, while no call is under way. Throws BadParameter.
+    /// `threaded` may turn true later, while no call is under way. Throws as Lanes does.
     Transport(PeerId me, Settings settings, cuda_reg::Registry& registry, Counters& counters,
               Host& host, const bool& threaded);
 

@@ -39,7 +39,8 @@ mca_btl_base_module_t** init(int* count, bool /*progress_threads*/, bool /*mpi_t
         }
         options->load_cuda = ompi::passes_device_buffers;
         runtime = new Runtime(read_parameters(module), std::move(*options), counters);
-    } catch (const BadParameter& error) {
+        module.btl_flags |= ompi::remote_completion_flag;  // as a default, it would break ompi_info
+    } catch (const Error& error) {
         stop_job(text_of(error.notice()));
     } catch (const std::exception& error) {
         warn({"no-start", {error.what()}});

@@ -24,6 +24,10 @@ int on_eviction(void* /*cache*/, mca_rcache_base_registration_t* registration) {
 
 Grdma::Grdma(cuda_reg::Registry& registry, Counters& counters)
     : registry_(registry), counters_(counters) {
+    // Open MPI takes its memory hooks out when an MPI Session ends, but goes on thinking them in.
+    if (opal_list_is_empty(&mca_rcache_base_modules)) {
+        mca_rcache_base_used_mem_hooks = 0;
+    }
     // All now: the memory hooks walk the list of caches from any thread, with no lock.
     for (std::size_t kind = 1; kind < caches_.size(); ++kind) {
         Cache& cache = caches_[kind];
@@ -33,6 +37,7 @@ Grdma::Grdma(cuda_reg::Registry& registry, Counters& counters)
         cache = {this, static_cast<Access>(kind),
                  mca_rcache_base_module_create("grdma", nullptr, &resources)};
     }
+    remap_hook_.emplace();  // the first cache has put the hooks in
     registry_.set_evictor([this] { return evict(); });
 }
 
@@ -66,11 +71,15 @@ bool Grdma::evict() noexcept {
 PinCache::Entry Grdma::acquire(void* base, std::size_t size, Access access) noexcept {
     mca_rcache_base_module_t* module = caches_[static_cast<std::size_t>(access)].module;
     mca_rcache_base_registration_t* registration = nullptr;
-    if (module == nullptr ||
-        module->rcache_register(module, base, size, 0, 0, &registration) != OPAL_SUCCESS) {
-        return {};
+    const auto look_up = [&](void* from, std::size_t length) {
+        return module != nullptr &&
+               module->rcache_register(module, from, length, 0, 0, &registration) == OPAL_SUCCESS;
+    };
+    const std::span whole = Allocations::around(base, size);
+    if ((whole.size() > size && look_up(whole.data(), whole.size())) || look_up(base, size)) {
+        return {pin_of(registration), registration};
     }
-    return {pin_of(registration), registration};
+    return {};
 }
 
 void Grdma::release(PinCache::Entry entry) noexcept {

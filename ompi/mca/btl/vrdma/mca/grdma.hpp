@@ -4,7 +4,9 @@
 #include <array>
 
 #include "core/memory.hpp"
+#include "mca/allocations.hpp"
 #include "mca/ompi.hpp"
+#include "mca/remap_hook.hpp"
 
 namespace vrdma::mca {
 
@@ -32,6 +34,8 @@ class Grdma {
 
     cuda_reg::Registry& registry_;
     Counters& counters_;
+    Allocations allocations_;
+    std::optional<RemapHook> remap_hook_;
     std::array<Cache, static_cast<std::size_t>(Access::all) + 1> caches_{};
 };
 

@@ -14,23 +14,31 @@ constexpr const char* help_file = "help-mpi-btl-vrdma.txt";
 // Long enough for the launcher to end the other ranks once the node's first has spoken.
 constexpr unsigned seconds_to_let_first_speak = 5;
 
+std::vector<std::string> blanks_of(const Notice& notice) {
+    std::vector<std::string> blanks = notice.values;
+    if (notice.peer) {
+        const opal_process_name_t name = name_of(*notice.peer);
+        const bool same_job = name.jobid == OPAL_PROC_MY_NAME.jobid;
+        blanks.insert(blanks.begin(),
+                      (same_job ? "rank " + std::to_string(name.vpid) : peer_name(*notice.peer)) +
+                          " on " + ompi::host_of(opal_proc_for_name(name)));
+    }
+    return blanks;
+}
+
 }  // namespace
 
 std::string text_of(const Notice& notice) {
-    return cuda_reg::help_text(help_file, notice.topic, notice.values);
+    return cuda_reg::help_text(help_file, notice.topic, blanks_of(notice));
 }
 
 Notice about(PeerId peer, Notice notice) {
-    const opal_process_name_t name = name_of(peer);
-    const bool same_job = name.jobid == OPAL_PROC_MY_NAME.jobid;
-    notice.values.insert(notice.values.begin(),
-                         (same_job ? "rank " + std::to_string(name.vpid) : peer_name(peer)) +
-                             " on " + ompi::host_of(opal_proc_for_name(name)));
+    notice.peer = peer;
     return notice;
 }
 
 void warn(const Notice& notice) {
-    cuda_reg::show_help(help_file, notice.topic, notice.values);
+    cuda_reg::show_help(help_file, notice.topic, blanks_of(notice));
 }
 
 void print(const std::string& text) {

@@ -1,13 +1,19 @@
 #include "mca/modex.hpp"
 
+#include <set>
 #include <stdexcept>
 
 namespace vrdma::mca {
 namespace {
 
+// MPI Sessions can start Open MPI again, and all ranks of a job then do. The plugin is never
+// unloaded, so this goes on counting.
+unsigned starts = 0;
+
 // With no version in it, so that ranks of different releases find each other and can say so.
-std::string card_key() {
-    return "btl.vrdma.card";
+// Launchers keep what they have once fetched, so within a job each start has a key of its own.
+std::string card_key(bool same_job) {
+    return "btl.vrdma.card" + (same_job && starts > 1 ? '.' + std::to_string(starts) : "");
 }
 
 }  // namespace
@@ -15,18 +21,20 @@ std::string card_key() {
 // NOLINTBEGIN: the bodies are Open MPI's macros
 
 void publish_card(Bytes card) {
-    std::string key = card_key();
-    int result = OPAL_SUCCESS;
-    OPAL_MODEX_SEND_STRING(result, ompi::global_scope, key.data(),
-                           const_cast<std::byte*>(card.data()), static_cast<int>(card.size()));
-    if (result != OPAL_SUCCESS) {
-        throw std::runtime_error("the launcher refused its address (PMIx error " +
-                                 std::to_string(result) + ")");
+    ++starts;
+    for (std::string key : std::set{card_key(true), card_key(false)}) {
+        int result = OPAL_SUCCESS;
+        OPAL_MODEX_SEND_STRING(result, ompi::global_scope, key.data(),
+                               const_cast<std::byte*>(card.data()), static_cast<int>(card.size()));
+        if (result != OPAL_SUCCESS) {
+            throw std::runtime_error("the launcher refused its address (PMIx error " +
+                                     std::to_string(result) + ")");
+        }
     }
 }
 
 std::vector<std::byte> look_up_card(opal_process_name_t name) {
-    const std::string key = card_key();
+    const std::string key = card_key(name.jobid == OPAL_PROC_MY_NAME.jobid);
     int result = OPAL_SUCCESS;
     std::uint8_t* data = nullptr;
     std::size_t size = 0;

@@ -13,7 +13,7 @@ inline PeerId id_of(opal_process_name_t name) {
 }
 
 inline opal_process_name_t name_of(PeerId id) {
-    return {static_cast<opal_jobid_t>(id >> 32U), static_cast<opal_vpid_t>(id)};
+    return {job_of(id), static_cast<opal_vpid_t>(id)};
 }
 
 /// Throws std::runtime_error.

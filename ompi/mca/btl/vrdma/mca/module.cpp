@@ -3,6 +3,7 @@
 
 #include "mca/messages.hpp"
 #include "mca/modex.hpp"
+#include "mca/variables.hpp"
 
 namespace vrdma::mca {
 
@@ -38,7 +39,7 @@ Peer* find_peer(opal_process_name_t name) {
     const std::string why =
         card.empty() ? "the peer does not run vrdma" : runtime->transport.lanes().why_not(card);
     log("no lane to " + peer_name(id) + ": " + why);
-    if (asked_for_by_name()) {
+    if (asked_for_by_name() || (!card.empty() && runtime->transport.lanes().has_verbs())) {
         warn(about(id, {"unreachable", {why}}));
     }
     return nullptr;
@@ -73,6 +74,7 @@ int register_error(mca_btl_base_module_t* /*module*/,
 }
 
 int finalize(mca_btl_base_module_t* /*module*/) noexcept {
+    log_variables();
     delete runtime;
     runtime = nullptr;
     return OPAL_SUCCESS;

@@ -19,13 +19,14 @@ struct Operation : Transfer {
     mca_btl_base_rdma_completion_fn_t callback;
     void* context;
     void* argument;
-    mca_btl_base_registration_handle_t* local_handle;  // if null, `memory` is ours to remove
+    std::uint64_t hidden_bits;                         // of an atomic operation's result
+    mca_btl_base_registration_handle_t* local_handle;  // if null, any `memory` is ours to remove
 };
 
 /// Exists from the component's init to the module's finalize.
 class Runtime final : public Host {
   public:
-    /// Throws BadParameter, or another std::exception.
+    /// Throws Error, or another std::exception.
     Runtime(Settings settings, cuda_reg::Options options, Counters& counters);
 
     template <typename T>

@@ -11,13 +11,19 @@ extern "C" {
 #include "opal/mca/base/mca_base_vari.h"
 #include "opal/mca/btl/base/base.h"
 #include "opal/mca/btl/btl.h"
+#include "opal/mca/mpool/base/base.h"
+#include "opal/mca/patcher/base/base.h"
 #include "opal/mca/rcache/base/base.h"
+#include "opal/memoryhooks/memory_internal.h"
 #include "opal/runtime/opal.h"
 #include "opal/runtime/opal_params.h"
 #include "opal/util/output.h"
 #include "opal/util/proc.h"
 #if OPAL_MAJOR_VERSION < 5
 #include "opal/mca/pmix/pmix.h"
+// 5.0 lacks these, and must get as far as our message.
+#pragma weak opal_pmix
+#pragma weak opal_value_t_class
 #endif
 }
 
@@ -26,8 +32,10 @@ namespace vrdma::ompi {
 #if OPAL_MAJOR_VERSION >= 5
 
 inline constexpr bool passes_device_buffers = OPAL_CUDA_SUPPORT;
+inline constexpr bool may_relock = false;
 inline constexpr std::uint32_t device_get_flag = MCA_BTL_FLAGS_ACCELERATOR_GET;
 inline constexpr std::uint32_t on_device_flag = CONVERTOR_ACCELERATOR;
+inline constexpr std::uint32_t remote_completion_flag = MCA_BTL_FLAGS_RDMA_REMOTE_COMPLETION;
 inline constexpr const char* device_parameter_prefix = "accelerator_";
 inline constexpr auto global_scope = PMIX_GLOBAL;
 
@@ -49,8 +57,10 @@ inline std::string host_of(const opal_proc_t* proc) {
 
 // 4.1 finds device buffers only once a BTL has started its common/cuda, which vrdma does not do.
 inline constexpr bool passes_device_buffers = false;
+inline constexpr bool may_relock = true;  // see relock.hpp
 inline constexpr std::uint32_t device_get_flag = MCA_BTL_FLAGS_CUDA_GET;
 inline constexpr std::uint32_t on_device_flag = CONVERTOR_CUDA;
+inline constexpr std::uint32_t remote_completion_flag = 0;  // taken for granted
 inline constexpr const char* device_parameter_prefix = "cuda_";
 inline constexpr auto global_scope = OPAL_PMIX_GLOBAL;
 

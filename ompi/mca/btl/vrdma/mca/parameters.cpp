@@ -83,11 +83,13 @@ std::size_t reread(const Standard& standard) {
 
 void check_flags(const mca_btl_base_module_t& module) {
     constexpr std::uint32_t able = MCA_BTL_FLAGS_SEND | MCA_BTL_FLAGS_RDMA |
-                                   MCA_BTL_FLAGS_SEND_INPLACE | ompi::device_get_flag;
+                                   MCA_BTL_FLAGS_SEND_INPLACE | MCA_BTL_FLAGS_ATOMIC_FOPS |
+                                   ompi::device_get_flag | ompi::remote_completion_flag;
     if ((module.btl_flags & MCA_BTL_FLAGS_SEND) == 0 || (module.btl_flags & ~able) != 0) {
         const char* text = std::getenv("OMPI_MCA_btl_vrdma_flags");
-        throw BadParameter("flags", text != nullptr ? text : std::to_string(module.btl_flags),
-                           "send, with any of put, get, inplace and the flag for GPU gets");
+        throw BadParameter(
+            "flags", text != nullptr ? text : std::to_string(module.btl_flags),
+            "send, with any of put, get, fetching-atomics, inplace and the flag for GPU gets");
     }
 }
 

@@ -1,10 +1,29 @@
 #include "mca/variables.hpp"
 
+#include <vector>
+
+#include "mca/messages.hpp"
+
 namespace vrdma::mca {
+namespace {
+
+std::vector<std::pair<std::string, const std::uint64_t*>> variables;
+
+}  // namespace
+
+void log_variables() {
+    std::string line = "counted";
+    for (const auto& [name, value] : variables) {
+        line += *value != 0 ? ' ' + name + '=' + std::to_string(*value) : "";
+    }
+    log(line);
+}
 
 void register_variables(const mca_base_component_t& component, Counters& counters) {
+    variables.clear();
     // Not MPI_T's "counter" class, which reads as the change since a handle was made.
     const auto add = [&](const std::string& name, std::uint64_t& value, const std::string& help) {
+        variables.emplace_back(name, &value);
         mca_base_component_pvar_register(
             &component, name.c_str(), help.c_str(), OPAL_INFO_LVL_5, MCA_BASE_PVAR_CLASS_SIZE,
             MCA_BASE_VAR_TYPE_UNSIGNED_LONG, nullptr, MCA_BASE_VAR_BIND_NO_OBJECT,
@@ -20,6 +39,8 @@ void register_variables(const mca_base_component_t& component, Counters& counter
             "Bytes that this rank read or wrote in one copy" + where);
         add(name + "_staged_bytes", lane.staged_bytes,
             "Bytes that this rank received through bounce buffers" + where);
+        add(name + "_one_sided", lane.one_sided,
+            "Puts, gets and atomic operations that this rank made on windows" + where);
     };
     add_lane("self", counters.self);
     add_lane("shm", counters.shm);
@@ -30,6 +51,7 @@ void register_variables(const mca_base_component_t& component, Counters& counter
     add("registrations", counters.registrations,
         "Ranges of the program's memory registered with verbs, that is, misses of the cache");
     add("connections", counters.connections, "Verbs connections made, replacements included");
+    add("failures", counters.failures, "Verbs connections that failed");
     add("replays", counters.replays, "Packets sent again after a connection failed");
     add("duplicates", counters.duplicates, "Replayed packets dropped because they had arrived");
 }

@@ -7,5 +7,7 @@
 namespace vrdma::mca {
 
 void register_variables(const mca_base_component_t& component, Counters& counters);
+/// One line for btl_base_verbose, with those that are not 0.
+void log_variables();
 
 }  // namespace vrdma::mca

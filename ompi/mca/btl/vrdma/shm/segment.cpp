@@ -1,5 +1,6 @@
 #include "shm/segment.hpp"
 
+#include <sys/mman.h>
 #include <sys/shm.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -94,10 +95,30 @@ Segment::Segment(const Card& card) : card_(card), base_(attach(card.segment)) {
     if (header().secret != card.secret) {  // the id has gone to another segment since
         throw std::system_error(EIDRM, std::generic_category(), "shmat");
     }
+    const Header& layout = header();
+    shmid_ds status{};
+    shmctl(card.segment, IPC_STAT, &status);
+    const std::uint64_t most = status.shm_segsz;  // so that nothing below overflows
+    if (std::max({layout.door_count, layout.slot_count}) > UINT16_MAX || layout.slot_stride == 0 ||
+        std::max(layout.ring_stride, layout.slot_stride) > most ||
+        !std::has_single_bit(layout.ring_capacity) || layout.ring_capacity >= layout.ring_stride ||
+        to_wire(slots()) + layout.slot_count * layout.slot_stride > to_wire(base_.get()) + most) {
+        throw std::system_error(EBADMSG, std::generic_category(), "its header");
+    }
 }
 
 std::span<Door> Segment::doors() const noexcept {
     return {reinterpret_cast<Door*>(base_.get() + sizeof(Header)), header().door_count};
+}
+
+void Segment::vacate(std::size_t door) const noexcept {
+    if (madvise(ring(door), header().ring_stride, MADV_REMOVE) != 0) {
+        std::memset(ring(door), 0, header().ring_stride);
+    }
+    for (auto& offer : doors()[door].offers) {
+        offer = 0;
+    }
+    doors()[door].state = Door::vacant;
 }
 
 std::byte* Segment::ring(std::size_t door) const noexcept {

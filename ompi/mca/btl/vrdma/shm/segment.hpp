@@ -62,6 +62,8 @@ class Segment {
     [[nodiscard]] std::span<Door> doors() const noexcept;
     [[nodiscard]] std::byte* ring(std::size_t door) const noexcept;
     [[nodiscard]] std::byte* slots() const noexcept { return ring(header().door_count); }
+    /// Frees a ring's memory and its door, once its sender has gone.
+    void vacate(std::size_t door) const noexcept;
     /// An address of the owner's as we see it.
     [[nodiscard]] std::byte* translate(std::uint64_t address) const noexcept {
         return from_wire(to_wire(base_.get()) + (address - card_.base));

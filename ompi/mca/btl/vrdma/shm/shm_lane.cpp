@@ -42,6 +42,7 @@ bool ShmLane::attach(Neighbour& peer) noexcept {
     try {
         if (!peer.segment) {
             peer.segment.emplace(peer.card);
+            ++segment_.header().knocks;  // a newcomer is the time to clear up after those who left
         }
     } catch (const std::system_error& error) {
         lose(peer, std::string("its shared memory is gone or closed to us (") + error.what() + ")");
@@ -66,7 +67,7 @@ bool ShmLane::open_ring(Neighbour& peer) noexcept {
             return true;
         }
     }
-    services_.listener.fail({"no-ring", {peer_name(peer.id), std::to_string(doors.size())}});
+    services_.listener.fail({"no-ring", {std::to_string(doors.size())}, peer.id});
     peer.lost = true;
     return false;
 }
@@ -81,6 +82,32 @@ void ShmLane::answer_knocks() noexcept {
             sender->in.emplace(services_.registry, segment_, number);
             senders_.push_back(sender);
         }
+    }
+    for (auto& [id, peer] : peers_) {
+        // Ranks of our own job stay as long as we do.
+        if (job_of(id) != job_of(services_.me) && (peer.in || peer.segment) &&
+            why_gone(peer) != nullptr) {
+            let_go(peer);
+        }
+    }
+}
+
+/// Open MPI says nothing when jobs disconnect, so a server would keep a ring for each past client.
+void ShmLane::let_go(Neighbour& peer) noexcept {
+    if (!cross_copy_.idle() || (peer.in && !peer.in->end.idle())) {
+        return;
+    }
+    if (peer.in) {
+        const auto number = static_cast<std::size_t>(&peer.in->door - segment_.doors().data());
+        std::erase(senders_, &peer);
+        peer.in.reset();
+        segment_.vacate(number);
+    }
+    // A rank that was killed may have left us copying from its bounce buffers.
+    if (peer.segment && (peer.slots.empty() || peer.segment->header().closed != 0)) {
+        peer.slots.clear();
+        peer.out.reset();
+        peer.segment.reset();
     }
 }
 
@@ -145,13 +172,18 @@ int ShmLane::progress() noexcept {
     return cross_copy_.idle() ? count : count + cross_copy_.progress();
 }
 
+const char* ShmLane::why_gone(const Neighbour& peer) const noexcept {
+    if (peer.segment && peer.segment->header().closed != 0) {
+        return "it has already finalized MPI";
+    }
+    const bool ended =
+        peer.card.pid_space == card().pid_space && kill(peer.card.pid, 0) != 0 && errno == ESRCH;
+    return ended ? "the process has ended" : nullptr;
+}
+
 void ShmLane::probe(Peer& peer) noexcept {
-    Neighbour& other = neighbour(peer);
-    if (other.segment && other.segment->header().closed != 0) {
-        lose(other, "it has already finalized MPI");
-    } else if (other.card.pid_space == card().pid_space && kill(other.card.pid, 0) != 0 &&
-               errno == ESRCH) {
-        lose(other, "the process has ended");
+    if (const char* why = why_gone(neighbour(peer))) {
+        lose(neighbour(peer), why);
     }
 }
 

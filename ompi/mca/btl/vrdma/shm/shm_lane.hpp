@@ -34,6 +34,9 @@ class ShmLane final : public Lane {
     bool attach(Neighbour& peer) noexcept;
     bool open_ring(Neighbour& peer) noexcept;
     void answer_knocks() noexcept;
+    void let_go(Neighbour& peer) noexcept;
+    /// Null if it is still there.
+    [[nodiscard]] const char* why_gone(const Neighbour& peer) const noexcept;
     void dispatch(Neighbour& peer, Tag tag, Bytes message) noexcept;
     void lose(Neighbour& peer, const std::string& why) noexcept;
 

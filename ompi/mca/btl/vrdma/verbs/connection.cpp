@@ -5,12 +5,7 @@
 namespace vrdma::verbs {
 namespace {
 
-// 268 ms a try, so a silent link shows in about two seconds. Giving up too soon costs only a
-// replay.
-constexpr std::uint8_t ack_timeout = 16;
-// Soft-RoCE takes 7 to mean for ever.
-constexpr std::uint8_t retries = 6;
-// Here 7 does mean for ever: a receiver that is out of buffers is slow, not dead.
+// 7 means for ever: a receiver that is out of buffers is slow, not dead.
 constexpr std::uint8_t receiver_not_ready_retries = 7;
 constexpr std::uint8_t receiver_not_ready_pause = 12;  // 0.64 ms
 constexpr std::uint32_t packet_number_mask = 0xffffff;
@@ -21,17 +16,18 @@ std::uint8_t read_limit(int reported) {
 
 }  // namespace
 
-Connection::Connection(Rail& its_rail, std::uint8_t its_remote_rail, PeerId its_peer,
-                       std::uint32_t its_epoch)
+Connection::Connection(Rail& its_rail, std::uint8_t its_route, std::uint32_t its_epoch)
     : rail(its_rail),
-      remote_rail(its_remote_rail),
-      peer(its_peer),
+      route(its_route),
       epoch(its_epoch),
+      message_depth(rail.port.queue_depth(256)),  // a full window, and acknowledgements beside it
+      rdma_depth(rail.port.queue_depth(64)),
       messages(make_message_qp()),
       rdma([this] {
           ibv_qp_init_attr shape{};
           shape.cap = {rdma_depth, 1, 1, 1, 0};
-          return make_qp(shape, IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE);
+          return make_qp(shape, IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE |
+                                    (rail.port.has_atomics() ? IBV_ACCESS_REMOTE_ATOMIC : 0));
       }()),
       // Queue pair numbers are reused, and packets for an earlier holder may still be about.
       first_packet_(make_secret() & packet_number_mask) {}
@@ -42,6 +38,7 @@ Qp Connection::make_qp(ibv_qp_init_attr& shape, unsigned access) {
     Qp qp(made("ibv_create_qp", ibv_create_qp(rail.pd.get(), &shape)));
     ibv_qp_attr attributes{};
     attributes.port_num = rail.port.number;
+    attributes.pkey_index = rail.port.pkey_index;
     attributes.qp_access_flags = access;
     move_to(IBV_QPS_INIT, qp, attributes, IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS);
     return qp;
@@ -73,14 +70,14 @@ void Connection::arm(const PortAddress& address, const ConnectionEnd& other) {
         std::clamp<std::uint64_t>(other.max_transfer, 1, rail.port.attributes.max_msg_sz);
 
     ibv_qp_attr attributes{};
-    attributes.ah_attr = rail.port.path_to(address);
+    attributes.ah_attr = rail.port.path_to(address, rail.settings);
     attributes.path_mtu = std::min(rail.port.attributes.active_mtu, ibv_mtu(address.mtu & 7U));
     attributes.rq_psn = other.first_packet & packet_number_mask;
     attributes.max_dest_rd_atomic = read_limit(rail.port.limits.max_qp_rd_atom);
     attributes.min_rnr_timer = receiver_not_ready_pause;
     attributes.sq_psn = first_packet_;
-    attributes.timeout = ack_timeout;
-    attributes.retry_cnt = retries;
+    attributes.timeout = rail.settings.ack_timeout;
+    attributes.retry_cnt = rail.settings.retry_count;
     attributes.rnr_retry = receiver_not_ready_retries;
     attributes.max_rd_atomic = read_limit(
         std::min(rail.port.limits.max_qp_init_rd_atom, static_cast<int>(other.max_reads)));

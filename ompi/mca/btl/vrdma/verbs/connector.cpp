@@ -52,8 +52,12 @@ Connector::~Connector() {
     handshakes_.leave();
 }
 
-void Connector::connect(PeerId peer, const Card& card, std::uint32_t failed_epoch) noexcept {
-    order([this, peer, card, failed_epoch] { handshakes_.connect(peer, card, failed_epoch); });
+void Connector::connect(PeerId peer, const Card& card) noexcept {
+    order([this, peer, card] { handshakes_.connect(peer, card); });
+}
+
+void Connector::renew(PeerId peer, std::size_t route, std::uint32_t failed_epoch) noexcept {
+    order([this, peer, route, failed_epoch] { handshakes_.renew(peer, route, failed_epoch); });
 }
 
 void Connector::probe(PeerId peer) noexcept {
@@ -121,10 +125,13 @@ void Connector::read_port_events(Rail& rail) {
         const bool ours = (type == IBV_EVENT_PORT_ERR || type == IBV_EVENT_PORT_ACTIVE) &&
                           event.element.port_num == rail.port.number;
         ibv_ack_async_event(&event);
-        if (ours || type == IBV_EVENT_DEVICE_FATAL) {
-            publish({.kind = type == IBV_EVENT_PORT_ACTIVE ? News::Kind::port_up
-                                                           : News::Kind::port_down,
-                     .text = rail.port.name});
+        if (ours) {
+            publish(
+                {.kind = type == IBV_EVENT_PORT_ERR ? News::Kind::port_down : News::Kind::port_up,
+                 .index = rail.index});
+        } else if (type == IBV_EVENT_DEVICE_FATAL || type == IBV_EVENT_CQ_ERR ||
+                   type == IBV_EVENT_SRQ_ERR) {
+            publish({.kind = News::Kind::device_gone, .index = rail.index});
         }
     }
 }

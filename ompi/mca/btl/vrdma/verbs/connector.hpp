@@ -22,10 +22,10 @@ class Connector {
 
     [[nodiscard]] const Card& card() const noexcept { return handshakes_.card(); }
 
-    /// Asks for a connection later than `failed_epoch`, which is 0 for the first one.
-    void connect(PeerId peer, const Card& card, std::uint32_t failed_epoch) noexcept;
+    /// These four have the thread call their namesakes in Handshakes.
+    void connect(PeerId peer, const Card& card) noexcept;
+    void renew(PeerId peer, std::size_t route, std::uint32_t failed_epoch) noexcept;
     void probe(PeerId peer) noexcept;
-    /// Kills the connection to the peer, and makes no more.
     void drop(PeerId peer) noexcept;
 
     [[nodiscard]] bool has_news() const noexcept {

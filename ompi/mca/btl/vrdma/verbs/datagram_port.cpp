@@ -8,11 +8,6 @@
 namespace vrdma::verbs {
 namespace {
 
-// For a burst of requests, as at a first all-to-all. What does not fit is sent again.
-constexpr std::size_t receive_slots = 256;
-constexpr std::size_t send_slots = 64;
-constexpr std::size_t routing_header = sizeof(ibv_grh);  // precedes each received datagram
-constexpr std::size_t slot_size = routing_header + DatagramPort::max_size;
 constexpr std::uint32_t queue_key = 0x76726d61;  // the top bit is for privileged keys
 
 }  // namespace
@@ -23,18 +18,19 @@ void make_non_blocking(int descriptor) {
 
 DatagramPort::DatagramPort(cuda_reg::Registry& registry, Rail& rail)
     : rail_(rail),
-      memory_(registry, (receive_slots + send_slots) * slot_size, Access::local_write),
+      memory_(registry, footprint, Access::local_write),
       channel_(made("ibv_create_comp_channel", ibv_create_comp_channel(rail.pd->context))),
-      arrivals_(made("ibv_create_cq",
-                     ibv_create_cq(rail.pd->context, receive_slots, nullptr, channel_.get(), 0))),
-      departures_(
-          made("ibv_create_cq", ibv_create_cq(rail.pd->context, send_slots, nullptr, nullptr, 0))),
-      paths_(send_slots) {
+      receive_depth_(rail.port.queue_depth(std::min<int>(receive_slots, rail.port.limits.max_cqe))),
+      send_depth_(std::min<unsigned>(send_slots, receive_depth_)) {
+    arrivals_.reset(made("ibv_create_cq", ibv_create_cq(rail.pd->context, receive_depth_, nullptr,
+                                                        channel_.get(), 0)));
+    departures_.reset(
+        made("ibv_create_cq", ibv_create_cq(rail.pd->context, send_depth_, nullptr, nullptr, 0)));
     make_non_blocking(channel_->fd);
     ibv_qp_init_attr shape{};
     shape.send_cq = departures_.get();
     shape.recv_cq = arrivals_.get();
-    shape.cap = {send_slots, receive_slots, 1, 1, 0};
+    shape.cap = {send_depth_, receive_depth_, 1, 1, 0};
     shape.qp_type = IBV_QPT_UD;
     shape.sq_sig_all = 1;
     qp_.reset(made("ibv_create_qp", ibv_create_qp(rail.pd.get(), &shape)));
@@ -44,10 +40,11 @@ DatagramPort::DatagramPort(cuda_reg::Registry& registry, Rail& rail)
 void DatagramPort::start() {
     ibv_qp_attr attributes{};
     attributes.port_num = rail_.port.number;
+    attributes.pkey_index = rail_.port.pkey_index;
     attributes.qkey = queue_key;
     move_to(IBV_QPS_INIT, qp_, attributes, IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_QKEY);
     check("ibv_req_notify_cq", ibv_req_notify_cq(arrivals_.get(), 0));
-    for (std::size_t slot = 0; slot < receive_slots; ++slot) {
+    for (std::size_t slot = 0; slot < receive_depth_; ++slot) {
         post_receive(slot);
     }
     move_to(IBV_QPS_RTR, qp_);
@@ -56,9 +53,14 @@ void DatagramPort::start() {
 
 PortAddress DatagramPort::address() const noexcept {
     const Port& port = rail_.port;
-    return {port.gid, qp_->qp_num, port.attributes.lid,
+    return {port.gid,
+            qp_->qp_num,
+            port.attributes.lid,
+            port.speed(),
             static_cast<std::uint8_t>(port.attributes.active_mtu),
-            static_cast<std::uint8_t>(port.is_ethernet())};
+            static_cast<std::uint8_t>(port.is_ethernet()),
+            port.subnet_bits,
+            port.distance};
 }
 
 std::byte* DatagramPort::slot_memory(std::size_t slot) const noexcept {
@@ -73,22 +75,30 @@ void DatagramPort::post_receive(std::size_t slot) noexcept {
 }
 
 void DatagramPort::reap_sends() noexcept {
-    for (ibv_wc done{}; ibv_poll_cq(departures_.get(), 1, &done) > 0;) {
-        paths_[done.wr_id].reset();
+    for (ibv_wc done{}; ibv_poll_cq(departures_.get(), 1, &done) > 0; ++departed_) {
         broken_ = broken_ || done.status != IBV_WC_SUCCESS;
     }
 }
 
+ibv_ah* DatagramPort::path_to(const PortAddress& address) {
+    Destination& destination = destinations_[{address.gid, address.lid}];
+    if (const Millis began = now(); !destination.path && began >= destination.retry_at) {
+        ibv_ah_attr way = rail_.port.path_to(address, rail_.settings);
+        destination.path.reset(ibv_create_ah(rail_.pd.get(), &way));
+        destination.error = errno;
+        destination.retry_at = began + 4 * (now() - began);
+    }
+    errno = destination.error;
+    return made("ibv_create_ah", destination.path.get());
+}
+
 void DatagramPort::send(const PortAddress& to, Bytes datagram) {
+    ibv_ah* path = path_to(to);
     reap_sends();
-    const auto path = std::find(paths_.begin(), paths_.end(), nullptr);
-    if (path == paths_.end()) {
+    if (sent_ - departed_ == send_depth_) {
         return;
     }
-    ibv_ah_attr way = rail_.port.path_to(to);
-    path->reset(made("ibv_create_ah", ibv_create_ah(rail_.pd.get(), &way)));
-
-    const auto slot = static_cast<std::size_t>(path - paths_.begin());
+    const std::size_t slot = sent_ % send_depth_;
     std::byte* memory = slot_memory(receive_slots + slot);
     std::ranges::copy(datagram, memory);
     ibv_sge piece{to_wire(memory), static_cast<std::uint32_t>(datagram.size()),
@@ -98,12 +108,13 @@ void DatagramPort::send(const PortAddress& to, Bytes datagram) {
     request.sg_list = &piece;
     request.num_sge = 1;
     request.opcode = IBV_WR_SEND;
-    request.wr.ud.ah = path->get();
+    request.wr.ud.ah = path;
     request.wr.ud.remote_qpn = to.control_qp;
     request.wr.ud.remote_qkey = queue_key;
     ibv_send_wr* refused = nullptr;
-    if (ibv_post_send(qp_.get(), &request, &refused) != 0) {
-        path->reset();
+    if (ibv_post_send(qp_.get(), &request, &refused) == 0) {
+        ++sent_;
+    } else {
         broken_ = true;
     }
 }
@@ -113,15 +124,15 @@ void DatagramPort::receive(const std::function<void(Bytes)>& take) {
     void* unused = nullptr;
     while (ibv_get_cq_event(channel_.get(), &queue, &unused) == 0) {
         ibv_ack_cq_events(queue, 1);
-        ibv_req_notify_cq(queue, 0);
+        broken_ = ibv_req_notify_cq(queue, 0) != 0 || broken_;
     }
     for (ibv_wc done{}; ibv_poll_cq(arrivals_.get(), 1, &done) > 0;) {
         if (done.status != IBV_WC_SUCCESS) {
             broken_ = true;
             continue;
         }
-        if (done.byte_len >= routing_header) {
-            take(Bytes(slot_memory(done.wr_id), done.byte_len).subspan(routing_header));
+        if (done.byte_len >= sizeof(ibv_grh)) {
+            take(Bytes(slot_memory(done.wr_id), done.byte_len).subspan(sizeof(ibv_grh)));
         }
         post_receive(done.wr_id);
     }
@@ -133,16 +144,15 @@ void DatagramPort::receive(const std::function<void(Bytes)>& take) {
         for (ibv_wc done{}; ibv_poll_cq(arrivals_.get(), 1, &done) > 0;) {
         }
         reap_sends();
-        std::ranges::fill(paths_, nullptr);
+        departed_ = sent_;
         start();
         broken_ = false;
     }
 }
 
 void DatagramPort::linger() noexcept {
-    const auto in_use = [](const Ah& path) { return path != nullptr; };
     reap_sends();
-    for (int waits = 0; waits < 100 && std::ranges::any_of(paths_, in_use); ++waits) {
+    for (int waits = 0; waits < 100 && departed_ != sent_; ++waits) {
         std::this_thread::sleep_for(std::chrono::milliseconds(1));
         reap_sends();
     }

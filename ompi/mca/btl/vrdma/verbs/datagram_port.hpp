@@ -2,8 +2,9 @@
 #pragma once
 
 #include <functional>
-#include <vector>
+#include <map>
 
+#include "core/clock.hpp"
 #include "verbs/rail.hpp"
 
 namespace vrdma::verbs {
@@ -12,6 +13,12 @@ class DatagramPort {
   public:
     /// The smallest MTU that there is.
     static constexpr std::size_t max_size = 256;
+    /// For a burst of requests, as at a first all-to-all. What does not fit is sent again.
+    static constexpr std::size_t receive_slots = 256;
+    static constexpr std::size_t send_slots = 64;
+    /// A routing header precedes each received datagram.
+    static constexpr std::size_t slot_size = sizeof(ibv_grh) + max_size;
+    static constexpr std::size_t footprint = (receive_slots + send_slots) * slot_size;
 
     /// Throws std::system_error.
     DatagramPort(cuda_reg::Registry& registry, Rail& rail);
@@ -28,6 +35,14 @@ class DatagramPort {
     void linger() noexcept;
 
   private:
+    /// Finding a RoCE port can hold the thread up for a second, so neither outcome is sought often.
+    struct Destination {
+        Ah path;
+        int error = 0;
+        Millis retry_at{};
+    };
+
+    ibv_ah* path_to(const PortAddress& address);
     void start();
     void post_receive(std::size_t slot) noexcept;
     void reap_sends() noexcept;
@@ -38,7 +53,12 @@ class DatagramPort {
     CompletionChannel channel_;
     Cq arrivals_;
     Cq departures_;
-    std::vector<Ah> paths_;  // by send slot; null if the slot is free
+    std::map<std::pair<Gid, std::uint16_t>, Destination> destinations_;
+    const unsigned receive_depth_;
+    const unsigned send_depth_;
+    // Sends complete in order, so these two tell which slots are free.
+    std::size_t sent_ = 0;
+    std::size_t departed_ = 0;
     Qp qp_;
     bool broken_ = false;
 };

@@ -8,10 +8,15 @@ namespace {
 
 using namespace std::chrono_literals;
 
-constexpr Millis first_pause = 20ms;
-constexpr Millis longest_pause = 500ms;
-// A route gets this long to answer, and longer the longer the wait, in case the peer is only slow.
-constexpr Millis least_patience = 1s;
+// A Hello is repeated after half of the time waited so far, within these bounds. The longest is for
+// a dead rail beside a live one, where all that is at stake is how soon a repair is noticed.
+constexpr Millis shortest_pause = 20ms;
+constexpr Millis longest_urgent_pause = 500ms;
+constexpr Millis longest_pause = 5s;
+// After this long with no answer, spare routes are tried, and one that alone is silent is given up.
+constexpr Millis patience = 3s;
+// Finding a port that is not there takes long. After this, what has arrived comes first.
+constexpr Millis longest_turn = 100ms;
 // Nobody answers a goodbye, so it is said more than once.
 constexpr int goodbyes = 2;
 
@@ -28,189 +33,256 @@ Handshakes::Handshakes(const Services& services, Rails& rails, std::function<voi
     }
 }
 
-Handshakes::Link* Handshakes::find_or_add(PeerId peer, const Card& card) {
-    Link& link = links_[peer];
-    if (link.routes.empty()) {
+Handshakes::Link& Handshakes::find_or_add(PeerId peer, const Card& card) {
+    const auto [entry, added] = links_.try_emplace(peer);
+    Link& link = entry->second;
+    if (added) {
         link.peer = peer;
         link.card = card;
-        link.routes = routes_between(card_, card, me_ < peer);
+        for (const Route route : routes_between(card_, card, me_ < peer)) {
+            Path& path = link.paths.emplace_back();
+            path.route = route;
+            path.index = link.paths.size() - 1;
+        }
     }
-    return link.routes.empty() || link.ended || link.card.secret != card.secret ? nullptr : &link;
+    return link;
 }
 
-void Handshakes::connect(PeerId peer, const Card& card, std::uint32_t failed_epoch) {
-    Link* link = find_or_add(peer, card);
-    if (link != nullptr && link->epoch == failed_epoch) {
-        begin(*link, failed_epoch + 1);
-        greet(*link);
+void Handshakes::connect(PeerId peer, const Card& card) {
+    Link& link = find_or_add(peer, card);
+    for (Path& path : link.paths) {
+        if (path.epoch == 0 && !path.route.spare) {
+            begin(link, path, 1);
+            greet(link, path);
+        }
+    }
+}
+
+void Handshakes::renew(PeerId peer, std::size_t route, std::uint32_t failed_epoch) {
+    Link& link = links_.at(peer);
+    if (route < link.paths.size() && link.paths[route].epoch == failed_epoch) {
+        begin(link, link.paths[route], failed_epoch + 1);
+        ask_everywhere(link);
     }
 }
 
 void Handshakes::probe(PeerId peer) {
     const auto found = links_.find(peer);
-    if (found != links_.end() && found->second.usable && !found->second.waiting) {
-        wait(found->second);
-        greet(found->second);
+    if (found != links_.end() && !found->second.probed_since) {
+        found->second.probed_since = now();
+        ask_everywhere(found->second);
     }
 }
 
 void Handshakes::drop(PeerId peer) {
     Link& link = links_[peer];
-    disconnect(link);
-    link.ended = true;
-    link.waiting = false;
-}
-
-void Handshakes::disconnect(Link& link) noexcept {
-    if (link.connection) {
-        link.connection->kill();
-        link.connection.reset();
-    }
-    link.armed = link.usable = false;
-}
-
-void Handshakes::begin(Link& link, std::uint32_t epoch) {
-    disconnect(link);
-    link.epoch = epoch;
-    wait(link);
-}
-
-void Handshakes::wait(Link& link) {
-    const Millis time = now();
-    if (!link.waiting) {
-        link.waiting = true;
-        link.since = time;
-        link.trouble.clear();
-        if (std::ranges::find(waiting_, &link) == waiting_.end()) {
-            waiting_.push_back(&link);
+    for (const Path& path : link.paths) {
+        if (path.connection) {
+            path.connection->kill();
         }
     }
-    link.pause = first_pause;
-    link.next_try = time + link.pause;
-    link.next_route = time + least_patience + (time - link.since) / 4;
+    link.paths = std::vector<Path>();
+}
+
+/// The timer greets on routes that are down, which can be slow, after this has on those that work.
+void Handshakes::ask_everywhere(Link& link) {
+    for (Path& path : link.paths) {
+        if (path.usable) {
+            wait(link, path);
+            greet(link, path);
+        } else {
+            path.next_try = now();
+        }
+    }
+}
+
+void Handshakes::begin(Link& link, Path& path, std::uint32_t epoch) {
+    if (path.connection) {
+        path.connection->kill();
+        path.connection.reset();
+        path.armed = path.usable = false;
+        report(link, path);
+    }
+    path.epoch = epoch;
+    path.waiting_since.reset();
+    wait(link, path);
+}
+
+void Handshakes::wait(Link& link, Path& path) {
+    if (!path.waiting_since) {
+        path.waiting_since = now();
+        path.next_try = now() + shortest_pause;
+    }
+    if (!std::exchange(link.listed, true)) {
+        waiting_.push_back(&link);
+    }
 }
 
 /// Does as much as can be done for this epoch, and says how far we are.
-void Handshakes::greet(Link& link, const ConnectionEnd* other) {
+void Handshakes::greet(Link& link, Path& path, const ConnectionEnd* other) {
+    Rail& rail = rails_[path.route.mine];
+    if (rail.gone) {
+        link.trouble = rail.port.name + " has failed";
+        return;
+    }
     try {
-        const Route route = link.route();
-        if (!link.connection) {
-            link.connection = std::make_shared<Connection>(rails_[route.mine], route.theirs,
-                                                           link.peer, link.epoch);
-            publish_({News::Kind::created, link.peer, link.card, link.connection});
+        if (!path.connection) {
+            path.connection = std::make_shared<Connection>(rail, path.index, path.epoch);
+            report(link, path);
         }
-        if (other != nullptr && !link.armed) {
-            link.connection->arm(link.card.ports[route.theirs], *other);
-            link.armed = true;
+        if (other != nullptr) {
+            path.connection->arm(link.card.ports[path.route.theirs], *other);
+            path.armed = true;
         } else {
-            send(link, false);
+            send(link, path, false);
         }
     } catch (const std::system_error& error) {
         link.trouble = error.what();  // a link that is down fails some of these, so try again
     }
 }
 
-void Handshakes::send(const Link& link, bool leaving) {
+void Handshakes::send(const Link& link, const Path& path, bool leaving) {
     Hello hello{};
     hello.secret = link.card.secret;
     hello.from = me_;
     hello.version = wire_version;
-    hello.epoch = link.epoch;
-    hello.end = link.connection->end();
-    hello.card = card_;
-    hello.armed = link.armed ? 1 : 0;
-    hello.wants_reply = link.waiting ? 1 : 0;
+    hello.route = path.index;
+    hello.armed = path.armed ? 1 : 0;
+    hello.wants_reply = path.waiting_since ? 1 : 0;
     hello.leaving = leaving ? 1 : 0;
-    ports_[link.route().mine].send(link.card.ports[link.route().theirs], encode(hello));
+    for (const Path& each : link.paths) {
+        hello.epochs[each.index] = each.epoch;
+    }
+    hello.end = path.connection->end();
+    hello.card = card_;
+    ports_[path.route.mine].send(link.card.ports[path.route.theirs], encode(hello));
+}
+
+void Handshakes::report(const Link& link, const Path& path) {
+    publish_({News::Kind::route, link.peer, link.card, path.index, path});
+}
+
+void Handshakes::take_epochs(Link& link, const Hello& hello) {
+    for (Path& path : link.paths) {
+        const std::uint32_t theirs = hello.epochs[path.index];
+        if (theirs > path.epoch) {
+            begin(link, path, theirs);
+        }
+        if (theirs > path.peer_epoch) {
+            path.peer_epoch = theirs;
+            report(link, path);
+        }
+    }
 }
 
 void Handshakes::on_hello(const Hello& hello) {
-    if (hello.secret != card_.secret || hello.version != wire_version || hello.epoch == 0) {
+    if (hello.secret != card_.secret || hello.version != wire_version) {
         return;
     }
-    Link* link = find_or_add(hello.from, hello.card);
-    if (link == nullptr) {
+    Link& link = find_or_add(hello.from, hello.card);
+    if (link.card.secret != hello.card.secret || hello.route >= link.paths.size() ||
+        hello.epochs[hello.route] == 0) {
         return;
     }
     if (hello.leaving != 0) {
-        end(*link, News::Kind::left, {});
+        end(link, News::Kind::left, {});
         return;
     }
-    if (hello.epoch > link->epoch) {
-        begin(*link, hello.epoch);
-    }
-    if (hello.epoch == link->epoch) {
-        if (!link->armed) {
-            greet(*link, &hello.end);
+    take_epochs(link, hello);
+    Path& path = link.paths[hello.route];
+    if (hello.epochs[hello.route] == path.epoch) {
+        if (!path.armed) {
+            greet(link, path, &hello.end);
         }
-        if (!link->armed) {
+        if (!path.armed) {
             return;  // the timer tries again; an answer now would start a storm
         }
         if (hello.armed != 0) {
-            link->waiting = false;
-            if (!std::exchange(link->usable, true)) {
-                publish_({News::Kind::usable, link->peer, link->card, link->connection});
+            link.last_heard = now();
+            link.probed_since.reset();
+            link.trouble.clear();
+            if (std::ranges::all_of(link.paths,
+                                    [](const Path& p) { return p.peer_epoch == p.epoch; })) {
+                path.waiting_since.reset();
+            }
+            if (!std::exchange(path.usable, true)) {
+                report(link, path);
             }
         }
     }
     if (hello.wants_reply != 0) {
-        greet(*link);
+        greet(link, path);
     }
 }
 
-void Handshakes::on_timer(Link& link) {
-    const Millis time = now();
-    if (time - link.since >= timeout_) {
-        end(link, News::Kind::lost, link.trouble.empty() ? "no answer" : link.trouble);
+void Handshakes::on_timer(Link& link, Path& path) {
+    const Millis waited = now() - *path.waiting_since;
+    if (path.usable && link.last_heard - *path.waiting_since >= patience) {
+        renew(link.peer, path.index, path.epoch);  // the device may never say so itself
         return;
     }
-    if (link.routes.size() > 1 && time >= link.next_route) {
-        begin(link, link.epoch + 1);
-    } else {
-        link.pause = std::min(2 * link.pause, longest_pause);
+    if (link.probed_since && now() - *link.probed_since >= patience) {
+        for (Path& spare : link.paths) {
+            if (spare.epoch == 0) {
+                begin(link, spare, 1);
+            }
+        }
     }
-    greet(link);
-    link.next_try = now() + link.pause;
+    greet(link, path);
+    const bool urgent = link.probed_since || path.usable;
+    path.next_try = now() + std::clamp(waited / 2, shortest_pause,
+                                       urgent ? longest_urgent_pause : longest_pause);
 }
 
 void Handshakes::end(Link& link, News::Kind kind, std::string why) {
     drop(link.peer);
-    publish_({kind, link.peer, link.card, nullptr, std::move(why)});
+    publish_({kind, link.peer, link.card, 0, {}, std::move(why)});
 }
 
 std::optional<Millis> Handshakes::service() {
-    std::optional<Millis> next;
-    for (DatagramPort& port : ports_) {
+    Millis next = Millis::max();
+    for (const Rail& rail : rails_) {
         try {
-            port.receive([this](Bytes datagram) {
+            ports_[rail.index].receive([this](Bytes datagram) {
                 if (const auto hello = decode<Hello>(datagram)) {
                     on_hello(*hello);
                 }
             });
-        } catch (const std::system_error&) {
-            next = now() + longest_pause;  // its queue pair would not start again yet
+        } catch (const std::system_error&) {  // its queue pair would not start again yet
+            next = rail.gone ? next : now() + longest_urgent_pause;
         }
     }
+    const Millis began = now();
     std::erase_if(waiting_, [&](Link* link) {
-        if (link->waiting && now() >= link->next_try) {
-            on_timer(*link);
+        if (link->probed_since && !link->paths.empty() && began - *link->probed_since >= timeout_) {
+            end(*link, News::Kind::lost, link->trouble.empty() ? "no answer" : link->trouble);
         }
-        if (link->waiting) {
-            next = std::min(next.value_or(Millis::max()), link->next_try);
+        for (Path& path : link->paths) {
+            if (path.waiting_since && began >= path.next_try && now() - began < longest_turn) {
+                on_timer(*link, path);
+            }
         }
-        return !link->waiting;
+        bool waiting = false;
+        for (const Path& path : link->paths) {
+            waiting = waiting || path.waiting_since;
+            next = path.waiting_since ? std::min(next, path.next_try) : next;
+        }
+        link->listed = waiting;
+        return !waiting;
     });
-    return next;
+    return next != Millis::max() ? std::optional(next) : std::nullopt;
 }
 
 void Handshakes::leave() noexcept {
-    for (auto& [peer, link] : links_) {
-        try {
-            for (int i = 0; link.connection && i < goodbyes; ++i) {
-                send(link, true);
+    for (const auto& [peer, link] : links_) {
+        for (const Path& path : link.paths) {
+            try {
+                for (int i = 0; path.armed && i < goodbyes; ++i) {
+                    send(link, path, true);
+                }
+            } catch (const std::system_error&) {
+                continue;  // there is no path; if the peer waits for us, its timeout ends that
             }
-        } catch (const std::system_error&) {
-            continue;  // there is no path; if the peer waits for us, its timeout ends that
         }
     }
     for (DatagramPort& port : ports_) {

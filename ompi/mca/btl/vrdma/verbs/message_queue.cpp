@@ -5,17 +5,12 @@
 #include "verbs/work.hpp"
 
 namespace vrdma::verbs {
-namespace {
-
-// Acknowledgements free the buffers, so completions are needed only to free the send queue.
-constexpr std::uint32_t signal_every = 64;
-
-}  // namespace
 
 std::uint32_t MessageQueue::attach(Connection* connection) noexcept {
+    if (connection_ != nullptr) {
+        owed_ += owed_floor;  // our last acknowledgement may have gone down with it
+    }
     connection_ = connection;
-    completed_ = signalled_ = requests_ = 0;
-    refusal_ = 0;
     posted_ = acknowledged_;
     post_packets();
     return connection != nullptr ? next_ - acknowledged_ : 0;
@@ -40,30 +35,22 @@ void MessageQueue::post_packets() noexcept {
 }
 
 void MessageQueue::post(ibv_sge* piece, std::uint32_t immediate, bool signalled) noexcept {
+    Connection& connection = *connection_;
     ibv_send_wr request{};
-    request.wr_id = work_id(Work::send, ++requests_);
+    request.wr_id = work_id(Work::send, ++connection.requests);
     request.opcode = IBV_WR_SEND_WITH_IMM;
     request.imm_data = immediate;
     if (piece != nullptr) {
         request.sg_list = piece;
         request.num_sge = 1;
-        request.send_flags = piece->length <= connection_->max_inline ? IBV_SEND_INLINE : 0;
+        request.send_flags = piece->length <= connection.max_inline ? IBV_SEND_INLINE : 0;
     }
-    if (signalled || requests_ - signalled_ >= signal_every) {
+    // Acknowledgements free the buffers, so completions are needed only to free the send queue.
+    if (signalled || connection.requests - connection.signalled >= connection.message_depth / 4) {
         request.send_flags |= IBV_SEND_SIGNALED;
-        signalled_ = requests_;
+        connection.signalled = connection.requests;
     }
-    ibv_send_wr* refused = nullptr;
-    const int result = ibv_post_send(connection_->messages.get(), &request, &refused);
-    if (result != 0) [[unlikely]] {
-        refusal_ = result;
-        connection_ = nullptr;  // a later packet must not overtake this one
-    }
-}
-
-void MessageQueue::on_sent(std::uint64_t number) noexcept {
-    completed_ = static_cast<std::uint32_t>(number);
-    post_packets();
+    connection.post(connection.messages, request);
 }
 
 void MessageQueue::release_up_to(std::uint32_t count) noexcept {
@@ -111,10 +98,11 @@ bool MessageQueue::flush() noexcept {
         return true;
     }
     // The peer may have left MPI and acknowledge nothing more. Its device still does.
-    if (posted_ == next_ && signalled_ != requests_ && can_post()) {
+    if (posted_ == next_ && can_post() && connection_->signalled != connection_->requests) {
         post(nullptr, received_, true);
     }
-    return connection_ != nullptr && posted_ == next_ && completed_ == requests_;
+    return connection_ != nullptr && posted_ == next_ &&
+           connection_->completed == connection_->requests;
 }
 
 }  // namespace vrdma::verbs

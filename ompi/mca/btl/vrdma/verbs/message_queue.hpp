@@ -34,6 +34,7 @@ class MessageQueue {
     /// Sends on `connection` from now on, or holds everything if it is null.
     /// Returns the number of packets to be replayed.
     std::uint32_t attach(Connection* connection) noexcept;
+    [[nodiscard]] Connection* connection() const noexcept { return connection_; }
     /// Gives up on all that is unacknowledged.
     void discard() noexcept { release_up_to(next_); }
 
@@ -42,8 +43,8 @@ class MessageQueue {
     }
     /// Takes over `buffer`, which has `size` bytes of message behind room for a PacketHeader.
     void send(cuda_reg::Buffer& buffer, Tag tag, std::size_t size) noexcept;
-    /// A signalled request of the attached connection has completed.
-    void on_sent(std::uint64_t number) noexcept;
+    /// Posts what the send queue had no room for.
+    void post_packets() noexcept;
 
     Arrival on_packet(std::uint32_t immediate, Bytes packet) noexcept;
     [[nodiscard]] bool owes_acknowledgement() const noexcept { return owed_ > 0; }
@@ -56,9 +57,6 @@ class MessageQueue {
     /// Works toward the peer's device having every packet; true once it has.
     bool flush() noexcept;
 
-    /// Not 0 if the device has refused a request: an errno.
-    [[nodiscard]] int refusal() const noexcept { return refusal_; }
-
   private:
     /// Debt is in bytes, with a floor for each packet: a quarter of a window, or 128 KiB.
     static constexpr std::size_t owed_limit = std::size_t{128} << 10U;
@@ -70,9 +68,9 @@ class MessageQueue {
     };
 
     [[nodiscard]] bool can_post() const noexcept {
-        return connection_ != nullptr && requests_ - completed_ < Connection::message_depth;
+        return connection_ != nullptr && connection_->refusal == 0 &&
+               connection_->requests - connection_->completed < connection_->message_depth;
     }
-    void post_packets() noexcept;
     void post(ibv_sge* piece, std::uint32_t immediate, bool signalled) noexcept;
     void release_up_to(std::uint32_t count) noexcept;
 
@@ -82,14 +80,7 @@ class MessageQueue {
     std::uint32_t next_ = 0;
     std::uint32_t received_ = 0;
     std::size_t owed_ = 0;
-
-    // Work requests on this connection: completed_ <= signalled_ <= requests_.
     Connection* connection_ = nullptr;
-    std::uint32_t completed_ = 0;
-    std::uint32_t signalled_ = 0;
-    std::uint32_t requests_ = 0;
-    int refusal_ = 0;
-
     std::array<Packet, window> packets_{};
 };
 

@@ -1,10 +1,14 @@
 #include "verbs/ports.hpp"
 
 #include <algorithm>
+#include <bit>
 #include <optional>
+#include <sstream>
 
 #include "core/notice.hpp"
 #include "cuda_reg/text.hpp"
+#include "verbs/affinity.hpp"
+#include "verbs/gid.hpp"
 
 namespace vrdma::verbs {
 namespace {
@@ -67,31 +71,29 @@ void require_present(const char* parameter, const PortList& list,
     }
 }
 
-/// False if the port has no GID.
-bool choose_gid(Port& port, std::optional<std::size_t> wanted) {
-    int best = -1;
+std::string hex(std::size_t number) {
+    std::ostringstream text;
+    text << std::showbase << std::hex << number;
+    return text.str();
+}
+
+/// Returns what is wrong with the port, if anything.
+std::string join_partition(Port& port, std::size_t wanted) {
+    constexpr std::size_t partition = 0x7fff;  // the top bit marks a full member
     std::string present;
-    for (int index = 0; index < std::min(port.attributes.gid_tbl_len, UINT8_MAX + 1); ++index) {
-        ibv_gid_entry entry{};
-        if (ibv_query_gid_ex(port.context.get(), port.number, index, &entry, 0) != 0) {
-            continue;  // a hole
-        }
-        Gid gid;
-        std::ranges::copy(entry.gid.raw, gid.begin());
-        append(present, std::to_string(index));
-        const int merit = (entry.gid_type == IBV_GID_TYPE_ROCE_V2 ? 4 : 0) +
-                          (is_link_local(gid) ? 0 : 2) + (is_ipv4(gid) ? 1 : 0);
-        if (wanted ? *wanted == static_cast<std::size_t>(index) : merit > best) {
-            best = merit;
-            port.gid_index = static_cast<std::uint8_t>(index);
-            port.gid = gid;
+    bool found = false;
+    for (std::uint16_t index = 0; index < port.attributes.pkey_tbl_len; ++index) {
+        __be16 entry = 0;
+        ibv_query_pkey(port.context.get(), port.number, index, &entry);
+        const std::size_t key = be16toh(entry);
+        if ((key & partition) == (wanted & partition) && (!found || key > partition)) {
+            found = true;
+            port.pkey_index = index;
+        } else if ((key & partition) != 0) {
+            append(present, hex(key));
         }
     }
-    if (wanted && best < 0) {
-        throw BadParameter("gid_index", std::to_string(*wanted),
-                           "auto, or an index in use on " + port.name + ": " + present);
-    }
-    return best >= 0;
+    return found ? "" : "is in other partitions (" + present + ")";
 }
 
 /// Returns what is wrong with the port, if anything.
@@ -106,25 +108,55 @@ std::string open(Port& port, const Candidate& candidate, const Settings& setting
     if (port.attributes.state != IBV_PORT_ACTIVE) {
         return std::string("is not active (") + ibv_port_state_str(port.attributes.state) + ")";
     }
-    return choose_gid(port, settings.gid_index) ? "" : "has no GID";
+    if (!choose_gid(port, settings.gid_index)) {
+        return "has no GID";
+    }
+    return settings.pkey ? join_partition(port, *settings.pkey) : "";
+}
+
+/// The rest stay in the order of their names, which is how nodes are cabled.
+void keep_nearest(Survey& survey) {
+    while (survey.usable.size() > max_rails) {
+        const auto worst = std::max_element(
+            survey.usable.rbegin(), survey.usable.rend(), [](const Port& a, const Port& b) {
+                return std::pair(a.distance, -a.speed()) < std::pair(b.distance, -b.speed());
+            });
+        survey.skipped.push_back(worst->name + " is beyond the limit of " +
+                                 std::to_string(max_rails) + " ports");
+        survey.usable.erase(std::next(worst).base());
+    }
 }
 
 }  // namespace
 
-ibv_ah_attr Port::path_to(const PortAddress& remote) const noexcept {
+std::uint16_t Port::speed() const noexcept {
+    // Each is coded as one bit.
+    constexpr std::array lanes{1, 4, 8, 12, 2};
+    constexpr std::array half_gigabits{5, 10, 20, 20, 28, 50, 100, 200};
+    constexpr std::uint16_t unknown = 10;
+    const std::size_t width = std::countr_zero(attributes.active_width);
+    const std::size_t rate = std::countr_zero(attributes.active_speed);
+    return width < lanes.size() && rate < half_gigabits.size()
+               ? lanes[width] * half_gigabits[rate] / 2
+               : unknown;
+}
+
+ibv_ah_attr Port::path_to(const PortAddress& remote, const Settings& settings) const noexcept {
     ibv_ah_attr path{};
+    path.sl = settings.service_level;
     path.port_num = number;
     path.dlid = remote.lid;
     if (is_ethernet() || (attributes.flags & IBV_QPF_GRH_REQUIRED) != 0) {
         path.is_global = 1;
         std::ranges::copy(remote.gid, path.grh.dgid.raw);
         path.grh.sgid_index = gid_index;
+        path.grh.traffic_class = settings.traffic_class;
         path.grh.hop_limit = 64;  // the IP time to live, on a routed fabric
     }
     return path;
 }
 
-Survey survey_ports(const Settings& settings) {
+Survey survey_ports(const Settings& settings, const std::string& gpu) {
     const PortList& include = settings.if_include;
     if (!include.names.empty() && !settings.if_exclude.names.empty()) {
         throw BadParameter("if_exclude", settings.if_exclude.text,
@@ -143,24 +175,28 @@ Survey survey_ports(const Settings& settings) {
         if (candidate.in(settings.if_exclude) ||
             !(include.names.empty() || candidate.in(include))) {
             trouble = "is left out by btl_vrdma_if_include or btl_vrdma_if_exclude";
-        } else if (survey.usable.size() == max_rails) {
-            trouble = "is beyond the limit of " + std::to_string(max_rails) + " ports";
         } else if (trouble.empty()) {
             trouble = open(port, candidate, settings);
         }
         if (trouble.empty()) {
+            port.distance = distance_to(*candidate.device, gpu);
             survey.usable.push_back(std::move(port));
         } else {
             survey.skipped.push_back(candidate.name() + ' ' + trouble);
         }
-        if (candidate.in(include)) {
+        if (include.names.empty() || candidate.in(include)) {
             append(troubles, candidate.name() + ' ' + trouble);
         }
+    }
+    if (survey.usable.empty() && settings.pkey && !candidates.empty()) {
+        throw BadParameter("pkey", hex(*settings.pkey),
+                           "auto, or the key of a usable port, but " + troubles);
     }
     if (survey.usable.empty() && !include.names.empty()) {
         throw BadParameter("if_include", include.text,
                            "a list with at least one usable port, but " + troubles);
     }
+    keep_nearest(survey);
     return survey;
 }
 

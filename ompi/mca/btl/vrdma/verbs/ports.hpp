@@ -1,4 +1,4 @@
-// Finding the ports to use, and the GID on each.
+// Finding the ports to use.
 #pragma once
 
 #include <string>
@@ -18,20 +18,32 @@ struct Port {
     ibv_port_attr attributes{};
     std::uint8_t gid_index = 0;
     Gid gid{};
+    std::uint8_t subnet_bits = 0;
+    std::uint16_t pkey_index = 0;
+    std::uint8_t distance = 0;
 
     [[nodiscard]] bool is_ethernet() const noexcept {
         return attributes.link_layer == IBV_LINK_LAYER_ETHERNET;
     }
+    [[nodiscard]] bool has_atomics() const noexcept { return limits.atomic_cap != IBV_ATOMIC_NONE; }
+    /// `wanted`, or as many work requests as a queue of this device holds.
+    [[nodiscard]] unsigned queue_depth(int wanted) const noexcept {
+        return std::min(wanted, limits.max_qp_wr);
+    }
+    /// Gigabits a second.
+    [[nodiscard]] std::uint16_t speed() const noexcept;
     /// The way from here to `remote`.
-    [[nodiscard]] ibv_ah_attr path_to(const PortAddress& remote) const noexcept;
+    [[nodiscard]] ibv_ah_attr path_to(const PortAddress& remote,
+                                      const Settings& settings) const noexcept;
 };
 
 struct Survey {
-    std::vector<Port> usable;          // at most max_rails
+    std::vector<Port> usable;          // at most max_rails, the nearest if there are more
     std::vector<std::string> skipped;  // each with its reason
 };
 
-/// A machine with no RDMA support gives an empty survey. Throws BadParameter.
-Survey survey_ports(const Settings& settings);
+/// `gpu` is a PCI address, or empty. A machine with no RDMA support gives an empty survey.
+/// Throws BadParameter.
+Survey survey_ports(const Settings& settings, const std::string& gpu);
 
 }  // namespace vrdma::verbs

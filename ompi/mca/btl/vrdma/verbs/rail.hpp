@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <atomic>
 #include <deque>
 #include <optional>
 
@@ -11,13 +12,12 @@
 
 namespace vrdma::verbs {
 
+class Budget;
+
 class Rail {
   public:
-    /// RDMA requests in flight on a rail, for all peers. The completion queue has room for them.
-    static constexpr unsigned max_rdma = 512;
-
     /// Throws std::system_error.
-    Rail(Port its_port, std::uint8_t its_index);
+    Rail(Port its_port, std::uint8_t its_index, const Settings& its_settings);
 
     /// The next completion, or null. The rail keeps the batch that it has polled, so that a nested
     /// call goes on with it and order is kept. Valid until the next call.
@@ -35,10 +35,18 @@ class Rail {
 
     const Port port;
     const std::uint8_t index;  // also that of `pd` in the registry
+    const Settings& settings;
+    /// RDMA requests in flight, for all peers. The completion queue has room for them.
+    const unsigned max_rdma;
     const Pd pd;
     Cq completions;
     std::optional<ReceiveQueue> receives;
     unsigned rdma_in_flight = 0;
+    std::uint8_t distance;  // as the port's, and again once the GPU is known
+    bool down = false;      // by the port's last event
+    bool warned = false;    // of this outage
+    /// The device has failed for good. This alone is shared with the control thread.
+    std::atomic<bool> gone = false;
 
   private:
     static constexpr int batch_size = 16;
@@ -50,17 +58,16 @@ class Rail {
 /// The rails of a process. While it lives, the registry pins memory for them.
 class Rails : public std::deque<Rail> {
   public:
-    /// `packet_size` is that of a receive buffer. Throws BadParameter or std::system_error.
-    Rails(const Services& services, std::vector<Port> ports, std::size_t packet_size);
+    /// Throws std::system_error.
+    Rails(const Services& services, std::vector<Port> ports, const Budget& budget);
 
   private:
+    /// Each rail's receive buffers are pinned in every rail's domain, so they all go first.
     struct Withdraw {
-        void operator()(cuda_reg::Registry* registry) const noexcept { registry->set_domains({}); }
+        void operator()(Rails* rails) const noexcept;
     };
-    std::unique_ptr<cuda_reg::Registry, Withdraw> registry_;
+    cuda_reg::Registry& registry_;
+    std::unique_ptr<Rails, Withdraw> withdraw_{this};  // also if the constructor throws
 };
-
-/// The soft limit on locked memory, in bytes.
-std::size_t memlock_limit() noexcept;
 
 }  // namespace vrdma::verbs

@@ -6,95 +6,213 @@
 #include "verbs/work.hpp"
 
 namespace vrdma::verbs {
+namespace {
 
-void RdmaQueue::attach(Connection* connection) noexcept {
-    connection_ = connection;
-    refusal_ = 0;
-    pump();
+// At 100 Gb/s, half of this takes ten times as long as a second work request does.
+constexpr std::size_t stripe_from = std::size_t{64} << 10U;
+// So long does an atomic operation wait for its path, before the owner is asked over another.
+constexpr Millis atomic_patience(3000);
+
+void enqueue(Path& path, Piece& piece) {
+    path.load += piece.size;
+    path.waiting.push(piece);
 }
 
-void RdmaQueue::add(Copy& copy) noexcept {
-    copies_.push(copy);
-    if (posting_ == nullptr) {
-        posting_ = &copy;
-        posted_ = 0;
+ibv_send_wr request_for(const Piece& piece, std::uint32_t key) {
+    const Copy& copy = *piece.copy;
+    ibv_send_wr request{};
+    request.wr_id = work_id(Work::rdma, 0);
+    request.send_flags = IBV_SEND_SIGNALED;
+    if (copy.direction != Direction::atomic) {
+        request.opcode = copy.direction == Direction::read ? IBV_WR_RDMA_READ : IBV_WR_RDMA_WRITE;
+        request.wr.rdma = {copy.remote + piece.offset, key};
+    } else if (copy.atomic.adds != 0) {
+        request.opcode = IBV_WR_ATOMIC_FETCH_AND_ADD;
+        request.wr.atomic = {copy.remote, copy.atomic.operand, 0, key};
+    } else {
+        request.opcode = IBV_WR_ATOMIC_CMP_AND_SWP;
+        request.wr.atomic = {copy.remote, copy.atomic.compare, copy.atomic.operand, key};
     }
+    return request;
+}
+
+}  // namespace
+
+void RdmaQueue::add(Copy& copy) noexcept {
+    ++copies_;
+    copy.unsettled = copy.size;
+    copy.verdict = Result::done;
+    place(stock_.pieces.take() = {&copy, 0, copy.size, nullptr, nullptr});
     pump();
 }
 
 void RdmaQueue::abandon() noexcept {
     abandoned_ = true;
-    attach(nullptr);
+    reroute();
 }
 
-void RdmaQueue::finish_front(Result result) noexcept {
-    done_ = 0;
-    copies_.pop()->finish(result);
+void RdmaQueue::reroute() noexcept {
+    for (Path& path : paths_) {
+        if (abandoned_ || path.peer_epoch > path.dead_epoch) {
+            place_all(path.doubtful);
+        }
+        while ((abandoned_ || path.weight == 0) && !path.waiting.empty()) {
+            Piece& piece = *path.waiting.pop();
+            path.load -= piece.size;
+            homeless_.push(piece);
+        }
+    }
+    place_all(homeless_);
+    pump();
+}
+
+void RdmaQueue::place_all(Queue<Piece>& pieces) noexcept {
+    for (Queue<Piece> taken = std::exchange(pieces, {}); !taken.empty();) {
+        place(*taken.pop());
+    }
+}
+
+void RdmaQueue::place(Piece& piece) noexcept {
+    if (abandoned_ || piece.copy->verdict != Result::done) {
+        settle(piece, abandoned_ ? Result::failed : piece.copy->verdict);
+    } else if (piece.copy->direction == Direction::atomic) {
+        place_atomic(piece);
+    } else if (Path* path = paths_.soonest(piece.size); path == nullptr) {
+        homeless_.push(piece);
+    } else if (piece.size < stripe_from && !piece.copy->chunk) {
+        enqueue(*path, piece);
+    } else {
+        stripe(piece);
+    }
+}
+
+void RdmaQueue::place_atomic(Piece& piece) noexcept {
+    bool worth_waiting = false;
+    for (Path& path : paths_) {
+        if (path.route.theirs + 1 != piece.copy->handle.atomic_rail ||
+            !path.rail.port.has_atomics()) {
+            continue;
+        }
+        if (path.usable && path.weight > 0) {
+            enqueue(path, piece);
+            return;
+        }
+        worth_waiting = worth_waiting || paths_.best() == nullptr ||
+                        (!path.usable && now() - path.changed < atomic_patience);
+    }
+    if (worth_waiting) {
+        homeless_.push(piece);
+    } else {
+        settle(piece, Result::stage);
+    }
+}
+
+void RdmaQueue::stripe(Piece& piece) noexcept {
+    std::size_t weights = 0;
+    for (const Path& path : paths_) {
+        weights += path.weight;
+    }
+    for (Path& path : paths_) {
+        const std::size_t share = cuda_reg::whole_pages(piece.size / weights * path.weight);
+        if (path.weight == weights || share >= piece.size) {
+            enqueue(path, piece);
+            return;
+        }
+        if (share > 0) {
+            enqueue(path, cut_off(piece, share));
+        }
+        weights -= path.weight;
+    }
+}
+
+/// Returns the first `size` bytes, and leaves the rest in `piece`.
+Piece& RdmaQueue::cut_off(Piece& piece, std::size_t size) noexcept {
+    Piece& head = stock_.pieces.take() = {piece.copy, piece.offset, size, nullptr, nullptr};
+    piece.offset += size;
+    piece.size -= size;
+    return head;
 }
 
 void RdmaQueue::pump() noexcept {
-    if (in_flight_ == 0) {
-        if (std::exchange(denied_, false)) {
-            finish_front(Result::stage);
+    for (Path& path : paths_) {
+        while (!path.waiting.empty() && path.usable && post(path)) {
         }
-        while (abandoned_ && !copies_.empty()) {
-            finish_front(Result::failed);
-        }
-        carrier_ = connection_;
-        carrier_failed_ = false;
-        posting_ = copies_.front();
-        posted_ = done_;
-    }
-    while (posting_ != nullptr && connection_ != nullptr && connection_ == carrier_ &&
-           in_flight_ < Connection::rdma_depth && carrier_->rail.rdma_in_flight < Rail::max_rdma) {
-        post(*posting_, std::min<std::size_t>(posting_->size - posted_, carrier_->max_transfer));
     }
 }
 
-void RdmaQueue::post(const Copy& copy, std::size_t size) noexcept {
-    ibv_sge piece{to_wire(copy.local + posted_), static_cast<std::uint32_t>(size),
-                  copy.pin->local_key(carrier_->rail.index)};
-    ibv_send_wr request{};
-    request.wr_id = work_id(Work::rdma, 0);
-    request.sg_list = &piece;
+bool RdmaQueue::post(Path& path) noexcept {
+    Connection& connection = *path.connection;
+    Rail& rail = path.rail;
+    if (connection.refusal != 0 || connection.in_flight_count == connection.rdma_depth ||
+        rail.rdma_in_flight == rail.max_rdma) {
+        return false;
+    }
+    Piece& piece = *path.waiting.front();
+    const Copy& copy = *piece.copy;
+    const bool atomic = copy.direction == Direction::atomic;
+    if (atomic && piece.word == nullptr && (piece.word = stock_.words.take()) == nullptr) {
+        return false;
+    }
+    const std::size_t size =
+        atomic ? piece.size : std::min<std::size_t>(piece.size, connection.max_transfer);
+    ibv_sge local{to_wire(atomic ? piece.word->data : copy.local + piece.offset),
+                  static_cast<std::uint32_t>(size),
+                  (atomic ? piece.word->pin : copy.pin)->local_key(rail.index)};
+    ibv_send_wr request = request_for(piece, copy.handle.keys[path.route.theirs]);
+    request.sg_list = &local;
     request.num_sge = 1;
-    request.opcode = copy.direction == Direction::read ? IBV_WR_RDMA_READ : IBV_WR_RDMA_WRITE;
-    request.send_flags = IBV_SEND_SIGNALED;
-    request.wr.rdma = {copy.remote + posted_, copy.handle.keys[carrier_->remote_rail]};
-    ibv_send_wr* refused = nullptr;
-    refusal_ = ibv_post_send(carrier_->rdma.get(), &request, &refused);
-    if (refusal_ != 0) {
-        connection_ = nullptr;
-        return;
+    if (!connection.post(connection.rdma, request)) {
+        return false;
     }
-    ++in_flight_;
-    ++carrier_->rail.rdma_in_flight;
-    posted_ += size;
-    if (posted_ == copy.size) {
-        posting_ = copy.next;
-        posted_ = 0;
-    }
+    connection.in_flight.push(size < piece.size ? cut_off(piece, size) : *path.waiting.pop());
+    ++connection.in_flight_count;
+    ++rail.rdma_in_flight;
+    return true;
 }
 
-void RdmaQueue::on_completion(Rail& rail, ibv_wc_status status) noexcept {
-    --in_flight_;
-    --rail.rdma_in_flight;
-    if (status != IBV_WC_SUCCESS) {
-        if (!std::exchange(carrier_failed_, true)) {
-            denied_ = status == IBV_WC_REM_ACCESS_ERR || status == IBV_WC_LOC_PROT_ERR;
-        }
-        if (connection_ == carrier_) {
-            connection_ = nullptr;
-        }
-    } else if (!carrier_failed_) {
+bool RdmaQueue::on_completion(Connection& connection, ibv_wc_status status) noexcept {
+    Piece& piece = *connection.in_flight.pop();
+    Path& path = paths_[connection.route];
+    --connection.in_flight_count;
+    --path.rail.rdma_in_flight;
+    path.load -= piece.size;
+
+    const Direction direction = piece.copy->direction;
+    bool known = true;
+    if (status == IBV_WC_SUCCESS) [[likely]] {
         ++successes_;
-        const std::size_t size = copies_.front()->size;
-        done_ += std::min<std::size_t>(size - done_, carrier_->max_transfer);
-        if (done_ == size) {
-            finish_front(Result::done);
+        if (piece.word != nullptr) {
+            std::memcpy(piece.copy->local, piece.word->data, piece.size);
         }
+        settle(piece, Result::done);
+    } else if (status == IBV_WC_REM_ACCESS_ERR ||
+               (status == IBV_WC_LOC_PROT_ERR && piece.word == nullptr)) {
+        settle(piece, Result::stage);  // no repeat will mend that
+    } else if (direction == Direction::atomic) {
+        known = abandoned_;
+        settle(piece, Result::failed);
+    } else if (direction == Direction::write && !abandoned_ &&
+               path.peer_epoch <= connection.epoch) {
+        path.doubtful.push(piece);
+    } else {
+        place(piece);
     }
     pump();
+    return known;
+}
+
+void RdmaQueue::settle(Piece& piece, Result result) noexcept {
+    Copy& copy = *piece.copy;
+    copy.verdict = std::max(copy.verdict, result);
+    copy.unsettled -= piece.size;
+    if (piece.word != nullptr) {
+        cuda_reg::Pool::give(piece.word);
+    }
+    stock_.pieces.give(piece);
+    if (copy.unsettled == 0) {
+        --copies_;
+        copy.finish(copy.verdict);
+    }
 }
 
 }  // namespace vrdma::verbs

@@ -9,7 +9,6 @@
 namespace vrdma::verbs {
 namespace {
 
-constexpr std::size_t cache_line = 64;
 // Enough to spread the cost of ringing the device's doorbell.
 constexpr std::size_t largest_batch = 16;
 
@@ -17,7 +16,7 @@ constexpr std::size_t largest_batch = 16;
 
 ReceiveQueue::ReceiveQueue(cuda_reg::Registry& registry, ibv_pd* pd, std::size_t domain,
                            std::size_t count, std::size_t size)
-    : stride_((size + cache_line - 1) / cache_line * cache_line),
+    : stride_(stride(size)),
       memory_(registry, count * stride_, Access::local_write),
       pieces_(count),
       requests_(count),

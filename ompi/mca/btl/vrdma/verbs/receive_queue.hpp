@@ -15,6 +15,9 @@ class ReceiveQueue {
     ReceiveQueue(cuda_reg::Registry& registry, ibv_pd* pd, std::size_t domain, std::size_t count,
                  std::size_t size);
 
+    /// Whole cache lines.
+    static constexpr std::size_t stride(std::size_t size) { return (size + 63) / 64 * 64; }
+
     [[nodiscard]] ibv_srq* get() const noexcept { return queue_.get(); }
     [[nodiscard]] const std::byte* buffer(std::size_t number) const noexcept {
         return memory_.data() + number * stride_;

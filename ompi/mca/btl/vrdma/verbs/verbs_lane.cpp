@@ -3,43 +3,33 @@
 #include "verbs/work.hpp"
 
 namespace vrdma::verbs {
-namespace {
-
-std::size_t packet_size(const Settings& settings) {
-    return sizeof(PacketHeader) + settings.max_message;
-}
-
-}  // namespace
 
 std::unique_ptr<VerbsLane> VerbsLane::open(const Services& services, std::vector<Port> ports) {
     std::string names;
     for (const Port& port : ports) {
         names += (names.empty() ? "" : ", ") + port.name;
     }
+    const Budget budget(services.settings, ports.size());
     try {
-        return std::unique_ptr<VerbsLane>(new VerbsLane(services, std::move(ports)));
+        return std::unique_ptr<VerbsLane>(new VerbsLane(services, std::move(ports), budget));
     } catch (const std::system_error& error) {
-        const std::size_t limit = memlock_limit();
-        const std::string limit_text =
-            limit == SIZE_MAX ? "unlimited" : std::to_string(limit >> 10U) + " KiB";
-        if (services.settings.receive_buffers && error.code() == std::errc::not_enough_memory) {
-            throw BadParameter("receive_buffers",
-                               std::to_string(*services.settings.receive_buffers),
-                               "auto, or as many as can be locked: ulimit -l is " + limit_text +
-                                   ", and each takes " +
-                                   std::to_string(packet_size(services.settings)) + " bytes");
+        // With a limit of 0, the kernel says that locking is not permitted.
+        if (error.code() == std::errc::not_enough_memory ||
+            error.code() == std::errc::operation_not_permitted) {
+            budget.refuse(names);
         }
-        throw Error({"no-verbs", {names, error.what(), limit_text}});
+        throw Error({"no-verbs", {names, error.what()}});
     }
 }
 
-VerbsLane::VerbsLane(const Services& services, std::vector<Port> ports)
+VerbsLane::VerbsLane(const Services& services, std::vector<Port> ports, const Budget& budget)
     : Lane("verbs", services.counters.verbs, true),
       services_(services),
-      rails_(services, std::move(ports), packet_size(services.settings)),
-      send_buffers_(services.registry, packet_size(services.settings), Access::local_read),
-      outbound_(services.registry, bounce_shape(services.settings, Access::remote_read)),
-      inbound_(services.registry, bounce_shape(services.settings, Access::local_write)),
+      rails_(services, std::move(ports), budget),
+      send_buffers_(services.registry, budget.packet_size(), Access::local_read),
+      outbound_(services.registry, budget.bounce_buffers(Access::remote_read)),
+      inbound_(services.registry, budget.bounce_buffers(Access::local_write)),
+      stock_(services.registry),
       connector_(services, rails_) {
     // With these, any message can move even when the program's buffers hold all other locked
     // memory.
@@ -55,16 +45,35 @@ Remote* VerbsLane::peer(PeerId id, const Card& card) {
     return &peers_.try_emplace(id, *this, id, card).first->second;
 }
 
-Conversation& VerbsLane::talk_to(Remote& remote) noexcept {
-    if (!remote.talk) [[unlikely]] {
-        remote.talk = std::make_unique<Conversation>();
-        connector_.connect(remote.id, remote.card, 0);
+std::uint8_t VerbsLane::atomic_rail() noexcept {
+    read_news();
+    const auto cost = [](const Rail& rail) {
+        return std::tuple(!rail.port.has_atomics() || rail.gone, rail.down || rail.warned,
+                          -rail.port.speed(), rail.distance);
+    };
+    const Rail& best = *std::ranges::min_element(rails_, {}, cost);
+    return std::get<0>(cost(best)) ? 0 : best.index + 1;
+}
+
+Conversation& VerbsLane::conversation(Remote& remote) noexcept {
+    if (!remote.talk) {
+        remote.talk = std::make_unique<Conversation>(
+            Paths(rails_, card(), remote.card, services_.me < remote.id), stock_);
     }
     return *remote.talk;
 }
 
+Conversation* VerbsLane::talk_to(Remote& remote) noexcept {
+    if (!remote.talk && !remote.left) [[unlikely]] {
+        conversation(remote);
+        connector_.connect(remote.id, remote.card);
+    }
+    return remote.left ? nullptr : remote.talk.get();
+}
+
 std::byte* VerbsLane::reserve(Peer& peer, std::size_t size) noexcept {
-    if (!talk_to(static_cast<Remote&>(peer)).messages.has_room()) {
+    const Conversation* talk = talk_to(static_cast<Remote&>(peer));
+    if (talk == nullptr || !talk->messages.has_room()) {
         return nullptr;
     }
     reserved_ = send_buffers_.take(sizeof(PacketHeader) + size);
@@ -79,10 +88,19 @@ void VerbsLane::commit(Peer& peer, Tag tag, std::size_t size) noexcept {
 
 void VerbsLane::start(Peer& peer, Copy& copy) noexcept {
     auto& remote = static_cast<Remote&>(peer);
-    if (talk_to(remote).left) {
-        probe(remote);
+    if (copy.direction == Direction::atomic && connector_.has_news()) {
+        read_news();  // one that is posted to a dead connection cannot be told from one that ran
     }
-    remote.talk->rdma.add(copy);
+    Conversation* talk = talk_to(remote);
+    if (talk == nullptr) {
+        probe(remote);
+        copy.finish(Result::failed);
+        return;
+    }
+    if (!talk->watched && talk->paths.size() > 1) {
+        steer(*talk);  // a rest may have ended
+    }
+    talk->rdma.add(copy);
     watch(remote);
 }
 
@@ -95,23 +113,30 @@ int VerbsLane::progress() noexcept {
     if (connector_.has_news()) [[unlikely]] {
         read_news();
     }
-    if (holders_.empty()) {
-        return 0;  // a job on one node pays for no polling
-    }
     int count = 0;
-    for (Rail& rail : rails_) {
-        do {
-            const ibv_wc* completion = rail.next_completion();
-            if (completion != nullptr) {
-                complete(rail, ibv_wc(*completion));
-                ++count;
-            } else if (rail.poll_failed()) [[unlikely]] {
-                break_down(rail, "ibv_poll_cq");
-            }
-        } while (rail.has_batch());
+    if (!holders_.empty()) {  // a job on one node pays for no polling
+        for (Rail& rail : rails_) {
+            count += poll(rail);
+        }
     }
     if (!(watched_.empty() && retired_.empty()) && upkeep_ticker_.due()) {
         upkeep();
+    }
+    return count;
+}
+
+int VerbsLane::poll(Rail& rail) noexcept {
+    int count = 0;
+    while (!rail.gone.load(std::memory_order_relaxed) && (count == 0 || rail.has_batch())) {
+        const ibv_wc* completion = rail.next_completion();
+        if (completion == nullptr) {
+            if (rail.poll_failed()) [[unlikely]] {
+                break_down(rail, "ibv_poll_cq failed");
+            }
+            break;
+        }
+        complete(rail, ibv_wc(*completion));
+        ++count;
     }
     return count;
 }
@@ -131,47 +156,57 @@ void VerbsLane::complete(Rail& rail, const ibv_wc& completion) noexcept {
     const std::uint64_t number = work_number(completion.wr_id);
     if (holder != nullptr) {
         Remote& remote = *holder->remote;
-        Conversation& talk = *remote.talk;
-        const bool current = holder->connection == talk.connection.get();
-        if (kind == Work::rdma) {
-            talk.rdma.on_completion(rail, completion.status);
-        }
+        Connection& connection = *holder->connection;
         if (completion.status != IBV_WC_SUCCESS) [[unlikely]] {
-            if (current) {
-                reconnect(remote, ibv_wc_status_str(completion.status));
-            }
+            on_failure(remote, connection, completion.status);
         } else if (kind == Work::receive) {
             receive(remote, completion.imm_data,
                     Bytes(rail.receives->buffer(number), completion.byte_len));
-        } else if (kind == Work::send && current) {
-            talk.messages.on_sent(number);
+        } else if (kind == Work::send) {
+            connection.completed = static_cast<std::uint32_t>(number);
+            remote.talk->messages.post_packets();
+        }
+        if (kind == Work::rdma) {
+            complete_rdma(remote, connection, completion.status);
         }
     }
     if (kind == Work::receive && rail.receives->recycle(number) != 0) [[unlikely]] {
-        break_down(rail, "ibv_post_srq_recv");
+        break_down(rail, "ibv_post_srq_recv failed");
+    }
+}
+
+void VerbsLane::complete_rdma(Remote& remote, Connection& connection,
+                              ibv_wc_status status) noexcept {
+    if (!remote.talk->rdma.on_completion(connection, status)) [[unlikely]] {
+        const Path& path = remote.talk->paths[connection.route];
+        // The peer may be in good health, so it is named but not blamed.
+        services_.listener.fail(
+            {"atomic-lost", {name_of(path), ibv_wc_status_str(status)}, remote.id});
     }
 }
 
 void VerbsLane::receive(Remote& remote, std::uint32_t immediate, Bytes packet) noexcept {
     MessageQueue& messages = remote.talk->messages;
-    switch (messages.on_packet(immediate, packet)) {
-        case MessageQueue::Arrival::fresh:
-            services_.listener.receive(remote, Tag(packet[offsetof(PacketHeader, tag)]),
-                                       packet.subspan(sizeof(PacketHeader)));
-            break;
-        case MessageQueue::Arrival::duplicate:
-            ++services_.counters.duplicates;
-            break;
-        case MessageQueue::Arrival::acknowledgement:
-            return;
-        case MessageQueue::Arrival::nonsense:
-            give_up(remote, "it sent a packet out of sequence");
-            return;
+    const MessageQueue::Arrival arrival = messages.on_packet(immediate, packet);
+    if (arrival == MessageQueue::Arrival::acknowledgement) {
+        return;
     }
-    if (messages.owes_much()) {
-        messages.acknowledge();
+    if (arrival == MessageQueue::Arrival::nonsense) [[unlikely]] {
+        give_up(remote, "it sent a packet out of sequence");
+        return;
     }
-    watch(remote);
+    if (arrival == MessageQueue::Arrival::duplicate) [[unlikely]] {
+        ++services_.counters.duplicates;
+    } else {
+        services_.listener.receive(remote, Tag(packet[offsetof(PacketHeader, tag)]),
+                                   packet.subspan(sizeof(PacketHeader)));
+    }
+    if (!remote.left) {  // or a nested call may have ended the conversation
+        if (messages.owes_much()) {
+            messages.acknowledge();
+        }
+        watch(remote);
+    }
 }
 
 }  // namespace vrdma::verbs

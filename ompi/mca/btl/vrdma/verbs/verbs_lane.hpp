@@ -1,10 +1,11 @@
-// The lane over InfiniBand or RoCE. verbs_lane.cpp has its data path, and upkeep.cpp what happens
-// seldom: connections coming and going, late acknowledgements and errors.
+// The lane over InfiniBand or RoCE. verbs_lane.cpp has its data path, failover.cpp the coming and
+// going of connections, and upkeep.cpp what is done by the clock.
 #pragma once
 
 #include <unordered_map>
 
 #include "core/sized_pools.hpp"
+#include "verbs/budget.hpp"
 #include "verbs/connector.hpp"
 #include "verbs/remote.hpp"
 
@@ -18,6 +19,8 @@ class VerbsLane final : public Lane {
     [[nodiscard]] const Card& card() const noexcept { return connector_.card(); }
     /// Null if none of the card's ports can pair with one of ours. Connects on first use.
     Remote* peer(PeerId id, const Card& card);
+    /// For Handle::atomic_rail.
+    [[nodiscard]] std::uint8_t atomic_rail() noexcept;
 
     std::byte* reserve(Peer& peer, std::size_t size) noexcept override;
     void commit(Peer& peer, Tag tag, std::size_t size) noexcept override;
@@ -43,34 +46,46 @@ class VerbsLane final : public Lane {
     };
     /// A dead connection, kept until the completions that it left behind have been taken.
     struct Retired {
+        Remote* remote;
         std::shared_ptr<Connection> connection;
         Millis since;
     };
 
-    VerbsLane(const Services& services, std::vector<Port> ports);
+    VerbsLane(const Services& services, std::vector<Port> ports, const Budget& budget);
 
-    Conversation& talk_to(Remote& remote) noexcept;
+    Conversation& conversation(Remote& remote) noexcept;
+    /// Null if the peer has left.
+    Conversation* talk_to(Remote& remote) noexcept;
     void watch(Remote& remote) noexcept {
         if (!remote.talk->watched) {
             remote.talk->watched = true;
             watched_.push_back(&remote);
         }
     }
+    int poll(Rail& rail) noexcept;
     Holder* holder_of(const Rail& rail, std::uint32_t qp) noexcept;
     void complete(Rail& rail, const ibv_wc& completion) noexcept;
+    void complete_rdma(Remote& remote, Connection& connection, ibv_wc_status status) noexcept;
     void receive(Remote& remote, std::uint32_t immediate, Bytes packet) noexcept;
 
     void read_news() noexcept;
-    void adopt(Remote& remote, std::shared_ptr<Connection> connection) noexcept;
-    void retire(Remote& remote) noexcept;
-    void reconnect(Remote& remote, const std::string& cause) noexcept;
+    void on_peer_news(News& news) noexcept;
+    void on_route_news(Remote& remote, Path& path, RouteState state) noexcept;
+    void on_failure(Remote& remote, const Connection& connection, ibv_wc_status status) noexcept;
+    void on_rail_down(Rail& rail, const std::string& cause) noexcept;
+    void break_down(Rail& rail, const std::string& cause) noexcept;
+    void warn_of(const Remote& remote, const Path& path, const std::string& cause) noexcept;
+    void steer(Conversation& talk) noexcept;
+    void retire(Remote& remote, Path& path) noexcept;
+    void reconnect(Remote& remote, Path& path, const std::string& cause) noexcept;
+    void renew(Remote& remote, Path& path, const std::string& cause) noexcept;
     void give_up(Remote& remote, const std::string& cause) noexcept;
     void stop_talking(Remote& remote) noexcept;
+
     void upkeep() noexcept;
     bool attend(Remote& remote, bool probing) noexcept;
     void bury_retired() noexcept;
-    void break_down(const Rail& rail, const char* call) noexcept;
-    [[nodiscard]] static std::string route_of(const Remote& remote);
+    void follow_gpu() noexcept;
 
     static std::uint64_t qp_key(const Rail& rail, std::uint32_t qp) noexcept {
         return std::uint64_t{rail.index} << 32U | qp;
@@ -81,12 +96,13 @@ class VerbsLane final : public Lane {
     SizedPools send_buffers_;
     cuda_reg::Pool outbound_;
     cuda_reg::Pool inbound_;
+    RdmaStock stock_;
     cuda_reg::Buffer* reserved_ = nullptr;
     std::unordered_map<PeerId, Remote> peers_;
     std::unordered_map<std::uint64_t, Holder> holders_;
     std::vector<Retired> retired_;
     std::vector<Remote*> watched_;
-    bool broken_ = false;
+    std::string gpu_;  // that the rails' distances are from
     // An acknowledgement that finds no packet to ride on goes alone after about this long.
     Ticker upkeep_ticker_{Millis(10)};
     Ticker probe_ticker_{Millis(1000)};

@@ -1,0 +1,29 @@
+// Atomic operations that the owner of the word carries out, because no RDMA device does.
+#pragma once
+
+#include "device/staging.hpp"
+
+namespace vrdma::device {
+
+class Executor {
+  public:
+    explicit Executor(Staging& staging) : staging_(staging) {}
+
+    /// `operation.remote` lies in our own `operation.memory`. The old word goes to `local`.
+    void start(Transfer& operation) noexcept;
+
+    [[nodiscard]] bool idle() const noexcept { return on_device_.empty(); }
+    int progress() noexcept;
+
+  private:
+    Result advance(Transfer& operation) noexcept;
+
+    Staging& staging_;
+    // Device words are read, changed and written back, so these go one at a time.
+    Queue<Copy> on_device_;
+    cuda_reg::Buffer* slot_ = nullptr;
+    cuda_reg::GpuEvent* copying_ = nullptr;
+    bool writing_back_ = false;
+};
+
+}  // namespace vrdma::device

@@ -1,0 +1,15 @@
+// How near a port is to this process and its GPU, from sysfs.
+#pragma once
+
+#include <infiniband/verbs.h>
+
+#include <cstdint>
+#include <string>
+
+namespace vrdma::verbs {
+
+/// 0 for a device behind the GPU's own PCIe switch, 1 under its host bridge, and otherwise 2; plus
+/// 3 if the process runs on none of the device's cores. `gpu` is a PCI address, or empty.
+std::uint8_t distance_to(const ibv_device& device, const std::string& gpu);
+
+}  // namespace vrdma::verbs

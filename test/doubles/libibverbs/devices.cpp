@@ -1,0 +1,234 @@
+// The stand-in's devices, their ports and their events.
+#include <arpa/inet.h>
+#include <sys/eventfd.h>
+#include <unistd.h>
+
+#include <cstdio>
+#include <cstdlib>
+
+#include "doubles/libibverbs/model.hpp"
+
+namespace fabric {
+namespace {
+
+Nic usual(const std::string& name, int network) {
+    Nic nic;
+    nic.name = name;
+    nic.network = network;
+    nic.port.state = IBV_PORT_ACTIVE;
+    nic.port.active_mtu = IBV_MTU_4096;
+    nic.port.gid_tbl_len = 16;
+    nic.port.max_msg_sz = 1U << 30U;
+    nic.port.active_width = 2;   // four lanes
+    nic.port.active_speed = 32;  // of 25 Gb/s
+    nic.limits.phys_port_cnt = 1;
+    nic.limits.max_srq = nic.limits.max_srq_wr = nic.limits.max_qp_wr = nic.limits.max_cqe = 32767;
+    nic.limits.max_qp_rd_atom = nic.limits.max_qp_init_rd_atom = 16;
+    nic.limits.atomic_cap = IBV_ATOMIC_HCA;
+    return nic;
+}
+
+int query_port(ibv_context* context, std::uint8_t number, ibv_port_attr* attributes,
+               std::size_t /*size*/) {
+    const Call call(context);
+    require(number == 1, "there is one port");
+    const Nic& nic = context_of(context).device->nic;
+    *attributes = nic.port;
+    attributes->pkey_tbl_len = nic.pkeys.size();
+    return call.fails() ? errno : 0;
+}
+
+void raise(Device& device, ibv_event_type type) {
+    for (Context* context : device.contexts) {
+        ibv_async_event& event = context->events.emplace_back();
+        event.event_type = type;
+        event.element.port_num = 1;
+        eventfd_write(context->context.async_fd, 1);
+    }
+}
+
+}  // namespace
+
+Model& model = *new Model;
+
+void require(bool kept, const char* rule) {
+    if (!kept) {
+        std::fprintf(stderr, "the verbs stand-in: a rule is broken: %s\n", rule);
+        std::abort();
+    }
+}
+
+Call::Call(ibv_context* context)
+    : fails_((model.calls_to_failure > 0 && --model.calls_to_failure == 0) ||
+             (context != nullptr && context_of(context).device->link == Link::removed)) {
+    errno = fails_ ? EIO : errno;
+}
+
+ibv_gid_entry gid(std::uint32_t index, const std::string& address, ibv_gid_type type) {
+    ibv_gid_entry entry{{}, index, 1, type, 0};
+    const std::string text = address.find(':') == std::string::npos ? "::ffff:" + address : address;
+    require(inet_pton(AF_INET6, text.c_str(), &entry.gid) == 1, "a GID is an address");
+    return entry;
+}
+
+Nic roce(const std::string& name, int network, const std::string& address) {
+    Nic nic = usual(name, network);
+    nic.port.link_layer = IBV_LINK_LAYER_ETHERNET;
+    nic.gids = {gid(0, address)};
+    return nic;
+}
+
+Nic infiniband(const std::string& name, int network, std::uint16_t lid) {
+    Nic nic = usual(name, network);
+    nic.port.link_layer = IBV_LINK_LAYER_INFINIBAND;
+    nic.port.lid = lid;
+    nic.gids = {
+        gid(0, "fe80::" + std::to_string(network) + ':' + std::to_string(lid), IBV_GID_TYPE_IB)};
+    return nic;
+}
+
+std::vector<Device*> add_node(const std::vector<Nic>& nics) {
+    const std::scoped_lock lock(model.mutex);
+    std::vector<Device*> added;
+    for (const Nic& nic : nics) {
+        Device& device = model.devices.emplace_back();
+        device.nic = nic;
+        device.transport_type = IBV_TRANSPORT_IB;
+        nic.sysfs.copy(device.ibdev_path, sizeof device.ibdev_path - 1);
+        added.push_back(&device);
+    }
+    model.nodes.emplace_back(added.begin(), added.end());
+    return added;
+}
+
+void reset() {
+    const std::scoped_lock lock(model.mutex);
+    for (const Device& device : model.devices) {
+        require(device.contexts.empty(), "every device is closed in the end");
+    }
+    model.stragglers.clear();
+    model.nodes.clear();
+    model.devices.clear();
+    model.calls_to_failure = 0;
+}
+
+void set_link(Device* device, Link link) {
+    const std::scoped_lock lock(model.mutex);
+    if (link == Link::removed) {
+        raise(*device, IBV_EVENT_DEVICE_FATAL);
+    } else if ((link == Link::down) != (device->link == Link::down)) {
+        raise(*device, link == Link::down ? IBV_EVENT_PORT_ERR : IBV_EVENT_PORT_ACTIVE);
+    }
+    device->link = link;
+    release_stragglers();
+}
+
+Traffic traffic(const Device* device) {
+    const std::scoped_lock lock(model.mutex);
+    return device->traffic;
+}
+
+void fail_call(unsigned n) {
+    const std::scoped_lock lock(model.mutex);
+    model.calls_to_failure = n;
+}
+
+bool failure_pending() {
+    const std::scoped_lock lock(model.mutex);
+    return model.calls_to_failure > 0;
+}
+
+}  // namespace fabric
+
+using namespace fabric;
+
+ibv_fork_status ibv_is_fork_initialized() {
+    return IBV_FORK_UNNEEDED;
+}
+
+ibv_device** ibv_get_device_list(int* /*num_devices*/) {
+    const std::scoped_lock lock(model.mutex);
+    if (model.nodes.empty()) {
+        add_node({roce("roce0", 0, "192.0.2.1")});
+    }
+    const std::vector<ibv_device*> devices = model.nodes.front();
+    if (model.nodes.size() > 1) {
+        model.nodes.pop_front();
+    }
+    auto** list = new ibv_device*[devices.size() + 1]();
+    std::copy(devices.begin(), devices.end(), list);
+    return list;
+}
+
+void ibv_free_device_list(ibv_device** list) {
+    delete[] list;
+}
+
+const char* ibv_get_device_name(ibv_device* device) {
+    return static_cast<Device*>(device)->nic.name.c_str();
+}
+
+ibv_context* ibv_open_device(ibv_device* device) {
+    const Call call(nullptr);
+    if (call.fails()) {
+        return nullptr;
+    }
+    auto* opened = new Context{};
+    opened->device = static_cast<Device*>(device);
+    opened->device->contexts.insert(opened);
+    opened->sz = sizeof(verbs_context);
+    opened->query_port = query_port;
+    opened->context.device = device;
+    opened->context.abi_compat = __VERBS_ABI_IS_EXTENDED;  // NOLINT(performance-no-int-to-ptr)
+    opened->context.async_fd = eventfd(0, EFD_SEMAPHORE);
+    install_data_path(opened->context.ops);
+    return &opened->context;
+}
+
+int ibv_close_device(ibv_context* context) {
+    const std::scoped_lock lock(model.mutex);
+    Context& opened = context_of(context);
+    require(opened.users == 0, "a device is closed after all that was made on it");
+    opened.device->contexts.erase(&opened);
+    close(context->async_fd);
+    delete &opened;
+    return 0;
+}
+
+int ibv_query_device(ibv_context* context, ibv_device_attr* device_attr) {
+    const Call call(context);
+    if (!call.fails()) {
+        *device_attr = context_of(context).device->nic.limits;
+    }
+    return call.fails() ? errno : 0;
+}
+
+// NOLINTNEXTLINE(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp): the library's name
+int _ibv_query_gid_ex(ibv_context* context, std::uint32_t /*port_num*/, std::uint32_t gid_index,
+                      ibv_gid_entry* entry, std::uint32_t /*flags*/, std::size_t /*entry_size*/) {
+    for (const ibv_gid_entry& present : context_of(context).device->nic.gids) {
+        if (present.gid_index == gid_index) {
+            *entry = present;
+            return 0;
+        }
+    }
+    return ENODATA;
+}
+
+int ibv_query_pkey(ibv_context* context, std::uint8_t /*port_num*/, int index, __be16* pkey) {
+    *pkey = htons(context_of(context).device->nic.pkeys.at(index));
+    return 0;
+}
+
+int ibv_get_async_event(ibv_context* context, ibv_async_event* event) {
+    eventfd_t one = 0;
+    if (eventfd_read(context->async_fd, &one) != 0) {
+        return -1;
+    }
+    const std::scoped_lock lock(model.mutex);
+    *event = context_of(context).events.front();
+    context_of(context).events.pop_front();
+    return 0;
+}
+
+void ibv_ack_async_event(ibv_async_event* /*event*/) {}

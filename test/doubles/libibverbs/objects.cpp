@@ -1,0 +1,292 @@
+// Making, changing and destroying the stand-in's objects.
+#include <sys/eventfd.h>
+#include <unistd.h>
+
+#include <algorithm>
+
+#include "doubles/libibverbs/model.hpp"
+
+using namespace fabric;
+
+namespace {
+
+template <typename Object>
+Object* make_on(ibv_pd* pd) {
+    auto* object = new Object{};
+    object->context = pd->context;
+    object->pd = pd;
+    ++static_cast<Pd*>(pd)->users;
+    return object;
+}
+
+template <typename Object>
+Object* make_on(ibv_context* context) {
+    auto* object = new Object{};
+    object->context = context;
+    ++context_of(context).users;
+    return object;
+}
+
+template <typename Object>
+int destroy(Object* object) {
+    const std::scoped_lock lock(model.mutex);
+    if constexpr (requires { object->users; }) {
+        require(object->users == 0, "an object is destroyed after all that use it");
+    }
+    if constexpr (requires { object->pd; }) {
+        --static_cast<Pd*>(object->pd)->users;
+    } else {
+        --context_of(object->context).users;
+    }
+    delete object;
+    return 0;
+}
+
+Device& device_of(const ibv_pd* pd) {
+    return *context_of(pd->context).device;
+}
+
+void forget_work(Qp& qp) {
+    for (ibv_cq* queue : {qp.send_cq, qp.recv_cq}) {
+        std::erase_if(static_cast<Cq*>(queue)->entries,
+                      [&](const Cq::Entry& entry) { return entry.qp == &qp; });
+    }
+    model.busy.erase(&qp);
+    qp.requests.clear();
+    qp.receives.clear();
+    qp.occupied = qp.unsignalled = 0;
+}
+
+/// The attributes that a step must set, and no others; 0 if there is no such step.
+int mask_for(const Qp& qp, ibv_qp_state state) {
+    const bool connected = qp.qp_type == IBV_QPT_RC;
+    if (state == IBV_QPS_INIT && qp.state == IBV_QPS_RESET) {
+        return IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT |
+               (connected ? IBV_QP_ACCESS_FLAGS : IBV_QP_QKEY);
+    }
+    if (state == IBV_QPS_RTR && qp.state == IBV_QPS_INIT) {
+        return IBV_QP_STATE |
+               (connected ? IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN |
+                                IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER
+                          : 0);
+    }
+    if (state == IBV_QPS_RTS && qp.state == IBV_QPS_RTR) {
+        return IBV_QP_STATE | IBV_QP_SQ_PSN |
+               (connected
+                    ? IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_MAX_QP_RD_ATOMIC
+                    : 0);
+    }
+    return state == IBV_QPS_ERR || state == IBV_QPS_RESET ? IBV_QP_STATE : 0;
+}
+
+void take_attributes(Qp& qp, const ibv_qp_attr& given) {
+    const Nic& nic = qp.device->nic;
+    ibv_qp_attr& kept = qp.attributes;
+    if (given.qp_state == IBV_QPS_INIT) {
+        require(given.port_num == 1 && given.pkey_index < nic.pkeys.size(),
+                "port and partition exist");
+        require((given.qp_access_flags & IBV_ACCESS_REMOTE_ATOMIC) == 0 ||
+                    nic.limits.atomic_cap != IBV_ATOMIC_NONE,
+                "atomic access needs a device that has it");
+        kept = given;
+    } else if (qp.qp_type == IBV_QPT_RC && given.qp_state == IBV_QPS_RTR) {
+        check_path(*qp.device, given.ah_attr);
+        require(given.path_mtu <= nic.port.active_mtu, "the MTU is within the port's");
+        require(given.max_dest_rd_atomic <= nic.limits.max_qp_rd_atom,
+                "reads are within the limit");
+        kept.ah_attr = given.ah_attr;
+        kept.path_mtu = given.path_mtu;
+        kept.dest_qp_num = given.dest_qp_num;
+        kept.rq_psn = given.rq_psn;
+    } else if (qp.qp_type == IBV_QPT_RC && given.qp_state == IBV_QPS_RTS) {
+        require(given.max_rd_atomic <= nic.limits.max_qp_init_rd_atom,
+                "reads are within the limit");
+        kept.sq_psn = given.sq_psn;
+        kept.timeout = given.timeout;
+        kept.retry_cnt = given.retry_cnt;
+        qp.device->traffic.last_connection = kept;
+    }
+}
+
+}  // namespace
+
+void fabric::check_path(const Device& device, const ibv_ah_attr& path) {
+    const Nic& nic = device.nic;
+    require(path.is_global != 0 || nic.port.link_layer == IBV_LINK_LAYER_INFINIBAND,
+            "RoCE needs a routing header");
+    require(path.is_global == 0 ||
+                std::ranges::count(nic.gids, path.grh.sgid_index, &ibv_gid_entry::gid_index) == 1,
+            "the source GID exists");
+}
+
+ibv_pd* ibv_alloc_pd(ibv_context* context) {
+    const Call call(context);
+    return call.fails() ? nullptr : make_on<Pd>(context);
+}
+
+int ibv_dealloc_pd(ibv_pd* pd) {
+    return destroy(static_cast<Pd*>(pd));
+}
+
+ibv_mr* ibv_reg_mr_iova2(ibv_pd* pd, void* addr, std::size_t length, std::uint64_t /*iova*/,
+                         unsigned access) {
+    const Call call(pd->context);
+    require((access & (IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC)) == 0 ||
+                (access & IBV_ACCESS_LOCAL_WRITE) != 0,
+            "remote changes need local write access");
+    if (call.fails()) {
+        return nullptr;
+    }
+    auto* mr = make_on<Mr>(pd);
+    mr->addr = addr;
+    mr->length = length;
+    mr->access = access;
+    mr->lkey = mr->rkey = ++model.numbers;
+    return device_of(pd).mrs[mr->lkey] = mr;
+}
+
+int ibv_dereg_mr(ibv_mr* mr) {
+    const std::scoped_lock lock(model.mutex);
+    device_of(mr->pd).mrs.erase(mr->lkey);
+    return destroy(static_cast<Mr*>(mr));
+}
+
+ibv_comp_channel* ibv_create_comp_channel(ibv_context* context) {
+    const Call call(context);
+    if (call.fails()) {
+        return nullptr;
+    }
+    auto* channel = make_on<Channel>(context);
+    channel->fd = eventfd(0, EFD_SEMAPHORE);
+    return channel;
+}
+
+int ibv_destroy_comp_channel(ibv_comp_channel* channel) {
+    close(channel->fd);
+    return destroy(static_cast<Channel*>(channel));
+}
+
+int ibv_get_cq_event(ibv_comp_channel* channel, ibv_cq** cq, void** /*cq_context*/) {
+    eventfd_t one = 0;
+    *cq = static_cast<Channel*>(channel)->queue;
+    return eventfd_read(channel->fd, &one);
+}
+
+void ibv_ack_cq_events(ibv_cq* /*cq*/, unsigned /*nevents*/) {}
+
+ibv_cq* ibv_create_cq(ibv_context* context, int cqe, void* /*cq_context*/,
+                      ibv_comp_channel* channel, int /*comp_vector*/) {
+    const Call call(context);
+    require(cqe > 0 && cqe <= context_of(context).device->nic.limits.max_cqe,
+            "a completion queue is within the limit");
+    if (call.fails()) {
+        return nullptr;
+    }
+    auto* queue = make_on<Cq>(context);
+    queue->cqe = cqe;
+    queue->channel = channel;
+    if (channel != nullptr) {
+        static_cast<Channel*>(channel)->queue = queue;
+    }
+    return queue;
+}
+
+int ibv_destroy_cq(ibv_cq* cq) {
+    return destroy(static_cast<Cq*>(cq));
+}
+
+ibv_srq* ibv_create_srq(ibv_pd* pd, ibv_srq_init_attr* srq_init_attr) {
+    const Call call(pd->context);
+    const std::int64_t capacity = srq_init_attr->attr.max_wr;
+    require(capacity <= device_of(pd).nic.limits.max_srq_wr, "a receive queue is within the limit");
+    if (call.fails()) {
+        return nullptr;
+    }
+    auto* queue = make_on<Srq>(pd);
+    queue->capacity = capacity;
+    return queue;
+}
+
+int ibv_destroy_srq(ibv_srq* srq) {
+    return destroy(static_cast<Srq*>(srq));
+}
+
+ibv_ah* ibv_create_ah(ibv_pd* pd, ibv_ah_attr* attr) {
+    const Call call(pd->context);
+    check_path(device_of(pd), *attr);
+    if (call.fails()) {
+        return nullptr;
+    }
+    auto* handle = make_on<Ah>(pd);
+    handle->path = *attr;
+    return handle;
+}
+
+int ibv_destroy_ah(ibv_ah* ah) {
+    return destroy(static_cast<Ah*>(ah));
+}
+
+namespace {
+
+void count_users(const Qp& qp, int change) {
+    static_cast<Cq*>(qp.send_cq)->users += change;
+    static_cast<Cq*>(qp.recv_cq)->users += change;
+    if (qp.srq != nullptr) {
+        static_cast<Srq*>(qp.srq)->users += change;
+    }
+}
+
+}  // namespace
+
+ibv_qp* ibv_create_qp(ibv_pd* pd, ibv_qp_init_attr* qp_init_attr) {
+    const Call call(pd->context);
+    const ibv_qp_init_attr& shape = *qp_init_attr;
+    Device& device = device_of(pd);
+    require(std::int64_t{std::max(shape.cap.max_send_wr, shape.cap.max_recv_wr)} <=
+                device.nic.limits.max_qp_wr,
+            "a queue pair is within the limit");
+    if (call.fails()) {
+        return nullptr;
+    }
+    auto* qp = make_on<Qp>(pd);
+    qp->device = &device;
+    qp->shape = shape;
+    qp->send_cq = shape.send_cq;
+    qp->recv_cq = shape.recv_cq;
+    qp->srq = shape.srq;
+    qp->qp_type = shape.qp_type;
+    qp->qp_num = ++model.numbers;
+    static_cast<Cq*>(qp->send_cq)->moves_the_wire = shape.qp_type == IBV_QPT_RC;
+    count_users(*qp, 1);
+    return device.qps[qp->qp_num] = qp;
+}
+
+int ibv_destroy_qp(ibv_qp* qp) {
+    const std::scoped_lock lock(model.mutex);
+    auto* ours = static_cast<Qp*>(qp);
+    forget_work(*ours);
+    count_users(*ours, -1);
+    ours->device->qps.erase(qp->qp_num);
+    return destroy(ours);
+}
+
+int ibv_modify_qp(ibv_qp* qp, ibv_qp_attr* attr, int attr_mask) {
+    auto& ours = static_cast<Qp&>(*qp);
+    if (attr->qp_state == IBV_QPS_ERR) {  // which cannot fail
+        const std::scoped_lock lock(model.mutex);
+        break_down(ours);
+        return 0;
+    }
+    const Call call(qp->context);
+    if (call.fails() || (qp->state == IBV_QPS_ERR && attr->qp_state != IBV_QPS_RESET)) {
+        return EINVAL;
+    }
+    require(attr_mask == mask_for(ours, attr->qp_state),
+            "a queue pair takes its steps in order, each with its attributes");
+    take_attributes(ours, *attr);
+    if (attr->qp_state == IBV_QPS_RESET) {
+        forget_work(ours);
+    }
+    qp->state = attr->qp_state;
+    return 0;
+}

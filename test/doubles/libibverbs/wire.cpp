@@ -1,0 +1,323 @@
+// The stand-in's data path. A connected request is carried out late, when somebody polls, so that a
+// buffer that is reused too soon shows as wrong data.
+#include <sys/eventfd.h>
+
+#include <algorithm>
+#include <cstring>
+#include <utility>
+
+#include "doubles/libibverbs/model.hpp"
+
+namespace fabric {
+namespace {
+
+/// Null unless `key` covers the range with that access.
+std::byte* reach(const Qp& qp, std::uint32_t key, std::uint64_t address, std::size_t size,
+                 unsigned access) {
+    const auto found = qp.device->mrs.find(key);
+    if (found == qp.device->mrs.end()) {
+        return nullptr;
+    }
+    const Mr& mr = *found->second;
+    const std::uint64_t offset = address - reinterpret_cast<std::uintptr_t>(mr.addr);
+    const bool allowed = mr.pd == qp.pd && (mr.access & access) == access && offset <= mr.length &&
+                         size <= mr.length - offset;
+    return allowed ? static_cast<std::byte*>(mr.addr) + offset : nullptr;
+}
+
+std::byte* local(const Qp& qp, const ibv_sge& piece, unsigned access) {
+    std::byte* data = reach(qp, piece.lkey, piece.addr, piece.length, access);
+    require(data != nullptr || piece.length == 0,
+            "a local buffer is registered, with the access that it needs");
+    return data;
+}
+
+const std::byte* payload(const Qp& qp, const Request& request) {
+    return request.copy.empty() ? local(qp, request.piece, 0) : request.copy.data();
+}
+
+void complete(ibv_cq* to, Qp& qp, ibv_wc completion, unsigned frees) {
+    auto& queue = static_cast<Cq&>(*to);
+    require(std::ssize(queue.entries) < queue.cqe, "a completion queue does not overflow");
+    completion.qp_num = qp.qp_num;
+    queue.entries.push_back({completion, &qp, frees});
+    if (std::exchange(queue.armed, false)) {
+        eventfd_write(queue.channel->fd, 1);
+    }
+}
+
+void finish_first(Qp& qp, ibv_wc_status status) {
+    const ibv_send_wr& work = qp.requests.front().work;
+    ++qp.unsignalled;
+    if (status != IBV_WC_SUCCESS || qp.shape.sq_sig_all != 0 ||
+        (work.send_flags & IBV_SEND_SIGNALED) != 0) {
+        ibv_wc completion{};
+        completion.wr_id = work.wr_id;
+        completion.status = status;
+        complete(qp.send_cq, qp, completion, std::exchange(qp.unsignalled, 0));
+    }
+    qp.requests.pop_front();
+}
+
+Device* addressee(const Device& from, const ibv_ah_attr& path) {
+    for (Device& device : model.devices) {
+        const Nic& nic = device.nic;
+        const auto is_wanted = [&](const ibv_gid_entry& entry) {
+            return std::memcmp(&entry.gid, &path.grh.dgid, sizeof entry.gid) == 0;
+        };
+        if (nic.network == from.nic.network && (nic.port.link_layer == IBV_LINK_LAYER_INFINIBAND
+                                                    ? nic.port.lid == path.dlid
+                                                    : std::ranges::any_of(nic.gids, is_wanted))) {
+            return &device;
+        }
+    }
+    return nullptr;
+}
+
+bool carries(const Device& from, const Device& to) {
+    return &from == &to ? from.link < Link::down
+                        : from.link == Link::up && (to.link == Link::up || to.link == Link::mute);
+}
+
+/// The queue pair that would take a packet from `from`, cables apart.
+Qp* responder(const Qp& from, Device* device, std::uint32_t number) {
+    Qp* to = device != nullptr && device->qps.contains(number) ? device->qps.at(number) : nullptr;
+    if (to == nullptr || to->qp_type != from.qp_type ||
+        (to->state != IBV_QPS_RTR && to->state != IBV_QPS_RTS)) {
+        return nullptr;
+    }
+    const unsigned ours = from.device->nic.pkeys[from.attributes.pkey_index];
+    const unsigned theirs = device->nic.pkeys[to->attributes.pkey_index];
+    const bool one_partition = ((ours ^ theirs) & 0x7fffU) == 0 && ((ours | theirs) & 0x8000U) != 0;
+    return one_partition ? to : nullptr;
+}
+
+bool receive(const Qp& from, Qp& to, const Request& request, std::size_t gap) {
+    std::list<Receive>& posted =
+        to.srq != nullptr ? static_cast<Srq*>(to.srq)->receives : to.receives;
+    if (posted.empty()) {
+        return false;
+    }
+    const Receive& buffer = posted.front();
+    require(gap + request.piece.length <= buffer.piece.length, "a message fits its receive buffer");
+    std::copy_n(payload(from, request), request.piece.length,
+                local(to, buffer.piece, IBV_ACCESS_LOCAL_WRITE) + gap);
+    ibv_wc completion{};
+    completion.wr_id = buffer.id;
+    completion.byte_len = gap + request.piece.length;
+    completion.imm_data = request.work.imm_data;
+    complete(to.recv_cq, to, completion, 0);
+    posted.pop_front();
+    return true;
+}
+
+/// False if the responder denies access. A read's data goes back only if `answered`.
+bool access_memory(const Qp& from, Qp& to, const Request& request, bool answered) {
+    const ibv_send_wr& work = request.work;
+    const std::size_t size = request.piece.length;
+    const bool writes = work.opcode == IBV_WR_RDMA_WRITE;
+    const bool atomic = !writes && work.opcode != IBV_WR_RDMA_READ;
+    unsigned access = writes ? IBV_ACCESS_REMOTE_WRITE : IBV_ACCESS_REMOTE_READ;
+    access = atomic ? unsigned{IBV_ACCESS_REMOTE_ATOMIC} : access;
+    std::byte* remote = reach(to, atomic ? work.wr.atomic.rkey : work.wr.rdma.rkey,
+                              work.wr.rdma.remote_addr, size, access);
+    if (remote == nullptr || (to.attributes.qp_access_flags & access) == 0) {
+        return false;
+    }
+    if (writes) {
+        std::memmove(remote, payload(from, request), size);
+    } else if (answered) {
+        std::memmove(local(from, request.piece, IBV_ACCESS_LOCAL_WRITE), remote, size);
+    }
+    if (atomic) {
+        require(size == 8 && work.wr.atomic.remote_addr % 8 == 0, "an atomic word is aligned");
+        auto& word = *reinterpret_cast<std::uint64_t*>(remote);
+        if (work.opcode == IBV_WR_ATOMIC_FETCH_AND_ADD) {
+            word += work.wr.atomic.compare_add;
+        } else if (word == work.wr.atomic.compare_add) {
+            word = work.wr.atomic.swap;
+        }
+        ++to.device->traffic.atomics;
+    }
+    return true;
+}
+
+void fail_first(Qp& qp, ibv_wc_status status) {
+    finish_first(qp, status);
+    break_down(qp);
+}
+
+void go_unanswered(Qp& qp, Device* device) {
+    Request& request = qp.requests.front();
+    request.unanswered_since = request.unanswered_since.value_or(Clock::now());
+    const std::chrono::nanoseconds one_try(std::int64_t{4096} << qp.attributes.timeout);
+    // As on Soft-RoCE, 7 retries mean for ever.
+    if (qp.attributes.retry_cnt == 7 ||
+        Clock::now() - *request.unanswered_since < one_try * (qp.attributes.retry_cnt + 1)) {
+        return;
+    }
+    if (request.work.opcode == IBV_WR_RDMA_WRITE && device != nullptr) {
+        const std::byte* data = payload(qp, request);
+        model.stragglers.push_back(
+            {qp.device,
+             device,
+             qp.attributes.dest_qp_num,
+             {request.work, request.piece, {data, data + request.piece.length}}});
+    }
+    fail_first(qp, IBV_WC_RETRY_EXC_ERR);
+}
+
+void try_first(Qp& qp) {
+    Request& request = qp.requests.front();
+    Device* device = addressee(*qp.device, qp.attributes.ah_attr);
+    Qp* to = responder(qp, device, qp.attributes.dest_qp_num);
+    const std::uint32_t packet = std::min(request.piece.length, 128U << qp.attributes.path_mtu);
+    if (to == nullptr || !carries(*qp.device, *device) || to->attributes.dest_qp_num != qp.qp_num ||
+        to->attributes.rq_psn != qp.attributes.sq_psn || packet > device->nic.largest_packet ||
+        packet > qp.device->nic.largest_packet) {
+        go_unanswered(qp, device);
+        return;
+    }
+    require(to->attributes.path_mtu == qp.attributes.path_mtu, "both ends use one MTU");
+    const bool answered = carries(*device, *qp.device);
+    const bool sends = request.work.opcode == IBV_WR_SEND_WITH_IMM;
+    const bool fetches = !sends && request.work.opcode != IBV_WR_RDMA_WRITE;
+    if (request.executed && fetches) {  // its answer is lost for good
+        go_unanswered(qp, device);
+        return;
+    }
+    if (!request.executed && !sends && !access_memory(qp, *to, request, answered)) {
+        break_down(*to);
+        if (to != &qp) {
+            fail_first(qp, IBV_WC_REM_ACCESS_ERR);
+        }
+        return;
+    }
+    if (!request.executed) {
+        request.executed = !sends || receive(qp, *to, request, 0);
+        device->traffic.bytes += request.executed ? request.piece.length : 0;
+    }
+    if (!answered) {
+        go_unanswered(qp, device);
+    } else if (request.executed) {
+        finish_first(qp, IBV_WC_SUCCESS);
+    } else {
+        request.unanswered_since.reset();  // the receiver is not ready
+    }
+}
+
+void send_datagram(Qp& qp) {
+    const Request& request = qp.requests.front();
+    require(request.piece.length <= 128U << qp.device->nic.port.active_mtu,
+            "a datagram is one packet");
+    Device* device = addressee(*qp.device, static_cast<Ah*>(request.work.wr.ud.ah)->path);
+    Qp* to = responder(qp, device, request.work.wr.ud.remote_qpn);
+    if (to != nullptr && carries(*qp.device, *device) &&
+        to->attributes.qkey == request.work.wr.ud.remote_qkey) {
+        receive(qp, *to, request, sizeof(ibv_grh));
+    }
+    finish_first(qp, IBV_WC_SUCCESS);
+}
+
+int post_send(ibv_qp* handle, ibv_send_wr* work, ibv_send_wr** /*refused*/) {
+    const Call call(handle->context);
+    auto& qp = static_cast<Qp&>(*handle);
+    if (call.fails() || (qp.qp_type == IBV_QPT_UD && qp.state != IBV_QPS_RTS)) {
+        return EIO;
+    }
+    require(qp.state == IBV_QPS_RTS || qp.state == IBV_QPS_ERR,
+            "a queue pair is ready before it sends");
+    require(++qp.occupied <= qp.shape.cap.max_send_wr, "a send queue does not overflow");
+    require(work->next == nullptr && work->num_sge <= 1, "lists of requests are not modelled");
+    Request request{*work, work->num_sge == 1 ? *work->sg_list : ibv_sge{}, {}};
+    require(request.piece.length <= qp.device->nic.port.max_msg_sz,
+            "a message is within the limit");
+    if ((work->send_flags & IBV_SEND_INLINE) != 0) {
+        require(request.piece.length <= qp.shape.cap.max_inline_data,
+                "inline data is within the limit");
+        const std::byte* data = local(qp, request.piece, 0);
+        request.copy.assign(data, data + request.piece.length);
+    }
+    qp.requests.push_back(std::move(request));
+    if (qp.state == IBV_QPS_ERR) {
+        break_down(qp);
+    } else if (qp.qp_type == IBV_QPT_UD) {
+        send_datagram(qp);
+    } else {
+        model.busy.insert(&qp);
+    }
+    return 0;
+}
+
+int post_receives(ibv_context* context, std::list<Receive>& posted, std::size_t capacity,
+                  const ibv_recv_wr* work) {
+    const Call call(context);
+    for (; work != nullptr && !call.fails(); work = work->next) {
+        posted.push_back({work->wr_id, *work->sg_list});
+    }
+    require(posted.size() <= capacity, "a receive queue does not overflow");
+    return call.fails() ? EIO : 0;
+}
+
+int poll_cq(ibv_cq* handle, int most, ibv_wc* completions) {
+    const std::scoped_lock lock(model.mutex);
+    auto& queue = static_cast<Cq&>(*handle);
+    if (context_of(handle->context).device->link == Link::removed) {
+        return 0;
+    }
+    for (auto qp = model.busy.begin(); queue.moves_the_wire && qp != model.busy.end();) {
+        if (!(*qp)->requests.empty()) {
+            try_first(**qp);
+        }
+        qp = (*qp)->requests.empty() ? model.busy.erase(qp) : std::next(qp);
+    }
+    int count = 0;
+    for (; count < most && !queue.entries.empty(); queue.entries.pop_front()) {
+        const Cq::Entry& entry = queue.entries.front();
+        entry.qp->occupied -= entry.frees;
+        completions[count++] = entry.completion;
+    }
+    return count;
+}
+
+}  // namespace
+
+void break_down(Qp& qp) {
+    qp.state = IBV_QPS_ERR;
+    while (!qp.requests.empty()) {
+        finish_first(qp, IBV_WC_WR_FLUSH_ERR);
+    }
+}
+
+void release_stragglers() {
+    model.stragglers.remove_if([](const Straggler& write) {
+        if (!carries(*write.from, *write.to)) {
+            return false;
+        }
+        const auto to = write.to->qps.find(write.qp);
+        if (to != write.to->qps.end() && to->second->state == IBV_QPS_RTS) {
+            access_memory(*to->second, *to->second, write.request, false);
+        }
+        return true;
+    });
+}
+
+void install_data_path(ibv_context_ops& ops) {
+    ops.post_send = post_send;
+    ops.poll_cq = poll_cq;
+    ops.post_recv = [](ibv_qp* qp, ibv_recv_wr* work, ibv_recv_wr** /*refused*/) {
+        auto& ours = static_cast<Qp&>(*qp);
+        return post_receives(qp->context, ours.receives, ours.shape.cap.max_recv_wr, work);
+    };
+    ops.post_srq_recv = [](ibv_srq* srq, ibv_recv_wr* work, ibv_recv_wr** /*refused*/) {
+        auto& ours = static_cast<Srq&>(*srq);
+        return post_receives(srq->context, ours.receives, ours.capacity, work);
+    };
+    ops.req_notify_cq = [](ibv_cq* cq, int /*solicited_only*/) {
+        const Call call(cq->context);
+        static_cast<Cq*>(cq)->armed = !call.fails();
+        return call.fails() ? EIO : 0;
+    };
+}
+
+}  // namespace fabric

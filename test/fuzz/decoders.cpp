@@ -1,0 +1,146 @@
+// A libFuzzer target for all that reads what a peer wrote: cards, Hellos, packets and the
+// pipeline's messages. It runs on the stand-in fabric. Any input may get an error, but none a
+// crash.
+#include <fuzzer/FuzzedDataProvider.h>
+
+#include <thread>
+
+#include "device/messages.hpp"
+#include "unit/rank.hpp"
+
+namespace vrdma::test {
+namespace {
+
+using Input = FuzzedDataProvider;
+
+Settings small_settings() {
+    Settings settings = settings_for("verbs");
+    settings.receive_buffers = 4;
+    settings.max_message = 256;
+    settings.chunk_size = 4 * kib;
+    return settings;
+}
+
+/// A well-formed message with some bytes changed, and perhaps its length: chance would never guess
+/// a secret or an address.
+template <WireFormat Message>
+std::vector<std::byte> mangled(const Message& message, Input& input) {
+    std::vector<std::byte> bytes(encode(message).begin(), encode(message).end());
+    for (int changes = input.ConsumeIntegralInRange(0, 8); changes > 0; --changes) {
+        bytes[input.ConsumeIntegralInRange<std::size_t>(0, bytes.size() - 1)] ^=
+            std::byte{input.ConsumeIntegral<std::uint8_t>()};
+    }
+    if (input.ConsumeIntegral<std::uint8_t>() == UINT8_MAX) {
+        bytes.resize(input.ConsumeIntegralInRange(0, 256));
+    }
+    return bytes;
+}
+
+void turn(Pair& pair) {
+    for (int i = 0; i < 8; ++i) {
+        pair.a.transport.progress();
+        pair.b.transport.progress();
+    }
+}
+
+void pipeline_messages(Pair& pair, Input& input) {
+    Buffer window(Place::host, 20 * kib);
+    Buffer target(Place::host, window.size());
+    Buffer lent(Place::host, window.size());
+    const Memory& ours = pair.a.expose(pair.a_to_b, window, Access::all);
+    Memory theirs = pair.b.expose(pair.b_to_a, lent, Access::all);
+    const Handle keys = theirs.handle;
+    theirs.handle.has_keys = theirs.handle.atomic_rail = 0;
+    pair.a.start(Direction::read, pair.a_to_b,
+                 pair.a.expose(pair.a_to_b, target, Access::local_write), theirs);
+    pair.a.start(Atomic{1, 1, 0}, pair.a_to_b, theirs);
+
+    const std::uint64_t here = to_wire(ours.base);
+    const std::uint64_t there = to_wire(theirs.base);
+    const auto send = [&](Tag tag, const auto& message) {
+        const std::vector<std::byte> bytes = mangled(message, input);
+        pair.b.transport.send_now(pair.b_to_a, tag, bytes.size(),
+                                  [&](std::byte* room) { std::ranges::copy(bytes, room); });
+    };
+    using namespace device;
+    const std::array<std::function<void()>, 8> moves{
+        [&] {
+            send(tag::request, Request{1, 0, ours.handle.id, here, ours.size, 4 * kib});
+        },
+        [&] {
+            send(tag::ready, Ready{1, 0, 4 * kib, there, keys});
+        },
+        [&] { send(tag::credit, Credit{here}); },
+        [&] {
+            send(tag::refusal, Refusal{1, 4 * kib});
+        },
+        [&] {
+            send(tag::pull, Pull{1, ours.handle.id, here, there, ours.size, keys});
+        },
+        [&] {
+            send(tag::execute, Execute{1, ours.handle.id, here, {1, 1, 0}});
+        },
+        [&] {
+            send(tag::answer, Answer{1, 1, 0});
+        },
+        [&] { turn(pair); }};
+    for (int i = 0; i < 16 && input.remaining_bytes() > 0; ++i) {
+        moves[input.ConsumeIntegral<std::uint8_t>() % moves.size()]();
+    }
+    turn(pair);
+}
+
+void cards_and_hellos(Pair& pair, Input& input) {
+    const Card card = pair.b.transport.lanes().card();
+    try {
+        if (Peer* peer = pair.a.transport.add_peer(3, mangled(card, input))) {
+            pair.a.send(*peer, 1, 0);
+        }
+    } catch (const Error&) {
+        return;  // which is what a rank of another release gets
+    }
+    const Settings settings = small_settings();
+    verbs::Rail rail(std::move(verbs::survey_ports(settings, "").usable[0]), 0, settings);
+    cuda_reg::Registry registry;
+    registry.set_domains({rail.pd.get()});
+    verbs::DatagramPort port(registry, rail);
+    const verbs::Card target = pair.a.transport.lanes().card().verbs;
+    const verbs::Hello hello{target.secret, pair.b.id,         wire_version, 0, 1, 1, 0,
+                             {1},           {1, 2, 3, 4, mib}, card.verbs};
+    for (int i = 0; i < 8 && input.remaining_bytes() > 0; ++i) {
+        port.send(target.ports[0], mangled(hello, input));
+        std::this_thread::sleep_for(std::chrono::microseconds(100));  // for the control thread
+        turn(pair);
+    }
+}
+
+void packets(Input& input) {
+    cuda_reg::Registry registry;
+    cuda_reg::Pool pool(registry, {64, verbs::MessageQueue::window, 1, Access::none});
+    verbs::MessageQueue queue;
+    for (int i = input.ConsumeIntegralInRange<int>(0, verbs::MessageQueue::window); i > 0; --i) {
+        queue.send(*pool.take(), user_tag, 0);
+    }
+    while (input.remaining_bytes() > 0) {
+        const auto immediate = input.ConsumeIntegral<std::uint32_t>();
+        const auto packet = input.ConsumeBytes<std::byte>(input.ConsumeIntegralInRange(0, 16));
+        queue.on_packet(immediate, packet);
+    }
+}
+
+}  // namespace
+}  // namespace vrdma::test
+
+extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size) {
+    using namespace vrdma::test;
+    Input input(data, size);
+    const int kind = input.ConsumeIntegralInRange(0, 3);
+    if (kind == 0) {
+        packets(input);
+        return 0;
+    }
+    Pair pair(small_settings());
+    pair.connect();
+    (kind == 1 ? cards_and_hellos : pipeline_messages)(pair, input);
+    return 0;
+}

@@ -1,0 +1,226 @@
+// Programs that start, join or end MPI in their own way, which GoogleTest's main() cannot.
+//
+//   lifetimes barrier | alone | spawn | serve FILE CLIENTS | visit FILE CLIENT | sessions | survive
+//
+// Each prints "ok" and the messages that vrdma carried, or says what is wrong and aborts.
+#include <mpi.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <array>
+#include <csignal>
+#include <fstream>
+#include <functional>
+#include <iterator>
+#include <map>
+#include <thread>
+#include <vector>
+
+#include "bench/buffer.hpp"
+#include "bench/variables.hpp"
+
+namespace {
+
+using vrdma::bench::Buffer;
+using vrdma::bench::Place;
+using vrdma::bench::read_variable;
+using Arguments = std::vector<std::string>;
+
+constexpr std::size_t rounds = 5;
+
+void require(bool holds, const std::string& what) {
+    if (!holds) {
+        std::fprintf(stderr, "it should hold that %s\n", what.c_str());
+        std::abort();
+    }
+}
+
+int rank_in(MPI_Comm comm) {
+    int rank = 0;
+    MPI_Comm_rank(comm, &rank);
+    return rank;
+}
+
+/// Each rank sends a short and a long message to each, from new pages at one address.
+void exchange(MPI_Comm comm, int tag = 0) {
+    int ranks = 0;
+    MPI_Comm_size(comm, &ranks);
+    const int rank = rank_in(comm);
+    Buffer out(Place::host, 300'000);
+    const Buffer in(Place::host, out.size());
+    for (int step = 0; step < ranks; ++step) {
+        for (const int size : {100, 300'000, 299'999}) {
+            const int from = (rank + ranks - step) % ranks;
+            madvise(out.data(), out.size(), MADV_DONTNEED);
+            out.fill(0, size, rank + size);
+            MPI_Sendrecv(out.data(), size, MPI_BYTE, (rank + step) % ranks, tag, in.data(), size,
+                         MPI_BYTE, from, tag, comm, MPI_STATUS_IGNORE);
+            require(!in.check(0, size, from + size), "every byte arrives");
+        }
+    }
+}
+
+void exchange_and_disconnect(MPI_Comm& other_job, bool second) {
+    MPI_Comm both = MPI_COMM_NULL;
+    MPI_Intercomm_merge(other_job, second ? 1 : 0, &both);
+    exchange(both);
+    MPI_Comm_free(&both);
+    MPI_Comm_disconnect(&other_job);
+}
+
+/// Shared segments and queues of RDMA devices that this process has mapped.
+int mappings() {
+    int count = 0;
+    std::ifstream maps("/proc/self/maps");
+    for (std::string line; std::getline(maps, line);) {
+        count +=
+            line.find("/SYSV") != std::string::npos || line.find("/uverbs") != std::string::npos
+                ? 1
+                : 0;
+    }
+    return count;
+}
+
+std::string messages() {
+    return "shm " + std::string(read_variable("shm_messages") > 0 ? "used" : "unused") +
+           ", verbs " + (read_variable("verbs_messages") > 0 ? "used" : "unused") + ", self " +
+           (read_variable("self_messages") > 0 ? "used" : "unused");
+}
+
+void spawn(const Arguments& arguments) {
+    MPI_Comm other_job = MPI_COMM_NULL;
+    MPI_Comm_get_parent(&other_job);
+    if (other_job != MPI_COMM_NULL) {
+        exchange_and_disconnect(other_job, true);
+        return;
+    }
+    std::array<char*, 2> mode{const_cast<char*>("spawn"), nullptr};
+    for (int round = 0; round < 2; ++round) {
+        MPI_Comm_spawn(arguments[0].c_str(), mode.data(), 2, MPI_INFO_NULL, 0, MPI_COMM_WORLD,
+                       &other_job, MPI_ERRCODES_IGNORE);
+        exchange_and_disconnect(other_job, false);
+    }
+}
+
+/// Each client is a job that connects several times, each through a port of its own: with one port,
+/// 5.0.7 hangs on any BTL.
+void serve(const Arguments& arguments) {
+    std::vector<std::array<char, MPI_MAX_PORT_NAME>> ports(rounds * std::stoul(arguments.at(3)));
+    std::string names;
+    for (auto& port : ports) {
+        MPI_Open_port(MPI_INFO_NULL, port.data());
+        names += std::string(port.data()) + '\n';
+    }
+    std::ofstream(arguments.at(2)) << names;
+    std::vector<int> held;
+    for (std::size_t visit = 0; visit < ports.size(); ++visit) {
+        MPI_Comm client = MPI_COMM_NULL;
+        MPI_Comm_accept(ports[visit].data(), MPI_INFO_NULL, 0, MPI_COMM_WORLD, &client);
+        // Dead queue pairs are kept for a second.
+        for (const double until = MPI_Wtime() + 1.2; visit % rounds == 0 && MPI_Wtime() < until;
+             usleep(1000)) {
+            int found = 0;
+            MPI_Iprobe(0, 1, MPI_COMM_WORLD, &found, MPI_STATUS_IGNORE);
+        }
+        held.push_back(mappings());
+        exchange_and_disconnect(client, false);
+        MPI_Close_port(ports[visit].data());
+    }
+    require(held[1] > 0 && held.back() == held[1], "a server does not grow, but it went from " +
+                                                       std::to_string(held[1]) + " mappings to " +
+                                                       std::to_string(held.back()));
+}
+
+void visit(const Arguments& arguments) {
+    std::ifstream file(arguments.at(2));
+    const std::vector<std::string> ports(std::istream_iterator<std::string>(file), {});
+    for (std::size_t round = 0; round < rounds; ++round) {
+        MPI_Comm server = MPI_COMM_NULL;
+        MPI_Comm_connect(ports.at(rounds * std::stoul(arguments.at(3)) + round).c_str(),
+                         MPI_INFO_NULL, 0, MPI_COMM_WORLD, &server);
+        exchange_and_disconnect(server, true);
+    }
+}
+
+/// For ULFM. The last rank dies, and the others get an error from it and go on without it.
+void survive(const Arguments& /*arguments*/) {
+    int ranks = 0;
+    MPI_Comm_size(MPI_COMM_WORLD, &ranks);
+    const bool victim = rank_in(MPI_COMM_WORLD) == ranks - 1;
+    MPI_Comm others = MPI_COMM_NULL;
+    MPI_Comm_split(MPI_COMM_WORLD, victim ? 1 : 0, 0, &others);
+    MPI_Comm_set_errhandler(MPI_COMM_WORLD, MPI_ERRORS_RETURN);
+    exchange(MPI_COMM_WORLD);
+    if (victim) {
+        sleep(1);
+        // A stopped process is dead only to its peers, so the launcher cannot be the one to tell.
+        const pid_t me = getpid();
+        if (fork() == 0) {
+            sleep(10);
+            _exit(kill(me, SIGKILL));
+        }
+        raise(SIGSTOP);
+    }
+    sleep(2);
+    require(MPI_Ssend(nullptr, 0, MPI_BYTE, ranks - 1, 0, MPI_COMM_WORLD) != MPI_SUCCESS,
+            "a send to the dead fails");
+    exchange(others);
+}
+
+#if OMPI_MAJOR_VERSION >= 5
+/// The last of them asks for threads.
+void open_sessions() {
+    for (const char* level : {"MPI_THREAD_SINGLE", "MPI_THREAD_SINGLE", "MPI_THREAD_MULTIPLE"}) {
+        MPI_Info info = MPI_INFO_NULL;
+        MPI_Session session = MPI_SESSION_NULL;
+        MPI_Group group = MPI_GROUP_NULL;
+        MPI_Comm comm = MPI_COMM_NULL;
+        MPI_Info_create(&info);
+        MPI_Info_set(info, "thread_level", level);
+        MPI_Session_init(info, MPI_ERRORS_ARE_FATAL, &session);
+        MPI_Info_free(&info);
+        MPI_Group_from_session_pset(session, "mpi://WORLD", &group);
+        MPI_Comm_create_from_group(group, "vrdma", MPI_INFO_NULL, MPI_ERRORS_ARE_FATAL, &comm);
+        exchange(comm);
+        if (std::string_view(level).ends_with("MULTIPLE")) {
+            const std::jthread other(exchange, comm, 1);
+            exchange(comm);
+        }
+        require(mappings() > 0, "vrdma is open");
+        MPI_Group_free(&group);
+        MPI_Comm_free(&comm);
+        MPI_Session_finalize(&session);
+        require(mappings() == 0, "a closed session leaves nothing mapped");
+    }
+}
+#else
+void open_sessions() {
+    require(false, "this Open MPI has sessions");
+}
+#endif
+
+}  // namespace
+
+int main(int argc, char** argv) {
+    const Arguments arguments(argv, argv + argc);
+    if (arguments.at(1) == "sessions") {
+        open_sessions();
+        std::puts("ok");
+        return 0;
+    }
+    const std::map<std::string, std::function<void(const Arguments&)>> programs{
+        {"barrier", [](const Arguments&) { MPI_Barrier(MPI_COMM_WORLD); }},
+        {"alone", [](const Arguments&) { exchange(MPI_COMM_WORLD); }},
+        {"spawn", spawn},
+        {"serve", serve},
+        {"visit", visit},
+        {"survive", survive}};
+    int level = 0;
+    MPI_Init(&argc, &argv);
+    MPI_T_init_thread(MPI_THREAD_SINGLE, &level);
+    programs.at(arguments[1])(arguments);
+    std::printf("ok: %s\n", messages().c_str());
+    std::fflush(stdout);
+    MPI_T_finalize();
+    MPI_Finalize();
+}

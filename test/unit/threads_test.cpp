@@ -1,0 +1,82 @@
+// Several threads in one transport. These are the ones to run under ThreadSanitizer.
+#include <thread>
+
+#include "bench/cuda.hpp"
+#include "unit/rank.hpp"
+
+namespace vrdma::test {
+namespace {
+
+using Threads = EveryLane;
+INSTANTIATE_TEST_SUITE_P(Every, Threads, every_lane, lane_name);
+
+constexpr std::size_t threads = 4;
+constexpr std::size_t rounds = 25;
+constexpr std::size_t burst = 10;
+
+/// One thread's work. The size of a message is its seed.
+void work(Rank& me, Peer& to_other, Rank& other, Peer& to_me, Peer& to_owner,
+          const Memory& counter) {
+    bench::cuda::select_gpu(0);
+    for (std::size_t round = 0; round < rounds; ++round) {
+        for (std::size_t size = round; size < round + burst * 999; size += 999) {
+            me.send(to_other, size, size);
+        }
+        Buffer from(round % 3 == 0 ? Place::device : Place::host, 100 * kib);
+        Buffer to(round % 4 == 0 ? Place::device : Place::host, from.size());
+        from.fill(0, from.size(), round);
+        const bool get = round % 2 == 0;
+        Memory& theirs = other.expose(to_me, get ? from : to, Access::all);
+        Memory& mine = me.expose(to_other, get ? to : from, Access::all);
+        const Operation& copy =
+            me.start(get ? Direction::read : Direction::write, to_other, mine, theirs);
+        const Operation& addition = me.start(Atomic{1, 1, 0}, to_owner, counter);
+        ASSERT_TRUE(run({&me, &other}, [&] { return copy.reported && addition.reported; }));
+        EXPECT_EQ(to.check(0, to.size(), round), std::nullopt);
+        other.transport.remove_memory(theirs);
+        me.transport.remove_memory(mine);
+    }
+}
+
+TEST_P(Threads, SendCopyAndCountAtOnceAndLoseNothing) {
+    settings.shm_ring_size = 32 * kib;
+    settings.chunk_size = 32 * kib;
+    Pair pair(settings);
+    std::atomic<std::size_t> arrived = 0;
+    pair.a.threaded = pair.b.threaded = true;
+    pair.a.on_receive = pair.b.on_receive = [&](Peer&, Bytes message) {
+        EXPECT_TRUE(is_message(message, message.size(), message.size()));
+        ++arrived;
+    };
+    Buffer word(Place::host, 8);
+    const Memory& counter = pair.a.expose(pair.a_to_b, word, Access::all);
+    {
+        std::vector<std::jthread> workers;
+        for (std::size_t i = 0; i < threads / 2; ++i) {
+            workers.emplace_back([&] {
+                work(pair.a, pair.a_to_b, pair.b, pair.b_to_a, pair.a.meet(pair.a), counter);
+            });
+            workers.emplace_back(
+                [&] { work(pair.b, pair.b_to_a, pair.a, pair.a_to_b, pair.b_to_a, counter); });
+        }
+    }
+    EXPECT_TRUE(pair.run([&] { return arrived == threads * rounds * burst; }));
+    EXPECT_EQ(*reinterpret_cast<std::uint64_t*>(word.data()), threads * rounds);
+}
+
+TEST(Lock, IsNotTakenInAProgramWithoutThreadsUntilItAsksForThem) {
+    bool threaded = false;
+    Lock lock(threaded);
+    const auto is_free_while_held = [&] {
+        const std::scoped_lock held(lock);
+        bool taken = false;
+        std::jthread([&] { taken = std::unique_lock(lock, std::try_to_lock).owns_lock(); }).join();
+        return taken;
+    };
+    EXPECT_TRUE(is_free_while_held());
+    threaded = true;
+    EXPECT_FALSE(is_free_while_held());
+}
+
+}  // namespace
+}  // namespace vrdma::test
