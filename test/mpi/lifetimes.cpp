@@ -95,11 +95,19 @@ void spawn(const Arguments& arguments) {
         return;
     }
     std::array<char*, 2> mode{const_cast<char*>("spawn"), nullptr};
-    for (int round = 0; round < 2; ++round) {
-        MPI_Comm_spawn(arguments[0].c_str(), mode.data(), 2, MPI_INFO_NULL, 0, MPI_COMM_WORLD,
-                       &other_job, MPI_ERRCODES_IGNORE);
+    MPI_Info where = MPI_INFO_NULL;
+    MPI_Info_create(&where);
+    const char* host = std::getenv("VRDMA_TEST_SPAWN_ON");
+    if (host != nullptr) {
+        MPI_Info_set(where, "host", host);
+    }
+    // On any BTL, 5.0.7 cannot reach a second job that it spawns on another node.
+    for (int round = 0; round < (host != nullptr ? 1 : 3); ++round) {
+        MPI_Comm_spawn(arguments[0].c_str(), mode.data(), 2, where, 0, MPI_COMM_WORLD, &other_job,
+                       MPI_ERRCODES_IGNORE);
         exchange_and_disconnect(other_job, false);
     }
+    MPI_Info_free(&where);
 }
 
 /// Each client is a job that connects several times, each through a port of its own: with one port,

@@ -102,14 +102,17 @@ TEST(Memory, ThatIsReadOnlyCanBeSent) {
 }
 
 TEST(Memory, ThatIsBackedByAFileCanBeSentAndReceived) {
-    const std::unique_ptr<FILE, decltype(&fclose)> file(std::tmpfile(), &fclose);
-    ASSERT_EQ(ftruncate(fileno(file.get()), size), 0);
+    std::string name = testing::TempDir() + "vrdma-XXXXXX";
+    const int file = mkstemp(name.data());
+    ASSERT_EQ(unlink(name.c_str()), 0);
+    ASSERT_EQ(ftruncate(file, size), 0);
     for (const int sharing : {MAP_SHARED, MAP_PRIVATE}) {
-        void* mapped = mmap(nullptr, size, writable, sharing, fileno(file.get()), 0);
+        void* mapped = mmap(nullptr, size, writable, sharing, file, 0);
         ASSERT_NE(mapped, MAP_FAILED);
         check_range(static_cast<std::byte*>(mapped), size);
         munmap(mapped, size);
     }
+    close(file);
 }
 
 TEST(Memory, IsRegisteredOnceHoweverOftenItIsUsed) {
