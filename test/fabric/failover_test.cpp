@@ -99,9 +99,8 @@ TEST_F(Failover, EverythingArrivesOnceHoweverEitherRailDiesAndOneWarningNamesIt)
             ASSERT_LE(std::max(pair.a.warnings.size(), pair.b.warnings.size()), 1U);
             const bool by_b = !pair.b.warnings.empty();
             const Notice& warning = (by_b ? pair.b : pair.a).warnings.at(0);
-            const std::string number = std::to_string(dying);
-            EXPECT_EQ(warning.values.at(0),
-                      "nic" + number + ":1 to 10.0." + number + (by_b ? ".1" : ".2"));
+            const std::string route = dying == 0 ? "nic0:1 to 10.0.0." : "nic1:1 to 10.0.1.";
+            EXPECT_EQ(warning.values.at(0), route + (by_b ? '1' : '2'));
             EXPECT_EQ(warning.peer, by_b ? pair.a.id : pair.b.id);
         }
     }

@@ -179,9 +179,9 @@ TEST_F(Topology, MessagesMoveToThePortNearAGpuThatIsChosenLater) {
 }
 
 TEST_F(Topology, OfMorePortsThanCanBeUsedTheNearOnesAre) {
-    std::vector<Nic> nics;
+    std::vector<Nic> nics(6);
     for (int number = 0; number < 6; ++number) {
-        nics.push_back(placed(number, "pci" + std::to_string(number), number != 1 && number != 2));
+        nics[number] = placed(number, "pci" + std::to_string(number), number != 1 && number != 2);
     }
     start(nics, {rail(0, 2), rail(1, 2), rail(2, 2), rail(5, 2)});
     const std::vector<double> parts = shares(mib);

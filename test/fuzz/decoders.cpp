@@ -6,6 +6,7 @@
 #include <thread>
 
 #include "device/messages.hpp"
+#include "doubles/libibverbs/fabric.hpp"
 #include "unit/rank.hpp"
 
 namespace vrdma::test {
@@ -130,6 +131,13 @@ void packets(Input& input) {
 
 }  // namespace
 }  // namespace vrdma::test
+
+extern "C" int LLVMFuzzerInitialize(int* /*argc*/, char*** /*argv*/) {
+    fabric::Nic nic = fabric::roce("nic", 0, "192.0.2.1");
+    nic.limits.max_qp_wr = 16;  // short queues are quick to fill
+    fabric::add_node({nic});
+    return 0;
+}
 
 extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size) {
     using namespace vrdma::test;

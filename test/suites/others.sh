@@ -42,7 +42,7 @@ mpi4py_run() {
 }
 
 osu_prepare() {
-    [ -n "$osu" ] && [ -n "$(osu_jobs)" ] || die "name a build of the OSU micro-benchmarks with --osu DIR"
+    [[ -n $osu && -n $(osu_jobs) ]] || die "name a build of the OSU micro-benchmarks with --osu DIR"
 }
 
 osu_jobs() {

@@ -77,6 +77,22 @@ TEST_P(Pipeline, WaitsForKernelsThatWereLaunchedBeforeIt) {
     EXPECT_EQ(std::ranges::count(found, std::byte{7}), size);
 }
 
+/// By either rank, as a get or a put, pinned or not.
+void start_somehow(Pair& pair, Buffer& from, Buffer& to, std::mt19937_64& random) {
+    const bool by_a = random() % 2 == 0;
+    const bool get = random() % 2 == 0;
+    Rank& origin = by_a ? pair.a : pair.b;
+    Peer& target = by_a ? pair.a_to_b : pair.b_to_a;
+    pair.a.can_pin = random() % 2 == 0;
+    pair.b.can_pin = random() % 2 == 0;
+    origin.start(get ? Direction::read : Direction::write, target,
+                 origin.expose(target, get ? to : from, Access::all),
+                 (by_a ? pair.b : pair.a).expose(target, get ? from : to, Access::all));
+    for (std::size_t turns = random() % 4; turns > 0; --turns) {
+        (random() % 2 == 0 ? pair.a : pair.b).transport.progress();
+    }
+}
+
 TEST_P(Pipeline, ManyTransfersBothWaysNeitherDeadlockNorMix) {
     settings.chunk_size = 4 * kib;
     auto random = seeded_random();
@@ -91,18 +107,7 @@ TEST_P(Pipeline, ManyTransfersBothWaysNeitherDeadlockNorMix) {
             Buffer& from = sources.emplace_back(place(), size);
             Buffer& to = targets.emplace_back(place(), size);
             from.fill(0, size, seed);
-            const bool by_a = random() % 2 == 0;
-            const bool get = random() % 2 == 0;
-            Rank& origin = by_a ? pair.a : pair.b;
-            Peer& target = by_a ? pair.a_to_b : pair.b_to_a;
-            pair.a.can_pin = random() % 2 == 0;
-            pair.b.can_pin = random() % 2 == 0;
-            origin.start(get ? Direction::read : Direction::write, target,
-                         origin.expose(target, get ? to : from, Access::all),
-                         (by_a ? pair.b : pair.a).expose(target, get ? from : to, Access::all));
-            for (std::size_t turns = random() % 4; turns > 0; --turns) {
-                (random() % 2 == 0 ? pair.a : pair.b).transport.progress();
-            }
+            start_somehow(pair, from, to, random);
         }
         ASSERT_TRUE(pair.settle());
         std::uint64_t seed = 0;

@@ -97,10 +97,10 @@ verbs::PortAddress infiniband(std::uint8_t subnet, std::uint8_t host) {
     return {{0xfe, 0x80, 0, 0, 0, 0, 0, subnet, host}, 0, 1, 100, 0, 0, 64, 0};
 }
 
-void expect_routes(const verbs::Card& mine, const verbs::Card& theirs,
+void expect_routes(const verbs::Card& a, const verbs::Card& b,
                    const std::vector<verbs::Route>& expected) {
-    EXPECT_EQ(routes_between(mine, theirs, true), expected);
-    std::vector<verbs::Route> mirrored = routes_between(theirs, mine, false);
+    EXPECT_EQ(routes_between(a, b, true), expected);
+    std::vector<verbs::Route> mirrored = routes_between(b, a, false);
     for (verbs::Route& route : mirrored) {
         std::swap(route.mine, route.theirs);
     }

@@ -87,17 +87,24 @@ double seconds(const std::string& value) {
     return number;
 }
 
-}  // namespace
-
-Options parse_options(std::span<char*> arguments) {
+/// With --name=value as two.
+std::deque<std::string> words_of(std::span<char*> arguments) {
     std::deque<std::string> words;
     for (const std::string argument : arguments) {
-        const std::size_t equals = argument.starts_with("--") ? argument.find('=') : argument.npos;
+        const std::size_t equals =
+            argument.starts_with("--") ? argument.find('=') : std::string::npos;
         words.push_back(argument.substr(0, equals));
-        if (equals != argument.npos) {
+        if (equals != std::string::npos) {
             words.push_back(argument.substr(equals + 1));
         }
     }
+    return words;
+}
+
+}  // namespace
+
+Options parse_options(std::span<char*> arguments) {
+    std::deque<std::string> words = words_of(arguments);
     const auto next = [&words](const std::string& after) {
         if (words.empty()) {
             throw std::invalid_argument(after + " needs a value");

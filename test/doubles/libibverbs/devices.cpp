@@ -203,7 +203,7 @@ int ibv_query_device(ibv_context* context, ibv_device_attr* device_attr) {
     return call.fails() ? errno : 0;
 }
 
-// NOLINTNEXTLINE(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp): the library's name
+// NOLINTNEXTLINE(bugprone-reserved-identifier): the library's name
 int _ibv_query_gid_ex(ibv_context* context, std::uint32_t /*port_num*/, std::uint32_t gid_index,
                       ibv_gid_entry* entry, std::uint32_t /*flags*/, std::size_t /*entry_size*/) {
     for (const ibv_gid_entry& present : context_of(context).device->nic.gids) {

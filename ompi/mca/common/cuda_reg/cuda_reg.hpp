@@ -94,7 +94,7 @@ class Registry {
     /// The PCI address of the calling thread's GPU, as sysfs spells it. Empty if it has none.
     [[nodiscard]] std::string gpu_address() const;
     /// Null where there is no CUDA driver.
-    [[nodiscard]] Gpu* gpu() const noexcept { return gpu_; }
+    [[nodiscard]] Gpu* gpu() const noexcept { return gpu_.get(); }
 
   private:
     friend class Region;
@@ -107,7 +107,7 @@ class Registry {
     void register_waiting(GpuContext* context) noexcept;
 
     Options options_;
-    Gpu* gpu_;
+    std::unique_ptr<Gpu> gpu_;
     std::vector<Domain> domains_;
     std::size_t pinned_ = 0;
     std::size_t limit_ = SIZE_MAX;

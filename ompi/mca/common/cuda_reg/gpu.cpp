@@ -210,12 +210,9 @@ class CudaGpu final : public Gpu {
 
 }  // namespace
 
-Gpu* Gpu::load() noexcept {
-    static Gpu* const gpu = []() -> Gpu* {
-        const auto driver = Driver::load();
-        return driver ? new (std::nothrow) CudaGpu(*driver) : nullptr;
-    }();
-    return gpu;
+std::unique_ptr<Gpu> Gpu::load() {
+    const auto driver = Driver::load();
+    return driver ? std::make_unique<CudaGpu>(*driver) : nullptr;
 }
 
 }  // namespace cuda_reg

@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <string>
 
 namespace cuda_reg {
@@ -17,8 +18,9 @@ class Gpu {
     enum class Toward : std::uint8_t { host, device };
     enum class State : std::uint8_t { pending, done, failed };
 
-    /// The process's one driver, or null. Never initialises CUDA: that is the program's to do.
-    static Gpu* load() noexcept;
+    /// Null where there is no driver. Never initialises CUDA: that is the program's to do.
+    static std::unique_ptr<Gpu> load();
+    virtual ~Gpu() = default;
 
     /// Null for host memory, pinned or not.
     virtual GpuContext* owner(const void* address) noexcept = 0;
@@ -43,9 +45,6 @@ class Gpu {
 
     /// The driver call that failed last, and its error.
     [[nodiscard]] virtual std::string last_failure() const = 0;
-
-  protected:
-    ~Gpu() = default;
 };
 
 }  // namespace cuda_reg

@@ -1,6 +1,6 @@
 // Takes the place of gpu.cpp and driver.cpp in a build without CUDA's headers.
 #include "cuda_reg/gpu.hpp"
 
-cuda_reg::Gpu* cuda_reg::Gpu::load() noexcept {
+std::unique_ptr<cuda_reg::Gpu> cuda_reg::Gpu::load() {
     return nullptr;
 }

@@ -36,7 +36,7 @@ struct alignas(64) Door {
     alignas(64) std::array<std::atomic<std::uint64_t>, offer_count> offers;
 };
 
-struct Header {
+struct Header {  // NOLINT(clang-analyzer-optin.performance.Padding): on purpose
     std::uint64_t secret;
     std::uint64_t door_count;
     std::uint64_t ring_capacity;

@@ -239,6 +239,23 @@ void Handshakes::end(Link& link, News::Kind kind, std::string why) {
     publish_({kind, link.peer, link.card, 0, {}, std::move(why)});
 }
 
+/// Returns when it is next due, which is never once it waits for nothing.
+Millis Handshakes::attend(Link& link, Millis began) {
+    if (link.probed_since && !link.paths.empty() && began - *link.probed_since >= timeout_) {
+        end(link, News::Kind::lost, link.trouble.empty() ? "no answer" : link.trouble);
+    }
+    for (Path& path : link.paths) {
+        if (path.waiting_since && began >= path.next_try && now() - began < longest_turn) {
+            on_timer(link, path);
+        }
+    }
+    Millis due = Millis::max();
+    for (const Path& path : link.paths) {
+        due = path.waiting_since ? std::min(due, path.next_try) : due;
+    }
+    return due;
+}
+
 std::optional<Millis> Handshakes::service() {
     Millis next = Millis::max();
     for (const Rail& rail : rails_) {
@@ -254,21 +271,10 @@ std::optional<Millis> Handshakes::service() {
     }
     const Millis began = now();
     std::erase_if(waiting_, [&](Link* link) {
-        if (link->probed_since && !link->paths.empty() && began - *link->probed_since >= timeout_) {
-            end(*link, News::Kind::lost, link->trouble.empty() ? "no answer" : link->trouble);
-        }
-        for (Path& path : link->paths) {
-            if (path.waiting_since && began >= path.next_try && now() - began < longest_turn) {
-                on_timer(*link, path);
-            }
-        }
-        bool waiting = false;
-        for (const Path& path : link->paths) {
-            waiting = waiting || path.waiting_since;
-            next = path.waiting_since ? std::min(next, path.next_try) : next;
-        }
-        link->listed = waiting;
-        return !waiting;
+        const Millis due = attend(*link, began);
+        next = std::min(next, due);
+        link->listed = due != Millis::max();
+        return !link->listed;
     });
     return next != Millis::max() ? std::optional(next) : std::nullopt;
 }

@@ -106,6 +106,7 @@ class Handshakes {
     void report(const Link& link, const Path& path);
     void on_hello(const Hello& hello);
     void take_epochs(Link& link, const Hello& hello);
+    Millis attend(Link& link, Millis began);
     void on_timer(Link& link, Path& path);
     void end(Link& link, News::Kind kind, std::string why);
 

@@ -113,8 +113,10 @@ void RdmaQueue::stripe(Piece& piece) noexcept {
         weights += path.weight;
     }
     for (Path& path : paths_) {
-        const std::size_t share = cuda_reg::whole_pages(piece.size / weights * path.weight);
-        if (path.weight == weights || share >= piece.size) {
+        const std::size_t share = path.weight >= weights
+                                      ? piece.size
+                                      : cuda_reg::whole_pages(piece.size * path.weight / weights);
+        if (share >= piece.size) {
             enqueue(path, piece);
             return;
         }
