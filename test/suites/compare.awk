@@ -7,6 +7,7 @@ $1 ~ /^(mpich|hpcc|mpi4py|osu)$/ {
     row = $1 == "mpich" ? $1 " " substr(test, 1, match(test, "[/ ]") - 1) : $1
     if (!(row in known)) rows[known[row] = ++row_count] = row
     count[row, $2, $3]++
+    if ($3 == "retried") retried = retried $1 " " test ": it had failed under vrdma before\n"
     if ($3 ~ /^(passed|failed|skipped)$/) {
         if (!(($1, test) in seen)) tests[seen[$1, test] = ++test_count] = $1 SUBSEP test
         result[$1, test, $2] = $3
@@ -37,6 +38,7 @@ END {
         printf "%s %s: %s on the stock BTLs, %s under vrdma\n", parts[1], parts[2],
             theirs ? theirs : "never reached", ours ? ours : "never reached"
     }
+    printf "%s", retried
     printf "%d tests pass on the stock BTLs and not under vrdma\n", worse
     exit worse > 0 || passes == 0
 }

@@ -29,8 +29,8 @@ mpi4py_jobs() { basename -s .py "$mpi4py"/test/test_*.py; }
 # Rank 0 names each test's result. What the others find shows in the job's exit status.
 mpi4py_run() {
     # shellcheck disable=SC2016 # each rank expands it
-    if start 60 3 -wdir "$mpi4py" sh -c '[ "$OMPI_COMM_WORLD_RANK" = 0 ] || set -- "$@" -q; exec "$@"' sh \
-        /usr/bin/python3 -B test/runtests.py --no-builddir -v "$1"; then
+    if start 60 3 -wdir "$mpi4py" sh -c '[ "$OMPI_COMM_WORLD_RANK" != 0 ] || exec 2>"$0"; exec "$@"' "$scratch/rank0" \
+        /usr/bin/python3 -B test/runtests.py --no-builddir -v -i "^$1\$"; then
         echo "passed $1 on all ranks"
     else
         echo "failed $1 on all ranks"
@@ -38,7 +38,8 @@ mpi4py_run() {
     awk '/^test[A-Za-z0-9_]* \(.*\)/ { test = $2; gsub(/[()]/, "", test) }
         test && /(^|\.\.\. )ok$/ { print "passed", test; test = "" }
         test && /(^|\.\.\. )(skipped |expected failure)/ { print "skipped", test; test = "" }
-        test && /(^|\.\.\. )(FAIL|ERROR)$/ { print "failed", test; test = "" }' "$output"
+        test && /(^|\.\.\. )(FAIL|ERROR)$/ { print "failed", test; test = "" }' "$scratch/rank0"
+    cat "$scratch/rank0" >>"$output"
 }
 
 osu_prepare() {
@@ -55,6 +56,9 @@ osu_run() {
     [ "$lane" = shm ] || options=(-i 2 -x 1 -m 4:65536)
     [[ $1 != *collective/* ]] || ranks=4
     [[ $1 != *barrier* ]] || options=(-i 5)
+    [[ $1 != *reduce* && $1 != *fop* ]] || options+=(-T mpi_int) # sums of chars fail their own check
+    [[ $1 != *one-sided/* ]] || options+=(-w create)             # an allocated window needs no BTL here
+    [[ $1 != *_mt ]] || options+=(-t 2:2)
     # Not all can validate, nor have a window of messages.
     start 10 "$ranks" "$osu/$1" --help || true
     ! grep -aq -- --window-size "$output" || options+=(-W 8)
