@@ -106,6 +106,19 @@ TEST_F(Failover, EverythingArrivesOnceHoweverEitherRailDiesAndOneWarningNamesIt)
     }
 }
 
+TEST_F(Failover, ARailThatStaysDownIsWarnedOfThoughItsDeviceGaveAnotherError) {
+    Pair& pair = start({rail(0, 1)}, {rail(0, 2)});
+    pair.connect();
+    fabric::set_link(of_a[0], Link::silent);
+    auto random = seeded_random();
+    for (int queue_pair = 0; queue_pair < 4; ++queue_pair) {
+        break_a_queue_pair(random);
+    }
+    pair.a.send(pair.a_to_b, 1, 0);
+    ASSERT_TRUE(idle_for(1s));
+    EXPECT_EQ(pair.a.warnings.size(), 1U);
+}
+
 TEST_F(Failover, HappensEvenIfTheDeviceWouldRetryForEver) {
     settings.retry_count = 7;
     Load load(start_two_rails());

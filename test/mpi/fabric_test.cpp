@@ -65,7 +65,7 @@ TEST(Cut, HostAndDeviceMessagesOutliveARail) {
     check_all_to_all(host, host, 1, kib);
     shell(std::getenv("VRDMA_TEST_CUT"));
     double longest = 0;
-    for (int round = 0, since_failure = 0; since_failure < 3; ++round) {
+    for (int round = 0, since_failure = 0; since_failure < 6; ++round) {
         ASSERT_LT(round, 1000) << "no rail failed";
         const double began = MPI_Wtime();
         check_all_to_all(round % 2 == 0 ? host : Place::device, Place::device, 12, 300 * kib);

@@ -59,6 +59,7 @@ void VerbsLane::on_route_news(Remote& remote, Path& path, RouteState state) noex
         retire(remote, path);
     } else if (state.usable && path.connection && !path.usable) {
         path.usable = true;
+        path.failure = nullptr;
         path.changed = now();
         path.rail.warned = path.rail.warned && path.dead_epoch == 0;
         ++services_.counters.connections;
@@ -108,7 +109,8 @@ void VerbsLane::on_failure(Remote& remote, const Connection& connection,
         if (status == IBV_WC_RETRY_EXC_ERR) {
             warn_of(remote, path, "packets get no answer");
         }
-        reconnect(remote, path, ibv_wc_status_str(status));
+        path.failure = ibv_wc_status_str(status);
+        reconnect(remote, path, path.failure);
     }
 }
 

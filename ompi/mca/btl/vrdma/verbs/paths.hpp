@@ -15,8 +15,9 @@ struct Path : RouteState {
     Rail& rail;
     const PortAddress& far_end;
 
-    std::uint32_t dead_epoch = 0;  // that of the last connection that we gave up; 0 if none
-    Millis changed = now();        // when `usable` last did
+    std::uint32_t dead_epoch = 0;   // that of the last connection that we gave up; 0 if none
+    Millis changed = now();         // when `usable` last did
+    const char* failure = nullptr;  // how it failed here, until it is usable again
     /// Connections in a row that failed young. A path that connects but carries nothing would stall
     /// each large transfer, so it rests, for longer each time.
     unsigned strikes = 0;

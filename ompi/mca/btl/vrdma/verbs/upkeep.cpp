@@ -10,6 +10,8 @@ namespace {
 // Destroying a queue pair takes its completions out of the queue, and with them the receive buffers
 // that they name. A device has long since written them all by this time.
 constexpr Millis grace(1000);
+// A connection that fails for a reason other than its rail has been replaced by then.
+constexpr Millis time_to_renew(200);
 
 }  // namespace
 
@@ -48,6 +50,9 @@ bool VerbsLane::attend(Remote& remote, bool probing) noexcept {
         return talk.retired > 0;
     }
     for (Path& path : talk.paths) {
+        if (path.failure != nullptr && now() - path.changed >= time_to_renew) {
+            warn_of(remote, path, std::exchange(path.failure, nullptr));
+        }
         if (path.connection && path.connection->refusal != 0) {
             reconnect(
                 remote, path,
