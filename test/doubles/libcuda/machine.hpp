@@ -8,6 +8,7 @@
 #include <functional>
 #include <map>
 #include <mutex>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -78,7 +79,9 @@ struct Machine {
     std::mutex mutex;
     bool initialised = false;
     std::array<CUctx_st, 2> contexts;
+    // The driver owns these until their context ends.
     std::vector<CUstream> streams;
+    std::set<CUevent> events;
     CUdeviceptr arena = 0;
     std::byte* shadow = nullptr;
     Ranges allocations;

@@ -72,15 +72,19 @@ CUresult cuStreamSynchronize(CUstream stream) {
 }
 
 CUresult cuEventCreate(CUevent* event, unsigned /*flags*/) {
-    return enter("cuEventCreate", Needs::context, [&](Machine&) {
+    return enter("cuEventCreate", Needs::context, [&](Machine& m) {
         *event = new CUevent_st{current(), {&current()->default_stream, 0}};
+        m.events.insert(*event);
         return CUDA_SUCCESS;
     });
 }
 
 CUresult cuEventDestroy(CUevent event) {
-    delete event;
-    return CUDA_SUCCESS;
+    return enter("cuEventDestroy", Needs::nothing, [&](Machine& m) {
+        m.events.erase(event);
+        delete event;
+        return CUDA_SUCCESS;
+    });
 }
 
 CUresult cuEventRecord(CUevent event, CUstream given) {
