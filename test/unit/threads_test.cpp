@@ -32,9 +32,10 @@ void work(Rank& me, Peer& to_other, Rank& other, Peer& to_me, Peer& to_owner,
             me.start(get ? Direction::read : Direction::write, to_other, mine, theirs);
         const Operation& addition = me.start(Atomic{1, 1, 0}, to_owner, counter);
         ASSERT_TRUE(run({&me, &other}, [&] { return copy.reported && addition.reported; }));
-        EXPECT_EQ(to.check(0, to.size(), round), std::nullopt);
+        // First, as ThreadSanitizer sees the ranks' locks but not a ring that each maps for itself.
         other.transport.remove_memory(theirs);
         me.transport.remove_memory(mine);
+        EXPECT_EQ(to.check(0, to.size(), round), std::nullopt);
     }
 }
 
