@@ -7,7 +7,7 @@ AM_CXXFLAGS = -Wall -Wextra -pthread
 noinst_LTLIBRARIES =
 component_LTLIBRARIES =
 dist_component_DATA =
-EXTRA_DIST = README README.md LICENSE autogen.sh contrib docs
+EXTRA_DIST = README README.md LICENSE autogen.sh config/derive-headers contrib debian docs examples
 
 include ompi/mca/common/cuda_reg/Makefile.am
 include ompi/mca/btl/vrdma/Makefile.am
@@ -21,3 +21,9 @@ install-data-hook:
 uninstall-local:
 	rm -f '$(DESTDIR)$(componentdir)'/libmca_common_cuda_reg.so* \
 	    '$(DESTDIR)$(componentdir)/mca_btl_vrdma.so'
+
+distclean-local:
+	rm -rf ompi-headers ompi-source
+
+AM_DISTCHECK_CONFIGURE_FLAGS = --with-ompi='$(OMPI_BINDIR)/..' --with-ompi-source='$(OMPI_SOURCE)' \
+    --with-component-dir="$$dc_install_base/lib/openmpi"

@@ -36,4 +36,6 @@ vrdma $PACKAGE_VERSION
   Tools go to      $prefix/bin
   Tests            $tests_summary
 
+After make install, run $prefix/bin/vrdma-info.
+
 SUMMARY

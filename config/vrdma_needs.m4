@@ -42,9 +42,21 @@ $cuda_advice])])
 $cuda_advice])])
   AS_IF([test -n "$cuda_header" && test "$cuda_header" != /usr/include],
     [CUDA_CPPFLAGS="-isystem $cuda_header"])
-  AS_IF([test "$ompi_cuda" = yes],
-    [device_summary="on (cuda.h in $cuda_header; libcuda is loaded at run time)"],
-    [device_summary="off: they need a CUDA-aware Open MPI 5.0, which contrib/build-openmpi builds"])
+  AS_IF([test -n "$cuda_header"], [
+    vrdma_saved=$CPPFLAGS
+    CPPFLAGS="$CPPFLAGS $CUDA_CPPFLAGS"
+    AC_CHECK_DECL([cuMemGetHandleForAddressRange], [], [AC_MSG_ERROR([$cuda_header/cuda.h is older than CUDA 11.7.
+Name a later toolkit with --with-cuda=DIR; the driver itself may be as old as 11.1.])], [[#include <cuda.h>]])
+    CPPFLAGS=$vrdma_saved
+  ])
+  cuda_switch=`"$OMPI_BINDIR/ompi_info" --parsable --all 2>/dev/null | sed -n 's/.*:opal_cuda_support:value://p' | sed 1q`
+  AS_IF([test "$ompi_cuda" = no],
+    [device_summary="off: this Open MPI is not CUDA-aware. Configure one --with-cuda, as
+                   contrib/build-openmpi does, and name it with --with-ompi=PREFIX"],
+    [test "$cuda_switch" = false],
+    [device_summary="built, but this Open MPI has CUDA switched off:
+                   run jobs with --mca opal_cuda_support 1"],
+    [device_summary="on (cuda.h in $cuda_header; libcuda is loaded at run time)"])
   AC_SUBST([CUDA_CPPFLAGS])
   AM_CONDITIONAL([HAVE_CUDA], [test -n "$cuda_header"])
 ])

@@ -6,12 +6,42 @@ AC_DEFUN([VRDMA_TRY_MCA_HEADERS], [
   CPPFLAGS=$vrdma_saved
 ])
 
+# VRDMA_USE_OMPI_SOURCE: adds to OMPI_CPPFLAGS the headers of $with_ompi_source that the install
+# lacks. Those that Open MPI's own configure writes are derived, if they are among them.
+AC_DEFUN([VRDMA_USE_OMPI_SOURCE], [
+  AS_IF([test -d "$with_ompi_source"],
+    [source_facts=`cat "$with_ompi_source/VERSION" 2>/dev/null`],
+    [source_facts=`tar -xOf "$with_ompi_source" --wildcards --no-wildcards-match-slash '*/VERSION' 2>/dev/null`])
+  source_version=`printf '%s\n' "$source_facts" | sed -n 's/^major=//p; s/^minor=/./p; s/^release=/./p' | tr -d '\n'`
+  AS_IF([test -z "$source_version"],
+    [AC_MSG_ERROR([--with-ompi-source=$with_ompi_source is no Open MPI source tree or tarball:
+it has no VERSION file.])])
+  AS_CASE([$ompi_version],
+    ["$source_version"|"$source_version"[[a-z]]*], [],
+    ["${source_version%.*}".*], [AC_MSG_WARN([the source is of Open MPI $source_version, and the install is $ompi_version.
+The plugin checks when it is loaded that their layouts match.])],
+    [AC_MSG_ERROR([--with-ompi-source=$with_ompi_source is of Open MPI $source_version,
+and the install is $ompi_version. Name the source that it was built from.])])
+  AS_IF([test ! -f "`ompi_path pkgincludedir`/opal_config.h"], [
+    "$srcdir/config/derive-headers" "$OMPI_BINDIR/ompi_info" "$with_ompi_source" ompi-headers ||
+      AC_MSG_ERROR([could not derive Open MPI's headers from $with_ompi_source; see above.
+Its configure needs a C compiler, perl, python3, flex, and libhwloc-dev and libevent-dev.])
+    OMPI_CPPFLAGS="$MPI_CPPFLAGS `cat ompi-headers/cppflags`"
+  ], [test -d "$with_ompi_source"], [
+    OMPI_CPPFLAGS="$OMPI_CPPFLAGS -idirafter `cd "$with_ompi_source" && pwd`"
+  ], [
+    AS_MKDIR_P([ompi-source])
+    tar -xf "$with_ompi_source" -C ompi-source --strip-components=1 --wildcards '*.h'
+    OMPI_CPPFLAGS="$OMPI_CPPFLAGS -idirafter `pwd`/ompi-source"
+  ])
+])
+
 # VRDMA_CHECK_OMPI: finds Open MPI, its internal headers and the place for the plugin.
 AC_DEFUN([VRDMA_CHECK_OMPI], [
   AC_ARG_WITH([ompi], [AS_HELP_STRING([--with-ompi=PREFIX],
     [the Open MPI to build for (default: the one on PATH)])])
   AC_ARG_WITH([ompi-source], [AS_HELP_STRING([--with-ompi-source=DIR],
-    [its source tree, for headers that the install lacks (default: PREFIX/src, if it is there)])])
+    [its source tree or tarball, for headers that the install lacks (default: PREFIX/src, if it is there)])])
   AC_ARG_WITH([component-dir], [AS_HELP_STRING([--with-component-dir=DIR],
     [where to install the plugin (default: that Open MPI's own component folder)])])
 
@@ -25,7 +55,7 @@ AC_DEFUN([VRDMA_CHECK_OMPI], [
     [4.1.*|5.0.*], [],
     [''], [AC_MSG_ERROR([found no working ompi_info in ${with_ompi:-PATH}.
 Install the packages openmpi-bin and libopenmpi-dev, or name an Open MPI with --with-ompi=PREFIX.])],
-    [AC_MSG_ERROR([vrdma works with Open MPI 4.1 and 5.0, and this is $ompi_version.
+    [AC_MSG_ERROR([vrdma has been tested with Open MPI 4.1 and 5.0 only, and this is $ompi_version.
 Name another with --with-ompi=PREFIX; contrib/build-openmpi builds one.])])
   ompi_paths=`"$OMPI_BINDIR/ompi_info" --parsable --path all 2>/dev/null`
   ompi_path() { printf '%s\n' "$ompi_paths" | sed -n "s/^path:$[]1://p" | sed 1q; }
@@ -50,24 +80,15 @@ Name another with --with-ompi=PREFIX; contrib/build-openmpi builds one.])])
   done
   AS_IF([test -z "$with_ompi_source" && test -f "$ompi_prefix/src/opal/mca/btl/btl.h"],
     [with_ompi_source=$ompi_prefix/src])
-  AS_IF([test -n "$with_ompi_source" && test "$with_ompi_source" != no], [
-    AS_IF([test ! -f "$with_ompi_source/opal/mca/btl/btl.h"],
-      [AC_MSG_ERROR([--with-ompi-source=$with_ompi_source is no Open MPI source tree:
-it has no opal/mca/btl/btl.h.])])
-    source_series=`sed -n 's/^major=//p; s/^minor=//p' "$with_ompi_source/VERSION" | tr '\n' .`
-    AS_CASE([$ompi_version], ["$source_series"*], [],
-      [AC_MSG_ERROR([--with-ompi-source=$with_ompi_source is of Open MPI ${source_series}x,
-and the install is $ompi_version. Name the source that it was built from.])])
-    OMPI_CPPFLAGS="$OMPI_CPPFLAGS -idirafter `cd "$with_ompi_source" && pwd`"
-  ])
+  AS_IF([test -n "$with_ompi_source" && test "$with_ompi_source" != no], [VRDMA_USE_OMPI_SOURCE])
 
   AC_MSG_CHECKING([for Open MPI's internal headers])
   VRDMA_TRY_MCA_HEADERS([AC_MSG_RESULT([yes])], [
     AC_MSG_RESULT([no])
-    AS_IF([test ! -f "`ompi_path pkgincludedir`/opal_config.h"],
+    AS_IF([test ! -f "`ompi_path pkgincludedir`/opal_config.h" && test "${with_ompi_source:-no}" = no],
       [AC_MSG_ERROR([the Open MPI in $ompi_prefix has no internal headers.
-Install the package libopenmpi-dev, or configure Open MPI --with-devel-headers, as
-contrib/build-openmpi does.])],
+Name its source tarball or tree with --with-ompi-source=DIR, and they are derived from that.
+For Debian's own Open MPI, install the package libopenmpi-dev.])],
       [AC_MSG_ERROR([Open MPI's internal headers are incomplete (config.log has the details).
 Open MPI 5 installs only some: name its source tree with --with-ompi-source=DIR. They also need the
 packages libhwloc-dev and libevent-dev, and libpmix-dev if Open MPI uses an external PMIx.])])])
@@ -93,7 +114,9 @@ Install the package libopenmpi-dev, or build Open MPI with shared libraries.])])
 
   AC_SUBST([OPAL_LDFLAGS], ["-Wl,--auxiliary=$opal_soname -Wl,-z,lazy"])
   AC_SUBST([componentdir])
+  AC_DEFINE_UNQUOTED([VRDMA_COMPONENT_DIR], ["$componentdir"], [Where the plugin is installed.])
   AC_SUBST([OMPI_BINDIR])
+  AC_SUBST([OMPI_SOURCE], [${with_ompi_source:-no}])
   AC_SUBST([OMPI_COMPONENTDIR], [`ompi_path pkglibdir`])
   AC_SUBST([OMPI_CPPFLAGS])
   AC_SUBST([MPI_CPPFLAGS])

@@ -1,7 +1,7 @@
 # `make check` builds the test programs; test/run runs them.
 check_PROGRAMS =
 check_LTLIBRARIES =
-EXTRA_DIST += %D%/run %D%/lib.sh %D%/bench %D%/gpu %D%/jobs %D%/suites %D%/vm
+EXTRA_DIST += %D%/run %D%/lib.sh %D%/bench %D%/doubles/examples %D%/gpu %D%/jobs %D%/suites %D%/vm
 
 if HAVE_GTEST
 check_PROGRAMS += %D%/mpi-tests
@@ -9,7 +9,6 @@ check_PROGRAMS += %D%/mpi-tests
 %C%_mpi_tests_LDFLAGS = -no-install $(OMPI_LDFLAGS)
 %C%_mpi_tests_LDADD = libbuffer.la -lgtest -lmpi
 %C%_mpi_tests_SOURCES = \
-    %D%/mpi/device_test.cpp \
     %D%/mpi/fabric_test.cpp \
     %D%/mpi/host_test.cpp \
     %D%/mpi/job.cpp \
@@ -35,9 +34,26 @@ check_LTLIBRARIES += %D%/doubles/libcuda.la
     %D%/doubles/libcuda/contexts.cpp \
     %D%/doubles/libcuda/machine.cpp \
     %D%/doubles/libcuda/machine.hpp \
+    %D%/doubles/libcuda/mappings.cpp \
     %D%/doubles/libcuda/memory.cpp \
+    %D%/doubles/libcuda/sharing.cpp \
     %D%/doubles/libcuda/standin.hpp \
     %D%/doubles/libcuda/streams.cpp
+
+# To be preloaded, for GPUDirect RDMA between that and Soft-RoCE.
+check_LTLIBRARIES += %D%/doubles/libgpudirect.la
+%C%_doubles_libgpudirect_la_CPPFLAGS = $(AM_CPPFLAGS)
+%C%_doubles_libgpudirect_la_LDFLAGS = -rpath /nowhere -Wl,--no-as-needed,-libverbs
+%C%_doubles_libgpudirect_la_SOURCES = %D%/doubles/gpudirect.cpp
+
+%C%_mpi_tests_CPPFLAGS += $(CUDA_CPPFLAGS)
+%C%_mpi_tests_SOURCES += \
+    %D%/mpi/allocators_test.cpp \
+    %D%/mpi/contexts_test.cpp \
+    %D%/mpi/device_test.cpp \
+    %D%/mpi/gpu.hpp \
+    %D%/mpi/shortcuts_test.cpp \
+    %D%/mpi/strided_test.cpp
 
 # The stand-in for libibverbs. A program that is linked to it first gets it in place of the real one.
 check_LTLIBRARIES += %D%/doubles/libfabric-standin.la
@@ -62,6 +78,7 @@ check_PROGRAMS += %D%/unit-tests
     %D%/unit/atomics_test.cpp \
     %D%/unit/contract_test.cpp \
     %D%/unit/cuda_reg_test.cpp \
+    %D%/unit/ipc_test.cpp \
     %D%/unit/pipeline_test.cpp \
     %D%/unit/ring_test.cpp \
     %D%/unit/settings_test.cpp \
@@ -74,11 +91,14 @@ check_PROGRAMS += %D%/fabric-tests
 %C%_fabric_tests_LDFLAGS = -no-install
 %C%_fabric_tests_LDADD = %D%/doubles/libfabric-standin.la $(%C%_unit_tests_LDADD)
 %C%_fabric_tests_SOURCES = $(%C%_unit_tests_SOURCES) \
+    %D%/doubles/gpudirect.cpp \
     %D%/fabric/cluster.hpp \
     %D%/fabric/failover_test.cpp \
+    %D%/fabric/gpudirect_test.cpp \
     %D%/fabric/limits_test.cpp \
     %D%/fabric/ports_test.cpp \
-    %D%/fabric/stripes_test.cpp
+    %D%/fabric/stripes_test.cpp \
+    %D%/fabric/sysfs.hpp
 
 # For builds with sanitizers: ThreadSanitizer's tests alone, and a fuzzer, which needs clang.
 EXTRA_PROGRAMS = %D%/thread-tests %D%/fuzz-decoders

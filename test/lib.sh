@@ -14,6 +14,8 @@ output=$scratch/output # of the last command that a helper here ran
 label=''               # goes before each test's name
 limit=120              # seconds after which a command counts as hanging
 standin=$top/build/ompi5/test/doubles/.libs
+# shellcheck disable=SC2034 # for the suites
+device_tests='Device.*:DeviceStrided.*:DeviceAllocators.*:DeviceContexts.*'
 export GTEST_COLOR=no
 
 verdict() {

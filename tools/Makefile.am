@@ -3,14 +3,35 @@ noinst_LTLIBRARIES += libbuffer.la
 libbuffer_la_LIBADD = -ldl
 libbuffer_la_SOURCES = %D%/bench/buffer.cpp %D%/bench/buffer.hpp %D%/bench/cuda.hpp
 
-bin_PROGRAMS = vrdma-bench
+bin_PROGRAMS = vrdma-bench vrdma-info
+dist_man_MANS = %D%/bench/vrdma-bench.1 %D%/info/vrdma-info.1
+dist_pkgdata_DATA = %D%/vrdma.conf
+
 vrdma_bench_CPPFLAGS = $(AM_CPPFLAGS) $(MPI_CPPFLAGS)
 vrdma_bench_LDFLAGS = $(OMPI_LDFLAGS)
 vrdma_bench_LDADD = libbuffer.la -lmpi
 vrdma_bench_SOURCES = \
+    %D%/bench/copies.cpp \
+    %D%/bench/exchange.cpp \
     %D%/bench/main.cpp \
     %D%/bench/measure.cpp \
     %D%/bench/measure.hpp \
     %D%/bench/options.cpp \
     %D%/bench/options.hpp \
-    %D%/bench/variables.hpp
+    %D%/bench/puts.cpp \
+    %D%/bench/variables.hpp \
+    %D%/bench/workload.hpp
+
+vrdma_info_CPPFLAGS = $(AM_CPPFLAGS) $(MPI_CPPFLAGS)
+vrdma_info_LDFLAGS = $(OMPI_LDFLAGS)
+vrdma_info_LDADD = libvrdma.la libcuda_reg.la libbuffer.la -lmpi
+vrdma_info_SOURCES = \
+    %D%/info/findings.cpp \
+    %D%/info/findings.hpp \
+    %D%/info/host.cpp \
+    %D%/info/host.hpp \
+    %D%/info/links.cpp \
+    %D%/info/links.hpp \
+    %D%/info/main.cpp \
+    %D%/info/probe.cpp \
+    %D%/info/probe.hpp

@@ -28,7 +28,7 @@ TEST_F(Limits, TheLeastThatAnErrorAsksForIsEnoughForAnyMessage) {
         pair.a.send(pair.a_to_b, settings.max_message, i);
     }
     shares(8 * mib);
-    EXPECT_EQ(pair.b.counters.verbs.staged_bytes, 8 * mib);
+    EXPECT_EQ(pair.b.counters.verbs[Way::staged].bytes, 8 * mib);
     EXPECT_TRUE(pair.run([&] { return pair.b.inbox.size() == 200; }));
     EXPECT_EQ(pair.a.registry.pinned(), need);
 }
@@ -108,6 +108,8 @@ class Crowd final : Listener {
     void fail(Notice) noexcept override {}
     void warn(const Notice&) noexcept override {}
     void log(const std::string&) noexcept override {}
+    void fall_back(const std::string&) noexcept override {}
+    void trace(const Peer&, const std::string&) noexcept override {}
 
     cuda_reg::Registry registry_;
     Counters counters_;

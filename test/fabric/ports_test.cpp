@@ -1,14 +1,10 @@
 // Choosing ports and addresses with no flags, and the parameters for fabrics that need some.
-#include <filesystem>
-#include <fstream>
-
 #include "bench/cuda.hpp"
-#include "fabric/cluster.hpp"
+#include "fabric/sysfs.hpp"
 
 namespace vrdma::test {
 namespace {
 
-namespace fs = std::filesystem;
 using fabric::gid;
 using fabric::infiniband;
 using Ports = Cluster;
@@ -127,36 +123,14 @@ TEST_F(Ports, OfAPeerThatCannotBeReachedGiveTheReason) {
     EXPECT_EQ(rank.transport.lanes().why_not(encode(no_device)), "it has no RDMA port in use");
 }
 
-/// A sysfs of the test's own, with the stand-in's second GPU under a switch.
-class Topology : public Cluster {
+class Topology : public Sysfs {
   protected:
-    Topology() {
-        fs::create_directories(root_ / "bus/pci/devices");
-        fs::create_directories(root_ / "devices/pci0/root0/switch/gpu");
-        fs::create_symlink(root_ / "devices/pci0/root0/switch/gpu",
-                           root_ / "bus/pci/devices/0000:ba:00.0");
-    }
-    ~Topology() override { fs::remove_all(root_); }
-
-    Nic placed(int number, const std::string& under, bool near_us) {
-        Nic nic = rail(number, 1);
-        nic.sysfs = root_ / "class/infiniband" / nic.name;
-        const fs::path device = root_ / "devices" / under / nic.name;
-        fs::create_directories(nic.sysfs);
-        fs::create_directories(device);
-        fs::create_symlink(device, nic.sysfs + "/device");
-        std::ofstream(device / "local_cpulist") << "1020-1023" << (near_us ? ",0-1000\n" : "\n");
-        return nic;
-    }
     /// Which of b's devices a's messages now arrive on.
     std::size_t rail_of_messages(Pair& pair) {
         const std::uint64_t before = fabric::traffic(of_b[1]).bytes;
         pair.connect();
         return fabric::traffic(of_b[1]).bytes > before ? 1 : 0;
     }
-
-  private:
-    const fs::path root_ = fs::temp_directory_path() / ("vrdma-sysfs-" + std::to_string(getpid()));
 };
 
 TEST_F(Topology, MessagesTakeThePortNearTheProcess) {

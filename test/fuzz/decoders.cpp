@@ -64,7 +64,7 @@ void pipeline_messages(Pair& pair, Input& input) {
                                   [&](std::byte* room) { std::ranges::copy(bytes, room); });
     };
     using namespace device;
-    const std::array<std::function<void()>, 8> moves{
+    const std::array<std::function<void()>, 11> moves{
         [&] {
             send(tag::request, Request{1, 0, ours.handle.id, here, ours.size, 4 * kib});
         },
@@ -84,6 +84,13 @@ void pipeline_messages(Pair& pair, Input& input) {
         [&] {
             send(tag::answer, Answer{1, 1, 0});
         },
+        [&] {
+            send(tag::inquiry, Inquiry{1, ours.handle.id, here, ours.size});
+        },
+        [&] {
+            send(tag::grant, Grant{1, 1, {1, there, theirs.size}, {}});
+        },
+        [&] { send(tag::revocation, Revocation{1}); },
         [&] { turn(pair); }};
     for (int i = 0; i < 16 && input.remaining_bytes() > 0; ++i) {
         moves[input.ConsumeIntegral<std::uint8_t>() % moves.size()]();
@@ -101,7 +108,8 @@ void cards_and_hellos(Pair& pair, Input& input) {
         return;  // which is what a rank of another release gets
     }
     const Settings settings = small_settings();
-    verbs::Rail rail(std::move(verbs::survey_ports(settings, "").usable[0]), 0, settings);
+    RailCounters counted;
+    verbs::Rail rail(std::move(verbs::survey_ports(settings, "").usable[0]), 0, settings, counted);
     cuda_reg::Registry registry;
     registry.set_domains({rail.pd.get()});
     verbs::DatagramPort port(registry, rail);

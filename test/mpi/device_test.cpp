@@ -1,24 +1,14 @@
-// Device buffers. The Device suite runs unchanged on a real GPU; the Counted suite needs the
-// stand-in driver's counts. The GPU is chosen after MPI_Init.
+// Device buffers, whichever path they take, and the pipeline by the stand-in driver's counts.
 #include <algorithm>
+#include <thread>
 
-#include "bench/cuda.hpp"
-#include "doubles/libcuda/standin.hpp"
-#include "mpi/job.hpp"
+#include "mpi/gpu.hpp"
 
 namespace vrdma::test {
 namespace {
 
-namespace cuda = bench::cuda;
-
-constexpr Place device = Place::device;
 constexpr std::array pairings{std::pair(device, device), std::pair(device, Place::host),
                               std::pair(Place::host, device)};
-
-class Device : public testing::Test {
-  protected:
-    Device() { cuda::select_gpu(rank() % cuda::gpu_count()); }
-};
 
 TEST_F(Device, EveryByteArrivesAroundEachThreshold) {
     for (const auto& [from, to] : pairings) {
@@ -50,15 +40,89 @@ TEST_F(Device, ManyTransfersInEveryDirectionAtOnceArrive) {
     }
 }
 
+/// Whether every `stride`th word of the buffer is made of that byte.
+bool words_are(const Buffer& buffer, std::size_t stride, std::uint8_t value) {
+    std::vector<std::uint64_t> found(buffer.size() / 8);
+    buffer.read(0, std::as_writable_bytes(std::span(found)));
+    for (std::size_t i = 0; i < found.size(); i += stride) {
+        if (found[i] != value * 0x0101010101010101U) {
+            return false;
+        }
+    }
+    return true;
+}
+
+/// Each rank's kernel fills its buffer late, and rank 0's must be what ends up in rank 1's.
+void check_after_kernel(std::size_t size, int stride, Send send) {
+    Buffer buffer(device, size);
+    MPI_Datatype words = MPI_DATATYPE_NULL;
+    MPI_Type_vector(static_cast<int>(size / 8) / stride, 1, stride, MPI_UINT64_T, &words);
+    MPI_Type_commit(&words);
+    Gate gate;
+    for (const std::uint8_t value : {5, 7}) {  // the second time, all is registered and opened
+        gate.close();
+        cuda::call("cuMemsetD8Async", buffer.data(), static_cast<unsigned char>(value + rank()),
+                   size, nullptr);
+        const std::jthread timer([&gate, delay = std::chrono::milliseconds(rank() == 0 ? 40 : 10)] {
+            std::this_thread::sleep_for(delay);
+            gate.open();
+        });
+        if (rank() == 0) {
+            send(buffer.data(), 1, words, 1, 0, MPI_COMM_WORLD);
+        } else if (rank() == 1) {
+            MPI_Recv(buffer.data(), 1, words, 0, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+            EXPECT_TRUE(words_are(buffer, stride, value)) << size << " bytes, stride " << stride;
+        }
+    }
+    MPI_Type_free(&words);
+}
+
 TEST_F(Device, ASendSeesTheKernelThatWasLaunchedBeforeIt) {
-    for (const std::size_t size : {100UL, 2 * mib}) {
-        const Buffer buffer(device, size);
-        const auto value = static_cast<unsigned char>(rank() == 0 ? 7 : 9);
-        cuda::call("cuMemsetD8Async", buffer.data(), value, size, nullptr);
-        pass(buffer.data(), size);
-        std::vector<std::byte> found(size);
-        buffer.read(0, found);
-        EXPECT_TRUE(rank() > 1 || std::ranges::count(found, std::byte{7}) == std::ssize(found));
+    // On a second GPU, Open MPI's own copies would not wait.
+    for (const int gpu : {0, cuda::gpu_count() - 1}) {
+        cuda::select_gpu(gpu);
+        for (const std::size_t size : {96UL, 256 * kib}) {
+            check_after_kernel(size, 1, MPI_Send);
+            check_after_kernel(size, 2, MPI_Send);
+            check_after_kernel(size, 1, MPI_Ssend);
+        }
+    }
+}
+
+TEST_F(Device, AKernelThatIsLaunchedAfterASendDoesNotHoldItUp) {
+    Buffer buffer(device, 3 * mib);
+    Gate gate;
+    check_pass(buffer, 0,
+               buffer.size());  // the driver may wait for kernels when it first maps memory
+    buffer.fill(0, buffer.size(), rank());
+    MPI_Request request = MPI_REQUEST_NULL;
+    if (rank() == 0) {
+        MPI_Isend(buffer.data(), 3 * mib, MPI_BYTE, 1, 0, MPI_COMM_WORLD, &request);
+        gate.close();
+    }
+    MPI_Barrier(MPI_COMM_WORLD);
+    if (rank() == 1) {
+        MPI_Irecv(buffer.data(), 3 * mib, MPI_BYTE, 0, 0, MPI_COMM_WORLD, &request);
+    }
+    int complete = 0;
+    for (const double start = MPI_Wtime(); complete == 0 && MPI_Wtime() < start + 60;) {
+        MPI_Test(&request, &complete, MPI_STATUS_IGNORE);
+    }
+    gate.open();
+    ASSERT_EQ(complete, 1);
+    EXPECT_TRUE(rank() > 1 || !buffer.check(0, buffer.size(), 0));
+}
+
+TEST_F(Device, CollectivesWork) {
+    constexpr std::size_t share = 40 * kib;
+    Buffer mine(device, share);
+    Buffer all(device, share * ranks());
+    mine.fill(0, share, rank());
+    MPI_Allgather(mine.data(), share, MPI_BYTE, all.data(), share, MPI_BYTE, MPI_COMM_WORLD);
+    MPI_Bcast(mine.data(), share, MPI_BYTE, 0, MPI_COMM_WORLD);
+    EXPECT_EQ(mine.check(0, share, 0), std::nullopt);
+    for (int other = 0; other < ranks(); ++other) {
+        EXPECT_EQ(all.check(other * share, share, other), std::nullopt);
     }
 }
 
@@ -82,18 +146,8 @@ TEST_F(HugeDevice, AMessageOfOver2GibArrives) {
     }
 }
 
-class Counted : public Device {
+class CountedStaging : public Counted {
   protected:
-    void SetUp() override {
-        ASSERT_NE(cuda::find("standin_counts"), nullptr) << "this is not the stand-in driver";
-    }
-    static StandinCounts counts() {
-        return reinterpret_cast<decltype(&standin_counts)>(cuda::find("standin_counts"))();
-    }
-    static void reset() {
-        reinterpret_cast<decltype(&standin_reset)>(cuda::find("standin_reset"))();
-    }
-
     /// Sends from device to device, with the receive posted first, and returns the driver's counts.
     static StandinCounts count(std::size_t size, MPI_Datatype type, int elements) {
         const Buffer buffer(device, size);
@@ -111,7 +165,7 @@ class Counted : public Device {
     }
 };
 
-TEST_F(Counted, ALargeMessageOverlapsItsStagesInPinnedChunksWithoutWaiting) {
+TEST_F(CountedStaging, ALargeMessageOverlapsItsStagesInPinnedChunksWithoutWaiting) {
     constexpr std::size_t size = 32 * mib;
     const std::size_t chunk = parameter("pipeline_chunk_size");
     const std::size_t depth = parameter("pipeline_depth");
@@ -146,23 +200,16 @@ TEST_F(Counted, ALargeMessageOverlapsItsStagesInPinnedChunksWithoutWaiting) {
     EXPECT_EQ(buffer.check(0, size, 0), std::nullopt);
 }
 
-TEST_F(Counted, EagerAndStridedMessagesGoThroughPinnedFragments) {
+TEST_F(CountedStaging, AShortMessageTakesOneCopyASideThroughPinnedFragments) {
     for (const int size : {8, 5000}) {
         const StandinCounts eager = count(size, MPI_BYTE, size);
         EXPECT_EQ(eager.copies_to_host + eager.copies_to_device, 1U);
         EXPECT_EQ(eager.unpinned_bytes, 0U);
     }
-    MPI_Datatype rows = MPI_DATATYPE_NULL;
-    MPI_Type_vector(100, 1000, 2000, MPI_BYTE, &rows);
-    MPI_Type_commit(&rows);
-    const StandinCounts strided = count(200'000, rows, 1);
-    MPI_Type_free(&rows);
-    EXPECT_GE(strided.copies_to_host + strided.copies_to_device, 1U);
-    EXPECT_EQ(strided.unpinned_bytes, 0U);
-    EXPECT_EQ(strided.contexts, 1U) << "only the program's own";
+    EXPECT_EQ(counts().contexts, 1U) << "only the program's own";
 }
 
-using Unpinned = Counted;
+using Unpinned = CountedStaging;
 
 TEST_F(Unpinned, DeviceMessagesStillArrive) {
     EXPECT_EQ(count(mib, MPI_BYTE, mib).unpinned_bytes, mib);

@@ -24,19 +24,8 @@ std::string lane() {
 }
 
 std::size_t parameter(const std::string& name) {
-    int index = 0;
-    int count = 0;
-    MPI_T_cvar_handle handle = nullptr;
-    MPI_Datatype type = MPI_DATATYPE_NULL;
-    EXPECT_EQ(MPI_T_cvar_get_index(("btl_vrdma_" + name).c_str(), &index), MPI_SUCCESS);
-    MPI_T_cvar_get_info(index, nullptr, nullptr, nullptr, &type, nullptr, nullptr, nullptr, nullptr,
-                        nullptr);
-    MPI_T_cvar_handle_alloc(index, nullptr, &handle, &count);
-    std::vector<char> text(static_cast<std::size_t>(count));
-    std::size_t number = 0;
-    MPI_T_cvar_read(handle, type == MPI_CHAR ? static_cast<void*>(text.data()) : &number);
-    MPI_T_cvar_handle_free(&handle);
-    return type == MPI_CHAR ? cuda_reg::parse_size(text.data(), 0, SIZE_MAX).value() : number;
+    const std::string text = bench::read_parameter("btl_vrdma_" + name).value();
+    return cuda_reg::parse_size(text, 0, SIZE_MAX).value();
 }
 
 std::vector<std::size_t> sizes_around_thresholds() {

@@ -108,10 +108,10 @@ TEST_P(Lane, ReadsReadOnlyMemoryInOneCopyWhereItCan) {
     ASSERT_EQ(mprotect(from.data(), mib, PROT_READ), 0);
     ASSERT_EQ(pair.move(Direction::read, from, to), Result::done);
     EXPECT_EQ(to.check(0, mib, 1), std::nullopt);
-    const LaneCounters& counted = pair.b_to_a.lane.counters;
+    LaneCounters& counted = pair.b_to_a.lane.counters;
     const bool staged = std::string_view(GetParam()) == "shm_without_cma";
-    EXPECT_EQ(counted.direct_bytes, staged ? 0 : mib);
-    EXPECT_EQ(counted.staged_bytes, staged ? mib : 0);
+    EXPECT_EQ(counted[Way::direct].bytes, staged ? 0 : mib);
+    EXPECT_EQ(counted[Way::staged].bytes, staged ? mib : 0);
 }
 
 TEST_P(Lane, RefusesAPutIntoASendBuffer) {

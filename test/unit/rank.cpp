@@ -126,6 +126,7 @@ Settings settings_for(std::string_view lane) {
     settings.shm_lane = lane.starts_with("shm");
     settings.shm_cma = lane == "shm";
     settings.verbs_lane = lane == "verbs";
+    settings.cuda_ipc = false;
     settings.receive_buffers = 64;  // pinning is slow in a guest
     return settings;
 }

@@ -64,6 +64,7 @@ class Rank final : public Host {
     }
     void warn(const Notice& notice) noexcept override { warnings.push_back(notice); }
     void log(const std::string& /*line*/) noexcept override {}
+    void trace(const Peer& /*peer*/, const std::string& /*step*/) noexcept override {}
     Entry acquire(void* base, std::size_t size, Access access) noexcept override;
     void release(Entry entry) noexcept override { *static_cast<cuda_reg::Pin*>(entry.token) = {}; }
 
@@ -91,7 +92,8 @@ testing::AssertionResult run(std::initializer_list<Rank*> ranks, const std::func
 /// Whether `message` is what Rank::send() sent with these arguments.
 testing::AssertionResult is_message(Bytes message, std::size_t size, std::uint64_t seed);
 
-/// The defaults, with only the named lane: self, shm, shm_without_cma or verbs.
+/// The defaults, with device memory staged and only the named lane: self, shm, shm_without_cma or
+/// verbs.
 Settings settings_for(std::string_view lane);
 
 /// Two ranks that have met. On the self lane they are one and the same.

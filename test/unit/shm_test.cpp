@@ -99,8 +99,8 @@ TEST(Shm, StagesLargeMessagesOnceCmaTurnsOutToBeForbidden) {
         EXPECT_EQ(pair.move(Direction::read, from, to), Result::done);
     }).join();
     EXPECT_EQ(to.check(0, to.size(), 1), std::nullopt);
-    EXPECT_EQ(pair.b.counters.shm.direct_bytes, from.size());
-    EXPECT_EQ(pair.b.counters.shm.staged_bytes, from.size());
+    EXPECT_EQ(pair.b.counters.shm[Way::direct].bytes, from.size());
+    EXPECT_EQ(pair.b.counters.shm[Way::staged].bytes, from.size());
 }
 
 TEST(Shm, ALargeReadIsRightWhetherTheOwnerHelpsFailsToOrIsAway) {

@@ -60,6 +60,9 @@ Buffer::Buffer(Place place, std::size_t size) : place_(place), size_(size) {
 }
 
 Buffer::~Buffer() {
+    if (!owns_) {
+        return;
+    }
     try {
         if (place_ == Place::device) {
             cuda::call("cuMemFree_v2", data_);

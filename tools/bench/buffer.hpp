@@ -23,6 +23,9 @@ class Buffer {
   public:
     /// Device memory needs a current context. Throws std::runtime_error, as the rest does.
     Buffer(Place place, std::size_t size);
+    /// For memory that the caller has got some other way, and frees.
+    Buffer(Place place, std::byte* data, std::size_t size)
+        : place_(place), size_(size), data_(data), owns_(false) {}
     Buffer(const Buffer&) = delete;
     Buffer& operator=(const Buffer&) = delete;
     ~Buffer();
@@ -41,6 +44,7 @@ class Buffer {
     Place place_;
     std::size_t size_;
     std::byte* data_ = nullptr;
+    bool owns_ = true;
 };
 
 }  // namespace vrdma::bench

@@ -1,8 +1,6 @@
 // vrdma-bench: latency, bandwidth and message rate between two ranks.
 #include <mpi.h>
 
-#include <mpi-ext.h>
-
 #include <algorithm>
 #include <cstdio>
 #include <cstdlib>
@@ -24,22 +22,15 @@ int rank_from_launcher() {
     return value != nullptr ? static_cast<int>(std::strtol(value, nullptr, 10)) : 0;
 }
 
-bool mpi_takes_device_buffers() {
-#if MPIX_CUDA_AWARE_SUPPORT
-    return MPIX_Query_cuda_support() != 0;
-#else
-    return false;
-#endif
-}
-
 void run(const Options& options, Test test, int rank) {
-    constexpr std::array titles{"Latency", "Bandwidth", "Message Rate"};
+    constexpr std::array titles{"Latency",     "Bandwidth",     "Message Rate",
+                                "Put Latency", "Put Bandwidth", "Pinned Copy"};
+    const bool in_time = test == Test::latency || test == Test::put_latency;
     if (rank == 0) {
         std::printf("\n# vrdma-bench %s Test v%s\n# Send Buffer on %s and Receive Buffer on %s\n",
                     titles.at(static_cast<std::size_t>(test)), PACKAGE_VERSION,
                     name_of(options.places[0]), name_of(options.places[1]));
-        std::printf("%-10s%20s%s%s\n", "# Size",
-                    test == Test::latency ? "Latency (us)" : "Bandwidth (MB/s)",
+        std::printf("%-10s%20s%s%s\n", "# Size", in_time ? "Latency (us)" : "Bandwidth (MB/s)",
                     test == Test::rate ? "          Messages/s" : "",
                     options.verify ? "          Validation" : "");
     }
@@ -49,9 +40,8 @@ void run(const Options& options, Test test, int rank) {
         if (rank != 0) {
             continue;
         }
-        std::printf(
-            "%-10zu%20.3f", size,
-            test == Test::latency ? seconds * 1e6 : static_cast<double>(size) / seconds / 1e6);
+        std::printf("%-10zu%20.3f", size,
+                    in_time ? seconds * 1e6 : static_cast<double>(size) / seconds / 1e6);
         if (test == Test::rate) {
             std::printf("%20.2f", 1 / seconds);
         }
@@ -79,12 +69,13 @@ int run_all(const Options& options, int& rank) {
     }
     int ranks = 0;
     int threads = 0;
-    MPI_Init(nullptr, nullptr);
-    MPI_T_init_thread(MPI_THREAD_SINGLE, &threads);
+    MPI_Init_thread(nullptr, nullptr, options.threads > 1 ? MPI_THREAD_MULTIPLE : MPI_THREAD_SINGLE,
+                    &threads);
+    MPI_T_init_thread(threads, &threads);
     MPI_Comm_rank(MPI_COMM_WORLD, &rank);
     MPI_Comm_size(MPI_COMM_WORLD, &ranks);
     if (ranks == 2) {
-        if (any_device && !mpi_takes_device_buffers()) {
+        if (any_device && !takes_device_buffers()) {
             throw std::runtime_error(
                 "this Open MPI takes no device buffers. Use a CUDA-aware one, and if it has CUDA "
                 "switched off, add --mca opal_cuda_support 1");

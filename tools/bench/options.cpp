@@ -1,8 +1,10 @@
 #include "bench/options.hpp"
 
+#include <algorithm>
 #include <climits>
 #include <cstdlib>
 #include <deque>
+#include <map>
 #include <sstream>
 #include <stdexcept>
 #include <string>
@@ -15,10 +17,13 @@ const char* const usage = R"(Usage: mpirun -np 2 --mca btl vrdma vrdma-bench [TE
 
 Measures messages from rank 0 to rank 1, and says which of vrdma's lanes carried them.
 
-Tests (default: all three)
+Tests (default: the first three)
   latency            half of a round trip, in microseconds
   bandwidth          a window of sends at a time, in MB/s (10^6 bytes)
   rate               the same, in messages a second too
+  put-latency        a put into a created window and a flush, in microseconds
+  put-bandwidth      a window of puts and a flush, in MB/s
+  copy               no message: the sender's GPU copying to and from pinned memory, in MB/s
 
 Options
   --sender PLACE     where rank 0's buffer is: host (default) or device
@@ -28,6 +33,9 @@ Options
   --seconds S        time to spend on each size (default 0.1)
   --iterations N     a fixed count of round trips or windows instead
   --window N         sends in flight (default 64)
+  --both-ways        rank 1 sends at the same time; figures are for the two together
+  --touch            the sender rewrites each message and the receiver reads it, in the timed part
+  --threads N        each rank sends or receives from N threads; figures are for all together
   --verify           check every byte of every message, outside the timed part
   --help, --version
 
@@ -87,6 +95,31 @@ double seconds(const std::string& value) {
     return number;
 }
 
+constexpr std::array<std::string_view, 6> test_names{"latency",     "bandwidth",     "rate",
+                                                     "put-latency", "put-bandwidth", "copy"};
+
+const std::map<std::string, bool Options::*> switches{{"--both-ways", &Options::both_ways},
+                                                      {"--touch", &Options::touch},
+                                                      {"--verify", &Options::verify},
+                                                      {"--help", &Options::help},
+                                                      {"-h", &Options::help},
+                                                      {"--version", &Options::version}};
+
+void check_together(const Options& options) {
+    const bool on_device = std::ranges::count(options.places, Place::device) > 0;
+    if (options.touch && (on_device || options.verify)) {
+        throw std::invalid_argument("--touch is for host buffers, and not with --verify");
+    }
+    if (std::ranges::max(options.tests) > Test::rate &&
+        (options.touch || options.both_ways || options.threads > 1)) {
+        throw std::invalid_argument(
+            "--both-ways, --touch and --threads are for latency, bandwidth and rate");
+    }
+    if (std::ranges::count(options.tests, Test::copy) > 0 && options.places[0] != Place::device) {
+        throw std::invalid_argument("copy needs --sender device");
+    }
+}
+
 /// With --name=value as two.
 std::deque<std::string> words_of(std::span<char*> arguments) {
     std::deque<std::string> words;
@@ -118,12 +151,10 @@ Options parse_options(std::span<char*> arguments) {
     options.sizes = sizes("1:4M");
     while (!words.empty()) {
         const std::string word = next("");
-        if (word == "latency") {
-            options.tests.push_back(Test::latency);
-        } else if (word == "bandwidth") {
-            options.tests.push_back(Test::bandwidth);
-        } else if (word == "rate") {
-            options.tests.push_back(Test::rate);
+        if (const auto* test = std::ranges::find(test_names, word); test != test_names.end()) {
+            options.tests.push_back(static_cast<Test>(test - test_names.begin()));
+        } else if (const auto flag = switches.find(word); flag != switches.end()) {
+            options.*flag->second = true;
         } else if (word == "--sender" || word == "--receiver") {
             options.places.at(word == "--sender" ? 0 : 1) = place(word, next(word));
         } else if (word == "--gpu") {
@@ -136,12 +167,8 @@ Options parse_options(std::span<char*> arguments) {
             options.iterations = count(word, next(word), 1);
         } else if (word == "--window") {
             options.window = count(word, next(word), 1);
-        } else if (word == "--verify") {
-            options.verify = true;
-        } else if (word == "--help" || word == "-h") {
-            options.help = true;
-        } else if (word == "--version") {
-            options.version = true;
+        } else if (word == "--threads") {
+            options.threads = count(word, next(word), 1);
         } else {
             throw std::invalid_argument("'" + word + "' is no test or option");
         }
@@ -149,6 +176,7 @@ Options parse_options(std::span<char*> arguments) {
     if (options.tests.empty()) {
         options.tests = {Test::latency, Test::bandwidth, Test::rate};
     }
+    check_together(options);
     return options;
 }
 

@@ -10,7 +10,7 @@
 
 namespace vrdma::bench {
 
-enum class Test : std::uint8_t { latency, bandwidth, rate };
+enum class Test : std::uint8_t { latency, bandwidth, rate, put_latency, put_bandwidth, copy };
 
 struct Options {
     std::vector<Test> tests;
@@ -20,6 +20,9 @@ struct Options {
     double seconds = 0.1;
     std::size_t window = 64;
     std::optional<int> gpu;
+    std::size_t threads = 1;
+    bool both_ways = false;
+    bool touch = false;
     bool verify = false;
     bool help = false;
     bool version = false;

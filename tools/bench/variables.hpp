@@ -1,9 +1,12 @@
-// Reading vrdma's performance variables, between MPI_T_init_thread and MPI_T_finalize.
+// Reading MCA parameters and vrdma's performance variables, between MPI_T_init_thread and
+// MPI_T_finalize.
 #pragma once
 
 #include <mpi.h>
 
+#include <optional>
 #include <string>
+#include <vector>
 
 namespace vrdma::bench {
 
@@ -25,6 +28,34 @@ inline unsigned long read_variable(const std::string& name) {
     }
     MPI_T_pvar_session_free(&session);
     return value;
+}
+
+/// An MCA parameter that is text, or else an unsigned number or a switch, in digits. Empty if no
+/// component that is loaded has it.
+inline std::optional<std::string> read_parameter(const std::string& name) {
+    int index = 0;
+    int count = 0;
+    MPI_Datatype type = MPI_DATATYPE_NULL;
+    MPI_T_cvar_handle handle = nullptr;
+    if (MPI_T_cvar_get_index(name.c_str(), &index) != MPI_SUCCESS ||
+        MPI_T_cvar_get_info(index, nullptr, nullptr, nullptr, &type, nullptr, nullptr, nullptr,
+                            nullptr, nullptr) != MPI_SUCCESS ||
+        MPI_T_cvar_handle_alloc(index, nullptr, &handle, &count) != MPI_SUCCESS) {
+        return std::nullopt;
+    }
+    std::vector<char> text(static_cast<std::size_t>(count) + 1);
+    std::size_t number = 0;
+    MPI_T_cvar_read(handle, type == MPI_CHAR ? static_cast<void*>(text.data()) : &number);
+    MPI_T_cvar_handle_free(&handle);
+    return type == MPI_CHAR ? text.data() : std::to_string(number);
+}
+
+inline bool is_cuda_aware() {
+    return read_parameter("opal_built_with_cuda_support") == "1";
+}
+
+inline bool takes_device_buffers() {
+    return is_cuda_aware() && read_parameter("opal_cuda_support") == "1";
 }
 
 }  // namespace vrdma::bench

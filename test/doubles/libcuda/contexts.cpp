@@ -5,17 +5,11 @@ using namespace standin;
 
 namespace {
 
-template <typename T, typename Value>
-CUresult answer(T* slot, Value value) {
-    *slot = value;
-    return CUDA_SUCCESS;
-}
-
 CUresult on_device(const char* function, CUdevice device,
                    const std::function<CUresult(CUctx_st&)>& body) {
     return enter(function, Needs::init, [&](Machine& m) {
         const auto index = static_cast<std::size_t>(device);
-        return index < m.contexts.size() ? body(m.contexts[index]) : CUDA_ERROR_INVALID_DEVICE;
+        return index < m.visible.size() ? body(m.contexts[index]) : CUDA_ERROR_INVALID_DEVICE;
     });
 }
 
@@ -26,6 +20,9 @@ CUresult cuGetErrorName(CUresult error, const char** name) {
         {CUDA_ERROR_INVALID_VALUE, "CUDA_ERROR_INVALID_VALUE"},
         {CUDA_ERROR_OUT_OF_MEMORY, "CUDA_ERROR_OUT_OF_MEMORY"},
         {CUDA_ERROR_INVALID_CONTEXT, "CUDA_ERROR_INVALID_CONTEXT"},
+        {CUDA_ERROR_NOT_SUPPORTED, "CUDA_ERROR_NOT_SUPPORTED"},
+        {CUDA_ERROR_ALREADY_MAPPED, "CUDA_ERROR_ALREADY_MAPPED"},
+        {CUDA_ERROR_CONTEXT_IS_DESTROYED, "CUDA_ERROR_CONTEXT_IS_DESTROYED"},
         {CUDA_ERROR_UNKNOWN, "CUDA_ERROR_UNKNOWN"}};
     *name = names.contains(error) ? names.at(error) : nullptr;
     return *name != nullptr ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
@@ -37,7 +34,7 @@ CUresult cuInit(unsigned /*flags*/) {
 
 CUresult cuDeviceGetCount(int* count) {
     return enter("cuDeviceGetCount", Needs::init,
-                 [&](Machine& m) { return answer(count, static_cast<int>(m.contexts.size())); });
+                 [&](Machine& m) { return answer(count, static_cast<int>(m.visible.size())); });
 }
 
 CUresult cuDeviceGet(CUdevice* device, int ordinal) {
@@ -46,21 +43,81 @@ CUresult cuDeviceGet(CUdevice* device, int ordinal) {
 
 CUresult cuDeviceGetPCIBusId(char* address, int size, CUdevice device) {
     return on_device("cuDeviceGetPCIBusId", device, [&](CUctx_st&) {
-        std::snprintf(address, size, "0000:%XA:00.0", 0xA + device);
+        std::snprintf(address, size, "0000:%XA:00.0", 0xA + machine().visible[device]);
         return CUDA_SUCCESS;
     });
 }
 
-/// No optional feature is modelled.
-CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute /*attribute*/, CUdevice device) {
-    return on_device("cuDeviceGetAttribute", device, [&](CUctx_st&) { return answer(value, 0); });
+CUresult cuDeviceGetName(char* name, int size, CUdevice device) {
+    return on_device("cuDeviceGetName", device, [&](CUctx_st&) {
+        std::snprintf(name, size, "Stand-in");
+        return CUDA_SUCCESS;
+    });
+}
+
+CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice device) {
+    return on_device("cuDeviceGetAttribute", device,
+                     [&](CUctx_st&) { return answer(value, machine().attributes[attribute]); });
+}
+
+CUresult cuDeviceCanAccessPeer(int* can, CUdevice device, CUdevice peer) {
+    return on_device("cuDeviceCanAccessPeer", device,
+                     [&](CUctx_st&) { return answer(can, device != peer ? 1 : 0); });
 }
 
 CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) {
     return on_device("cuDevicePrimaryCtxRetain", device, [&](CUctx_st& primary) {
-        primary.id += primary.active ? 0 : 1;
+        primary.id = primary.active ? primary.id : ++machine().ids;
         primary.active = true;
         return answer(context, &primary);
+    });
+}
+
+CUresult cuDevicePrimaryCtxRelease(CUdevice device) {
+    return on_device("cuDevicePrimaryCtxRelease", device, [](CUctx_st&) { return CUDA_SUCCESS; });
+}
+
+CUresult cuDevicePrimaryCtxGetState(CUdevice device, unsigned* flags, int* active) {
+    return on_device("cuDevicePrimaryCtxGetState", device, [&](CUctx_st& primary) {
+        *flags = 0;
+        return answer(active, primary.active ? 1 : 0);
+    });
+}
+
+CUresult cuDevicePrimaryCtxReset(CUdevice device) {
+    return on_device("cuDevicePrimaryCtxReset", device, [](CUctx_st& primary) {
+        Machine& m = machine();
+        m.run_all();
+        primary.active = false;
+        for (CUstream stream : m.streams) {
+            stream->dead |= stream->context == &primary && stream != &primary.default_stream;
+        }
+        for (CUevent event : m.events) {
+            event->dead |= event->context == &primary;
+        }
+        for (auto range = m.ranges.begin(); range != m.ranges.end();) {
+            if (const auto here = range++; here->second.context == &primary) {
+                m.remove(here);
+            }
+        }
+        return CUDA_SUCCESS;
+    });
+}
+
+// By its full name, as cuda.h's macro has meant several signatures.
+extern "C" CUresult cuCtxCreate_v2(CUcontext* context, unsigned /*flags*/, CUdevice device) {
+    return on_device("cuCtxCreate", device, [&](CUctx_st&) {
+        CUctx_st& made = machine().add_context(device);
+        made.id = ++machine().ids;
+        made.active = true;
+        context_stack().push_back(&made);
+        return answer(context, &made);
+    });
+}
+
+CUresult cuCtxGetApiVersion(CUcontext context, unsigned* version) {
+    return enter("cuCtxGetApiVersion", Needs::init, [&](Machine&) {
+        return context->active ? answer(version, 3020U) : CUDA_ERROR_CONTEXT_IS_DESTROYED;
     });
 }
 
@@ -105,8 +162,8 @@ CUresult cuCtxGetDevice(CUdevice* device) {
 }
 
 CUresult cuCtxGetId(CUcontext context, unsigned long long* id) {
-    return enter("cuCtxGetId", Needs::init, [&](Machine& m) {
-        return answer(id, context->id * m.contexts.size() + context->device);
+    return enter("cuCtxGetId", Needs::init, [&](Machine&) {
+        return context->active ? answer(id, context->id) : CUDA_ERROR_CONTEXT_IS_DESTROYED;
     });
 }
 

@@ -1,8 +1,10 @@
 #include "doubles/libcuda/machine.hpp"
 
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <algorithm>
+#include <cstdio>
 #include <cstdlib>
 
 namespace standin {
@@ -32,22 +34,70 @@ Ranges::iterator Ranges::touching(CUdeviceptr address, std::size_t size) {
     return found->first + found->second.size > address ? found : end();
 }
 
-bool Ranges::holds(CUdeviceptr address, std::size_t size) {
-    const auto found = touching(address);
-    return found != end() && address + size <= found->first + found->second.size;
-}
-
 Machine::Machine()
     : arena(reinterpret_cast<CUdeviceptr>(reserve(PROT_NONE))),
       shadow(static_cast<std::byte*>(reserve(PROT_READ | PROT_WRITE))) {
-    for (CUctx_st& context : contexts) {
-        context.device = static_cast<int>(&context - contexts.data());
-        context.default_stream.context = &context;
-        streams.push_back(&context.default_stream);
+    if (const char* only = std::getenv("CUDA_VISIBLE_DEVICES")) {
+        visible = {only[0] - '0'};
     }
+    for (std::size_t ordinal = 0; ordinal < visible.size(); ++ordinal) {
+        add_context(static_cast<int>(ordinal));
+    }
+    attributes = {{CU_DEVICE_ATTRIBUTE_UNIFIED_ADDRESSING, 1},
+                  {CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED, 1},
+                  {CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_SUPPORTED, 1},
+                  {CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED, 1},
+                  {CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_FLUSH_WRITES_OPTIONS,
+                   CU_FLUSH_GPU_DIRECT_RDMA_WRITES_OPTION_HOST}};
     if (const char* function = std::getenv("VRDMA_STANDIN_FAIL")) {
         calls_until_failure[function] = 1;
     }
+}
+
+CUctx_st& Machine::add_context(int device) {
+    CUctx_st& context = contexts.emplace_back();
+    context.device = device;
+    context.default_stream.context = &context;
+    streams.push_back(&context.default_stream);
+    return context;
+}
+
+CUdeviceptr Machine::take_addresses(std::size_t size) {
+    CUdeviceptr free = arena;  // with a page between neighbours
+    for (const auto& [start, length] : taken) {
+        if (free + size + page <= start) {
+            break;
+        }
+        free = start + whole_pages(length) + page;
+    }
+    if (!is_device(free + size)) {
+        return 0;
+    }
+    taken[free] = size;
+    return free;
+}
+
+Range& Machine::add(CUdeviceptr address, Kind kind, std::size_t size, CUcontext context,
+                    int device) {
+    return ranges[address] = {kind, size, context, device, ++ids};
+}
+
+void Machine::remove(Ranges::iterator range) {
+    const auto& [address, gone] = *range;
+    if (is_device(address)) {
+        require(mmap(backing(address), gone.size, PROT_READ | PROT_WRITE,
+                     MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | MAP_FIXED, -1, 0) != MAP_FAILED,
+                "the stand-in has memory");
+    }
+    if (gone.kind == Kind::managed) {
+        munmap(backing(address), gone.size);
+    } else if (gone.kind != Kind::mapped) {
+        taken.erase(address);
+    }
+    if (gone.file >= 0) {
+        close(gone.file);
+    }
+    ranges.erase(range);
 }
 
 bool Machine::is_device(CUdeviceptr address) const {
@@ -65,6 +115,7 @@ CUstream Machine::resolve(CUstream stream) {
 }
 
 void Machine::enqueue(CUstream stream, CUstream_st::Step step) {
+    require(!stream->dead, "a stream is not used after its context has ended");
     // The default stream and its context's blocking streams each wait for the other.
     CUstream legacy = &stream->context->default_stream;
     for (CUstream other : streams) {
@@ -81,6 +132,9 @@ void Machine::tick() {
         while (!stream->pending.empty() &&
                std::ranges::all_of(stream->pending.front().after, reached)) {
             CUstream_st::Step& step = stream->pending.front();
+            if (step.gate != nullptr && *step.gate == 0) {
+                break;
+            }
             if (step.delay > 0) {
                 --step.delay;
                 break;
@@ -101,6 +155,13 @@ void Machine::run_until(Place place) {
 void Machine::run_all() {
     for (CUstream stream : streams) {
         run_until(stream->end());
+    }
+}
+
+void require(bool kept, const char* rule) {
+    if (!kept) {
+        std::fprintf(stderr, "stand-in libcuda: broken rule: %s\n", rule);
+        std::abort();
     }
 }
 
@@ -132,7 +193,7 @@ CUresult enter(const char* function, Needs needs, const std::function<CUresult(M
         return CUDA_ERROR_NOT_INITIALIZED;
     }
     if (needs == Needs::context && (current() == nullptr || !current()->active)) {
-        return CUDA_ERROR_INVALID_CONTEXT;
+        return current() == nullptr ? CUDA_ERROR_INVALID_CONTEXT : CUDA_ERROR_CONTEXT_IS_DESTROYED;
     }
     return body(m);
 }
@@ -143,8 +204,9 @@ StandinCounts standin_counts() {
     standin::Machine& m = standin::machine();
     const std::scoped_lock lock(m.mutex);
     StandinCounts counts = m.counts;
-    for (const auto& [address, range] : m.pinned) {
-        counts.registered_bytes += range.size;
+    for (const auto& [address, range] : m.ranges) {
+        counts.registered_bytes += range.kind == standin::Kind::host ? range.size : 0;
+        counts.imports += range.kind == standin::Kind::imported ? 1 : 0;
     }
     counts.contexts = std::ranges::count(m.contexts, true, &CUctx_st::active);
     return counts;
@@ -160,4 +222,14 @@ void standin_fail(const char* function, unsigned nth) {
     const std::scoped_lock lock(m.mutex);
     m.calls_until_failure[function] = nth;
     std::erase_if(m.calls_until_failure, [](const auto& entry) { return entry.second == 0; });
+}
+
+void standin_set_attribute(int attribute, int value) {
+    const std::scoped_lock lock(standin::machine().mutex);
+    standin::machine().attributes[attribute] = value;
+}
+
+void standin_allow_ipc_within_process(bool allowed) {
+    const std::scoped_lock lock(standin::machine().mutex);
+    standin::machine().ipc_within_process = allowed;
 }

@@ -3,7 +3,6 @@
 
 #include <cuda.h>
 
-#include <array>
 #include <deque>
 #include <functional>
 #include <map>
@@ -25,11 +24,13 @@ struct CUstream_st {
         std::function<void()> work;
         unsigned delay;  // queries that must pass with it at the front
         std::vector<Place> after;
+        const volatile std::uint32_t* gate = nullptr;  // it waits while this is 0
     };
     CUcontext context = nullptr;
     bool blocking = true;
     std::deque<Step> pending;
     std::uint64_t done = 0;
+    bool dead = false;  // its context has been reset
 
     Place end() { return {this, done + pending.size()}; }
 };
@@ -37,6 +38,7 @@ struct CUstream_st {
 struct CUevent_st {
     CUcontext context;
     Place place;
+    bool dead = false;
 };
 
 struct CUctx_st {
@@ -48,9 +50,19 @@ struct CUctx_st {
 
 namespace standin {
 
+enum class Kind : std::uint8_t { plain, pooled, mapped, managed, imported, host };
+
 struct Range {
+    Kind kind;
     std::size_t size;
-    CUcontext context;
+    CUcontext context;  // null for pools and mappings
+    int device;
+    unsigned long long id;
+    bool synchronous = false;
+    int file = -1;  // behind a plain one, once it has been shared
+    // Of an imported one:
+    unsigned opens = 0;
+    CUipcMemHandle origin{};
 };
 
 /// Ranges by their first address.
@@ -58,7 +70,6 @@ class Ranges : public std::map<CUdeviceptr, Range> {
   public:
     /// The one that overlaps [address, address + size), or end().
     iterator touching(CUdeviceptr address, std::size_t size = 1);
-    bool holds(CUdeviceptr address, std::size_t size);
 };
 
 struct Machine {
@@ -67,6 +78,13 @@ struct Machine {
     /// Where the bytes of a device address really are; other addresses stand for themselves.
     [[nodiscard]] void* backing(CUdeviceptr address) const;
     [[nodiscard]] bool is_device(CUdeviceptr address) const;
+    CUctx_st& add_context(int device);
+
+    /// Takes the lowest device addresses that are free, or returns 0.
+    CUdeviceptr take_addresses(std::size_t size);
+    Range& add(CUdeviceptr address, Kind kind, std::size_t size, CUcontext context, int device);
+    /// Its bytes read as zero afterwards.
+    void remove(Ranges::iterator range);
 
     /// Null and CU_STREAM_LEGACY stand for the current context's default stream.
     static CUstream resolve(CUstream stream);
@@ -78,20 +96,43 @@ struct Machine {
 
     std::mutex mutex;
     bool initialised = false;
-    std::array<CUctx_st, 2> contexts;
+    std::vector<int> visible{0, 1};  // the GPUs, by ordinal
+    std::deque<CUctx_st> contexts;   // the primary ones first
+    std::map<int, int> attributes;
+    bool ipc_within_process = false;
     // The driver owns these until their context ends.
     std::vector<CUstream> streams;
     std::set<CUevent> events;
     CUdeviceptr arena = 0;
     std::byte* shadow = nullptr;
-    Ranges allocations;
-    Ranges pinned;
+    std::map<CUdeviceptr, std::size_t> taken;
+    Ranges ranges;
+    unsigned long long ids = 0;
     std::uint64_t in_flight = 0;
     StandinCounts counts{};
     std::map<std::string, unsigned, std::less<>> calls_until_failure;
 };
 
 inline constexpr std::size_t arena_size = std::size_t{64} << 30U;
+
+inline constexpr std::size_t page = 4096;
+
+inline std::size_t whole_pages(std::size_t size) {
+    return (size + page - 1) / page * page;
+}
+
+inline CUdeviceptr address_of(const void* pointer) {
+    return reinterpret_cast<CUdeviceptr>(pointer);
+}
+
+template <typename T, typename Value>
+CUresult answer(T* slot, Value value) {
+    *slot = value;
+    return CUDA_SUCCESS;
+}
+
+/// Aborts on what would crash the real driver, or corrupt data.
+void require(bool kept, const char* rule);
 
 Machine& machine();
 /// The calling thread's stack of contexts, and its top.

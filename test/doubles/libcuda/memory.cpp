@@ -1,6 +1,7 @@
-// The stand-in's device memory and page-locked host memory.
+// The stand-in's allocators, and what it tells of an address.
 #include <sys/mman.h>
 
+#include <array>
 #include <cstring>
 
 #include "doubles/libcuda/machine.hpp"
@@ -9,86 +10,114 @@ using namespace standin;
 
 namespace {
 
-constexpr std::size_t granule = 4096;
-
-CUdeviceptr address_of(const void* pointer) {
-    return reinterpret_cast<CUdeviceptr>(pointer);
-}
-
 template <typename T>
-void put(void* slot, T value) {
+CUresult put(void* slot, T value) {
     std::memcpy(slot, &value, sizeof value);
+    return CUDA_SUCCESS;
 }
 
 CUresult describe(Machine& m, CUpointer_attribute attribute, void* slot, CUdeviceptr address) {
-    Ranges& ranges = m.is_device(address) ? m.allocations : m.pinned;
-    const auto found = ranges.touching(address);
-    const bool known = found != ranges.end();
-    const unsigned type = m.is_device(address) ? CU_MEMORYTYPE_DEVICE : CU_MEMORYTYPE_HOST;
+    const auto found = m.ranges.touching(address);
+    const bool known = found != m.ranges.end();
+    const Range range = known ? found->second : Range{Kind::host, 0, nullptr, 0, 0};
+    const unsigned type = range.kind == Kind::host ? CU_MEMORYTYPE_HOST : CU_MEMORYTYPE_DEVICE;
     switch (attribute) {
         case CU_POINTER_ATTRIBUTE_MEMORY_TYPE:
-            put(slot, known ? type : 0U);
-            return CUDA_SUCCESS;
+            return put(slot, known ? type : 0U);
         case CU_POINTER_ATTRIBUTE_CONTEXT:
-            put<void*>(slot, known ? found->second.context : nullptr);
-            return CUDA_SUCCESS;
+            return put<void*>(slot, range.context);
         case CU_POINTER_ATTRIBUTE_IS_MANAGED:
-            put(slot, 0U);
-            return CUDA_SUCCESS;
+            return put(slot, range.kind == Kind::managed);
+        case CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL:
+            return put(slot, range.device);
+        case CU_POINTER_ATTRIBUTE_BUFFER_ID:
+            return put(slot, range.id);
+        case CU_POINTER_ATTRIBUTE_RANGE_START_ADDR:
+            return put(slot, known ? found->first : 0);
+        case CU_POINTER_ATTRIBUTE_RANGE_SIZE:
+            return put(slot, range.size);
+        case CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE:
+            // It says yes of an imported one, so that the refusal comes as late as it can.
+            return put(slot, range.kind == Kind::plain || range.kind == Kind::imported);
+        case CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE:
+            return range.kind == Kind::pooled ? put<void*>(slot, &m.contexts[range.device])
+                                              : CUDA_ERROR_INVALID_VALUE;
         default:
             return CUDA_ERROR_NOT_SUPPORTED;
     }
 }
 
-}  // namespace
-
-CUresult cuMemAlloc(CUdeviceptr* address, std::size_t size) {
-    return enter("cuMemAlloc", Needs::context, [&](Machine& m) {
-        CUdeviceptr free = m.arena;  // the lowest gap that fits, with a granule between neighbours
-        for (const auto& [start, range] : m.allocations) {
-            if (free + size + granule <= start) {
-                break;
-            }
-            free = (start + range.size + 2 * granule - 1) / granule * granule;
+CUresult allocate(const char* function, Kind kind, CUdeviceptr* address, std::size_t size) {
+    return enter(function, Needs::context, [&](Machine& m) {
+        if (size == 0) {
+            return CUDA_ERROR_INVALID_VALUE;
         }
-        if (size == 0 || !m.is_device(free + size)) {
-            return size == 0 ? CUDA_ERROR_INVALID_VALUE : CUDA_ERROR_OUT_OF_MEMORY;
+        *address = kind == Kind::managed ? address_of(mmap(nullptr, size, PROT_READ | PROT_WRITE,
+                                                           MAP_PRIVATE | MAP_ANONYMOUS, -1, 0))
+                                         : m.take_addresses(size);
+        if (*address == 0) {
+            return CUDA_ERROR_OUT_OF_MEMORY;
         }
-        m.allocations[free] = {size, current()};
-        *address = free;
+        m.add(*address, kind, size, kind == Kind::pooled ? nullptr : current(), current()->device);
         return CUDA_SUCCESS;
     });
 }
 
-CUresult cuMemFree(CUdeviceptr address) {
-    return enter("cuMemFree", Needs::context, [&](Machine& m) {
-        const auto found = m.allocations.find(address);
-        if (found == m.allocations.end()) {
-            return CUDA_ERROR_INVALID_VALUE;
+CUresult release(const char* function, CUdeviceptr address, CUresult if_unknown) {
+    return enter(function, Needs::context, [&](Machine& m) {
+        const auto found = m.ranges.find(address);
+        if (found == m.ranges.end()) {
+            return if_unknown;
         }
         m.run_all();
-        madvise(m.backing(address), found->second.size, MADV_DONTNEED);
-        m.allocations.erase(found);
+        m.remove(found);
         return CUDA_SUCCESS;
     });
+}
+
+}  // namespace
+
+CUresult cuMemAlloc(CUdeviceptr* address, std::size_t size) {
+    return allocate("cuMemAlloc", Kind::plain, address, size);
+}
+
+CUresult cuMemAllocManaged(CUdeviceptr* address, std::size_t size, unsigned /*flags*/) {
+    return allocate("cuMemAllocManaged", Kind::managed, address, size);
+}
+
+CUresult cuMemAllocAsync(CUdeviceptr* address, std::size_t size, CUstream /*stream*/) {
+    return allocate("cuMemAllocAsync", Kind::pooled, address, size);
+}
+
+CUresult cuMemFree(CUdeviceptr address) {
+    return release("cuMemFree", address, CUDA_ERROR_INVALID_VALUE);
+}
+
+/// A pool is named by its GPU's primary context.
+CUresult cuMemPoolGetAccess(CUmemAccess_flags* flags, CUmemoryPool pool, CUmemLocation* location) {
+    return answer(flags, reinterpret_cast<CUcontext>(pool)->device == location->id
+                             ? CU_MEM_ACCESS_FLAGS_PROT_READWRITE
+                             : CU_MEM_ACCESS_FLAGS_PROT_NONE);
 }
 
 CUresult cuMemHostRegister(void* base, std::size_t size, unsigned /*flags*/) {
     return enter("cuMemHostRegister", Needs::context, [&](Machine& m) {
-        if (m.pinned.touching(address_of(base), size) != m.pinned.end()) {
+        if (m.ranges.touching(address_of(base), size) != m.ranges.end()) {
             return CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED;
         }
-        m.pinned[address_of(base)] = {size, current()};
+        m.add(address_of(base), Kind::host, size, current(), current()->device);
         return CUDA_SUCCESS;
     });
 }
 
 CUresult cuMemHostUnregister(void* base) {
-    return enter("cuMemHostUnregister", Needs::context, [&](Machine& m) {
-        m.run_all();
-        return m.pinned.erase(address_of(base)) == 1 ? CUDA_SUCCESS
-                                                     : CUDA_ERROR_HOST_MEMORY_NOT_REGISTERED;
-    });
+    return release("cuMemHostUnregister", address_of(base), CUDA_ERROR_HOST_MEMORY_NOT_REGISTERED);
+}
+
+/// It lasts as long as the process.
+CUresult cuMemHostAlloc(void** base, std::size_t size, unsigned flags) {
+    *base = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    return cuMemHostRegister(*base, size, flags);
 }
 
 // NOLINTNEXTLINE(readability-non-const-parameter): CUDA's signature
@@ -103,7 +132,12 @@ CUresult cuPointerGetAttributes(unsigned count, CUpointer_attribute* attributes,
     });
 }
 
-/// Open MPI asks this of every buffer. cuMemAlloc's memory has no such handle.
-CUresult cuMemRetainAllocationHandle(CUmemGenericAllocationHandle* /*handle*/, void* /*address*/) {
-    return CUDA_ERROR_INVALID_VALUE;
+CUresult cuPointerGetAttribute(void* slot, CUpointer_attribute attribute, CUdeviceptr address) {
+    return cuPointerGetAttributes(1, &attribute, &slot, address);
+}
+
+CUresult cuMemGetAddressRange(CUdeviceptr* base, std::size_t* size, CUdeviceptr address) {
+    std::array attributes{CU_POINTER_ATTRIBUTE_RANGE_START_ADDR, CU_POINTER_ATTRIBUTE_RANGE_SIZE};
+    std::array<void*, 2> slots{base, size};
+    return cuPointerGetAttributes(2, attributes.data(), slots.data(), address);
 }

@@ -2,23 +2,27 @@
 //
 // It shows logic, never speed. Device addresses fault when the CPU touches them; copies run late,
 // so a missing wait shows as wrong data; freed addresses are reused at once; contexts belong to
-// threads; there are two GPUs; and any call can be made to fail.
+// threads, and what belonged to one that was reset aborts the process; there are two GPUs, or the
+// one in CUDA_VISIBLE_DEVICES; IPC works between processes; and any call can be made to fail.
 #pragma once
 
 #include <cstdint>
 
 struct StandinCounts {
-    // Of cuMemcpyAsync, which is what Open MPI and vrdma call.
+    // Of cuMemcpyAsync and cuMemcpy2DAsync, which is what Open MPI and vrdma call.
     std::uint64_t copies_to_host;
     std::uint64_t copies_to_device;
+    std::uint64_t bytes_between_devices;
     std::uint64_t largest_copy;
     std::uint64_t most_in_flight;
     std::uint64_t unpinned_bytes;
     /// Calls that block until the device has caught up.
     std::uint64_t waits;
+    std::uint64_t flushes;
     // The rest describe the present, and standin_reset() leaves them.
     std::uint64_t registered_bytes;
     std::uint64_t contexts;
+    std::uint64_t imports;
 };
 
 extern "C" {
@@ -27,4 +31,11 @@ void standin_reset();
 /// From its `nth` call on, `function` fails; 0 mends it. The variable VRDMA_STANDIN_FAIL=FUNCTION
 /// does so from the start.
 void standin_fail(const char* function, unsigned nth);
+/// Of every GPU.
+void standin_set_attribute(int attribute, int value);
+/// For tests whose ranks share a process, which the real driver would refuse.
+void standin_allow_ipc_within_process(bool allowed);
+/// Where an RDMA device finds these device addresses, or null if they are not device addresses.
+/// Aborts unless they are whole pages of one allocation with SYNC_MEMOPS set.
+void* standin_window(const void* address, std::size_t size);
 }

@@ -12,34 +12,89 @@ namespace {
 constexpr unsigned copy_time = 5;
 constexpr unsigned kernel_time = 5000;
 
+/// A copy of `height` rows.
+struct Shape {
+    CUdeviceptr to;
+    CUdeviceptr from;
+    std::size_t width;
+    std::size_t height = 1;
+    std::size_t to_pitch = 0;
+    std::size_t from_pitch = 0;
+
+    [[nodiscard]] std::size_t to_span() const { return (height - 1) * to_pitch + width; }
+    [[nodiscard]] std::size_t from_span() const { return (height - 1) * from_pitch + width; }
+};
+
 bool is_pageable(Machine& m, CUdeviceptr address, std::size_t size) {
-    return !m.is_device(address) && m.pinned.touching(address, size) == m.pinned.end();
+    return !m.is_device(address) && m.ranges.touching(address, size) == m.ranges.end();
 }
 
-/// A range must lie in one allocation or one registration, or be wholly pageable.
-bool is_whole(Machine& m, CUdeviceptr address, std::size_t size) {
-    return is_pageable(m, address, size) || m.allocations.holds(address, size) ||
-           m.pinned.holds(address, size);
+bool is_on_gpu(Machine& m, CUdeviceptr address) {
+    const auto found = m.ranges.touching(address);
+    return found != m.ranges.end() && found->second.kind != Kind::host;
 }
 
-CUresult start_copy(Machine& m, CUdeviceptr to, CUdeviceptr from, std::size_t size,
-                    CUstream stream) {
-    if (!is_whole(m, to, size) || !is_whole(m, from, size)) {
+/// A range must be wholly pageable, or lie in one allocation, one registration, or mappings that
+/// adjoin. Pools and mappings are open only to their own GPU.
+bool is_reachable(Machine& m, CUdeviceptr address, std::size_t size, int device) {
+    if (is_pageable(m, address, size)) {
+        return true;
+    }
+    for (CUdeviceptr next = address;;) {
+        const auto found = m.ranges.touching(next);
+        if (found == m.ranges.end() ||
+            (found->second.context == nullptr && found->second.device != device)) {
+            return false;
+        }
+        next = found->first + found->second.size;
+        if (next >= address + size || found->second.kind != Kind::mapped) {
+            return next >= address + size;
+        }
+    }
+}
+
+CUresult start_copy(Machine& m, const Shape& shape, CUstream stream) {
+    const int device = stream->context->device;
+    if (!is_reachable(m, shape.to, shape.to_span(), device) ||
+        !is_reachable(m, shape.from, shape.from_span(), device)) {
         return CUDA_ERROR_INVALID_VALUE;
     }
     ++m.in_flight;
-    const auto work = [&m, to, from, size] {
-        std::memmove(m.backing(to), m.backing(from), size);
+    const auto work = [&m, shape] {
+        for (std::size_t row = 0; row < shape.height; ++row) {
+            std::memmove(m.backing(shape.to + row * shape.to_pitch),
+                         m.backing(shape.from + row * shape.from_pitch), shape.width);
+        }
         --m.in_flight;
     };
     m.enqueue(stream, {work, copy_time, {}});
     return CUDA_SUCCESS;
 }
 
+CUresult copy_and_count(const char* function, const Shape& shape, CUstream given) {
+    return enter(function, Needs::context, [&](Machine& m) {
+        CUstream stream = Machine::resolve(given);
+        const CUresult result = start_copy(m, shape, stream);
+        const std::size_t size = shape.width * shape.height;
+        StandinCounts& counts = m.counts;
+        ++(is_on_gpu(m, shape.to) ? counts.copies_to_device : counts.copies_to_host);
+        counts.bytes_between_devices +=
+            is_on_gpu(m, shape.to) && is_on_gpu(m, shape.from) ? size : 0;
+        counts.largest_copy = std::max<std::uint64_t>(counts.largest_copy, size);
+        counts.most_in_flight = std::max(counts.most_in_flight, m.in_flight);
+        if (is_pageable(m, shape.to, shape.to_span()) ||
+            is_pageable(m, shape.from, shape.from_span())) {
+            counts.unpinned_bytes += size;
+            m.run_until(stream->end());  // the driver is done with such memory when it returns
+        }
+        return result;
+    });
+}
+
 CUresult copy_and_wait(const char* function, CUdeviceptr to, CUdeviceptr from, std::size_t size) {
     return enter(function, Needs::context, [&](Machine& m) {
         CUstream stream = Machine::resolve(nullptr);
-        const CUresult result = start_copy(m, to, from, size, stream);
+        const CUresult result = start_copy(m, {to, from, size}, stream);
         ++m.counts.waits;
         m.run_until(stream->end());
         return result;
@@ -71,6 +126,23 @@ CUresult cuStreamSynchronize(CUstream stream) {
     });
 }
 
+CUresult cuStreamQuery(CUstream stream) {
+    return enter("cuStreamQuery", Needs::context, [&](Machine& m) {
+        m.tick();
+        return Machine::resolve(stream)->pending.empty() ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY;
+    });
+}
+
+/// The tests' kernel that runs until they end it. It waits for any value but 0.
+extern "C" CUresult cuStreamWaitValue32_v2(CUstream stream, CUdeviceptr address,
+                                           cuuint32_t /*value*/, unsigned /*flags*/) {
+    return enter("cuStreamWaitValue32", Needs::context, [&](Machine& m) {
+        m.enqueue(Machine::resolve(stream),
+                  {[] {}, 0, {}, static_cast<std::uint32_t*>(m.backing(address))});
+        return CUDA_SUCCESS;
+    });
+}
+
 CUresult cuEventCreate(CUevent* event, unsigned /*flags*/) {
     return enter("cuEventCreate", Needs::context, [&](Machine& m) {
         *event = new CUevent_st{current(), {&current()->default_stream, 0}};
@@ -89,6 +161,7 @@ CUresult cuEventDestroy(CUevent event) {
 
 CUresult cuEventRecord(CUevent event, CUstream given) {
     return enter("cuEventRecord", Needs::context, [&](Machine& m) {
+        require(!event->dead, "an event is not used after its context has ended");
         CUstream stream = Machine::resolve(given);
         if (stream->context != event->context) {
             return CUDA_ERROR_INVALID_HANDLE;
@@ -101,26 +174,28 @@ CUresult cuEventRecord(CUevent event, CUstream given) {
 
 CUresult cuEventQuery(CUevent event) {
     return enter("cuEventQuery", Needs::init, [&](Machine& m) {
+        require(!event->dead, "an event is not used after its context has ended");
         m.tick();
         return event->place.stream->done >= event->place.steps ? CUDA_SUCCESS
                                                                : CUDA_ERROR_NOT_READY;
     });
 }
 
-CUresult cuMemcpyAsync(CUdeviceptr to, CUdeviceptr from, std::size_t size, CUstream given) {
-    return enter("cuMemcpyAsync", Needs::context, [&](Machine& m) {
-        CUstream stream = Machine::resolve(given);
-        const CUresult result = start_copy(m, to, from, size, stream);
-        StandinCounts& counts = m.counts;
-        ++(m.is_device(to) ? counts.copies_to_device : counts.copies_to_host);
-        counts.largest_copy = std::max<std::uint64_t>(counts.largest_copy, size);
-        counts.most_in_flight = std::max(counts.most_in_flight, m.in_flight);
-        if (is_pageable(m, to, size) || is_pageable(m, from, size)) {
-            counts.unpinned_bytes += size;
-            m.run_until(stream->end());  // the driver is done with such memory when it returns
-        }
-        return result;
-    });
+CUresult cuMemcpyAsync(CUdeviceptr to, CUdeviceptr from, std::size_t size, CUstream stream) {
+    return copy_and_count("cuMemcpyAsync", {to, from, size}, stream);
+}
+
+CUresult cuMemcpy2DAsync(const CUDA_MEMCPY2D* copy, CUstream stream) {
+    require(copy->srcMemoryType == CU_MEMORYTYPE_UNIFIED &&
+                copy->dstMemoryType == CU_MEMORYTYPE_UNIFIED,
+            "the stand-in knows only unified addresses");
+    if (std::min(copy->srcPitch, copy->dstPitch) < copy->WidthInBytes) {
+        return CUDA_ERROR_INVALID_VALUE;
+    }
+    return copy_and_count("cuMemcpy2DAsync",
+                          {copy->dstDevice, copy->srcDevice, copy->WidthInBytes, copy->Height,
+                           copy->dstPitch, copy->srcPitch},
+                          stream);
 }
 
 CUresult cuMemcpyHtoD(CUdeviceptr to, const void* from, std::size_t size) {
@@ -134,7 +209,7 @@ CUresult cuMemcpyDtoH(void* to, CUdeviceptr from, std::size_t size) {
 /// The tests' kernel.
 CUresult cuMemsetD8Async(CUdeviceptr to, unsigned char value, std::size_t size, CUstream stream) {
     return enter("cuMemsetD8Async", Needs::context, [&](Machine& m) {
-        if (!m.allocations.holds(to, size)) {
+        if (!is_on_gpu(m, to) || !is_reachable(m, to, size, current()->device)) {
             return CUDA_ERROR_INVALID_VALUE;
         }
         const auto work = [&m, to, value, size] { std::memset(m.backing(to), value, size); };

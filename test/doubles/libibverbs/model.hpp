@@ -21,6 +21,7 @@ struct Qp;
 
 struct Mr : ibv_mr {
     unsigned access;
+    std::uint64_t iova;
 };
 
 struct Device : ibv_device {

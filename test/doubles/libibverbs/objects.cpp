@@ -128,7 +128,7 @@ int ibv_dealloc_pd(ibv_pd* pd) {
     return destroy(static_cast<Pd*>(pd));
 }
 
-ibv_mr* ibv_reg_mr_iova2(ibv_pd* pd, void* addr, std::size_t length, std::uint64_t /*iova*/,
+ibv_mr* ibv_reg_mr_iova2(ibv_pd* pd, void* addr, std::size_t length, std::uint64_t iova,
                          unsigned access) {
     const Call call(pd->context);
     require((access & (IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC)) == 0 ||
@@ -141,6 +141,7 @@ ibv_mr* ibv_reg_mr_iova2(ibv_pd* pd, void* addr, std::size_t length, std::uint64
     mr->addr = addr;
     mr->length = length;
     mr->access = access;
+    mr->iova = iova;
     mr->lkey = mr->rkey = ++model.numbers;
     return device_of(pd).mrs[mr->lkey] = mr;
 }

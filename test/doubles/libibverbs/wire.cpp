@@ -19,7 +19,7 @@ std::byte* reach(const Qp& qp, std::uint32_t key, std::uint64_t address, std::si
         return nullptr;
     }
     const Mr& mr = *found->second;
-    const std::uint64_t offset = address - reinterpret_cast<std::uintptr_t>(mr.addr);
+    const std::uint64_t offset = address - mr.iova;
     const bool allowed = mr.pd == qp.pd && (mr.access & access) == access && offset <= mr.length &&
                          size <= mr.length - offset;
     return allowed ? static_cast<std::byte*>(mr.addr) + offset : nullptr;

@@ -17,11 +17,20 @@ libvrdma_la_SOURCES = \
     %D%/core/settings.hpp \
     %D%/core/sized_pools.hpp \
     %D%/core/wire.hpp \
+    %D%/device/blocks.hpp \
     %D%/device/executor.cpp \
     %D%/device/executor.hpp \
+    %D%/device/gdr_cache.cpp \
+    %D%/device/gdr_cache.hpp \
+    %D%/device/grants.cpp \
+    %D%/device/grants.hpp \
+    %D%/device/ipc_cache.cpp \
+    %D%/device/ipc_cache.hpp \
     %D%/device/messages.hpp \
     %D%/device/pipeline.cpp \
     %D%/device/pipeline.hpp \
+    %D%/device/shortcuts.cpp \
+    %D%/device/shortcuts.hpp \
     %D%/device/sink.cpp \
     %D%/device/sink.hpp \
     %D%/device/source.cpp \
@@ -32,6 +41,8 @@ libvrdma_la_SOURCES = \
     %D%/engine/host.hpp \
     %D%/engine/lanes.cpp \
     %D%/engine/lanes.hpp \
+    %D%/engine/report.cpp \
+    %D%/engine/report.hpp \
     %D%/engine/transport.cpp \
     %D%/engine/transport.hpp \
     %D%/self/self_lane.cpp \
@@ -89,6 +100,8 @@ mca_btl_vrdma_la_SOURCES = \
     %D%/mca/allocations.cpp \
     %D%/mca/allocations.hpp \
     %D%/mca/component.cpp \
+    %D%/mca/device_copies.cpp \
+    %D%/mca/device_copies.hpp \
     %D%/mca/grdma.cpp \
     %D%/mca/grdma.hpp \
     %D%/mca/layout.cpp \
@@ -100,13 +113,19 @@ mca_btl_vrdma_la_SOURCES = \
     %D%/mca/module.cpp \
     %D%/mca/module.hpp \
     %D%/mca/ompi.hpp \
+    %D%/mca/other_btls.cpp \
+    %D%/mca/other_btls.hpp \
     %D%/mca/parameters.cpp \
     %D%/mca/parameters.hpp \
     %D%/mca/rdma.cpp \
+    %D%/mca/read_ahead.cpp \
+    %D%/mca/read_ahead.hpp \
     %D%/mca/relock.hpp \
     %D%/mca/remap_hook.cpp \
     %D%/mca/remap_hook.hpp \
     %D%/mca/send.cpp \
+    %D%/mca/trace.cpp \
+    %D%/mca/trace.hpp \
     %D%/mca/variables.cpp \
     %D%/mca/variables.hpp
 dist_component_DATA += %D%/help-mpi-btl-vrdma.txt

@@ -8,7 +8,13 @@ libcuda_reg_la_SOURCES = \
     %D%/registry.cpp \
     %D%/text.hpp
 if HAVE_CUDA
-libcuda_reg_la_SOURCES += %D%/driver.cpp %D%/driver.hpp %D%/gpu.cpp
+libcuda_reg_la_SOURCES += \
+    %D%/cuda_gpu.hpp \
+    %D%/driver.cpp \
+    %D%/driver.hpp \
+    %D%/gpu.cpp \
+    %D%/gpu_copies.cpp \
+    %D%/gpu_sharing.cpp
 else
 libcuda_reg_la_SOURCES += %D%/gpu_absent.cpp
 endif

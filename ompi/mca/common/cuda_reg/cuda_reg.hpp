@@ -44,6 +44,8 @@ class Pin {
         std::size_t bytes;
         void operator()(std::size_t* total) const noexcept { *total -= bytes; }
     };
+    void add(std::size_t domain, ibv_mr* registration) noexcept;
+
     std::unique_ptr<std::size_t, Uncount> counted_;  // in the Registry's total
     std::array<std::uint32_t, max_domains> local_keys_{};
     std::array<std::uint32_t, max_domains> remote_keys_{};
@@ -80,6 +82,9 @@ class Registry {
 
     /// Registers a range with every domain or with none; errno then says why.
     Pin pin(void* base, std::size_t size, Access access) noexcept;
+    /// The same for whole pages of device memory, which do not count as pinned(). Each domain takes
+    /// them through the descriptor `dma_buf` if it can, and else through the peermem module.
+    Pin pin_device(void* base, std::size_t size, Access access, int dma_buf = -1) noexcept;
 
     /// Registers with CUDA the regions that still wait for it, in `context` or else the calling
     /// thread's. Without either it does nothing: cuda_reg never makes a context.
@@ -103,6 +108,7 @@ class Registry {
         bool has_atomics;
     };
 
+    static unsigned flags_for(const Domain& domain, Access access) noexcept;
     bool make_room(std::size_t bytes) noexcept;
     void register_waiting(GpuContext* context) noexcept;
 

@@ -10,26 +10,49 @@ std::optional<Driver> Driver::load() noexcept {
     if (library == nullptr) {
         return std::nullopt;
     }
+    bool complete = true;
     const auto find = [library]<typename Function>(Function*& slot, const char* name) {
         slot = reinterpret_cast<Function*>(dlsym(library, name));
-        return slot != nullptr;
     };
-    Driver driver{};
-    find(driver.ctx_get_id, "cuCtxGetId");
+    const auto need = [&](auto& slot, const char* name) {
+        find(slot, name);
+        complete = complete && slot != nullptr;
+    };
     // The _v2 names are those that cuda.h's macros choose.
-    const bool complete =
-        find(driver.get_error_name, "cuGetErrorName") &&
-        find(driver.pointer_get_attributes, "cuPointerGetAttributes") &&
-        find(driver.ctx_get_current, "cuCtxGetCurrent") &&
-        find(driver.ctx_get_device, "cuCtxGetDevice") &&
-        find(driver.device_get_pci_bus_id, "cuDeviceGetPCIBusId") &&
-        find(driver.ctx_push_current, "cuCtxPushCurrent_v2") &&
-        find(driver.ctx_pop_current, "cuCtxPopCurrent_v2") &&
-        find(driver.mem_host_register, "cuMemHostRegister_v2") &&
-        find(driver.mem_host_unregister, "cuMemHostUnregister") &&
-        find(driver.stream_create, "cuStreamCreate") &&
-        find(driver.memcpy_async, "cuMemcpyAsync") && find(driver.event_create, "cuEventCreate") &&
-        find(driver.event_record, "cuEventRecord") && find(driver.event_query, "cuEventQuery");
+    Driver driver{};
+    need(driver.init, "cuInit");
+    need(driver.get_error_name, "cuGetErrorName");
+    need(driver.device_get_count, "cuDeviceGetCount");
+    need(driver.device_get, "cuDeviceGet");
+    need(driver.device_get_name, "cuDeviceGetName");
+    need(driver.device_get_attribute, "cuDeviceGetAttribute");
+    need(driver.device_get_pci_bus_id, "cuDeviceGetPCIBusId");
+    need(driver.primary_ctx_get_state, "cuDevicePrimaryCtxGetState");
+    need(driver.primary_ctx_retain, "cuDevicePrimaryCtxRetain");
+    need(driver.primary_ctx_release, "cuDevicePrimaryCtxRelease_v2");
+    need(driver.ctx_get_current, "cuCtxGetCurrent");
+    need(driver.ctx_get_device, "cuCtxGetDevice");
+    need(driver.ctx_get_api_version, "cuCtxGetApiVersion");
+    need(driver.ctx_push_current, "cuCtxPushCurrent_v2");
+    need(driver.ctx_pop_current, "cuCtxPopCurrent_v2");
+    need(driver.pointer_get_attributes, "cuPointerGetAttributes");
+    need(driver.pointer_set_attribute, "cuPointerSetAttribute");
+    need(driver.mem_host_register, "cuMemHostRegister_v2");
+    need(driver.mem_host_unregister, "cuMemHostUnregister");
+    need(driver.stream_create, "cuStreamCreate");
+    need(driver.stream_query, "cuStreamQuery");
+    need(driver.stream_synchronize, "cuStreamSynchronize");
+    need(driver.memcpy_async, "cuMemcpyAsync");
+    need(driver.memcpy_2d_async, "cuMemcpy2DAsync_v2");
+    need(driver.event_create, "cuEventCreate");
+    need(driver.event_record, "cuEventRecord");
+    need(driver.event_query, "cuEventQuery");
+    need(driver.ipc_get_mem_handle, "cuIpcGetMemHandle");
+    need(driver.ipc_open_mem_handle, "cuIpcOpenMemHandle_v2");
+    need(driver.ipc_close_mem_handle, "cuIpcCloseMemHandle");
+    find(driver.flush_rdma_writes, "cuFlushGPUDirectRDMAWrites");
+    find(driver.mem_get_handle_for_address_range, "cuMemGetHandleForAddressRange");
+    find(driver.ctx_get_id, "cuCtxGetId");
     return complete ? std::optional(driver) : std::nullopt;
 }
 

@@ -11,21 +11,40 @@ struct Driver {
     /// Empty where libcuda.so.1 is absent or lacks a call.
     static std::optional<Driver> load() noexcept;
 
+    decltype(&cuInit) init;
     decltype(&cuGetErrorName) get_error_name;
-    decltype(&cuPointerGetAttributes) pointer_get_attributes;
+    decltype(&cuDeviceGetCount) device_get_count;
+    decltype(&cuDeviceGet) device_get;
+    decltype(&cuDeviceGetName) device_get_name;
+    decltype(&cuDeviceGetAttribute) device_get_attribute;
+    decltype(&cuDeviceGetPCIBusId) device_get_pci_bus_id;
+    decltype(&cuDevicePrimaryCtxGetState) primary_ctx_get_state;
+    decltype(&cuDevicePrimaryCtxRetain) primary_ctx_retain;
+    decltype(&cuDevicePrimaryCtxRelease) primary_ctx_release;
     decltype(&cuCtxGetCurrent) ctx_get_current;
     decltype(&cuCtxGetDevice) ctx_get_device;
-    decltype(&cuDeviceGetPCIBusId) device_get_pci_bus_id;
+    decltype(&cuCtxGetApiVersion) ctx_get_api_version;
     decltype(&cuCtxPushCurrent) ctx_push_current;
     decltype(&cuCtxPopCurrent) ctx_pop_current;
+    decltype(&cuPointerGetAttributes) pointer_get_attributes;
+    decltype(&cuPointerSetAttribute) pointer_set_attribute;
     decltype(&cuMemHostRegister) mem_host_register;
     decltype(&cuMemHostUnregister) mem_host_unregister;
     decltype(&cuStreamCreate) stream_create;
+    decltype(&cuStreamQuery) stream_query;
+    decltype(&cuStreamSynchronize) stream_synchronize;
     decltype(&cuMemcpyAsync) memcpy_async;
+    decltype(&cuMemcpy2DAsync) memcpy_2d_async;
     decltype(&cuEventCreate) event_create;
     decltype(&cuEventRecord) event_record;
     decltype(&cuEventQuery) event_query;
-    /// cuCtxGetId; null before CUDA 12.
+    decltype(&cuIpcGetMemHandle) ipc_get_mem_handle;
+    decltype(&cuIpcOpenMemHandle) ipc_open_mem_handle;
+    decltype(&cuIpcCloseMemHandle) ipc_close_mem_handle;
+
+    // Null in drivers before 11.3, 11.7 and 12.0. cuda.h may lack the last.
+    decltype(&cuFlushGPUDirectRDMAWrites) flush_rdma_writes;
+    decltype(&cuMemGetHandleForAddressRange) mem_get_handle_for_address_range;
     CUresult (*ctx_get_id)(CUcontext, unsigned long long*);
 };
 

@@ -1,10 +1,14 @@
-// What a transport needs of the GPU, free of CUDA's types. No call here waits for the device.
+// What a transport needs of the GPU, free of CUDA's types. Only copy_now() waits for the device.
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <optional>
+#include <span>
 #include <string>
+#include <vector>
 
 namespace cuda_reg {
 
@@ -13,9 +17,48 @@ class GpuContext;
 /// A point in a stream.
 struct GpuEvent;
 
+/// Blocks of one size, at equal distances on each side.
+struct Rows {
+    std::byte* to;
+    const std::byte* from;
+    std::size_t width;
+    std::size_t height = 1;
+    std::size_t to_pitch = 0;
+    std::size_t from_pitch = 0;
+};
+
+/// A block from cuMemAlloc, which is the only kind that other processes and RDMA devices are let
+/// into. A later block at the same address has another id. All zero stands for none.
+struct Allocation {
+    std::uint64_t id;
+    std::uint64_t base;
+    std::uint64_t size;
+
+    [[nodiscard]] bool holds(std::uint64_t address, std::uint64_t length) const noexcept {
+        return address - base <= size && length <= size - (address - base);
+    }
+};
+
+using IpcHandle = std::array<std::byte, 64>;
+
+/// Another process's Allocation, as we see it.
+struct IpcMapping {
+    std::byte* base;
+    std::uint64_t id;
+};
+
+/// A GPU, for people.
+struct GpuDescription {
+    std::string name;
+    std::string pci_address;
+    bool ipc;
+    bool rdma;
+    bool dma_buf;
+};
+
 class Gpu {
   public:
-    enum class Toward : std::uint8_t { host, device };
+    enum class Toward : std::uint8_t { host, device, other_device };
     enum class State : std::uint8_t { pending, done, failed };
 
     /// Null where there is no driver. Never initialises CUDA: that is the program's to do.
@@ -24,17 +67,22 @@ class Gpu {
 
     /// Null for host memory, pinned or not.
     virtual GpuContext* owner(const void* address) noexcept = 0;
-    /// How many contexts owner() has met.
+    /// The calling thread's context. Null if it has none, or one that has been reset.
+    virtual GpuContext* current() noexcept = 0;
+    /// How many contexts those two have met.
     [[nodiscard]] virtual std::uint64_t contexts_seen() const noexcept = 0;
-    virtual bool has_current_context() noexcept = 0;
-    /// That of the calling thread's context, or empty.
-    virtual std::string pci_address() = 0;
+    /// As sysfs spells it, or empty.
+    virtual std::string pci_address(GpuContext& context) = 0;
+    /// For tools: this one does initialise CUDA, though it makes no context. Empty on failure.
+    virtual std::optional<std::vector<GpuDescription>> list() = 0;
 
-    /// Page-locks a range for all contexts. A null `context` is the calling thread's.
-    virtual bool register_host(GpuContext* context, void* base, std::size_t size) noexcept = 0;
+    /// Page-locks a range for all contexts.
+    virtual bool register_host(GpuContext& context, void* base, std::size_t size) noexcept = 0;
     virtual bool is_registered(void* base) noexcept = 0;
     virtual void unregister_host(void* base) noexcept = 0;
 
+    /// Whether the default stream is known to have finished its work.
+    virtual bool is_idle(GpuContext& context) noexcept = 0;
     /// An event that follows the work now on the default stream. Null on failure.
     virtual GpuEvent* mark(GpuContext& context) noexcept = 0;
     /// Starts a copy that waits for no other stream. Null on failure.
@@ -42,6 +90,25 @@ class Gpu {
                            std::size_t size) noexcept = 0;
     virtual State poll(GpuEvent& event) noexcept = 0;
     virtual void release(GpuEvent& event) noexcept = 0;
+    /// Copies in order, after the default stream's work, and waits once for all.
+    virtual bool copy_now(GpuContext& context, std::span<const Rows> copies) noexcept = 0;
+
+    virtual Allocation allocation_at(const void* address) noexcept = 0;
+    virtual std::optional<IpcHandle> share(GpuContext& context,
+                                           const Allocation& allocation) noexcept = 0;
+    virtual std::optional<IpcMapping> open(GpuContext& context,
+                                           const IpcHandle& handle) noexcept = 0;
+    /// Does nothing if the mapping has gone with its context.
+    virtual void close(GpuContext& context, IpcMapping mapping) noexcept = 0;
+
+    /// Has the program's blocking copies to and from the block really end before they return, as
+    /// an RDMA device waits for no stream.
+    virtual bool synchronise_copies(GpuContext& context, const Allocation& allocation) noexcept = 0;
+    /// A dma-buf descriptor for whole pages, which the caller closes, or -1.
+    virtual int export_dma_buf(GpuContext& context, void* base, std::size_t size) noexcept = 0;
+    /// Whether what an RDMA device writes reaches kernels in order, by itself or after flush().
+    virtual bool orders_rdma_writes(GpuContext& context) noexcept = 0;
+    virtual bool flush(GpuContext& context) noexcept = 0;
 
     /// The driver call that failed last, and its error.
     [[nodiscard]] virtual std::string last_failure() const = 0;

@@ -67,9 +67,11 @@ void register_parameters(const char* framework, const char* component) {
     for (Switch& entry : switches) {
         // As text, since Open MPI's own parser lets bad values through.
         entry.text = const_cast<char*>("1");
-        const int index = mca_base_var_register(
-            "opal", "common", "cuda_reg", entry.name, entry.help, MCA_BASE_VAR_TYPE_STRING, nullptr,
-            0, mca_base_var_flag_t{}, OPAL_INFO_LVL_4, MCA_BASE_VAR_SCOPE_READONLY, &entry.text);
+        const std::string help = std::string(entry.help) + ". Allowed: " + switch_values;
+        const int index =
+            mca_base_var_register("opal", "common", "cuda_reg", entry.name, help.c_str(),
+                                  MCA_BASE_VAR_TYPE_STRING, nullptr, 0, mca_base_var_flag_t{},
+                                  OPAL_INFO_LVL_4, MCA_BASE_VAR_SCOPE_READONLY, &entry.text);
         const std::string synonym = std::string("cuda_reg_") + entry.name;
         mca_base_var_register_synonym(index, "opal", framework, component, synonym.c_str(),
                                       mca_base_var_syn_flag_t{});

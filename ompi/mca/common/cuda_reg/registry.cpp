@@ -58,6 +58,12 @@ void Pin::Deregister::operator()(ibv_mr* registration) const noexcept {
     ibv_dereg_mr(registration);
 }
 
+void Pin::add(std::size_t domain, ibv_mr* registration) noexcept {
+    registrations_[domain].reset(registration);
+    local_keys_[domain] = registration->lkey;
+    remote_keys_[domain] = registration->rkey;
+}
+
 Registry::Registry(Options options)
     : options_(std::move(options)), gpu_(options_.load_cuda ? Gpu::load() : nullptr) {
     options_.register_with_cuda = options_.register_with_cuda && gpu_ != nullptr;
@@ -77,6 +83,11 @@ void Registry::set_domains(const std::vector<ibv_pd*>& domains) {
     }
 }
 
+unsigned Registry::flags_for(const Domain& domain, Access access) noexcept {
+    return verbs_flags(access) |
+           (access == Access::all && domain.has_atomics ? IBV_ACCESS_REMOTE_ATOMIC : 0);
+}
+
 bool Registry::make_room(std::size_t bytes) noexcept {
     while (bytes <= limit_ && pinned_ > limit_ - bytes && evict_ && evict_()) {
     }
@@ -93,16 +104,12 @@ Pin Registry::pin(void* base, std::size_t size, Access access) noexcept {
     Pin pin;
     for (std::size_t i = 0; i < domains_.size(); ++i) {
         const Domain& domain = domains_[i];
-        const unsigned flags =
-            verbs_flags(access) |
-            (access == Access::all && domain.has_atomics ? IBV_ACCESS_REMOTE_ATOMIC : 0);
+        const unsigned flags = flags_for(domain, access);
         while (domain.pd != nullptr && !pin.registrations_[i]) {
             ibv_mr* registration = ibv_reg_mr_iova2(domain.pd, base, size, address, flags);
             const int cause = errno;
             if (registration != nullptr) {
-                pin.registrations_[i].reset(registration);
-                pin.local_keys_[i] = registration->lkey;
-                pin.remote_keys_[i] = registration->rkey;
+                pin.add(i, registration);
             } else if (cause != ENOMEM || !could_ever_lock(bytes) || !evict_ || !evict_()) {
                 pin = {};
                 errno = cause;
@@ -115,8 +122,36 @@ Pin Registry::pin(void* base, std::size_t size, Access access) noexcept {
     return pin;
 }
 
+Pin Registry::pin_device(void* base, std::size_t size, Access access, int dma_buf) noexcept {
+    const auto address = reinterpret_cast<std::uintptr_t>(base);
+    Pin pin;
+    for (std::size_t i = 0; i < domains_.size(); ++i) {
+        ibv_pd* pd = domains_[i].pd;
+        if (pd == nullptr) {
+            continue;
+        }
+        const unsigned flags = flags_for(domains_[i], access);
+        ibv_mr* registration =
+            dma_buf >= 0 ? ibv_reg_dmabuf_mr(pd, 0, size, address, dma_buf, static_cast<int>(flags))
+                         : nullptr;
+        if (registration == nullptr) {
+            registration = ibv_reg_mr_iova2(pd, base, size, address, flags);
+        }
+        if (registration == nullptr) {
+            const int cause = errno;
+            pin = {};
+            errno = cause;
+            return pin;
+        }
+        pin.add(i, registration);
+    }
+    pin.counted_ = {&pinned_, Pin::Uncount{0}};
+    return pin;
+}
+
 std::string Registry::gpu_address() const {
-    return gpu_ != nullptr ? gpu_->pci_address() : "";
+    GpuContext* context = gpu_ != nullptr ? gpu_->current() : nullptr;
+    return context != nullptr ? gpu_->pci_address(*context) : "";
 }
 
 GpuContext* Registry::locate(const void* address) noexcept {
@@ -135,7 +170,8 @@ GpuContext* Registry::locate(const void* address) noexcept {
 }
 
 void Registry::register_waiting(GpuContext* context) noexcept {
-    if (context == nullptr && !gpu_->has_current_context()) {
+    context = context != nullptr ? context : gpu_->current();
+    if (context == nullptr) {
         return;
     }
     waiting_ = false;
@@ -143,7 +179,7 @@ void Registry::register_waiting(GpuContext* context) noexcept {
         if (region->cuda_ != Region::Cuda::waiting) {
             continue;
         }
-        const bool done = gpu_->register_host(context, region->data(), region->size());
+        const bool done = gpu_->register_host(*context, region->data(), region->size());
         region->cuda_ = done ? Region::Cuda::registered : Region::Cuda::refused;
         if (!done && !std::exchange(warned_, true) && options_.warn) {
             options_.warn(gpu_->last_failure());

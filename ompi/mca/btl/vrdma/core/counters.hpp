@@ -1,28 +1,69 @@
-// What the transport has done. mca/variables.cpp shows these as MPI_T performance variables.
+// What the transport has done. mca/variables.cpp shows these as MPI_T performance variables, and
+// engine/report.cpp as a table.
 #pragma once
 
+#include <algorithm>
+#include <array>
 #include <cstdint>
+#include <map>
+#include <string>
+
+#include "core/wire.hpp"
 
 namespace vrdma {
 
+/// How the data of a get or a put travels.
+enum class Way : std::uint8_t { direct, staged, ipc, gdr };
+
+struct Tally {
+    std::uint64_t count = 0;
+    std::uint64_t bytes = 0;
+
+    void add(std::size_t size) noexcept {
+        ++count;
+        bytes += size;
+    }
+};
+
 struct LaneCounters {
-    std::uint64_t messages = 0;
-    std::uint64_t message_bytes = 0;
-    std::uint64_t direct_bytes = 0;
-    std::uint64_t staged_bytes = 0;
+    Tally messages;
+    std::array<Tally, 4> transfers;  // by Way
     std::uint64_t one_sided = 0;
+
+    Tally& operator[](Way way) noexcept { return transfers[static_cast<std::size_t>(way)]; }
+};
+
+/// Of the work requests that this rank posted on one port.
+struct RailCounters {
+    std::string port;  // empty if there is no such rail
+    Tally sends;
+    Tally rdma;
+    std::uint64_t completions = 0;
+};
+
+struct CacheCounters {
+    std::uint64_t lookups = 0;
+    std::uint64_t misses = 0;
+
+    [[nodiscard]] std::uint64_t hits() const noexcept {
+        return lookups - std::min(lookups, misses);
+    }
 };
 
 struct Counters {
     LaneCounters self, shm, verbs;
+    std::array<RailCounters, max_rails> rails;
+    CacheCounters host_cache, ipc_cache, gdr_cache;
+    std::uint64_t ipc_handles = 0;
     std::uint64_t backlogged = 0;
     std::uint64_t bounce_bytes = 0;
     std::uint64_t bounce_peak = 0;
-    std::uint64_t registrations = 0;
     std::uint64_t connections = 0;
     std::uint64_t failures = 0;
     std::uint64_t replays = 0;
     std::uint64_t duplicates = 0;
+    std::uint64_t fallbacks = 0;
+    std::map<std::string, std::uint64_t> fallback_reasons;
 };
 
 }  // namespace vrdma

@@ -38,7 +38,7 @@ enum class Result : std::uint8_t {
     failed,
 };
 
-/// A direct copy between our host memory and a peer's, or an atomic operation on a word of the
+/// A direct copy between our memory and a peer's, or an atomic operation on a word of the
 /// peer's, whose old value goes to `local`.
 struct Copy {
     Direction direction = Direction::read;
@@ -48,7 +48,8 @@ struct Copy {
     Handle handle{};  // covers `remote`
     std::size_t size = 0;
     Atomic atomic{};
-    bool chunk = false;  // one of several that make up a transfer
+    bool chunk = false;          // one of several that make up a transfer
+    std::uint8_t far_rails = 0;  // as the handle's, for a `local` that is device memory
 
     // For a lane that cuts it into pieces: the bytes still out, and the worst end that any has met.
     std::size_t unsettled = 0;
@@ -79,6 +80,10 @@ class Listener {
     virtual void warn(const Notice& notice) noexcept = 0;
     /// A line for btl_base_verbose.
     virtual void log(const std::string& line) noexcept = 0;
+    /// A transfer has to be staged for this reason, which is counted, and logged the first time.
+    virtual void fall_back(const std::string& reason) noexcept = 0;
+    /// A step of a protocol. Called only with Settings::trace.
+    virtual void trace(const Peer& peer, const std::string& step) noexcept = 0;
 
   protected:
     ~Listener() = default;
@@ -112,6 +117,10 @@ class Lane {
     /// Never refuses. The copy may finish before this returns; a write, once the peer can see it.
     /// Atomic operations go only to a Peer::over_verbs.
     virtual void start(Peer& peer, Copy& copy) noexcept = 0;
+
+    /// A bit for each rail that is too far for GPUDirect RDMA from the GPU at that PCI address.
+    /// Empty if all are.
+    virtual std::optional<std::uint8_t> far_rails(const std::string& /*gpu*/) { return 0; }
 
     /// Bounce buffers that peers fetch from, and ones that we fetch into. They are apart so that
     /// what waits for a peer can never starve what the peer is waiting for.

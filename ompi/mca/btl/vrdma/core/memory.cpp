@@ -30,18 +30,37 @@ Memory& MemoryTable::add(void* base, std::size_t size, Access access, bool want_
     memory.users = 1;
     memory.device = size > 0 ? services_.registry.locate(base) : nullptr;
     if (memory.device != nullptr) {
-        memory.fence = services_.registry.gpu()->mark(*memory.device);
-        if (memory.fence == nullptr) {
-            break_down(memory);
-        }
+        fence(memory, access == Access::all);
     } else if (want_keys && size > 0) {
         memory.pinned = cache_.acquire(base, size, access);
+        if (memory.pinned.pin != nullptr) {
+            ++services_.counters.host_cache.lookups;
+        } else {
+            services_.listener.fall_back(
+                "RDMA: a host buffer could not be pinned (see ulimit -l and "
+                "btl_vrdma_max_registered)");
+        }
     }
     const std::uint64_t id = memory.handle.id;
     memory.handle = host_handle(memory.pinned.pin, access);
     memory.handle.id = id;
     memory.handle.on_device = memory.device != nullptr ? 1 : 0;
+    memory.handle.settled = memory.fence == nullptr && !memory.broken ? 1 : 0;
     return memory;
+}
+
+void MemoryTable::fence(Memory& memory, bool is_window) noexcept {
+    Gpu& gpu = *services_.registry.gpu();
+    if (gpu.is_idle(*memory.device)) {
+        return;
+    }
+    memory.fence = gpu.mark(*memory.device);
+    if (memory.fence == nullptr) {
+        break_down(memory);
+    }
+    // A window's handle is given out once, and would say for ever that its owner must be asked.
+    while (is_window && settled(memory) == Result::pending) {
+    }
 }
 
 void MemoryTable::release(Memory& memory) noexcept {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <deque>
+#include <memory>
 #include <vector>
 
 #include "core/lane.hpp"
@@ -24,12 +25,19 @@ class PinCache {
     ~PinCache() = default;
 };
 
+/// Device memory that is registered with verbs.
+struct DevicePin {
+    cuda_reg::Pin pin;
+    std::uint8_t far_rails = 0;
+};
+
 struct Memory {
     Handle handle{};  // first, as Open MPI copies the head of what it is given
     std::byte* base = nullptr;
     std::size_t size = 0;
     PinCache::Entry pinned;
     cuda_reg::GpuContext* device = nullptr;
+    std::shared_ptr<const DevicePin> device_pin;
     /// The end of the default stream's work when the range was registered; null once reached.
     cuda_reg::GpuEvent* fence = nullptr;
     unsigned users = 0;   // Open MPI, and the peers' errands under way
@@ -65,6 +73,7 @@ class MemoryTable {
     Result settled(Memory& memory) noexcept;
 
   private:
+    void fence(Memory& memory, bool is_window) noexcept;
     void break_down(Memory& memory) noexcept;
 
     const Services& services_;

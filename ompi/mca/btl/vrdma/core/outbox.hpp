@@ -57,8 +57,7 @@ class Outbox {
         }
         fill(room);
         peer.lane.commit(peer, tag, size);
-        ++peer.lane.counters.messages;
-        peer.lane.counters.message_bytes += size;
+        peer.lane.counters.messages.add(size);
         return true;
     }
     static bool write(Fragment& fragment) noexcept;

@@ -75,19 +75,21 @@ constexpr std::array table{
               "InfiniBand or RoCE. Each peer gets the first, in that order, that reaches it",
               "a list of one or more of self, shm and verbs", parse_lanes},
     Parameter{"if_include", "", 1,
-              "The only RDMA ports to use; empty for every active one. Not with if_exclude",
+              "The only RDMA ports to use; empty for every active one, or of more than four the "
+              "nearest. Not with if_exclude",
               port_lists, [](Settings& s, Text text) { return parse_ports(s.if_include, text); }},
     Parameter{"if_exclude", "", 1, "RDMA ports to leave alone. Not with if_include", port_lists,
               [](Settings& s, Text text) { return parse_ports(s.if_exclude, text); }},
     Parameter{"gid_index", "auto", 3,
               "The entry of each port's GID table to use. auto prefers RoCE v2, then a routable "
-              "address",
+              "address, then IPv4",
               "auto, or an index from 0 to 255",
               [](Settings& s, Text text) { return store_or_auto(s.gid_index, text, 0, 255); }},
     Parameter{
         "receive_buffers", "auto", 4,
         "Receive buffers pre-posted on each port's shared receive queue. auto is 512, or as "
-        "many as fit in a quarter of the memory that may be pinned",
+        "many as fit in a quarter of the memory that may be pinned. More than the device holds "
+        "gets a warning",
         "auto, or a count from 4 to 65536",
         [](Settings& s, Text text) { return store_or_auto(s.receive_buffers, text, 4, 64 * kib); }},
     Parameter{
@@ -157,6 +159,29 @@ constexpr std::array table{
                   return store_or_auto(s.shm_ring_size, text, 4 * kib, 16 * mib) &&
                          std::has_single_bit(s.shm_ring_size.value_or(1));
               }},
+    Parameter{
+        "cuda_ipc", "1", 4,
+        "Whether large messages between GPUs of one node are copied straight from one to "
+        "the other (CUDA IPC). Where that is off or unavailable, they are staged",
+        cuda_reg::switch_values,
+        [](Settings& s, Text text) { return store(s.cuda_ipc, cuda_reg::parse_switch(text)); }},
+    Parameter{"cuda_ipc_handles", "64", 5,
+              "How many of its peers' device allocations a rank keeps open between messages",
+              "a count from 0 to 4096",
+              [](Settings& s, Text text) {
+                  return store(s.cuda_ipc_handles, parse_size(text, 0, 4 * kib));
+              }},
+    Parameter{
+        "cuda_gdr", "0", 4,
+        "Whether RDMA devices read and write device memory themselves (GPUDirect RDMA). "
+        "Where that is off or unavailable, it is staged. It has not yet run on hardware",
+        cuda_reg::switch_values,
+        [](Settings& s, Text text) { return store(s.cuda_gdr, cuda_reg::parse_switch(text)); }},
+    Parameter{"report", "0", 2,
+              "Whether each rank prints at finalize which paths its data took, and why any fast "
+              "path was missed",
+              cuda_reg::switch_values,
+              [](Settings& s, Text text) { return store(s.report, cuda_reg::parse_switch(text)); }},
 };
 
 }  // namespace

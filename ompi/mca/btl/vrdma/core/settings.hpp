@@ -45,12 +45,18 @@ struct Settings {
     std::size_t depth = 0;
     bool shm_cma = false;
     std::optional<std::size_t> shm_ring_size;
+    bool cuda_ipc = false;
+    std::size_t cuda_ipc_handles = 0;
+    bool cuda_gdr = false;
+    bool report = false;
 
     /// The largest message that Open MPI may hand over, from its standard parameters. The default
     /// lets 16 KiB and a header go at once; above that, a rendezvous and one copy are faster.
     std::size_t max_message = std::size_t{17} << 10U;
     /// The job's ranks on this node, this one included.
     std::size_t local_ranks = 1;
+    /// Whether btl_base_verbose asks for each step of each protocol.
+    bool trace = false;
 
     /// Bounce slots in each direction of a lane: `depth` for each of a few peers at once.
     [[nodiscard]] std::size_t bounce_slots() const noexcept;

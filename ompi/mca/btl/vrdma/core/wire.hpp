@@ -36,6 +36,9 @@ using Tag = std::uint8_t;
 
 /// Our own messages. They lie in the range that Open MPI leaves to BTLs, and it never sees them.
 namespace tag {
+inline constexpr Tag inquiry = 0x25;
+inline constexpr Tag grant = 0x26;
+inline constexpr Tag revocation = 0x27;
 inline constexpr Tag request = 0x28;
 inline constexpr Tag ready = 0x29;
 inline constexpr Tag credit = 0x2a;
@@ -46,13 +49,15 @@ inline constexpr Tag execute = 0x2e;
 inline constexpr Tag offer = 0x2f;
 
 constexpr bool is_ours(Tag tag) {
-    return tag >= request && tag <= offer;
+    return tag >= inquiry && tag <= offer;
 }
 }  // namespace tag
 
 /// Tells a peer how to reach a registered range. Open MPI copies it by value.
 struct Handle {
     std::uint64_t id;  // by which to ask the owner, when there is no direct way
+    /// The id of the device allocation that the range lies in, if CUDA IPC may open it; else 0.
+    std::uint64_t allocation;
     std::array<std::uint32_t, max_rails> keys;
     Access access;
     std::uint8_t on_device;
@@ -60,9 +65,12 @@ struct Handle {
     /// The one rail, counted from 1, whose device runs every atomic operation on the range: no
     /// other is atomic against it, nor is the CPU. With 0 the owner runs them itself.
     std::uint8_t atomic_rail;
-    std::array<std::uint8_t, 4> reserved;
+    /// No kernel was still to run on this device memory, so its owner need not be asked.
+    std::uint8_t settled;
+    std::uint8_t far_rails;  // a bit for each rail that is too far from this device memory
+    std::array<std::uint8_t, 2> reserved;
 };
-static_assert(sizeof(Handle) == 32);
+static_assert(sizeof(Handle) == 40);
 
 /// An operation on an aligned 64-bit word: an addition, or else a compare-and-swap.
 struct Atomic {

@@ -1,11 +1,19 @@
-// The messages of a staged transfer. The rank that wants the data is the sink; its owner is the
-// source. A staged put is an errand for the target, to get the data; an atomic operation can be one
-// too.
+// The messages of a transfer that needs the peer. The rank that wants the data is the sink; its
+// owner is the source. A staged put is an errand for the target, to get the data; an atomic
+// operation can be one too.
 #pragma once
 
 #include "core/wire.hpp"
+#include "cuda_reg/gpu.hpp"
 
 namespace vrdma::device {
+
+/// For the trace.
+constexpr const char* name_of(Tag tag) {
+    constexpr std::array names{"Inquiry", "Grant", "Revocation", "Request", "Ready", "Credit",
+                               "Refusal", "Pull",  "Answer",     "Execute", "Offer"};
+    return names[tag - tag::inquiry];
+}
 
 /// Sink to source: stage this range, in pieces of at most `piece` bytes.
 struct Request {
@@ -60,6 +68,28 @@ struct Answer {
     std::uint64_t errand;
     std::uint64_t succeeded;
     std::uint64_t old_word;
+};
+
+/// Sink to source: tell me when this device memory may be read without you.
+struct Inquiry {
+    std::uint64_t number;
+    std::uint64_t memory;
+    std::uint64_t address;
+    std::uint64_t size;
+};
+
+/// The reply, once the kernels that came before the send have run.
+struct Grant {
+    std::uint64_t number;
+    std::uint64_t granted;  // or else ask for it to be staged
+    // For a sink on the same node:
+    cuda_reg::Allocation allocation;
+    cuda_reg::IpcHandle handle;
+};
+
+/// Source to sink: I have freed this allocation, which stays in being while you have it open.
+struct Revocation {
+    std::uint64_t allocation;
 };
 
 }  // namespace vrdma::device

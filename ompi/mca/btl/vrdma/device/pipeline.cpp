@@ -17,13 +17,15 @@ Pipeline::Pipeline(const Services& services, MemoryTable& memories, Outbox& outb
       source_(staging_),
       sink_(staging_),
       executor_(staging_),
+      grants_(staging_),
+      shortcuts_(staging_),
       loopback_(loopback) {}
 
 void Pipeline::start(Transfer& transfer) noexcept {
     Peer& peer = *transfer.peer;
     transfer.result = Result::pending;
     transfer.report_to = &landed_;
-    transfer.staged = false;
+    transfer.way = Way::direct;
     peer.lane.counters.one_sided +=
         transfer.handle.access == Access::all && transfer.errand == 0 ? 1 : 0;
     if (peer.lost || transfer.size == 0) {
@@ -39,6 +41,10 @@ void Pipeline::start(Transfer& transfer) noexcept {
         return;
     }
     transfer.pin = transfer.memory->pinned.pin;
+    if ((transfer.handle.on_device != 0 || transfer.memory->device != nullptr) &&
+        shortcuts_.start(transfer)) {
+        return;
+    }
     const bool reachable = directly_reachable(peer, transfer.handle, transfer.direction);
     if (reachable && directly_usable(peer.lane, *transfer.memory)) {
         peer.lane.start(peer, transfer);
@@ -49,7 +55,7 @@ void Pipeline::start(Transfer& transfer) noexcept {
 
 void Pipeline::stage(Transfer& transfer, bool direct) noexcept {
     Peer& peer = *transfer.peer;
-    transfer.staged = true;
+    transfer.way = Way::staged;
     if (peer.lost) {
         transfer.finish(Result::failed);
     } else if (transfer.direction == Direction::read) {
@@ -80,8 +86,8 @@ Transfer* Pipeline::sort_landed() noexcept {
             continue;
         }
         const bool done = transfer.result == Result::done;
-        if (done && !transfer.staged && transfer.direction != Direction::atomic) {
-            transfer.peer->lane.counters.direct_bytes += transfer.size;
+        if (done && transfer.direction != Direction::atomic) {
+            count(transfer);
         }
         if (transfer.errand == 0) {
             return &transfer;
@@ -93,6 +99,21 @@ Transfer* Pipeline::sort_landed() noexcept {
         favours_.give(favour);
     }
     return nullptr;
+}
+
+void Pipeline::count(const Transfer& transfer) const noexcept {
+    const bool reads = transfer.direction == Direction::read;
+    if (transfer.way == Way::staged && !reads) {
+        return;  // the target has got it, and counted that
+    }
+    transfer.peer->lane.counters[transfer.way].add(transfer.size);
+    if (staging_.services.settings.trace) [[unlikely]] {
+        constexpr std::array ways{"in one copy", "staged", "by CUDA IPC", "by GPUDirect RDMA"};
+        staging_.services.listener.trace(
+            *transfer.peer, (reads ? "has read " : "has written ") + std::to_string(transfer.size) +
+                                " bytes, " + ways[static_cast<std::size_t>(transfer.way)] +
+                                (reads ? ", from" : ", to"));
+    }
 }
 
 Pipeline::Favour* Pipeline::accept(Peer& peer, std::uint64_t errand, Memory* memory) noexcept {
@@ -166,7 +187,16 @@ bool Pipeline::on_answer(Peer& peer, const Answer& answer) noexcept {
 }
 
 bool Pipeline::receive(Peer& from, Tag tag, Bytes message) noexcept {
+    if (staging_.services.settings.trace) [[unlikely]] {
+        staging_.services.listener.trace(from, std::string("gets ") + name_of(tag) + " from");
+    }
     switch (tag) {
+        case tag::inquiry:
+            return dispatch(grants_, &Grants::on_inquiry, from, message);
+        case tag::grant:
+            return dispatch(shortcuts_, &Shortcuts::on_grant, from, message);
+        case tag::revocation:
+            return dispatch(shortcuts_.ipc, &IpcCache::on_revocation, from, message);
         case tag::request:
             return dispatch(source_, &Source::on_request, from, message);
         case tag::credit:
@@ -189,13 +219,19 @@ bool Pipeline::receive(Peer& from, Tag tag, Bytes message) noexcept {
 void Pipeline::list_peers(std::vector<Peer*>& peers) const {
     source_.list_peers(peers);
     sink_.list_peers(peers);
+    shortcuts_.list_peers(peers);
     for (const auto& [number, transfer] : errands_) {
         peers.push_back(transfer->peer);
     }
 }
 
 int Pipeline::progress() noexcept {
-    const int steps = source_.progress() + executor_.progress();
+    if (sweep_ticker_.due()) {
+        grants_.sweep();
+        shortcuts_.gdr.sweep();
+    }
+    const int steps =
+        source_.progress() + executor_.progress() + grants_.progress() + shortcuts_.progress();
     return steps + sink_.progress();
 }
 

@@ -213,7 +213,6 @@ void Sink::finish(Peer& peer, Flow& flow, Piece& piece, Result result) noexcept 
         --flow.slots;
     }
     piece.stage = Piece::Stage::finished;
-    peer.lane.counters.staged_bytes += result == Result::done ? piece.wire.size : 0;
     count(flow, *piece.fetch, piece.wire.size, result);
 }
 

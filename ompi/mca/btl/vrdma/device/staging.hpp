@@ -4,6 +4,7 @@
 
 #include "core/memory.hpp"
 #include "core/outbox.hpp"
+#include "device/messages.hpp"
 
 namespace vrdma::device {
 
@@ -13,7 +14,7 @@ struct Transfer : Copy {
     Memory* memory = nullptr;  // covers `local`, unless this is an atomic operation
     /// Not 0 if this carries out the peer's errand of that number.
     std::uint64_t errand = 0;
-    bool staged = false;
+    Way way = Way::direct;
 };
 
 class Staging {
@@ -32,15 +33,22 @@ class Staging {
 
     template <WireFormat Message>
     void tell(Peer& peer, Tag tag, const Message& message) noexcept {
+        if (services.settings.trace) [[unlikely]] {
+            services.listener.trace(peer, std::string("sends ") + name_of(tag) + " to");
+        }
         outbox.post(peer, tag, encode(message));
     }
+
+    [[nodiscard]] bool has_been_freed(const cuda_reg::Allocation& allocation) const noexcept {
+        return services.registry.gpu()->allocation_at(from_wire(allocation.base)).id !=
+               allocation.id;
+    }
+    /// Tells of the driver call that has just failed, and returns Result::failed.
+    Result report_driver() noexcept;
 
     const Services& services;
     MemoryTable& memories;
     Outbox& outbox;
-
-  private:
-    Result report_driver() noexcept;
 };
 
 /// Whether the peer's memory behind `handle` can be copied without its owner's help.

@@ -21,10 +21,11 @@ class Host : public PinCache {
     /// Comes before the completions that it causes. `culprit` is null unless a peer is at fault.
     virtual void fail(const Notice& why, Peer* culprit) noexcept = 0;
 
-    // These two may not.
+    // These may not.
 
     virtual void warn(const Notice& notice) noexcept = 0;
     virtual void log(const std::string& line) noexcept = 0;
+    virtual void trace(const Peer& peer, const std::string& step) noexcept = 0;
 
   protected:
     ~Host() = default;

@@ -22,7 +22,8 @@ void Lanes::open_verbs() {
     const Settings& settings = services_.settings;
     verbs::Survey survey = verbs::survey_ports(settings, services_.registry.gpu_address());
     no_verbs_ = survey.skipped.empty() ? "this host has no RDMA device" : "no port is usable";
-    for (const std::string& skipped : survey.skipped) {
+    for (const verbs::Skipped& port : survey.skipped) {
+        const std::string skipped = port.name + ' ' + port.why;
         services_.listener.log(skipped);
         no_verbs_ += "; " + skipped;
     }

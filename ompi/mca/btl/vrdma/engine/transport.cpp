@@ -13,7 +13,9 @@ Transport::Transport(PeerId me, Settings settings, cuda_reg::Registry& registry,
       lanes_(services_),
       memories_(services_, host),
       outbox_(services_),
-      pipeline_(services_, memories_, outbox_, lanes_.loopback()) {}
+      pipeline_(services_, memories_, outbox_, lanes_.loopback()),
+      // One for each face of a three-dimensional halo, and two more.
+      scratch_(registry, {scratch_size, 1, 8, Access::none}) {}
 
 Peer* Transport::add_peer(PeerId id, Bytes card) {
     const std::scoped_lock guard(lock_);
@@ -49,16 +51,28 @@ bool Transport::send(Fragment& fragment) noexcept {
     return outbox_.send(fragment);
 }
 
-void Transport::expect_device_data() noexcept {
+void Transport::expect_device_data(const void* address) noexcept {
     const std::scoped_lock guard(lock_);
-    services_.registry.catch_up();
+    services_.registry.catch_up(services_.registry.locate(address));
+}
+
+cuda_reg::Buffer* Transport::take_scratch() noexcept {
+    const std::scoped_lock guard(lock_);
+    return scratch_.take();
+}
+
+void Transport::give_scratch(cuda_reg::Buffer& scratch) noexcept {
+    const std::scoped_lock guard(lock_);
+    cuda_reg::Pool::give(&scratch);
 }
 
 Memory& Transport::add_memory(Peer* peer, void* base, std::size_t size, Access access) noexcept {
     const std::scoped_lock guard(lock_);
-    Memory& memory = memories_.add(base, size, access,
-                                   peer != nullptr ? peer->lane.needs_keys : lanes_.uses_verbs());
-    if (access == Access::all && memory.handle.has_keys != 0) {
+    const bool for_verbs = peer != nullptr ? peer->lane.needs_keys : lanes_.uses_verbs();
+    Memory& memory = memories_.add(base, size, access, for_verbs);
+    if (memory.device != nullptr) {
+        pipeline_.prepare(memory, peer == nullptr || !for_verbs, for_verbs);
+    } else if (access == Access::all && memory.handle.has_keys != 0) {
         memory.handle.atomic_rail = lanes_.atomic_rail();
     }
     return memory;
@@ -130,6 +144,13 @@ void Transport::lose(Peer& peer, Notice why) noexcept {
         peer.lost = true;
         failures_.push_back({std::move(why), &peer});
         pipeline_.abandon(peer);
+    }
+}
+
+void Transport::fall_back(const std::string& reason) noexcept {
+    ++services_.counters.fallbacks;
+    if (++services_.counters.fallback_reasons[reason] == 1) {
+        host_.log("staging in place of " + reason);
     }
 }
 

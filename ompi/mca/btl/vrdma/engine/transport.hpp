@@ -38,7 +38,11 @@ class Transport final : Listener {
     /// True if it has gone. Otherwise Host::sent() follows.
     bool send(Fragment& fragment) noexcept;
     /// To be called before device memory is copied into the room that the calls above give.
-    void expect_device_data() noexcept;
+    void expect_device_data(const void* address) noexcept;
+    /// Pinned room of `scratch_size` bytes for such a copy, or null if all of it is in use.
+    cuda_reg::Buffer* take_scratch() noexcept;
+    void give_scratch(cuda_reg::Buffer& scratch) noexcept;
+    static constexpr std::size_t scratch_size = std::size_t{2} << 20U;
 
     /// Never fails. A null `peer` stands for any.
     Memory& add_memory(Peer* peer, void* base, std::size_t size, Access access) noexcept;
@@ -60,6 +64,10 @@ class Transport final : Listener {
     void fail(Notice why) noexcept override;
     void warn(const Notice& notice) noexcept override { host_.warn(notice); }
     void log(const std::string& line) noexcept override { host_.log(line); }
+    void fall_back(const std::string& reason) noexcept override;
+    void trace(const Peer& peer, const std::string& step) noexcept override {
+        host_.trace(peer, step);
+    }
 
     template <typename Call>
     void unlocked(Call call) noexcept {
@@ -78,6 +86,7 @@ class Transport final : Listener {
     MemoryTable memories_;
     Outbox outbox_;
     device::Pipeline pipeline_;
+    cuda_reg::Pool scratch_;
     std::deque<Failure> failures_;
     Ticker probe_ticker_{Millis(1000)};
 };

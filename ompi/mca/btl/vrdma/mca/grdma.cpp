@@ -58,7 +58,7 @@ int Grdma::on_miss(void* cache, void* base, std::size_t size,
         return OPAL_ERROR;  // the registry has already evicted all that would help
     }
     std::construct_at(pin_of(registration), std::move(pin));
-    ++owner->counters_.registrations;
+    ++owner->counters_.host_cache.misses;
     return OPAL_SUCCESS;
 }
 

@@ -1,8 +1,12 @@
 // The module's life, its peers and its errors.
 #include "mca/module.hpp"
 
+#include "engine/report.hpp"
+#include "mca/device_copies.hpp"
 #include "mca/messages.hpp"
 #include "mca/modex.hpp"
+#include "mca/other_btls.hpp"
+#include "mca/trace.hpp"
 #include "mca/variables.hpp"
 
 namespace vrdma::mca {
@@ -11,12 +15,6 @@ mca_btl_base_module_t module;
 Runtime* runtime = nullptr;
 
 namespace {
-
-bool asked_for_by_name() {
-    const char* selection = opal_btl_base_framework.framework_selection;
-    return selection != nullptr && selection[0] != '^' &&
-           std::strstr(selection, "vrdma") != nullptr;
-}
 
 Peer* find_peer(opal_process_name_t name) {
     const PeerId id = id_of(name);
@@ -74,7 +72,12 @@ int register_error(mca_btl_base_module_t* /*module*/,
 }
 
 int finalize(mca_btl_base_module_t* /*module*/) noexcept {
+    stop_watching_for_bypass();
     log_variables();
+    if (runtime->reports) {
+        print("vrdma report of " + runtime->name + '\n' +
+              report(runtime->counters, runtime->registry.pinned()));
+    }
     delete runtime;
     runtime = nullptr;
     return OPAL_SUCCESS;
@@ -98,15 +101,21 @@ void prepare_module(mca_btl_base_component_t& component) {
     prepare_rdma();
 }
 
-Runtime::Runtime(Settings settings, cuda_reg::Options options, Counters& counters)
+Runtime::Runtime(Settings settings, cuda_reg::Options options, Counters& its_counters)
     : max_message(settings.max_message),
+      traces(settings.trace),
+      reports(settings.report),
+      name("rank " + std::to_string(OPAL_PROC_MY_NAME.vpid) + " on " + opal_process_info.nodename),
+      counters(its_counters),
       registry(std::move(options)),
-      transport(id_of(OPAL_PROC_MY_NAME), std::move(settings), registry, counters, *this,
+      transport(id_of(OPAL_PROC_MY_NAME), std::move(settings), registry, its_counters, *this,
                 opal_uses_threads) {
     if (transport.lanes().has_verbs()) {
-        grdma_.emplace(registry, counters);
+        grdma_.emplace(registry, its_counters);
     }
     publish_card(encode(transport.lanes().card()));
+    device_copies::take_over();
+    watch_for_bypass();
 }
 
 void Runtime::fail(const Notice& why, Peer* culprit) noexcept {
@@ -114,7 +123,11 @@ void Runtime::fail(const Notice& why, Peer* culprit) noexcept {
     if (on_error == nullptr) {
         std::_Exit(EXIT_FAILURE);
     }
-    std::string summary = "the vrdma BTL failed; see the message above";
+    std::string summary = std::string("the vrdma BTL failed (") + why.topic;
+    for (const std::string& value : why.values) {
+        summary += ": " + value;
+    }
+    summary += ')';
     on_error(&module, MCA_BTL_ERROR_FLAGS_FATAL,
              culprit != nullptr ? opal_proc_for_name(name_of(culprit->id)) : nullptr,
              summary.data());
@@ -126,6 +139,10 @@ void Runtime::warn(const Notice& notice) noexcept {
 
 void Runtime::log(const std::string& line) noexcept {
     mca::log(line);
+}
+
+void Runtime::trace(const Peer& peer, const std::string& step) noexcept {
+    mca::trace(peer, step);
 }
 
 }  // namespace vrdma::mca

@@ -6,6 +6,7 @@
 #include "engine/transport.hpp"
 #include "mca/grdma.hpp"
 #include "mca/ompi.hpp"
+#include "mca/read_ahead.hpp"
 
 namespace vrdma::mca {
 
@@ -27,7 +28,7 @@ struct Operation : Transfer {
 class Runtime final : public Host {
   public:
     /// Throws Error, or another std::exception.
-    Runtime(Settings settings, cuda_reg::Options options, Counters& counters);
+    Runtime(Settings settings, cuda_reg::Options options, Counters& its_counters);
 
     template <typename T>
     T& take() {
@@ -40,18 +41,25 @@ class Runtime final : public Host {
         std::get<Recycler<T>>(spare_).give(item);
     }
 
+    void fail(const Notice& why, Peer* culprit) noexcept override;
+
     const std::size_t max_message;
+    const bool traces;
+    const bool reports;
+    const std::string name;  // of this rank, which Open MPI has forgotten by our finalize
+    const Counters& counters;
     mca_btl_base_module_error_cb_fn_t on_error = nullptr;
     cuda_reg::Registry registry;
     Transport transport;
+    ReadAhead read_ahead{transport};
 
   private:
     void receive(Peer& from, Tag tag, Bytes message) noexcept override;
     void sent(Fragment& fragment) noexcept override;
     void transferred(Transfer& transfer) noexcept override;
-    void fail(const Notice& why, Peer* culprit) noexcept override;
     void warn(const Notice& notice) noexcept override;
     void log(const std::string& line) noexcept override;
+    void trace(const Peer& peer, const std::string& step) noexcept override;
     Entry acquire(void* base, std::size_t size, Access access) noexcept override {
         return grdma_->acquire(base, size, access);
     }

@@ -2,6 +2,8 @@
 #pragma once
 
 #include <string>
+#include <utility>
+#include <vector>
 
 #include "cuda_reg/opal.hpp"
 
@@ -17,6 +19,7 @@ extern "C" {
 #include "opal/memoryhooks/memory_internal.h"
 #include "opal/runtime/opal.h"
 #include "opal/runtime/opal_params.h"
+#include "opal/runtime/opal_progress.h"
 #include "opal/util/output.h"
 #include "opal/util/proc.h"
 #if OPAL_MAJOR_VERSION < 5
@@ -24,14 +27,27 @@ extern "C" {
 // 5.0 lacks these, and must get as far as our message.
 #pragma weak opal_pmix
 #pragma weak opal_value_t_class
+#if OPAL_CUDA_SUPPORT
+#include "opal/datatype/opal_datatype_cuda.h"
+#endif
+#else
+#include "opal/mca/accelerator/base/base.h"
+// And 4.1 these.
+#pragma weak opal_accelerator
+#pragma weak opal_accelerator_base_selected_component
 #endif
 }
 
 namespace vrdma::ompi {
 
+inline constexpr bool passes_device_buffers = OPAL_CUDA_SUPPORT;
+
+using IsOnDevice = bool(const void* address) noexcept;
+/// Returns once the bytes are there.
+using CopyBlock = void(void* to, const void* from, std::size_t size) noexcept;
+
 #if OPAL_MAJOR_VERSION >= 5
 
-inline constexpr bool passes_device_buffers = OPAL_CUDA_SUPPORT;
 inline constexpr bool may_relock = false;
 inline constexpr std::uint32_t device_get_flag = MCA_BTL_FLAGS_ACCELERATOR_GET;
 inline constexpr std::uint32_t on_device_flag = CONVERTOR_ACCELERATOR;
@@ -53,10 +69,23 @@ inline std::string host_of(const opal_proc_t* proc) {
     return copy;
 }
 
+/// Has Open MPI make its own copies of device memory through `copy`. False if it uses no CUDA.
+template <IsOnDevice* on_device, CopyBlock* copy>
+bool route_device_copies() {
+    const auto& selected = opal_accelerator_base_selected_component.base_version;
+    if (std::strcmp(static_cast<const char*>(selected.mca_component_name), "cuda") != 0) {
+        return false;
+    }
+    opal_accelerator.mem_copy = [](int, int, void* to, const void* from, std::size_t size,
+                                   opal_accelerator_transfer_type_t) -> int {
+        copy(to, from, size);
+        return OPAL_SUCCESS;
+    };
+    return true;
+}
+
 #else
 
-// 4.1 finds device buffers only once a BTL has started its common/cuda, which vrdma does not do.
-inline constexpr bool passes_device_buffers = false;
 inline constexpr bool may_relock = true;  // see relock.hpp
 inline constexpr std::uint32_t device_get_flag = MCA_BTL_FLAGS_CUDA_GET;
 inline constexpr std::uint32_t on_device_flag = CONVERTOR_CUDA;
@@ -78,11 +107,68 @@ inline std::string host_of(const opal_proc_t* proc) {
     return name != nullptr ? name : "an unknown host";
 }
 
+/// 4.1 takes every buffer for host memory until some BTL has given it these functions.
+template <IsOnDevice* on_device, CopyBlock* copy>
+bool route_device_copies() {
+#if OPAL_CUDA_SUPPORT
+    if (opal_cuda_support) {
+        opal_cuda_add_initialization_function([](opal_common_cuda_function_table_t* table) {
+            table->gpu_is_gpu_buffer = [](const void* address, opal_convertor_t*) {
+                return on_device(address) ? 1 : 0;
+            };
+            table->gpu_cu_memcpy = [](void* to, const void* from, std::size_t size) {
+                copy(to, from, size);
+                return 0;
+            };
+            table->gpu_memmove = [](void* to, void* from, std::size_t size) {
+                std::vector<std::byte> between(size);
+                copy(between.data(), from, size);
+                copy(to, between.data(), size);
+                return 0;
+            };
+            return 0;  // the fourth is for BTLs that ask for asynchronous copies
+        });
+        return true;
+    }
 #endif
+    return false;
+}
+
+#endif
+
+/// Returns how much was packed, which can be less than `size`.
+inline std::size_t pack(opal_convertor_t& convertor, std::byte* to, std::size_t size) {
+    iovec room{to, size};
+    std::uint32_t count = 1;
+    opal_convertor_pack(&convertor, &room, &count, &size);
+    return size;
+}
+
+/// The same, with each block handed to `copy`.
+template <CopyBlock* copy>
+std::size_t pack_through(opal_convertor_t& convertor, std::byte* to, std::size_t size) {
+#if OPAL_CUDA_SUPPORT
+    const memcpy_fct_t usual =
+        std::exchange(convertor.cbmemcpy,
+                      [](void* target, const void* from, std::size_t length, opal_convertor_t*) {
+                          copy(target, from, length);
+                          return target;
+                      });
+    size = pack(convertor, to, size);
+    convertor.cbmemcpy = usual;
+    return size;
+#else
+    return pack(convertor, to, size);
+#endif
+}
+
+inline bool is_on_device(const opal_convertor_t& convertor) {
+    return (convertor.flags & on_device_flag) != 0;
+}
 
 /// Whether a message for `convertor` can be taken straight from the program's memory.
 inline bool is_plain_host_memory(const opal_convertor_t& convertor) {
-    return (convertor.flags & on_device_flag) == 0 && opal_convertor_need_buffers(&convertor) == 0;
+    return !is_on_device(convertor) && opal_convertor_need_buffers(&convertor) == 0;
 }
 
 }  // namespace vrdma::ompi

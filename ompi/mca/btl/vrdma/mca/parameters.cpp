@@ -7,6 +7,7 @@
 #include "core/notice.hpp"
 #include "cuda_reg/mca.hpp"
 #include "cuda_reg/text.hpp"
+#include "mca/trace.hpp"
 
 namespace vrdma::mca {
 namespace {
@@ -123,6 +124,7 @@ Settings read_parameters(const mca_btl_base_module_t& module) {
     }
     check_flags(module);
     settings.local_ranks = std::max<std::int64_t>(opal_process_info.num_local_peers, 0) + 1;
+    settings.trace = wants_trace();
     return settings;
 }
 

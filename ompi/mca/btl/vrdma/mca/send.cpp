@@ -1,7 +1,9 @@
 // The module's messages: descriptors, sending and delivery.
 #include <algorithm>
 
+#include "mca/device_copies.hpp"
 #include "mca/module.hpp"
+#include "mca/trace.hpp"
 
 namespace vrdma::mca {
 namespace {
@@ -16,18 +18,12 @@ std::byte* next_byte(const opal_convertor_t& convertor) {
     return static_cast<std::byte*>(position);
 }
 
-void prepare_for(const opal_convertor_t& convertor) {
-    if ((convertor.flags & ompi::on_device_flag) != 0) {
-        runtime->transport.expect_device_data();
+/// Whether it is one of device memory, for which our fragments must then be pinned.
+bool prepare_for_device(const opal_convertor_t& convertor) {
+    if (ompi::is_on_device(convertor)) {
+        runtime->transport.expect_device_data(convertor.pBaseBuf + convertor.pDesc->true_lb);
     }
-}
-
-/// Returns how much was packed, which can be less than `size`.
-std::size_t pack(opal_convertor_t& convertor, std::byte* to, std::size_t size) {
-    iovec room{to, size};
-    std::uint32_t count = 1;
-    opal_convertor_pack(&convertor, &room, &count, &size);
-    return size;
+    return ompi::is_on_device(convertor);
 }
 
 mca_btl_base_descriptor_t* alloc(mca_btl_base_module_t* /*module*/,
@@ -67,8 +63,9 @@ mca_btl_base_descriptor_t* prepare_src(mca_btl_base_module_t* self,
     Descriptor& descriptor =
         descriptor_of(alloc(self, endpoint, order, reserve + (in_place ? 0 : *size), flags));
     if (!in_place) {
-        prepare_for(*convertor);
-        *size = pack(*convertor, descriptor.data + reserve, *size);
+        std::byte* const room = descriptor.data + reserve;
+        *size = prepare_for_device(*convertor) ? runtime->read_ahead.pack(*convertor, room, *size)
+                                               : ompi::pack(*convertor, room, *size);
         descriptor.segments[0].seg_len = reserve + *size;
     } else if (*size > 0) {
         descriptor.tail = {next_byte(*convertor), *size};
@@ -96,6 +93,10 @@ int send(mca_btl_base_module_t* /*module*/, mca_btl_base_endpoint_t* endpoint,
     descriptor.size = descriptor.segments[0].seg_len;
     descriptor.peer = &peer_of(endpoint);
     descriptor.tag = tag;
+    if (runtime->traces) [[unlikely]] {
+        trace_send(*descriptor.peer, tag, {descriptor.data, descriptor.size},
+                   descriptor.size + descriptor.tail.size());
+    }
     if (!runtime->transport.send(descriptor)) {
         return 0;
     }
@@ -109,24 +110,29 @@ int sendi(mca_btl_base_module_t* self, mca_btl_base_endpoint_t* endpoint,
           mca_btl_base_descriptor_t** descriptor) noexcept {
     // With no payload, the convertor is null or not initialised.
     const bool plain = payload_size == 0 || ompi::is_plain_host_memory(*convertor);
-    if (!plain) {
-        prepare_for(*convertor);
-    }
+    const bool on_device = !plain && prepare_for_device(*convertor);
+    const std::size_t size = header_size + payload_size;
     const auto fill = [&](std::byte* room) {
         std::memcpy(room, header, header_size);
         if (!plain) {
-            pack(*convertor, room + header_size, payload_size);
+            (on_device ? device_copies::pack : ompi::pack)(*convertor, room + header_size,
+                                                           payload_size);
         } else if (payload_size > 0) {
             std::memcpy(room + header_size, next_byte(*convertor), payload_size);
         }
+        if (runtime->traces) [[unlikely]] {
+            trace_send(peer_of(endpoint), tag, {room, size}, size);
+        }
     };
-    const std::size_t size = header_size + payload_size;
     if (size <= runtime->max_message &&
         runtime->transport.send_now(peer_of(endpoint), tag, size, fill)) [[likely]] {
         return OPAL_SUCCESS;
     }
     if (descriptor != nullptr) {  // ob1 fills it and calls send(), which queues it
         *descriptor = alloc(self, endpoint, order, size, flags);
+        if (on_device && *descriptor != nullptr) {
+            device_copies::expect_packing({descriptor_of(*descriptor).data, size});
+        }
     }
     return OPAL_ERR_OUT_OF_RESOURCE;
 }
@@ -158,6 +164,13 @@ void Runtime::receive(Peer& from, Tag tag, Bytes message) noexcept {
     mca_btl_base_segment_t segment;
     segment.seg_addr.pval = const_cast<std::byte*>(message.data());
     segment.seg_len = message.size();
+    if (traces) [[unlikely]] {
+        trace_arrival(from, tag, message);
+    }
+    std::optional<device_copies::Unpacking> unpacking;
+    if (device_copies::taken_over && tag >= MCA_BTL_TAG_PML && tag < MCA_BTL_TAG_OSC_RDMA) {
+        unpacking.emplace(message);
+    }
     ompi::deliver(&module, endpoint_of(&from), tag, segment);
 }
 

@@ -1,59 +1,118 @@
 #include "mca/variables.hpp"
 
-#include <vector>
+#include <deque>
+#include <functional>
 
 #include "mca/messages.hpp"
+#include "mca/module.hpp"
 
 namespace vrdma::mca {
 namespace {
 
-std::vector<std::pair<std::string, const std::uint64_t*>> variables;
+struct Variable {
+    std::string name;
+    std::string help;
+    std::function<std::uint64_t()> read;
+};
+
+std::deque<Variable> variables;
+
+void add(const std::string& name, const std::uint64_t& value, const std::string& help) {
+    variables.push_back({name, help, [&value] { return value; }});
+}
+
+void add_lane(const std::string& name, LaneCounters& lane) {
+    const std::string where = " on the " + name + " lane";
+    const auto add_way = [&](const std::string& way, const Tally& tally, const std::string& how) {
+        add(name + '_' + way + "_transfers", tally.count,
+            "Transfers that this rank " + how + where);
+        add(name + '_' + way + "_bytes", tally.bytes, "Bytes that this rank " + how + where);
+    };
+    add(name + "_messages", lane.messages.count,
+        "Messages sent" + where + ", protocol ones included");
+    add(name + "_message_bytes", lane.messages.bytes, "Bytes, with headers, of those" + where);
+    add_way("direct", lane[Way::direct], "read or wrote in one copy of host memory");
+    add_way("staged", lane[Way::staged], "received through bounce buffers");
+    if (name == "verbs") {
+        add_way("gdr", lane[Way::gdr], "read or wrote by GPUDirect RDMA");
+    } else {
+        add_way("ipc", lane[Way::ipc], "copied straight from GPU to GPU");
+    }
+    add(name + "_one_sided", lane.one_sided,
+        "Puts, gets and atomic operations that this rank made on windows" + where);
+}
+
+void add_rail(std::size_t index, const RailCounters& rail) {
+    const std::string name = "rail" + std::to_string(index);
+    const std::string where = " on this rank's port number " + std::to_string(index);
+    add(name + "_sends", rail.sends.count, "Sends posted" + where);
+    add(name + "_send_bytes", rail.sends.bytes, "Bytes of the sends posted" + where);
+    add(name + "_rdmas", rail.rdma.count, "Reads, writes and atomic operations posted" + where);
+    add(name + "_rdma_bytes", rail.rdma.bytes, "Bytes of the RDMA requests posted" + where);
+    add(name + "_completions", rail.completions, "Completions taken" + where);
+}
+
+void add_cache(const std::string& name, const std::string& misses, const CacheCounters& cache,
+               const std::string& what) {
+    add(misses, cache.misses, "Times that this rank had to " + what);
+    variables.push_back({name + "_cache_hits", "Times that the cache saved it having to " + what,
+                         [&cache] { return cache.hits(); }});
+}
+
+void list_variables(Counters& counters) {
+    add_lane("self", counters.self);
+    add_lane("shm", counters.shm);
+    add_lane("verbs", counters.verbs);
+    for (std::size_t index = 0; index < max_rails; ++index) {
+        add_rail(index, counters.rails.at(index));
+    }
+    add_cache("host", "registrations", counters.host_cache,
+              "register a range of the program's host memory with verbs");
+    add_cache("ipc", "ipc_opens", counters.ipc_cache, "open a peer's device allocation");
+    add_cache("gdr", "gdr_registrations", counters.gdr_cache,
+              "register a device allocation with verbs");
+    add("ipc_handles", counters.ipc_handles, "Peers' device allocations that are open now");
+    variables.push_back({"pinned_bytes", "Host memory that is pinned with verbs now",
+                         [] { return runtime != nullptr ? runtime->registry.pinned() : 0; }});
+    add("backlogged", counters.backlogged, "Messages that had to wait for room or a connection");
+    add("bounce_bytes", counters.bounce_bytes, "Bounce memory that transfers hold now");
+    add("bounce_peak", counters.bounce_peak, "The most bounce memory that transfers have held");
+    add("connections", counters.connections, "Verbs connections made, replacements included");
+    add("failures", counters.failures, "Verbs connections that failed");
+    add("replays", counters.replays, "Packets sent again after a connection failed");
+    add("duplicates", counters.duplicates, "Replayed packets dropped because they had arrived");
+    add("fallbacks", counters.fallbacks, "Times that a faster path was on, and could not be used");
+}
+
+int read_variable(const mca_base_pvar_t* variable, void* value, void* /*object*/) noexcept {
+    *static_cast<unsigned long*>(value) = static_cast<const Variable*>(variable->ctx)->read();
+    return OPAL_SUCCESS;
+}
 
 }  // namespace
 
 void log_variables() {
     std::string line = "counted";
-    for (const auto& [name, value] : variables) {
-        line += *value != 0 ? ' ' + name + '=' + std::to_string(*value) : "";
+    for (const Variable& variable : variables) {
+        const std::uint64_t value = variable.read();
+        line += value != 0 ? ' ' + variable.name + '=' + std::to_string(value) : "";
     }
     log(line);
 }
 
 void register_variables(const mca_base_component_t& component, Counters& counters) {
-    variables.clear();
-    // Not MPI_T's "counter" class, which reads as the change since a handle was made.
-    const auto add = [&](const std::string& name, std::uint64_t& value, const std::string& help) {
-        variables.emplace_back(name, &value);
+    if (variables.empty()) {
+        list_variables(counters);
+    }
+    for (Variable& variable : variables) {
+        // Not MPI_T's "counter" class, which reads as the change since a handle was made.
         mca_base_component_pvar_register(
-            &component, name.c_str(), help.c_str(), OPAL_INFO_LVL_5, MCA_BASE_PVAR_CLASS_SIZE,
-            MCA_BASE_VAR_TYPE_UNSIGNED_LONG, nullptr, MCA_BASE_VAR_BIND_NO_OBJECT,
+            &component, variable.name.c_str(), variable.help.c_str(), OPAL_INFO_LVL_5,
+            MCA_BASE_PVAR_CLASS_SIZE, MCA_BASE_VAR_TYPE_UNSIGNED_LONG, nullptr,
+            MCA_BASE_VAR_BIND_NO_OBJECT,
             mca_base_pvar_flag_t(MCA_BASE_PVAR_FLAG_READONLY | MCA_BASE_PVAR_FLAG_CONTINUOUS),
-            nullptr, nullptr, nullptr, &value);
-    };
-    const auto add_lane = [&](const std::string& name, LaneCounters& lane) {
-        const std::string where = " on the " + name + " lane";
-        add(name + "_messages", lane.messages,
-            "Messages sent" + where + ", protocol ones included");
-        add(name + "_message_bytes", lane.message_bytes, "Bytes, with headers, of those" + where);
-        add(name + "_direct_bytes", lane.direct_bytes,
-            "Bytes that this rank read or wrote in one copy" + where);
-        add(name + "_staged_bytes", lane.staged_bytes,
-            "Bytes that this rank received through bounce buffers" + where);
-        add(name + "_one_sided", lane.one_sided,
-            "Puts, gets and atomic operations that this rank made on windows" + where);
-    };
-    add_lane("self", counters.self);
-    add_lane("shm", counters.shm);
-    add_lane("verbs", counters.verbs);
-    add("backlogged", counters.backlogged, "Messages that had to wait for room or a connection");
-    add("bounce_bytes", counters.bounce_bytes, "Bounce memory that transfers hold now");
-    add("bounce_peak", counters.bounce_peak, "The most bounce memory that transfers have held");
-    add("registrations", counters.registrations,
-        "Ranges of the program's memory registered with verbs, that is, misses of the cache");
-    add("connections", counters.connections, "Verbs connections made, replacements included");
-    add("failures", counters.failures, "Verbs connections that failed");
-    add("replays", counters.replays, "Packets sent again after a connection failed");
-    add("duplicates", counters.duplicates, "Replayed packets dropped because they had arrived");
+            read_variable, nullptr, nullptr, &variable);
+    }
 }
 
 }  // namespace vrdma::mca

@@ -60,10 +60,9 @@ bool CrossCopy::move(Neighbour& peer, Direction direction, std::byte* local, std
         if (moved <= 0) {
             if (errno != EFAULT) {  // which concerns one buffer, such as a device's mapping
                 peer.cma = Neighbour::Cma::forbidden;
-                services_.listener.log("cross-memory attach to " + peer_name(peer.id) + ": " +
-                                       std::generic_category().message(errno) +
-                                       "; large messages are staged");
             }
+            services_.listener.fall_back("cross-memory attach: " +
+                                         std::generic_category().message(errno));
             return false;
         }
         done += static_cast<std::size_t>(moved);

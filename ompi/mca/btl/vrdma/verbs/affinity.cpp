@@ -43,15 +43,30 @@ int shared_bridges(const fs::path& one, const fs::path& other) {
     return static_cast<int>(std::distance(host_bridge, fork));
 }
 
+/// SYSFS/class/infiniband/NAME/device
+fs::path entry_of(const ibv_device& device) {
+    return fs::path(static_cast<const char*>(device.ibdev_path)) / "device";
+}
+
+fs::path entry_of_gpu(const ibv_device& device, const std::string& gpu) {
+    const fs::path sysfs = entry_of(device).parent_path().parent_path().parent_path().parent_path();
+    return sysfs / "bus/pci/devices" / gpu;
+}
+
 }  // namespace
 
 std::uint8_t distance_to(const ibv_device& device, const std::string& gpu) {
-    const fs::path entry =
-        static_cast<const char*>(device.ibdev_path);  // SYSFS/class/infiniband/NAME
-    const fs::path sysfs = entry.parent_path().parent_path().parent_path();
     const int bridges =
-        gpu.empty() ? 0 : shared_bridges(entry / "device", sysfs / "bus/pci/devices" / gpu);
-    return (runs_on_any_of(entry / "device/local_cpulist") ? 0 : 3) + 2 - std::min(bridges, 2);
+        gpu.empty() ? 0 : shared_bridges(entry_of(device), entry_of_gpu(device, gpu));
+    return (runs_on_any_of(entry_of(device) / "local_cpulist") ? 0 : 3) + 2 - std::min(bridges, 2);
+}
+
+bool is_far_from(const ibv_device& device, const std::string& gpu) {
+    const fs::path port = entry_of(device);
+    const fs::path card = entry_of_gpu(device, gpu);
+    // A device that is on no PCI bus shares no bridge even with itself.
+    return shared_bridges(port, port) > 0 && shared_bridges(card, card) > 0 &&
+           shared_bridges(port, card) == 0;
 }
 
 }  // namespace vrdma::verbs

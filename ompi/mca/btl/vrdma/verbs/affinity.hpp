@@ -12,4 +12,8 @@ namespace vrdma::verbs {
 /// 3 if the process runs on none of the device's cores. `gpu` is a PCI address, or empty.
 std::uint8_t distance_to(const ibv_device& device, const std::string& gpu);
 
+/// Whether the two are known to lie under different host bridges, across which one device reads
+/// the other's memory slowly or not at all.
+bool is_far_from(const ibv_device& device, const std::string& gpu);
+
 }  // namespace vrdma::verbs

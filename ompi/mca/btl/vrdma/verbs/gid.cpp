@@ -62,6 +62,7 @@ bool choose_gid(Port& port, std::optional<std::size_t> wanted) {
             best = merit;
             port.gid_index = static_cast<std::uint8_t>(index);
             port.gid = gid;
+            port.roce_v2 = entry.gid_type == IBV_GID_TYPE_ROCE_V2;
         }
     }
     if (wanted && best < 0) {

@@ -50,6 +50,7 @@ void MessageQueue::post(ibv_sge* piece, std::uint32_t immediate, bool signalled)
         request.send_flags |= IBV_SEND_SIGNALED;
         connection.signalled = connection.requests;
     }
+    connection.rail.counters.sends.add(piece != nullptr ? piece->length : 0);
     connection.post(connection.messages, request);
 }
 

@@ -121,8 +121,8 @@ void keep_nearest(Survey& survey) {
             survey.usable.rbegin(), survey.usable.rend(), [](const Port& a, const Port& b) {
                 return std::pair(a.distance, -a.speed()) < std::pair(b.distance, -b.speed());
             });
-        survey.skipped.push_back(worst->name + " is beyond the limit of " +
-                                 std::to_string(max_rails) + " ports");
+        survey.skipped.push_back(
+            {worst->name, "is beyond the limit of " + std::to_string(max_rails) + " ports", false});
         survey.usable.erase(std::next(worst).base());
     }
 }
@@ -172,8 +172,9 @@ Survey survey_ports(const Settings& settings, const std::string& gpu) {
     for (const Candidate& candidate : candidates) {
         Port port;
         std::string trouble = candidate.trouble;
-        if (candidate.in(settings.if_exclude) ||
-            !(include.names.empty() || candidate.in(include))) {
+        const bool left_out =
+            candidate.in(settings.if_exclude) || !(include.names.empty() || candidate.in(include));
+        if (left_out) {
             trouble = "is left out by btl_vrdma_if_include or btl_vrdma_if_exclude";
         } else if (trouble.empty()) {
             trouble = open(port, candidate, settings);
@@ -182,7 +183,7 @@ Survey survey_ports(const Settings& settings, const std::string& gpu) {
             port.distance = distance_to(*candidate.device, gpu);
             survey.usable.push_back(std::move(port));
         } else {
-            survey.skipped.push_back(candidate.name() + ' ' + trouble);
+            survey.skipped.push_back({candidate.name(), trouble, !left_out});
         }
         if (include.names.empty() || candidate.in(include)) {
             append(troubles, candidate.name() + ' ' + trouble);

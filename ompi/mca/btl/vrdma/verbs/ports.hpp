@@ -18,6 +18,7 @@ struct Port {
     ibv_port_attr attributes{};
     std::uint8_t gid_index = 0;
     Gid gid{};
+    bool roce_v2 = false;
     std::uint8_t subnet_bits = 0;
     std::uint16_t pkey_index = 0;
     std::uint8_t distance = 0;
@@ -37,9 +38,15 @@ struct Port {
                                       const Settings& settings) const noexcept;
 };
 
+struct Skipped {
+    std::string name;
+    std::string why;  // follows the name in a sentence
+    bool faulty;      // as against left out on purpose
+};
+
 struct Survey {
-    std::vector<Port> usable;          // at most max_rails, the nearest if there are more
-    std::vector<std::string> skipped;  // each with its reason
+    std::vector<Port> usable;  // at most max_rails, the nearest if there are more
+    std::vector<Skipped> skipped;
 };
 
 /// `gpu` is a PCI address, or empty. A machine with no RDMA support gives an empty survey.

@@ -23,13 +23,17 @@ int completion_count(const Rail& rail, std::size_t receives) {
 
 }  // namespace
 
-Rail::Rail(Port its_port, std::uint8_t its_index, const Settings& its_settings)
+Rail::Rail(Port its_port, std::uint8_t its_index, const Settings& its_settings,
+           RailCounters& its_counters)
     : port(std::move(its_port)),
       index(its_index),
       settings(its_settings),
+      counters(its_counters),
       max_rdma(within_completions(port, 512)),
       pd(made("ibv_alloc_pd", ibv_alloc_pd(port.context.get()))),
-      distance(port.distance) {}
+      distance(port.distance) {
+    counters.port = port.name;
+}
 
 void Rails::Withdraw::operator()(Rails* rails) const noexcept {
     for (Rail& rail : *rails) {
@@ -47,7 +51,9 @@ Rails::Rails(const Services& services, std::vector<Port> ports, const Budget& bu
     std::vector<ibv_pd*> domains;
     domains.reserve(ports.size());
     for (Port& port : ports) {
-        domains.push_back(emplace_back(std::move(port), size(), services.settings).pd.get());
+        domains.push_back(emplace_back(std::move(port), size(), services.settings,
+                                       services.counters.rails.at(size()))
+                              .pd.get());
     }
     registry_.set_domains(domains);
     registry_.set_limit(services.settings.max_registered.value_or(SIZE_MAX));

@@ -17,7 +17,8 @@ class Budget;
 class Rail {
   public:
     /// Throws std::system_error.
-    Rail(Port its_port, std::uint8_t its_index, const Settings& its_settings);
+    Rail(Port its_port, std::uint8_t its_index, const Settings& its_settings,
+         RailCounters& its_counters);
 
     /// The next completion, or null. The rail keeps the batch that it has polled, so that a nested
     /// call goes on with it and order is kept. Valid until the next call.
@@ -36,6 +37,7 @@ class Rail {
     const Port port;
     const std::uint8_t index;  // also that of `pd` in the registry
     const Settings& settings;
+    RailCounters& counters;
     /// RDMA requests in flight, for all peers. The completion queue has room for them.
     const unsigned max_rdma;
     const Pd pd;

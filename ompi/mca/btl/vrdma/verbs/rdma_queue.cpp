@@ -18,6 +18,13 @@ void enqueue(Path& path, Piece& piece) {
     path.waiting.push(piece);
 }
 
+/// The path's weight, or 0 if it is too far from device memory at either end of the copy.
+unsigned weight_for(const Path& path, const Copy& copy) {
+    const unsigned far = (unsigned{copy.far_rails} >> path.route.mine) |
+                         (unsigned{copy.handle.far_rails} >> path.route.theirs);
+    return (far & 1U) != 0 ? 0 : path.weight;
+}
+
 ibv_send_wr request_for(const Piece& piece, std::uint32_t key) {
     const Copy& copy = *piece.copy;
     ibv_send_wr request{};
@@ -79,7 +86,8 @@ void RdmaQueue::place(Piece& piece) noexcept {
         place_atomic(piece);
     } else if (Path* path = paths_.soonest(piece.size); path == nullptr) {
         homeless_.push(piece);
-    } else if (piece.size < stripe_from && !piece.copy->chunk) {
+    } else if (piece.size < stripe_from && !piece.copy->chunk &&
+               weight_for(*path, *piece.copy) > 0) {
         enqueue(*path, piece);
     } else {
         stripe(piece);
@@ -110,12 +118,16 @@ void RdmaQueue::place_atomic(Piece& piece) noexcept {
 void RdmaQueue::stripe(Piece& piece) noexcept {
     std::size_t weights = 0;
     for (const Path& path : paths_) {
-        weights += path.weight;
+        weights += weight_for(path, *piece.copy);
+    }
+    if (weights == 0) {
+        settle(piece, Result::stage);
+        return;
     }
     for (Path& path : paths_) {
-        const std::size_t share = path.weight >= weights
-                                      ? piece.size
-                                      : cuda_reg::whole_pages(piece.size * path.weight / weights);
+        const unsigned weight = weight_for(path, *piece.copy);
+        const std::size_t share =
+            weight >= weights ? piece.size : cuda_reg::whole_pages(piece.size * weight / weights);
         if (share >= piece.size) {
             enqueue(path, piece);
             return;
@@ -123,7 +135,7 @@ void RdmaQueue::stripe(Piece& piece) noexcept {
         if (share > 0) {
             enqueue(path, cut_off(piece, share));
         }
-        weights -= path.weight;
+        weights -= weight;
     }
 }
 
@@ -169,6 +181,7 @@ bool RdmaQueue::post(Path& path) noexcept {
     connection.in_flight.push(size < piece.size ? cut_off(piece, size) : *path.waiting.pop());
     ++connection.in_flight_count;
     ++rail.rdma_in_flight;
+    rail.counters.rdma.add(size);
     return true;
 }
 

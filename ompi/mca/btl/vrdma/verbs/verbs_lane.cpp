@@ -1,5 +1,6 @@
 #include "verbs/verbs_lane.hpp"
 
+#include "verbs/affinity.hpp"
 #include "verbs/work.hpp"
 
 namespace vrdma::verbs {
@@ -53,6 +54,14 @@ std::uint8_t VerbsLane::atomic_rail() noexcept {
     };
     const Rail& best = *std::ranges::min_element(rails_, {}, cost);
     return std::get<0>(cost(best)) ? 0 : best.index + 1;
+}
+
+std::optional<std::uint8_t> VerbsLane::far_rails(const std::string& gpu) {
+    unsigned far = 0;
+    for (const Rail& rail : rails_) {
+        far |= is_far_from(*rail.port.context->device, gpu) ? 1U << rail.index : 0;
+    }
+    return far + 1 == 1U << rails_.size() ? std::nullopt : std::optional<std::uint8_t>(far);
 }
 
 Conversation& VerbsLane::conversation(Remote& remote) noexcept {
@@ -135,6 +144,7 @@ int VerbsLane::poll(Rail& rail) noexcept {
             }
             break;
         }
+        ++rail.counters.completions;
         complete(rail, ibv_wc(*completion));
         ++count;
     }

@@ -28,6 +28,7 @@ class VerbsLane final : public Lane {
         return handle.has_keys != 0;
     }
     void start(Peer& peer, Copy& copy) noexcept override;
+    std::optional<std::uint8_t> far_rails(const std::string& gpu) override;
     cuda_reg::Pool& outbound() noexcept override { return outbound_; }
     cuda_reg::Pool& inbound() noexcept override { return inbound_; }
     const std::byte* view(Peer& /*peer*/, std::uint64_t /*address*/,

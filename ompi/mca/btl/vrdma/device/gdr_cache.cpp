@@ -1,0 +1,97 @@
+#include "device/gdr_cache.hpp"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <system_error>
+
+namespace vrdma::device {
+namespace {
+
+constexpr std::size_t most_entries = 256;
+
+/// The target of a put to device memory gets the data itself, so that it can flush after it.
+Access access_for(Access asked) {
+    if (asked == Access::local_read) {
+        return Access::remote_read;
+    }
+    return asked == Access::remote_write ? Access::local_write : asked;
+}
+
+}  // namespace
+
+void GdrCache::pin(Lane& verbs, Memory& memory, const cuda_reg::Allocation& allocation) noexcept {
+    const Services& services = staging_.services;
+    const Access access = access_for(memory.handle.access);
+    ++services.counters.gdr_cache.lookups;
+    const auto found = std::ranges::find_if(entries_, [&](const auto& entry) {
+        return entry->allocation.id == allocation.id && entry->access == access;
+    });
+    if (found != entries_.end()) {
+        entries_.splice(entries_.begin(), entries_, found);
+    } else {
+        ++services.counters.gdr_cache.misses;
+        sweep();
+        const auto added = std::make_shared<Entry>();
+        added->allocation = allocation;
+        added->access = access;
+        added->trouble = try_to_pin(verbs, *memory.device, *added);
+        entries_.push_front(added);
+        entries_.resize(std::min(entries_.size(), most_entries));
+    }
+
+    const std::shared_ptr<Entry>& entry = entries_.front();
+    if (!entry->pin) {
+        services.listener.fall_back("GPUDirect RDMA: " + entry->trouble);
+        return;
+    }
+    memory.device_pin = entry;
+    const Handle keyed = host_handle(&entry->pin, access);
+    memory.handle.keys = keyed.keys;
+    memory.handle.has_keys = keyed.has_keys;
+    memory.handle.far_rails = entry->far_rails;
+}
+
+std::string GdrCache::try_to_pin(Lane& verbs, cuda_reg::GpuContext& context,
+                                 Entry& entry) noexcept {
+    cuda_reg::Registry& registry = staging_.services.registry;
+    cuda_reg::Gpu& gpu = *registry.gpu();
+    const std::string address = gpu.pci_address(context);
+    const auto far_rails = verbs.far_rails(address);
+    if (!far_rails) {
+        return "no port is under the PCIe host bridge of the GPU at " + address;
+    }
+    entry.far_rails = *far_rails;
+    if (entry.access != Access::remote_read && !gpu.orders_rdma_writes(context)) {
+        return "this GPU can neither order nor flush what a port writes to it";
+    }
+    if (!gpu.synchronise_copies(context, entry.allocation)) {
+        return gpu.last_failure();
+    }
+
+    const std::size_t lead = entry.allocation.base % cuda_reg::whole_pages(1);
+    std::byte* const base = from_wire(entry.allocation.base - lead);
+    const std::size_t size = cuda_reg::whole_pages(lead + entry.allocation.size);
+    const int dma_buf = gpu.export_dma_buf(context, base, size);
+    entry.pin = registry.pin_device(base, size, entry.access, dma_buf);
+    int cause = errno;
+    // The window through which devices see a GPU's memory can be as small as 256 MiB.
+    const auto unused = [](const auto& other) { return other.use_count() == 1 && other->pin; };
+    if (!entry.pin && entries_.remove_if(unused) > 0) {
+        entry.pin = registry.pin_device(base, size, entry.access, dma_buf);
+        cause = errno;
+    }
+    if (dma_buf >= 0) {
+        close(dma_buf);  // each registration holds a reference of its own
+    }
+    return entry.pin ? ""
+                     : "neither dma-buf nor nvidia-peermem would register device memory (" +
+                           std::generic_category().message(cause) + ")";
+}
+
+void GdrCache::sweep() noexcept {
+    entries_.remove_if(
+        [this](const auto& entry) { return staging_.has_been_freed(entry->allocation); });
+}
+
+}  // namespace vrdma::device

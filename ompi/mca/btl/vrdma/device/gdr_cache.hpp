@@ -1,0 +1,37 @@
+// Our own device allocations that are registered with verbs, for GPUDirect RDMA. Each is registered
+// whole, as frameworks cut many buffers from one.
+#pragma once
+
+#include <list>
+
+#include "device/staging.hpp"
+
+namespace vrdma::device {
+
+class GdrCache {
+  public:
+    explicit GdrCache(Staging& staging) : staging_(staging) {}
+
+    /// Gives `memory` a pin, and its handle the keys, or else tells why it will be staged.
+    void pin(Lane& verbs, Memory& memory, const cuda_reg::Allocation& allocation) noexcept;
+
+    [[nodiscard]] bool idle() const noexcept { return entries_.empty(); }
+    /// Lets go of what has been freed, which a dma-buf would keep in being.
+    void sweep() noexcept;
+
+  private:
+    /// One that failed is kept too, so that it is tried only once.
+    struct Entry : DevicePin {
+        cuda_reg::Allocation allocation{};
+        Access access = Access::none;
+        std::string trouble;
+    };
+
+    /// Returns what went wrong, if anything.
+    std::string try_to_pin(Lane& verbs, cuda_reg::GpuContext& context, Entry& entry) noexcept;
+
+    Staging& staging_;
+    std::list<std::shared_ptr<Entry>> entries_;  // the latest first
+};
+
+}  // namespace vrdma::device

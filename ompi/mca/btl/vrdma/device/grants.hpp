@@ -1,0 +1,42 @@
+// The owner's end of the direct paths: says when device memory may be read, gives out its IPC
+// handle, and takes that back once the program has freed the memory.
+#pragma once
+
+#include <list>
+
+#include "device/staging.hpp"
+
+namespace vrdma::device {
+
+/// Whether the peer needs an IPC handle to read our device memory, and we to read its.
+inline bool is_neighbour(const Peer& peer, const Services& services) {
+    return !peer.lane.needs_keys && peer.id != services.me;
+}
+
+class Grants {
+  public:
+    explicit Grants(Staging& staging) : staging_(staging) {}
+
+    bool on_inquiry(Peer& peer, const Inquiry& inquiry) noexcept;
+
+    [[nodiscard]] bool idle() const noexcept { return inquiries_.empty() && shared_.empty(); }
+    int progress() noexcept;
+    /// Revokes what has been freed. CUDA tells nobody of that, so call it now and then.
+    void sweep() noexcept;
+
+  private:
+    struct Shared {
+        Peer* with;
+        cuda_reg::Allocation allocation;
+    };
+
+    /// False while it has to wait.
+    bool answer(Peer& peer, const Inquiry& inquiry) noexcept;
+    bool share(Peer& peer, const Memory& memory, Grant& grant) noexcept;
+
+    Staging& staging_;
+    std::list<std::pair<Peer*, Inquiry>> inquiries_;
+    std::list<Shared> shared_;  // the latest last
+};
+
+}  // namespace vrdma::device

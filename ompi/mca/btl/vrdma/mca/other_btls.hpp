@@ -1,0 +1,19 @@
+// What the job has chosen besides vrdma.
+#pragma once
+
+#include <string_view>
+
+namespace vrdma::mca {
+
+/// Whether `--mca btl` names vrdma.
+bool asked_for_by_name();
+/// Whether the BTL of that name has been loaded and not yet turned down.
+bool is_open(std::string_view btl);
+/// Whether ob1 may deal out the fragments of one message between vrdma and another BTL.
+bool has_equal();
+
+/// Says so once, if vrdma was asked for and Open MPI goes on to choose a PML that uses no BTL.
+void watch_for_bypass();
+void stop_watching_for_bypass();
+
+}  // namespace vrdma::mca

@@ -1,0 +1,15 @@
+// A line for each step of each message, with btl_base_verbose at 60 or more.
+#pragma once
+
+#include "core/lane.hpp"
+
+namespace vrdma::mca {
+
+bool wants_trace();
+/// `step` is followed by the peer.
+void trace(const Peer& peer, const std::string& step);
+/// Of one of Open MPI's messages, of `size` bytes in all, that begins with `head`.
+void trace_send(const Peer& to, Tag tag, Bytes head, std::size_t size);
+void trace_arrival(const Peer& from, Tag tag, Bytes message);
+
+}  // namespace vrdma::mca

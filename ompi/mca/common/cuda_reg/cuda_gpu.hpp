@@ -1,0 +1,121 @@
+// The Gpu interface on CUDA's driver. gpu.cpp has contexts and host memory, gpu_copies.cpp streams
+// and events, and gpu_sharing.cpp IPC and GPUDirect.
+//
+// Streams and events are never destroyed: they go with their context, which the program may have
+// ended, and then any use of them can crash the driver.
+#pragma once
+
+#include <deque>
+
+#include "cuda_reg/driver.hpp"
+#include "cuda_reg/gpu.hpp"
+
+namespace cuda_reg {
+
+struct GpuEvent {
+    CUevent handle;
+    GpuContext* context;
+};
+
+class GpuContext {
+  public:
+    CUcontext handle = nullptr;
+    unsigned long long id = 0;  // tells a reset context from its successor at the same handle
+    CUdevice device = 0;
+    /// Blocking, as Open MPI's copy stream is, so it follows the default stream and no other.
+    /// A chunk copied here would queue behind kernels launched after its transfer began.
+    CUstream order = nullptr;
+    std::array<CUstream, 3> copies{};  // by Toward, so that all directions run at once
+    std::deque<GpuEvent> events;
+    std::vector<GpuEvent*> spare;
+};
+
+class CudaGpu final : public Gpu {
+  public:
+    explicit CudaGpu(const Driver& driver) : cu_(driver) {}
+
+    GpuContext* owner(const void* address) noexcept override;
+    GpuContext* current() noexcept override;
+    [[nodiscard]] std::uint64_t contexts_seen() const noexcept override { return contexts_.size(); }
+    std::string pci_address(GpuContext& context) override { return address_of(context.device); }
+    std::optional<std::vector<GpuDescription>> list() override;
+    bool register_host(GpuContext& context, void* base, std::size_t size) noexcept override;
+    bool is_registered(void* base) noexcept override;
+    void unregister_host(void* base) noexcept override;
+
+    bool is_idle(GpuContext& context) noexcept override;
+    GpuEvent* mark(GpuContext& context) noexcept override;
+    GpuEvent* copy(GpuContext& context, Toward toward, void* to, const void* from,
+                   std::size_t size) noexcept override;
+    State poll(GpuEvent& event) noexcept override;
+    void release(GpuEvent& event) noexcept override { event.context->spare.push_back(&event); }
+    bool copy_now(GpuContext& context, std::span<const Rows> copies) noexcept override;
+
+    Allocation allocation_at(const void* address) noexcept override;
+    std::optional<IpcHandle> share(GpuContext& context,
+                                   const Allocation& allocation) noexcept override;
+    std::optional<IpcMapping> open(GpuContext& context, const IpcHandle& handle) noexcept override;
+    void close(GpuContext& context, IpcMapping mapping) noexcept override;
+    bool synchronise_copies(GpuContext& context, const Allocation& allocation) noexcept override;
+    int export_dma_buf(GpuContext& context, void* base, std::size_t size) noexcept override;
+    bool orders_rdma_writes(GpuContext& context) noexcept override;
+    bool flush(GpuContext& context) noexcept override;
+
+    [[nodiscard]] std::string last_failure() const override;
+
+  private:
+    /// All zero for memory that CUDA does not know, and before the program has initialised CUDA.
+    struct Attributes {
+        unsigned type = 0;
+        CUcontext context = nullptr;
+        unsigned managed = 0;
+        int ordinal = 0;
+        unsigned long long id = 0;
+    };
+
+    static CUdeviceptr pointer(const void* address) {
+        return reinterpret_cast<CUdeviceptr>(address);
+    }
+    Attributes attributes(const void* address) const;
+    /// 0 if the driver is too old to know it.
+    [[nodiscard]] int attribute(CUdevice device, CUdevice_attribute name) const;
+    [[nodiscard]] std::string address_of(CUdevice device) const;
+    [[nodiscard]] CUcontext context_on(int ordinal) const;
+    GpuContext& meet(CUcontext handle);
+
+    bool have(CUstream& stream, unsigned flags);
+    bool record(GpuContext& context, CUstream stream, GpuEvent*& recorded);
+    bool start(const Rows& rows, CUstream stream);
+    [[nodiscard]] bool needs_flush(const GpuContext& context) const;
+
+    bool ok(const char* call, CUresult result) {
+        if (result != CUDA_SUCCESS) {
+            failed_call_ = call;
+            failure_ = result;
+        }
+        return result == CUDA_SUCCESS;
+    }
+
+    /// Runs `work` with `wanted` current, and leaves the thread's own context as it was.
+    template <typename Work>
+    bool inside(CUcontext wanted, Work work) {
+        CUcontext before = nullptr;
+        cu_.ctx_get_current(&before);
+        if (wanted == nullptr || wanted == before) {
+            return work();
+        }
+        if (!ok("cuCtxPushCurrent", cu_.ctx_push_current(wanted))) {
+            return false;
+        }
+        const bool done = work();
+        cu_.ctx_pop_current(&before);
+        return done;
+    }
+
+    Driver cu_;
+    std::deque<GpuContext> contexts_;
+    const char* failed_call_ = "";
+    CUresult failure_ = CUDA_SUCCESS;
+};
+
+}  // namespace cuda_reg

@@ -1,0 +1,141 @@
+// Device buffers, however the program got them.
+#include <cuda.h>
+
+#include <set>
+
+#include "mpi/gpu.hpp"
+
+namespace vrdma::test {
+namespace {
+
+constexpr std::size_t size = 4 * mib;
+
+/// Short and long messages from and into the middle of it, and to and from cuMemAlloc's memory.
+void check_memory(Place place, std::byte* data) {
+    Buffer special(place, data, size);
+    Buffer plain(device, size);
+    for (const std::size_t length : short_and_long) {
+        check_pass(special, 0, length);
+        check_pass(special, size - length - 3, length);
+        check_pass(rank() == 0 ? special : plain, 777, length);
+        check_pass(rank() == 0 ? plain : special, 777, length);
+    }
+}
+
+/// As a caching allocator does: one range of addresses over several blocks.
+class Mapping {
+  public:
+    explicit Mapping(int gpu) {
+        properties_.type = CU_MEM_ALLOCATION_TYPE_PINNED;
+        properties_.location.type = CU_MEM_LOCATION_TYPE_DEVICE;
+        properties_.location.id = gpu;
+        cuda::call("cuMemGetAllocationGranularity", &block_, &properties_,
+                   CU_MEM_ALLOC_GRANULARITY_MINIMUM);
+        cuda::call("cuMemAddressReserve", &data, size, 0UL, 0ULL, 0ULL);
+        for (std::size_t offset = 0; offset < size; offset += block_) {
+            map(offset);
+        }
+    }
+    Mapping(const Mapping&) = delete;
+    Mapping& operator=(const Mapping&) = delete;
+    ~Mapping() {
+        cuda::call("cuMemUnmap", data, size);
+        cuda::call("cuMemAddressFree", data, size);
+    }
+
+    void replace_last_block() {
+        cuda::call("cuMemUnmap", data + size - block_, block_);
+        map(size - block_);
+    }
+
+    std::byte* data = nullptr;
+
+  private:
+    void map(std::size_t offset) {
+        CUmemGenericAllocationHandle block = 0;
+        const CUmemAccessDesc access{properties_.location, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
+        cuda::call("cuMemCreate", &block, block_, &properties_, 0ULL);
+        cuda::call("cuMemMap", data + offset, block_, 0UL, block, 0ULL);
+        cuda::call("cuMemSetAccess", data + offset, block_, &access, 1UL);
+        cuda::call("cuMemRelease", block);
+    }
+
+    CUmemAllocationProp properties_{};
+    std::size_t block_ = 0;
+};
+
+std::byte* from_pool() {
+    std::byte* data = nullptr;
+    cuda::call("cuMemAllocAsync", &data, size, nullptr);
+    return data;
+}
+
+using DeviceAllocators = Device;
+
+TEST_F(DeviceAllocators, AnAddressCanBeFreedAndAllocatedAgainManyTimes) {
+    constexpr std::size_t rounds = 40;
+    std::set<const std::byte*> addresses;
+    for (std::size_t round = 0; round < rounds; ++round) {
+        Buffer buffer(device, (round % 3 + 1) * 64 * kib);
+        addresses.insert(buffer.data());
+        check_pass(buffer, 0, buffer.size());
+    }
+    EXPECT_LT(addresses.size(), rounds) << "the driver never reused an address";
+}
+
+TEST_F(DeviceAllocators, PointersIntoAnAllocationWork) {
+    const Buffer whole(device, 2 * size);
+    check_memory(device, whole.data() + size - 13);
+}
+
+TEST_F(DeviceAllocators, PoolsWork) {
+    std::byte* data = from_pool();
+    check_memory(device, data);
+    cuda::call("cuMemFree_v2", data);
+}
+
+TEST_F(DeviceAllocators, ABufferOverSeveralMappingsWorksBeforeAndAfterOneIsReplaced) {
+    Mapping mapping(rank() % cuda::gpu_count());
+    check_memory(device, mapping.data);
+    mapping.replace_last_block();
+    check_memory(device, mapping.data);
+}
+
+TEST_F(DeviceAllocators, PoolsAndMappingsWorkWhileAnotherGpuIsCurrent) {
+    const int first = rank() % cuda::gpu_count();
+    const Mapping mapping(first);
+    std::byte* pooled = from_pool();
+    for (std::byte* data : {mapping.data, pooled}) {
+        for (const std::size_t length : short_and_long) {
+            Buffer buffer(device, data, size);
+            buffer.fill(0, length, rank());
+            cuda::select_gpu((first + 1) % cuda::gpu_count());
+            pass(data, length);
+            cuda::select_gpu(first);
+            EXPECT_TRUE(rank() > 1 || !buffer.check(0, length, 0));
+        }
+    }
+    cuda::call("cuMemFree_v2", pooled);
+}
+
+TEST_F(DeviceAllocators, ManagedMemoryWorksFromBothSides) {
+    std::byte* data = nullptr;
+    cuda::call("cuMemAllocManaged", &data, size, unsigned{CU_MEM_ATTACH_GLOBAL});
+    check_memory(device, data);
+    check_memory(Place::host, data);
+    cuda::call("cuMemFree_v2", data);
+}
+
+TEST_F(DeviceAllocators, HostMemoryThatTheProgramPinnedWorks) {
+    std::byte* data = nullptr;
+    cuda::call("cuMemHostAlloc", &data, size, 0U);
+    check_memory(Place::host, data);
+
+    const Buffer pages(Place::host, size);
+    cuda::call("cuMemHostRegister_v2", pages.data(), size, 0U);
+    check_memory(Place::host, pages.data());
+    cuda::call("cuMemHostUnregister", pages.data());
+}
+
+}  // namespace
+}  // namespace vrdma::test

@@ -1,0 +1,143 @@
+// CUDA IPC and the gathering of strided copies, with the stand-in driver.
+#include "bench/cuda.hpp"
+#include "device/blocks.hpp"
+#include "doubles/libcuda/standin.hpp"
+#include "unit/rank.hpp"
+
+namespace vrdma::test {
+namespace {
+
+class Ipc : public testing::Test {
+  protected:
+    Ipc() {
+        bench::cuda::select_gpu(0);
+        standin_allow_ipc_within_process(true);
+        settings.cuda_ipc = true;
+    }
+    ~Ipc() override {
+        standin_allow_ipc_within_process(false);
+        EXPECT_EQ(standin_counts().imports, 0U) << "a transport left a handle open";
+    }
+
+    /// Returns the bytes that went from one device buffer to the other in one copy.
+    static std::uint64_t move(Pair& pair, Buffer& from, Direction direction = Direction::read) {
+        static std::uint64_t seed = 0;
+        Buffer to(Place::device, from.size());
+        from.fill(0, from.size(), ++seed);
+        standin_reset();
+        EXPECT_EQ(pair.move(direction, from, to), Result::done);
+        const StandinCounts counts = standin_counts();
+        EXPECT_EQ(counts.waits, 0U);
+        EXPECT_EQ(to.check(0, to.size(), seed), std::nullopt);
+        return counts.bytes_between_devices;
+    }
+
+    Settings settings = settings_for("shm");
+};
+
+TEST_F(Ipc, CarriesGetsAndPutsInOneCopyBetweenRanksAndWithinOne) {
+    for (const bool within : {false, true}) {
+        settings.self_lane = within;
+        Pair pair(settings);
+        Buffer from(Place::device, mib);
+        EXPECT_EQ(move(pair, from, Direction::read), mib);
+        EXPECT_EQ(move(pair, from, Direction::write), mib);
+        EXPECT_EQ(pair.a.counters.bounce_peak + pair.b.counters.bounce_peak, 0U);
+    }
+}
+
+TEST_F(Ipc, NeedsNothingOfTheOwnerOnceItsAllocationIsOpen) {
+    Pair pair(settings);
+    Buffer from(Place::device, mib);
+    Buffer to(Place::device, mib);
+    move(pair, from);
+    from.fill(0, mib, 0);
+    pair.b.start(Direction::read, pair.b_to_a, pair.b.expose(pair.b_to_a, to, Access::local_write),
+                 pair.a.expose(pair.a_to_b, from, Access::remote_read));
+    ASSERT_TRUE(run({&pair.b}, [&] { return pair.b.unfinished == 0; }));
+    EXPECT_EQ(to.check(0, mib, 0), std::nullopt);
+}
+
+TEST_F(Ipc, WorksWithNoHandlesKept) {
+    settings.cuda_ipc_handles = 0;
+    Pair pair(settings);
+    Buffer from(Place::device, mib);
+    EXPECT_EQ(move(pair, from), mib);
+    EXPECT_EQ(standin_counts().imports, 0U);
+}
+
+TEST_F(Ipc, IsNotUsedUnlessBothRanksHaveItOn) {
+    Rank on(1, settings);
+    Rank off(2, settings_for("shm"));
+    Buffer from(Place::device, mib);
+    Buffer to(Place::device, mib);
+    standin_reset();
+    for (const auto& [sink, source] : {std::pair(&on, &off), std::pair(&off, &on)}) {
+        Peer& peer = sink->meet(*source);
+        sink->start(Direction::read, peer, sink->expose(peer, to, Access::local_write),
+                    source->expose(source->meet(*sink), from, Access::remote_read));
+    }
+    ASSERT_TRUE(run({&on, &off}, [&] { return on.unfinished + off.unfinished == 0; }));
+    EXPECT_EQ(standin_counts().bytes_between_devices, 0U);
+}
+
+TEST_F(Ipc, StagesAndNamesTheCallWhenTheDriverRefuses) {
+    for (const std::string call : {"cuIpcGetMemHandle", "cuIpcOpenMemHandle"}) {
+        Pair pair(settings);
+        Buffer from(Place::device, mib);
+        standin_fail(call.c_str(), 1);
+        EXPECT_EQ(move(pair, from), 0U);
+        standin_fail(call.c_str(), 0);
+        const Counters& counters = (pair.a.counters.fallbacks > 0 ? pair.a : pair.b).counters;
+        ASSERT_EQ(counters.fallback_reasons.size(), 1U);
+        EXPECT_TRUE(counters.fallback_reasons.begin()->first.starts_with("CUDA IPC: " + call));
+        EXPECT_TRUE(pair.a.failures.empty() && pair.b.failures.empty());
+    }
+}
+
+TEST_F(Ipc, FailsATransferWhoseOwnerHasGoneWithoutAnswering) {
+    Rank sink(1, settings);
+    std::optional<Rank> source(std::in_place, 2, settings);
+    Buffer from(Place::device, mib);
+    Buffer to(Place::device, mib);
+    Peer& peer = sink.meet(*source);
+    const Transfer& transfer =
+        sink.start(Direction::read, peer, sink.expose(peer, to, Access::local_write),
+                   source->expose(source->meet(sink), from, Access::remote_read));
+    source.reset();
+    ASSERT_TRUE(run({&sink}, [&] { return sink.unfinished == 0; }));
+    EXPECT_EQ(transfer.result, Result::failed);
+    EXPECT_TRUE(sink.failed_with("neighbour-lost"));
+}
+
+TEST(Blocks, CopyWhatTheSeparateBlocksWouldInTheSameOrder) {
+    auto random = seeded_random();
+    std::vector<std::byte> from(64 * kib);
+    bench::fill_pattern(from, 1);
+    std::vector<std::byte> expected(from.size());
+    std::vector<std::byte> found(from.size());
+    device::Blocks blocks;
+    constexpr std::size_t runs = 300;
+    for (std::size_t run = 0; run < runs; ++run) {
+        const std::size_t size = 1 + random() % 4;
+        const std::size_t pitch = random() % 8;  // rows may overlap
+        const std::size_t to = random() % 100;
+        const std::size_t start = random() % 100;
+        for (std::size_t row = 0; row < run % 20; ++row) {
+            blocks.add(&found[to + row * pitch], &from[start + row * size], size);
+            std::memcpy(&expected[to + row * pitch], &from[start + row * size], size);
+        }
+    }
+    for (const cuda_reg::Rows& rows : blocks.rows()) {
+        ASSERT_TRUE(rows.height == 1 || std::min(rows.to_pitch, rows.from_pitch) >= rows.width);
+        for (std::size_t row = 0; row < rows.height; ++row) {
+            std::memcpy(rows.to + row * rows.to_pitch, rows.from + row * rows.from_pitch,
+                        rows.width);
+        }
+    }
+    EXPECT_EQ(found, expected);
+    EXPECT_LT(blocks.rows().size(), 5 * runs);
+}
+
+}  // namespace
+}  // namespace vrdma::test

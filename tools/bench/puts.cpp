@@ -1,0 +1,69 @@
+// Puts into a window of the program's own memory, and a flush. Open MPI would map an allocated
+// window into both ranks, and use no transport.
+#include <mpi.h>
+
+#include "bench/workload.hpp"
+
+namespace vrdma::bench {
+namespace {
+
+class Puts final : public Workload {
+  public:
+    Puts(const Options& options, Test test, std::size_t size, int rank)
+        : rank_(rank),
+          size_(size),
+          count_(test == Test::put_latency ? 1 : options.window),
+          stride_(options.verify ? size : 0),
+          buffer_(options.places.at(rank), size + stride_ * (count_ - 1)) {
+        buffer_.fill(0, buffer_.size(), 0);
+        MPI_Win_create(buffer_.data(), static_cast<MPI_Aint>(buffer_.size()), 1, MPI_INFO_NULL,
+                       MPI_COMM_WORLD, &window_);
+        MPI_Win_lock_all(MPI_MODE_NOCHECK, window_);
+    }
+    ~Puts() override {
+        MPI_Win_unlock_all(window_);
+        MPI_Win_free(&window_);
+    }
+
+    [[nodiscard]] std::size_t messages() const override { return count_; }
+
+    void run(std::size_t rounds) override {
+        const int size = static_cast<int>(size_);
+        for (std::size_t round = 0; rank_ == 0 && round < rounds; ++round) {
+            for (std::size_t i = 0; i < count_; ++i) {
+                MPI_Put(buffer_.data() + i * stride_, size, MPI_BYTE, 1,
+                        static_cast<MPI_Aint>(i * stride_), size, MPI_BYTE, window_);
+            }
+            MPI_Win_flush(1, window_);
+        }
+        MPI_Barrier(MPI_COMM_WORLD);
+    }
+
+    void fill() override {
+        ++seed_;
+        if (rank_ == 0) {
+            buffer_.fill(0, buffer_.size(), seed_);
+        }
+    }
+    void check() override {
+        MPI_Win_sync(window_);
+        expect(buffer_, 0, buffer_.size(), seed_);
+    }
+
+  private:
+    int rank_;
+    std::size_t size_;
+    std::size_t count_;
+    std::size_t stride_;
+    Buffer buffer_;
+    MPI_Win window_ = MPI_WIN_NULL;
+    std::uint64_t seed_ = 0;
+};
+
+}  // namespace
+
+std::unique_ptr<Workload> make_puts(const Options& options, Test test, std::size_t size, int rank) {
+    return std::make_unique<Puts>(options, test, size, rank);
+}
+
+}  // namespace vrdma::bench

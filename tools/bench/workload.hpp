@@ -1,0 +1,42 @@
+// What vrdma-bench times. Both ranks make the same calls on it.
+#pragma once
+
+#include <memory>
+#include <stdexcept>
+#include <string>
+
+#include "bench/options.hpp"
+
+namespace vrdma::bench {
+
+class Workload {
+  public:
+    Workload() = default;
+    Workload(const Workload&) = delete;
+    Workload& operator=(const Workload&) = delete;
+    virtual ~Workload() = default;
+
+    /// In one round.
+    [[nodiscard]] virtual std::size_t messages() const = 0;
+    virtual void run(std::size_t rounds) = 0;
+    /// Before and after each round that is verified. check() throws std::runtime_error.
+    virtual void fill() = 0;
+    virtual void check() = 0;
+
+  protected:
+    static void expect(const Buffer& buffer, std::size_t offset, std::size_t size,
+                       std::uint64_t seed) {
+        if (const auto wrong = buffer.check(offset, size, seed)) {
+            throw std::runtime_error("byte " + std::to_string(*wrong) + " of a message of " +
+                                     std::to_string(size) + " bytes is wrong");
+        }
+    }
+};
+
+std::unique_ptr<Workload> make_exchange(const Options& options, Test test, std::size_t size,
+                                        int rank);
+std::unique_ptr<Workload> make_puts(const Options& options, Test test, std::size_t size, int rank);
+std::unique_ptr<Workload> make_copies(const Options& options, Test test, std::size_t size,
+                                      int rank);
+
+}  // namespace vrdma::bench

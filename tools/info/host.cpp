@@ -1,0 +1,241 @@
+#include "info/host.hpp"
+
+#include <arpa/inet.h>
+#include <sys/resource.h>
+#include <sys/statvfs.h>
+
+#include <filesystem>
+#include <fstream>
+
+#include "bench/variables.hpp"
+#include "config.h"
+#include "cuda_reg/gpu.hpp"
+#include "shm/segment.hpp"
+#include "verbs/affinity.hpp"
+#include "verbs/budget.hpp"
+#include "verbs/ports.hpp"
+
+namespace vrdma::info {
+namespace {
+
+using bench::read_parameter;
+using std::string;
+using Number = std::uint64_t;
+
+void inspect_open_mpi(Findings& findings, bool has_gpus) {
+    std::array<char, MPI_MAX_LIBRARY_VERSION_STRING> text{};
+    int length = 0;
+    MPI_Get_library_version(text.data(), &length);
+    const string version = text.data();
+    const bool loaded = read_parameter("btl_vrdma_lanes").has_value();
+    findings.sections.insert(findings.sections.begin(),
+                             {"open_mpi",
+                              "Open MPI",
+                              {{{"name", version.substr(0, version.find(','))},
+                                {"loads_vrdma", loaded},
+                                {"cuda_aware", bench::is_cuda_aware()},
+                                {"device_buffers", bench::takes_device_buffers()}}}});
+    if (!loaded) {
+        findings.problems.push_back(
+            {"this Open MPI does not load the plugin, which was installed in " VRDMA_COMPONENT_DIR,
+             "build vrdma for this Open MPI, with --with-component-dir left out or set to "
+             "$HOME/.openmpi/components; and see that OMPI_MCA_btl does not leave it out",
+             true});
+    }
+    if (has_gpus && !bench::is_cuda_aware()) {
+        findings.problems.push_back(
+            {"this host has a GPU, but this Open MPI is not CUDA-aware: a device buffer would "
+             "crash it",
+             "configure Open MPI --with-cuda, as contrib/build-openmpi does, and build vrdma for "
+             "that"});
+    } else if (has_gpus && !bench::takes_device_buffers()) {
+        findings.problems.push_back(
+            {"this Open MPI has CUDA switched off: a device buffer would crash it",
+             "add --mca opal_cuda_support 1, as below"});
+        findings.command += " --mca opal_cuda_support 1";
+    }
+}
+
+string why_this_gid(const verbs::Port& port, const Settings& settings) {
+    if (settings.gid_index) {
+        return "btl_vrdma_gid_index names it";
+    }
+    if (!port.is_ethernet()) {
+        return "it is the port's own";
+    }
+    const bool local = verbs::is_link_local(port.gid);
+    return string(port.roce_v2 ? "RoCE v2" : "RoCE v1, for want of v2") +
+           (local ? ", and link-local, for want of an IP address on the interface"
+                  : ", and routable");
+}
+
+Record describe(const verbs::Port& port, const Settings& settings) {
+    std::array<char, INET6_ADDRSTRLEN> gid{};
+    inet_ntop(AF_INET6, port.gid.data(), gid.data(), gid.size());
+    return {{"name", port.name},
+            {"used", true},
+            {"state", string("active")},
+            {"link_layer", string(port.is_ethernet() ? "Ethernet" : "InfiniBand")},
+            {"gigabits_a_second", Number{port.speed()}},
+            {"mtu", Number{128} << static_cast<unsigned>(port.attributes.active_mtu)},
+            {"gid_index", Number{port.gid_index}},
+            {"gid", string(gid.data())},
+            {"gid_chosen_because", why_this_gid(port, settings)}};
+}
+
+void inspect_ports(Findings& findings, const verbs::Survey& survey, const Settings& settings) {
+    Section section{"ports",
+                    "RDMA ports",
+                    {},
+                    settings.verbs_lane ? "none: other nodes are left to TCP"
+                                        : "not looked at: btl_vrdma_lanes leaves verbs out"};
+    for (const verbs::Port& port : survey.usable) {
+        section.records.push_back(describe(port, settings));
+    }
+    for (const verbs::Skipped& port : survey.skipped) {
+        section.records.push_back({{"name", port.name}, {"used", false}, {"because_it", port.why}});
+        if (port.faulty) {
+            findings.problems.push_back(
+                {port.name + ' ' + port.why,
+                 "check its cable, its interface or subnet manager, and your access to "
+                 "/dev/infiniband; or name it in btl_vrdma_if_exclude"});
+        }
+    }
+    findings.sections.push_back(section);
+}
+
+void inspect_gpus(Findings& findings, const verbs::Survey& survey, const Settings& settings) {
+    const auto driver = cuda_reg::Gpu::load();
+    const auto gpus = driver ? driver->list() : std::nullopt;
+    Section section{"gpus",
+                    "GPUs",
+                    {},
+                    "none: " + (driver && !gpus ? driver->last_failure()
+                                                : string("no NVIDIA driver was found"))};
+    const bool peermem = std::filesystem::exists("/sys/module/nvidia_peermem");
+    for (const auto& gpu : gpus.value_or(std::vector<cuda_reg::GpuDescription>{})) {
+        string near;
+        for (const verbs::Port& port : survey.usable) {
+            near += verbs::is_far_from(*port.context->device, gpu.pci_address)
+                        ? ""
+                        : (near.empty() ? "" : ", ") + port.name;
+        }
+        const bool able = gpu.rdma && (gpu.dma_buf || peermem) && !near.empty();
+        section.records.push_back({{"name", gpu.name + " at " + gpu.pci_address},
+                                   {"cuda_ipc", gpu.ipc && settings.cuda_ipc},
+                                   {"gpudirect_possible", able},
+                                   {"gpudirect_on", settings.cuda_gdr},
+                                   {"dma_buf", gpu.dma_buf},
+                                   {"peermem", peermem},
+                                   {"near_ports", near.empty() ? "none" : near}});
+        if (settings.cuda_gdr && !able) {
+            findings.problems.push_back(
+                {"btl_vrdma_cuda_gdr is on, but the GPU at " + gpu.pci_address + " will be staged",
+                 "it needs a port under its PCIe host bridge, and NVIDIA's open kernel module or "
+                 "\"modprobe nvidia-peermem\""});
+        }
+    }
+    findings.sections.push_back(section);
+}
+
+Record inspect_memlock(Findings& findings, std::size_t rails, const Settings& settings) {
+    rlimit limit{};
+    getrlimit(RLIMIT_MEMLOCK, &limit);
+    const Number need = rails > 0 ? verbs::Budget(settings, rails).need() : 0;
+    // Of any less, a few large messages would use up all.
+    constexpr Number ample = Number{1} << 30U;
+    if (rails > 0 && limit.rlim_cur < ample) {
+        findings.problems.push_back(
+            {"ulimit -l is " + in_units(limit.rlim_cur) +
+                 (limit.rlim_cur < need
+                      ? ", and the verbs lane needs " + in_units(need) + " to open"
+                      : ", so large messages will be copied and not pinned"),
+             "set memlock to unlimited in /etc/security/limits.conf, as LimitMEMLOCK of the batch "
+             "system's daemon, or with --ulimit memlock=-1 for a container"});
+    }
+    return {
+        {"name", string("memlock")}, {"limit_bytes", Number{limit.rlim_cur}}, {"need_bytes", need}};
+}
+
+void inspect_limits(Findings& findings, std::size_t rails, const Settings& settings) {
+    Section section{"limits", "Limits", {inspect_memlock(findings, rails, settings)}};
+    struct statvfs space {};
+    statvfs("/dev/shm", &space);
+    section.records.push_back({{"name", string("/dev/shm")},
+                               {"free_bytes", Number{space.f_bavail} * space.f_frsize},
+                               {"need_bytes", Number{0}}});
+    bool works = true;
+    try {
+        const shm::Segment segment(settings);
+    } catch (const Error& error) {
+        works = false;
+        const auto& values = error.notice().values;
+        findings.problems.push_back(
+            {"a shared segment of " + values[0] + " bytes cannot be made (" + values[1] + ": " +
+                 values[2] + ')',
+             "raise the limits that \"ipcs -lm\" shows, or lower btl_vrdma_shm_ring_size"});
+    }
+    section.records.push_back({{"name", string("System V shared memory")}, {"works", works}});
+    int scope = 0;
+    std::ifstream("/proc/sys/kernel/yama/ptrace_scope") >> scope;
+    if (scope > 1 && settings.shm_cma) {
+        findings.problems.push_back(
+            {"cross-memory attach is forbidden, so a large message on this node needs both ranks "
+             "in MPI",
+             "set the sysctl kernel.yama.ptrace_scope to 1 or 0, or btl_vrdma_shm_cma to 0"});
+    }
+    findings.sections.push_back(section);
+}
+
+}  // namespace
+
+Settings job_settings() {
+    Settings settings = Settings::defaults();
+    for (const Parameter& parameter : parameters()) {
+        if (const auto text = read_parameter(string("btl_vrdma_") + parameter.name)) {
+            parameter.apply(settings, *text);
+        }
+    }
+    if (const auto eager = read_parameter("btl_vrdma_eager_limit")) {
+        settings.max_message =
+            std::max(std::stoul(*eager),
+                     std::stoul(read_parameter("btl_vrdma_max_send_size").value_or("0")));
+    }
+    return settings;
+}
+
+Problem problem_of(const Error& error) {
+    const std::vector<string>& values = error.notice().values;
+    if (dynamic_cast<const BadParameter*>(&error) != nullptr) {
+        return {values[0] + " is \"" + values[1] + "\", which would stop every job",
+                "set it to " + values[2], true};
+    }
+    string what = error.what();
+    for (const string& value : values) {
+        what += ": " + value;
+    }
+    return {what, "run vrdma-info on that node", true};
+}
+
+Findings inspect_host() {
+    Findings findings;
+    Settings settings = Settings::defaults();
+    verbs::Survey survey;
+    try {
+        settings = job_settings();
+        survey = settings.verbs_lane ? verbs::survey_ports(settings, "") : verbs::Survey{};
+    } catch (const Error& error) {
+        findings.problems.push_back(problem_of(error));
+    }
+    inspect_ports(findings, survey, settings);
+    inspect_gpus(findings, survey, settings);
+    const bool has_gpus = !findings.sections.back().records.empty();
+    inspect_limits(findings, survey.usable.size(), settings);
+    findings.command = "mpirun --mca pml ob1 --mca btl vrdma";
+    findings.command += survey.usable.empty() ? ",tcp" : "";
+    inspect_open_mpi(findings, has_gpus);
+    findings.command += " ./app";
+    return findings;
+}
+
+}  // namespace vrdma::info
