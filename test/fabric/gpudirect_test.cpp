@@ -57,7 +57,10 @@ TEST_F(GpuDirect, CarriesEveryPairingThroughDmaBufOrElsePeermem) {
         Pair& pair = start_two_rails();
         for (const Direction direction : {Direction::read, Direction::write}) {
             EXPECT_TRUE(goes_direct(pair, direction)) << way;
-            EXPECT_TRUE(goes_direct(pair, direction, Place::host, Place::device)) << way;
+            // The target of a put to a GPU does the reading, and is given no key to host memory.
+            EXPECT_EQ(goes_direct(pair, direction, Place::host, Place::device),
+                      direction == Direction::read)
+                << way;
             EXPECT_TRUE(goes_direct(pair, direction, Place::device, Place::host)) << way;
         }
     }

@@ -92,8 +92,8 @@ void copy(void* to, const void* from, std::size_t size) noexcept {
 
 }  // namespace
 
-void take_over() {
-    if (gpu == nullptr && ompi::passes_device_buffers) {
+void take_over(bool has_driver) {
+    if (gpu == nullptr && has_driver) {
         gpu = cuda_reg::Gpu::load().release();
     }
     taken_over = gpu != nullptr && !is_open("smcuda") && !is_open("openib") &&

@@ -114,7 +114,7 @@ Runtime::Runtime(Settings settings, cuda_reg::Options options, Counters& its_cou
         grdma_.emplace(registry, its_counters);
     }
     publish_card(encode(transport.lanes().card()));
-    device_copies::take_over();
+    device_copies::take_over(registry.gpu() != nullptr);
     watch_for_bypass();
 }
 
