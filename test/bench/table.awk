@@ -1,43 +1,45 @@
-# Turns lines of "transport test bytes microseconds" into a table of medians. The first transport is
-# vrdma; beside each other one stands its time over vrdma's.
+# After medians.awk: prints each table in Markdown. Where the first column is vrdma, the others are
+# shown as ratios to it, and the last is the best of them.
 
-function median(key,    i, j, held) {
-    for (i = 2; i <= count[key]; i++) {
-        held = times[key, i]
-        for (j = i - 1; j > 0 && times[key, j] > held; j--) times[key, j + 1] = times[key, j]
-        times[key, j + 1] = held
+function cell(text) { printf " %10s |", text }
+
+function figure(value) { cell(sprintf(value >= 100 ? "%.0f" : "%.3g", value)) }
+
+function ratio(c, value) {
+    cell(value > 0 ? sprintf("%.2f", value) : "failed")
+    logs[c] += value > 0 ? log(value) : 0
+    ratios[c] += value > 0
+}
+
+function show(table,    r, c, last, compared, width, best, theirs) {
+    last = column_count[table]
+    compared = columns[table, 1] == "vrdma"
+    width = last + (compared && last > 2)
+    split("", logs)
+    split("", ratios)
+    printf "\n## %s\n\n| %-24s |", table, ""
+    for (c = 1; c <= width; c++) cell(c <= last ? columns[table, c] : "best peer")
+    printf "\n|---|"
+    for (c = 1; c <= width; c++) printf "---:|"
+    for (r = 1; r <= row_count[table]; r++) {
+        printf "\n| %-24s |", rows[table, r]
+        best = 0
+        for (c = 1; c <= last; c++) {
+            theirs = median(table, r, c)
+            if (c == 1 || !compared) { figure(theirs); continue }
+            ratio(c, theirs / median(table, r, 1))
+            if (theirs > 0 && (best == 0 || theirs < best)) best = theirs
+        }
+        if (width > last) ratio(width, best / median(table, r, 1))
     }
-    return (times[key, int((count[key] + 1) / 2)] + times[key, int(count[key] / 2) + 1]) / 2
-}
-
-function size_name(bytes) {
-    return bytes >= 1048576 ? bytes / 1048576 " MiB" : bytes >= 1024 ? bytes / 1024 " KiB" : bytes " B"
-}
-
-{
-    if (!($1 in known)) transports[known[$1] = ++transport_count] = $1
-    key = $1 SUBSEP $2 " " $3
-    times[key, ++count[key]] = $4 + 0
+    if (compared && row_count[table] > 1) {
+        printf "\n| %-24s |", "geometric mean"
+        for (c = 1; c <= width; c++) cell(ratios[c] ? sprintf("%.2f", exp(logs[c] / ratios[c])) : "")
+    }
+    printf "\n"
 }
 
 END {
-    point_count = split("ping-pong 8,ping-pong 256,ping-pong 2048,ping-pong 16384,ping-pong 131072," \
-        "ping-pong 1048576,stream 8,stream 2048,stream 65536,stream 1048576", points, ",")
-    if (NR == 0 || count[transports[transport_count], points[point_count]] != runs) exit 1
-
-    printf "Microseconds a message, median of %d; above 1x, vrdma is faster\n\n%-20s%12s", runs, "", "vrdma"
-    for (t = 2; t <= transport_count; t++) printf "%21s", transports[t]
-    for (p = 1; p <= point_count; p++) {
-        split(points[p], parts, " ")
-        ours = median(transports[1] SUBSEP points[p])
-        printf "\n%-20s%12.3f", parts[1] " " size_name(parts[2]), ours
-        for (t = 2; t <= transport_count; t++) {
-            theirs = median(transports[t] SUBSEP points[p])
-            printf "%13.3f %6.2fx", theirs, theirs / ours
-            logs[t] += log(theirs / ours)
-        }
-    }
-    printf "\n%-32s", "geometric mean"
-    for (t = 2; t <= transport_count; t++) printf "%20.2fx", exp(logs[t] / point_count)
-    printf "\n\n"
+    for (t = 1; t <= table_count; t++) if (tables[t] != "curve") show(tables[t])
+    exit table_count == 0
 }

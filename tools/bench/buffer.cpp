@@ -76,7 +76,7 @@ Buffer::~Buffer() {
 
 void Buffer::write(std::size_t offset, std::span<const std::byte> bytes) {
     if (place_ == Place::host) {
-        std::ranges::copy(bytes, data_ + offset);
+        std::copy_n(bytes.data(), bytes.size(), data_ + offset);
     } else if (!bytes.empty()) {
         cuda::call("cuMemcpyHtoD_v2", data_ + offset, bytes.data(), bytes.size());
         cuda::call("cuCtxSynchronize");  // from pageable memory, the copy may still be under way

@@ -47,6 +47,8 @@ libvrdma_la_SOURCES = \
     %D%/engine/transport.hpp \
     %D%/self/self_lane.cpp \
     %D%/self/self_lane.hpp \
+    %D%/shm/cma.cpp \
+    %D%/shm/cma.hpp \
     %D%/shm/cross_copy.cpp \
     %D%/shm/cross_copy.hpp \
     %D%/shm/neighbour.hpp \

@@ -14,6 +14,7 @@ namespace vrdma {
 
 class Lane;
 struct Fragment;
+class RingWriter;
 
 /// Another process, as one lane sees it. It lives as long as the lane.
 struct Peer {
@@ -24,6 +25,9 @@ struct Peer {
     Lane& lane;
     const PeerId id;
     Queue<Fragment> backlog;
+    /// If set, writing to this is all that the lane's reserve() and commit() do. It goes with
+    /// `lost`.
+    RingWriter* ring = nullptr;
     /// The same process on the verbs lane, through which atomic operations reach its device.
     Peer* over_verbs = nullptr;
     bool lost = false;  // nothing more goes to it

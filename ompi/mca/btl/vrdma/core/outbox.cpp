@@ -32,7 +32,9 @@ void Outbox::strip(Fragment& fragment) noexcept {
 bool Outbox::write(Fragment& fragment) noexcept {
     const std::size_t size = fragment.size + fragment.tail.size();
     fragment.delivered = write(*fragment.peer, fragment.tag, size, [&](std::byte* room) {
-        std::ranges::copy(fragment.tail, std::copy_n(fragment.data, fragment.size, room));
+        // Not std::ranges::copy, which in GCC 12 moves constant bytes one at a time.
+        std::copy_n(fragment.tail.data(), fragment.tail.size(),
+                    std::copy_n(fragment.data, fragment.size, room));
     });
     return fragment.delivered;
 }
@@ -54,7 +56,9 @@ bool Outbox::send(Fragment& fragment) noexcept {
 }
 
 void Outbox::post(Peer& peer, Tag tag, Bytes message) noexcept {
-    const auto fill = [message](std::byte* room) { std::ranges::copy(message, room); };
+    const auto fill = [message](std::byte* room) {
+        std::copy_n(message.data(), message.size(), room);
+    };
     if (send_now(peer, tag, message.size(), fill)) {
         return;
     }

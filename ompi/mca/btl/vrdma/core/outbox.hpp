@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "core/lane.hpp"
+#include "core/ring.hpp"
 #include "core/sized_pools.hpp"
 
 namespace vrdma {
@@ -33,6 +34,17 @@ class Outbox {
         return peer.backlog.empty() && write(peer, tag, size, fill);
     }
 
+    /// As send_now(), with no call at all, for what fits in one line of a ring. Otherwise false.
+    static bool send_short(Peer& peer, Tag tag, Bytes head, Bytes body) noexcept {
+        const std::size_t size = head.size() + body.size();
+        RingWriter* ring = peer.backlog.empty() ? peer.ring : nullptr;
+        if (ring == nullptr || !ring->write_one_line(tag, head, body)) {
+            return false;
+        }
+        peer.lane.counters.messages.add(size);
+        return true;
+    }
+
     /// Gives the fragment `size` bytes at `data`, pinned as long as the pools last.
     void furnish(Fragment& fragment, std::size_t size) noexcept;
     static void strip(Fragment& fragment) noexcept;
@@ -44,6 +56,7 @@ class Outbox {
 
     [[nodiscard]] bool idle() const noexcept { return blocked_.empty(); }
     int progress() noexcept;
+    [[nodiscard]] bool has_sent() const noexcept { return !sent_.empty(); }
     Fragment* next_sent() noexcept { return sent_.pop(); }
     /// Peers that have a backlog.
     [[nodiscard]] const std::vector<Peer*>& blocked() const noexcept { return blocked_; }

@@ -8,6 +8,7 @@
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
+#include <utility>
 
 #include "core/wire.hpp"
 
@@ -70,19 +71,68 @@ class RingWriter : RingLayout {
     }
 
     void commit(Tag tag, std::size_t size) noexcept {
-        const std::uint64_t end = after(head_, size);
-        // Payload of an earlier lap must not pass for the next header. Looking is far cheaper than
-        // clearing, which would take the line from the reader.
-        const std::uint64_t stale = header(end).load(std::memory_order_relaxed);
-        if (static_cast<std::uint32_t>(stale) == stamp(end)) {
-            header(end).store(~stale, std::memory_order_relaxed);
+        const std::uint64_t start = head_;
+        publish(after(start, size), tag, size);
+        // The reader's cache has the lines from their last lap. Taking them back now, for another
+        // record like this one, keeps that out of the next message's latency.
+        const std::uint64_t end = std::min(head_ + (head_ - start) + lead, limit_);
+        for (std::uint64_t position = head_ + lead; position < end; position += line) {
+            claim(position);
         }
-        header(head_).store(stamp(head_) | std::uint64_t{tag} << 32U | std::uint64_t{size} << 40U,
-                            std::memory_order_release);
-        head_ = end;
+    }
+
+    /// All of a message at once. False if it is longer than a line, or the ring may be full.
+    bool write_one_line(Tag tag, Bytes head, Bytes body) noexcept {
+        const std::uint64_t start = head_;
+        const std::size_t size = head.size() + body.size();
+        if (size > line - word || start + lead + 2 * line > limit_) {
+            return false;
+        }
+        std::byte* const room = at(start) + word;
+        copy_short(room, head);
+        copy_short(room + head.size(), body);
+        publish(start + line, tag, size);
+        claim(start + line + lead);
+        return true;
     }
 
   private:
+    /// The reader is polling the next line, and fetches the one beside it too.
+    static constexpr std::size_t lead = 2 * line;
+
+    void publish(std::uint64_t end, Tag tag, std::size_t size) noexcept {
+        const std::uint64_t start = std::exchange(head_, end);
+        const auto mine = header(start);
+        const auto next = header(end);
+        // Payload of an earlier lap must not pass for the next header. Looking is far cheaper than
+        // clearing, which would take the line from the reader.
+        const std::uint64_t stale = next.load(std::memory_order_relaxed);
+        if (static_cast<std::uint32_t>(stale) == stamp(end)) [[unlikely]] {
+            next.store(~stale, std::memory_order_relaxed);
+        }
+        mine.store(stamp(start) | std::uint64_t{tag} << 32U | std::uint64_t{size} << 40U,
+                   std::memory_order_release);
+    }
+
+    void claim(std::uint64_t position) const noexcept {
+#ifdef __x86_64__
+        asm("prefetchw %0" : : "m"(*at(position)));  // which compilers emit only if asked
+#else
+        __builtin_prefetch(at(position), 1);
+#endif
+    }
+
+    /// Two moves that overlap, for up to 64 bytes.
+    template <std::size_t step = 32>
+    static void copy_short(std::byte* to, Bytes from) noexcept {
+        if (from.size() >= step) {
+            std::memcpy(to, from.data(), step);
+            std::memcpy(to + from.size() - step, from.data() + from.size() - step, step);
+        } else if constexpr (step > 1) {
+            copy_short<step / 2>(to, from);
+        }
+    }
+
     std::uint64_t head_ = 0;
     std::uint64_t limit_ = 0;
 };
@@ -102,6 +152,10 @@ class RingReader : RingLayout {
         }
         const std::size_t size = found >> 40U;
         tail_ = after(position, size);
+        // These come from the writer's cache while Open MPI matches the message.
+        for (std::size_t offset = line; offset < std::min(word + size, 16 * line); offset += line) {
+            __builtin_prefetch(at(position) + offset);
+        }
         ++lent_;
         take(static_cast<Tag>(found >> 32U), Bytes(at(position) + word, size));
         if (--lent_ == 0) {
@@ -110,11 +164,14 @@ class RingReader : RingLayout {
         return true;
     }
 
-    /// Whether every message has been read and is done with.
-    [[nodiscard]] bool idle() const noexcept {
-        const std::uint64_t found = header(tail_).load(std::memory_order_acquire);
-        return lent_ == 0 && static_cast<std::uint32_t>(found) != stamp(tail_);
+    [[nodiscard]] bool has_message() const noexcept {
+        return static_cast<std::uint32_t>(header(tail_).load(std::memory_order_acquire)) ==
+               stamp(tail_);
     }
+    /// Whether this is called from within read().
+    [[nodiscard]] bool is_reading() const noexcept { return lent_ > 0; }
+    /// Whether every message has been read and is done with.
+    [[nodiscard]] bool idle() const noexcept { return lent_ == 0 && !has_message(); }
 
   private:
     std::uint64_t tail_ = 0;

@@ -25,6 +25,7 @@ class Pipeline {
 
     /// Never refuses. next_finished() yields the transfer when it is done or has failed.
     void start(Transfer& transfer) noexcept;
+    [[nodiscard]] bool has_landed() const noexcept { return !landed_.empty(); }
     Transfer* next_finished() noexcept { return landed_.empty() ? nullptr : sort_landed(); }
 
     /// Takes one of the messages of messages.hpp. False if it makes no sense.

@@ -34,7 +34,11 @@ class Lanes {
     int progress() noexcept {
         int count = self_ ? self_->progress() : 0;
         count += shm_ ? shm_->progress() : 0;
-        return verbs_ ? count + verbs_->progress() : count;
+        // A message from this node goes back to the program ahead of a look at quiet ports.
+        if (!verbs_ || (count > 0 && verbs_->is_quiet() && ++looks_put_off_ % 8 != 0)) {
+            return count;
+        }
+        return count + verbs_->progress();
     }
 
   private:
@@ -46,6 +50,7 @@ class Lanes {
     std::optional<shm::ShmLane> shm_;
     std::unique_ptr<verbs::VerbsLane> verbs_;
     bool uses_verbs_ = false;
+    unsigned looks_put_off_ = 0;
 };
 
 }  // namespace vrdma

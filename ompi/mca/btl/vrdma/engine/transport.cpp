@@ -100,7 +100,7 @@ int Transport::progress() noexcept {
     if (!outbox_.idle() || !pipeline_.idle()) {
         count += progress_waiting_work();
     }
-    return count + report();
+    return has_news() ? count + report() : count;
 }
 
 int Transport::progress_waiting_work() noexcept {
@@ -132,7 +132,15 @@ int Transport::report() noexcept {
 }
 
 void Transport::receive(Peer& from, Tag tag, Bytes message) noexcept {
-    if (!tag::is_ours(tag)) [[likely]] {
+    if (!tag::is_ours(tag) && !lock_.is_needed()) [[likely]] {
+        host_.receive(from, tag, message);
+    } else {
+        receive_slowly(from, tag, message);
+    }
+}
+
+void Transport::receive_slowly(Peer& from, Tag tag, Bytes message) noexcept {
+    if (!tag::is_ours(tag)) {
         unlocked([&] { host_.receive(from, tag, message); });
     } else if (!from.lost && !pipeline_.receive(from, tag, message)) {
         lose(from, {"bad-message", {std::to_string(tag), std::to_string(message.size())}});
@@ -142,6 +150,7 @@ void Transport::receive(Peer& from, Tag tag, Bytes message) noexcept {
 void Transport::lose(Peer& peer, Notice why) noexcept {
     if (!peer.lost) {
         peer.lost = true;
+        peer.ring = nullptr;
         failures_.push_back({std::move(why), &peer});
         pipeline_.abandon(peer);
     }

@@ -32,6 +32,10 @@ class Transport final : Listener {
         const std::scoped_lock guard(lock_);
         return Outbox::send_now(peer, tag, size, fill);
     }
+    /// As Outbox::send_short(). False in programs that use threads.
+    bool send_short(Peer& peer, Tag tag, Bytes head, Bytes body) const noexcept {
+        return !lock_.is_needed() && Outbox::send_short(peer, tag, head, body);
+    }
     /// Gives the fragment `size` bytes of room, until strip().
     void furnish(Fragment& fragment, std::size_t size) noexcept;
     void strip(Fragment& fragment) noexcept;
@@ -75,7 +79,11 @@ class Transport final : Listener {
         call();
         lock_.lock();
     }
-    int progress_waiting_work() noexcept;
+    [[gnu::noinline]] void receive_slowly(Peer& from, Tag tag, Bytes message) noexcept;
+    [[gnu::noinline]] int progress_waiting_work() noexcept;
+    [[nodiscard]] bool has_news() const noexcept {
+        return !failures_.empty() || outbox_.has_sent() || pipeline_.has_landed();
+    }
     int report() noexcept;
 
     Host& host_;

@@ -104,10 +104,11 @@ int send(mca_btl_base_module_t* /*module*/, mca_btl_base_endpoint_t* endpoint,
     return 1;
 }
 
-int sendi(mca_btl_base_module_t* self, mca_btl_base_endpoint_t* endpoint,
-          opal_convertor_t* convertor, void* header, std::size_t header_size,
-          std::size_t payload_size, std::uint8_t order, std::uint32_t flags, mca_btl_base_tag_t tag,
-          mca_btl_base_descriptor_t** descriptor) noexcept {
+[[gnu::noinline]] int send_at_once(mca_btl_base_module_t* self, mca_btl_base_endpoint_t* endpoint,
+                                   opal_convertor_t* convertor, void* header,
+                                   std::size_t header_size, std::size_t payload_size,
+                                   std::uint8_t order, std::uint32_t flags, mca_btl_base_tag_t tag,
+                                   mca_btl_base_descriptor_t** descriptor) noexcept {
     // With no payload, the convertor is null or not initialised.
     const bool plain = payload_size == 0 || ompi::is_plain_host_memory(*convertor);
     const bool on_device = !plain && prepare_for_device(*convertor);
@@ -137,6 +138,47 @@ int sendi(mca_btl_base_module_t* self, mca_btl_base_endpoint_t* endpoint,
     return OPAL_ERR_OUT_OF_RESOURCE;
 }
 
+int sendi(mca_btl_base_module_t* self, mca_btl_base_endpoint_t* endpoint,
+          opal_convertor_t* convertor, void* header, std::size_t header_size,
+          std::size_t payload_size, std::uint8_t order, std::uint32_t flags, mca_btl_base_tag_t tag,
+          mca_btl_base_descriptor_t** descriptor) noexcept {
+    if (!runtime->traces && (payload_size == 0 || ompi::is_plain_host_memory(*convertor)) &&
+        runtime->transport.send_short(
+            peer_of(endpoint), tag, {static_cast<std::byte*>(header), header_size},
+            {payload_size > 0 ? next_byte(*convertor) : nullptr, payload_size})) {
+        return OPAL_SUCCESS;
+    }
+    return send_at_once(self, endpoint, convertor, header, header_size, payload_size, order, flags,
+                        tag, descriptor);
+}
+
+void deliver(Peer& from, Tag tag, Bytes message) {
+    mca_btl_base_segment_t segment;
+    segment.seg_addr.pval = const_cast<std::byte*>(message.data());
+    segment.seg_len = message.size();
+    ompi::deliver(&module, endpoint_of(&from), tag, segment);
+}
+
+bool is_awaited(Tag tag) {
+    return tag < MCA_BTL_TAG_MAX && mca_btl_base_active_message_trigger[tag].cbfunc != nullptr;
+}
+
+[[gnu::noinline]] void deliver_with_care(Peer& from, Tag tag, Bytes message) {
+    if (!is_awaited(tag)) {
+        runtime->fail({"bad-message", {std::to_string(tag), std::to_string(message.size())}},
+                      &from);
+        return;
+    }
+    if (runtime->traces) {
+        trace_arrival(from, tag, message);
+    }
+    std::optional<device_copies::Unpacking> unpacking;
+    if (device_copies::taken_over && tag >= MCA_BTL_TAG_PML && tag < MCA_BTL_TAG_OSC_RDMA) {
+        unpacking.emplace(message);
+    }
+    deliver(from, tag, message);
+}
+
 }  // namespace
 
 void prepare_sends() {
@@ -156,22 +198,11 @@ void Runtime::sent(Fragment& fragment) noexcept {
 }
 
 void Runtime::receive(Peer& from, Tag tag, Bytes message) noexcept {
-    if (tag >= MCA_BTL_TAG_MAX || mca_btl_base_active_message_trigger[tag].cbfunc == nullptr)
-        [[unlikely]] {
-        fail({"bad-message", {std::to_string(tag), std::to_string(message.size())}}, &from);
-        return;
+    if (is_awaited(tag) && !traces && !device_copies::taken_over) [[likely]] {
+        deliver(from, tag, message);
+    } else {
+        deliver_with_care(from, tag, message);
     }
-    mca_btl_base_segment_t segment;
-    segment.seg_addr.pval = const_cast<std::byte*>(message.data());
-    segment.seg_len = message.size();
-    if (traces) [[unlikely]] {
-        trace_arrival(from, tag, message);
-    }
-    std::optional<device_copies::Unpacking> unpacking;
-    if (device_copies::taken_over && tag >= MCA_BTL_TAG_PML && tag < MCA_BTL_TAG_OSC_RDMA) {
-        unpacking.emplace(message);
-    }
-    ompi::deliver(&module, endpoint_of(&from), tag, segment);
 }
 
 }  // namespace vrdma::mca

@@ -1,141 +1,220 @@
 #include "shm/cross_copy.hpp"
 
-#include <sys/prctl.h>
-#include <sys/uio.h>
-
-#include <system_error>
+#include <algorithm>
+#include <utility>
 
 namespace vrdma::shm {
 namespace {
 
 // Below this, a second system call costs more than half of the copy saves.
 constexpr std::size_t share_from = std::size_t{32} << 10U;
+// By this much, the system call's own cost has ceased to matter.
+constexpr std::size_t batch_bytes = std::size_t{512} << 10U;
+// Up to this, copying through the ring twice beats one system call.
+constexpr std::size_t enclose_up_to = std::size_t{1} << 10U;
+// An owner that is polling takes an offer well within this time. One that does not is left alone
+// for so many batches.
+constexpr std::chrono::microseconds patience(3);
+constexpr unsigned rest = 64;
 
 // An offer's word holds one of these, or else the number of an offer that is still open.
-enum Word : std::uint64_t { unused, taken, written, not_written, first_number };
+enum Word : std::uint64_t { unused, taken, made, not_made, first_number };
 
+enum class Task : std::uint16_t { read, write, unpack };
+
+/// Followed by `count` Ranges as the owner sees them, and to unpack, by their data.
 struct Offer {
     std::uint64_t number;
-    std::uint64_t word;  // index in the door of the ring that carries this
-    std::uint64_t from;
-    std::uint64_t to;
-    std::uint64_t size;
+    std::uint32_t word;  // index in the door of the ring that carries this
+    std::uint16_t count;
+    Task task;
 };
 
-/// Ends on a cache line of the destination, so that the two writers share none.
+/// Ends on a page of the destination, so that the two writers neither pin nor write the same one.
 std::size_t first_half(const Copy& copy) {
-    return copy.size / 2 - (to_wire(copy.local) + copy.size / 2) % RingLayout::line;
+    constexpr std::size_t page = 4096;
+    const std::uint64_t to = copy.direction == Direction::read ? to_wire(copy.local) : copy.remote;
+    return copy.size < 2 * page ? copy.size : copy.size / 2 - (to + copy.size / 2) % page;
+}
+
+/// Whether the sizes add up to exactly so much.
+bool add_up_to(std::span<const Range> ranges, std::size_t total) {
+    for (const Range& range : ranges) {
+        if (range.size > total) {
+            return false;
+        }
+        total -= range.size;
+    }
+    return total == 0;
 }
 
 }  // namespace
 
-CrossCopy::CrossCopy(const Services& services) : services_(services) {
-    if (services.settings.shm_cma) {
-        // Yama otherwise keeps siblings out. It holds one setting for the process, and this is the
-        // one that Open MPI's own shared-memory BTL makes and needs.
-        prctl(PR_SET_PTRACER, PR_SET_PTRACER_ANY, 0, 0, 0);
-    }
-}
-
-bool CrossCopy::works(Neighbour& peer) noexcept {
-    if (peer.cma == Neighbour::Cma::untried) {
-        // Reading the secret also shows that the process id means the same process to us.
-        std::uint64_t secret = 0;
-        const bool reached = services_.settings.shm_cma &&
-                             move(peer, Direction::read, reinterpret_cast<std::byte*>(&secret),
-                                  peer.card.base, sizeof secret) &&
-                             secret == peer.card.secret;
-        peer.cma = reached ? Neighbour::Cma::works : Neighbour::Cma::forbidden;
-    }
-    return peer.cma == Neighbour::Cma::works;
-}
-
-bool CrossCopy::move(Neighbour& peer, Direction direction, std::byte* local, std::uint64_t remote,
-                     std::size_t size) noexcept {
-    const auto call = direction == Direction::read ? process_vm_readv : process_vm_writev;
-    for (std::size_t done = 0; done < size;) {  // the kernel stops at 2 GiB
-        const iovec here{local + done, size - done};
-        const iovec there{from_wire(remote + done), size - done};
-        const ssize_t moved = call(peer.card.pid, &here, 1, &there, 1, 0);
-        if (moved <= 0) {
-            if (errno != EFAULT) {  // which concerns one buffer, such as a device's mapping
-                peer.cma = Neighbour::Cma::forbidden;
-            }
-            services_.listener.fall_back("cross-memory attach: " +
-                                         std::generic_category().message(errno));
-            return false;
-        }
-        done += static_cast<std::size_t>(moved);
-    }
-    return true;
-}
-
-std::atomic<std::uint64_t>* CrossCopy::offer(Neighbour& peer, const Copy& copy) noexcept {
-    if (copy.direction != Direction::read || copy.size < share_from || !peer.out) {
-        return nullptr;
-    }
-    const std::size_t half = first_half(copy);
-    const Offer offer{first_number + offers_made_, offers_made_ % Door::offer_count,
-                      copy.remote + half, to_wire(copy.local + half), copy.size - half};
-    ++offers_made_;
-    std::atomic<std::uint64_t>& word = peer.out->door.offers[offer.word];
-    std::byte* room = word.load() == unused ? peer.out->end.reserve(sizeof offer) : nullptr;
-    if (room == nullptr) {
-        return nullptr;
-    }
-    word.store(offer.number, std::memory_order_relaxed);
-    std::memcpy(room, &offer, sizeof offer);
-    peer.out->end.commit(tag::offer, sizeof offer);
-    return &word;
-}
-
-bool CrossCopy::read_second_half(Neighbour& peer, const Copy& copy) noexcept {
-    const std::size_t half = first_half(copy);
-    return move(peer, Direction::read, copy.local + half, copy.remote + half, copy.size - half);
-}
+CrossCopy::CrossCopy(const Services& services)
+    : cma_(services),
+      largest_offer_(services.settings.max_message),
+      most_copies_(std::min(Cma::most_ranges, (largest_offer_ - sizeof(Offer)) / sizeof(Range))) {}
 
 void CrossCopy::start(Neighbour& peer, Copy& copy) noexcept {
-    std::atomic<std::uint64_t>* word = offer(peer, copy);
-    bool done = move(peer, copy.direction, copy.local, copy.remote,
-                     word != nullptr ? first_half(copy) : copy.size);
-    if (word != nullptr) {
-        std::uint64_t open = word->load();
-        if (open < first_number || !word->compare_exchange_strong(open, unused)) {
-            shared_.push_back({&peer, &copy, word, done});
-            progress();
-            return;
-        }
-        done = done && read_second_half(peer, copy);
+    if (gathering_.count > 0 &&
+        (gathering_.peer != &peer || gathering_.copies.front()->direction != copy.direction)) {
+        launch();
     }
-    copy.finish(done ? Result::done : Result::stage);
+    gathering_.peer = &peer;
+    gathering_.copies.push(copy);
+    ++gathering_.count;
+    gathering_.bytes += copy.size;
+    // A read waits only within a progress call, for the messages behind the one that asked for it.
+    // A write that follows another waits for the flush that must come.
+    const bool after_another = std::exchange(busy_, true);
+    const bool more_to_come =
+        copy.direction == Direction::read
+            ? peer.in && peer.in->end.is_reading() && peer.in->end.has_message()
+            : after_another;
+    if (!more_to_come || gathering_.count == most_copies_ || gathering_.bytes >= batch_bytes) {
+        launch();
+    }
 }
 
-bool CrossCopy::consider(Neighbour& peer, Bytes message) noexcept {
-    auto offer = decode<Offer>(message);
-    if (!offer || offer->word >= Door::offer_count || offer->number < first_number) {
+std::span<const Range> CrossCopy::list(const Batch& batch, Part part, Ranges& ranges) noexcept {
+    std::size_t count = 0;
+    for (const Copy* copy = batch.copies.front(); copy != nullptr; copy = copy->next) {
+        const std::size_t begin = part == Part::second_halves ? first_half(*copy) : 0;
+        const std::size_t end = part == Part::first_halves ? first_half(*copy) : copy->size;
+        if (begin < end) {
+            ranges[count++] = {to_wire(copy->local) + begin, copy->remote + begin, end - begin};
+        }
+    }
+    return std::span(ranges).first(count);
+}
+
+bool CrossCopy::move(const Batch& batch, Part part) noexcept {
+    Ranges ranges;
+    return cma_.move(*batch.peer, batch.copies.front()->direction, list(batch, part, ranges));
+}
+
+bool CrossCopy::offer(Batch& batch, Part part) noexcept {
+    Ranges storage;
+    const std::span ranges = list(batch, part, storage);
+    const bool encloses = part == Part::whole;
+    const Task halves =
+        batch.copies.front()->direction == Direction::read ? Task::write : Task::read;
+    const Offer offer{first_number + offers_made_,
+                      static_cast<std::uint32_t>(offers_made_ % Door::offer_count),
+                      static_cast<std::uint16_t>(ranges.size()), encloses ? Task::unpack : halves};
+    ++offers_made_;
+    const std::size_t size = sizeof offer + ranges.size_bytes() + (encloses ? batch.bytes : 0);
+    auto& ring = *batch.peer->out;
+    std::atomic<std::uint64_t>& word = ring.door.offers[offer.word];
+    const bool possible = !ranges.empty() && size <= largest_offer_ && word.load() == unused;
+    std::byte* room = possible ? ring.end.reserve(size) : nullptr;
+    if (room == nullptr) {
         return false;
     }
-    std::atomic<std::uint64_t>& word = peer.in->door.offers[offer->word];
-    if (works(peer) && word.compare_exchange_strong(offer->number, taken)) {
-        const bool done =
-            move(peer, Direction::write, from_wire(offer->from), offer->to, offer->size);
-        word.store(done ? written : not_written, std::memory_order_release);
+    word.store(offer.number, std::memory_order_relaxed);
+    room = std::copy_n(encode(offer).data(), sizeof offer, room);
+    for (const Range& range : ranges) {
+        const Range turned{range.remote, range.local, range.size};
+        room = std::copy_n(encode(turned).data(), sizeof turned, room);
     }
+    for (const Range& range : ranges) {
+        room = std::copy_n(from_wire(range.local), encloses ? range.size : 0, room);
+    }
+    ring.end.commit(tag::offer, size);
+    batch.offered = part;
+    batch.word = &word;
     return true;
+}
+
+std::size_t CrossCopy::settle_offers() noexcept {
+    return std::erase_if(offered_, [this](Batch& batch) { return settle(batch); });
+}
+
+void CrossCopy::launch() noexcept {
+    settle_offers();  // which frees their words
+    Batch batch = std::exchange(gathering_, {});
+    Neighbour& peer = *batch.peer;
+    const bool short_writes =
+        batch.copies.front()->direction == Direction::write && batch.bytes <= enclose_up_to;
+    if (short_writes && peer.rest > 0) {
+        --peer.rest;
+    } else if (short_writes && offer(batch, Part::whole)) {
+        batch.deadline = Clock::now() + patience;
+    } else if (batch.bytes >= share_from && offer(batch, Part::second_halves)) {
+        batch.own_part_done = move(batch, Part::first_halves);
+    }
+    if (batch.word == nullptr) {
+        finish(batch, move(batch, Part::whole));
+    } else if (batch.offered == Part::whole || !settle(batch)) {
+        offered_.push_back(batch);
+    }
+}
+
+bool CrossCopy::settle(Batch& batch) noexcept {
+    std::uint64_t state = batch.word->load(std::memory_order_acquire);
+    if (state >= first_number) {
+        const bool may_wait = batch.offered == Part::whole;
+        if ((may_wait && Clock::now() < batch.deadline) ||
+            !batch.word->compare_exchange_strong(state, unused)) {
+            return false;
+        }
+        batch.peer->rest = may_wait ? rest : batch.peer->rest;
+    } else if (state == taken && !batch.peer->lost) {
+        return false;
+    } else {
+        batch.word->store(unused, std::memory_order_relaxed);
+    }
+    finish(batch, batch.own_part_done && (state == made || move(batch, batch.offered)));
+    return true;
+}
+
+void CrossCopy::finish(Batch& batch, bool done) noexcept {
+    while (Copy* copy = batch.copies.pop()) {
+        copy->finish(done ? Result::done : Result::stage);
+    }
 }
 
 int CrossCopy::progress() noexcept {
-    return static_cast<int>(std::erase_if(shared_, [this](const Shared& shared) {
-        const std::uint64_t state = shared.word->load(std::memory_order_acquire);
-        if (state == taken && !shared.peer->lost) {
-            return false;
-        }
-        shared.word->store(unused, std::memory_order_relaxed);
-        const bool done = shared.first_half_done &&
-                          (state == written || read_second_half(*shared.peer, *shared.copy));
-        shared.copy->finish(done ? Result::done : Result::stage);
+    const int launched = gathering_.count > 0 ? 1 : 0;
+    if (launched != 0) {
+        launch();
+    }
+    const std::size_t ended = settle_offers();
+    busy_ = !offered_.empty();
+    return launched + static_cast<int>(ended);
+}
+
+bool CrossCopy::consider(Neighbour& peer, Bytes message) noexcept {
+    auto offer = decode<Offer>(message.first(std::min(message.size(), sizeof(Offer))));
+    if (!offer || offer->word >= Door::offer_count || offer->number < first_number ||
+        offer->task > Task::unpack || offer->count > Cma::most_ranges ||
+        message.size() < sizeof(Offer) + offer->count * sizeof(Range)) {
+        return false;
+    }
+    Ranges storage;
+    const std::span ranges = std::span(storage).first(offer->count);
+    std::memcpy(ranges.data(), message.data() + sizeof(Offer), ranges.size_bytes());
+    Bytes data = message.subspan(sizeof(Offer) + ranges.size_bytes());
+    const bool unpacks = offer->task == Task::unpack;
+    if (unpacks && !add_up_to(ranges, data.size())) {
+        return false;
+    }
+    std::atomic<std::uint64_t>& word = peer.in->door.offers[offer->word];
+    if (!(unpacks || works(peer)) || !word.compare_exchange_strong(offer->number, taken)) {
         return true;
-    }));
+    }
+    bool done = true;
+    if (unpacks) {
+        for (const Range& range : ranges) {
+            std::memcpy(from_wire(range.local), data.data(), range.size);
+            data = data.subspan(range.size);
+        }
+    } else {
+        done =
+            cma_.move(peer, offer->task == Task::read ? Direction::read : Direction::write, ranges);
+    }
+    word.store(done ? made : not_made, std::memory_order_release);
+    return true;
 }
 
 }  // namespace vrdma::shm

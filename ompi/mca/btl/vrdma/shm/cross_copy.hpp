@@ -1,13 +1,15 @@
-// Large copies straight between two processes, by cross-memory attach (CMA).
+// Gets and puts between two processes of a node.
 //
-// The rank that reads offers half of the work to the owner, which is usually spinning in MPI_Wait.
-// If the owner has not taken it by the time the first half is done, the reader takes it back, so
-// it never depends on the owner calling MPI.
+// Copies that come in a row make one batch, as a system call costs as much as copying 16 KiB. The
+// owner of the far memory is usually spinning in MPI_Wait, so it is offered work: the second half
+// of each long copy, or all of a few short writes, with their data. An offer that it does not take
+// in time is withdrawn, so nothing depends on the owner calling MPI.
 #pragma once
 
+#include <chrono>
 #include <vector>
 
-#include "shm/neighbour.hpp"
+#include "shm/cma.hpp"
 
 namespace vrdma::shm {
 
@@ -15,32 +17,48 @@ class CrossCopy {
   public:
     explicit CrossCopy(const Services& services);
 
-    /// Tries it once for each peer.
-    bool works(Neighbour& peer) noexcept;
+    bool works(Neighbour& peer) noexcept { return cma_.works(peer); }
+    /// The peer's `out` ring is open.
     void start(Neighbour& peer, Copy& copy) noexcept;
     /// Acts on a message with tag::offer. False if it is malformed.
     bool consider(Neighbour& peer, Bytes message) noexcept;
 
-    [[nodiscard]] bool idle() const noexcept { return shared_.empty(); }
+    [[nodiscard]] bool idle() const noexcept { return !busy_; }
     int progress() noexcept;
 
   private:
-    /// A read whose second half the owner is writing.
-    struct Shared {
-        Neighbour* peer;
-        Copy* copy;
-        std::atomic<std::uint64_t>* word;
-        bool first_half_done;
+    using Clock = std::chrono::steady_clock;
+    enum class Part : std::uint8_t { whole, first_halves, second_halves };
+
+    struct Batch {
+        Neighbour* peer = nullptr;
+        Queue<Copy> copies;
+        std::size_t count = 0;
+        std::size_t bytes = 0;
+        // Once the owner has been offered a part:
+        Part offered = Part::whole;
+        std::atomic<std::uint64_t>* word = nullptr;
+        Clock::time_point deadline{};
+        bool own_part_done = true;
     };
+    using Ranges = std::array<Range, Cma::most_ranges>;
 
-    std::atomic<std::uint64_t>* offer(Neighbour& peer, const Copy& copy) noexcept;
-    bool move(Neighbour& peer, Direction direction, std::byte* local, std::uint64_t remote,
-              std::size_t size) noexcept;
-    bool read_second_half(Neighbour& peer, const Copy& copy) noexcept;
+    static std::span<const Range> list(const Batch& batch, Part part, Ranges& ranges) noexcept;
+    bool move(const Batch& batch, Part part) noexcept;
+    bool offer(Batch& batch, Part part) noexcept;
+    void launch() noexcept;
+    /// Returns whether the batch has ended.
+    bool settle(Batch& batch) noexcept;
+    std::size_t settle_offers() noexcept;
+    static void finish(Batch& batch, bool done) noexcept;
 
-    const Services& services_;
+    Cma cma_;
+    const std::size_t largest_offer_;
+    const std::size_t most_copies_;
+    bool busy_ = false;  // since the last progress call, or still
     std::uint64_t offers_made_ = 0;
-    std::vector<Shared> shared_;
+    Batch gathering_;
+    std::vector<Batch> offered_;
 };
 
 }  // namespace vrdma::shm

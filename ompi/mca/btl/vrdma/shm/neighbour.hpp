@@ -31,6 +31,7 @@ struct Neighbour : Peer {
 
     const Card card;
     Cma cma = Cma::untried;
+    unsigned rest = 0;  // batches of short writes for which it is not to be asked to help
     std::optional<Segment> segment;                 // attached when first needed
     std::optional<RingEnd<RingWriter>> out;         // in its segment
     std::optional<RingEnd<RingReader>> in;          // in ours

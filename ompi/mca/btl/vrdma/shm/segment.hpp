@@ -32,7 +32,7 @@ struct alignas(64) Door {
     std::atomic<State> state;
     PeerId sender;
     Card card;
-    /// For the sender's offers to share a large copy; see cross_copy.hpp.
+    /// For the sender's offers to share a copy; see cross_copy.hpp.
     alignas(64) std::array<std::atomic<std::uint64_t>, offer_count> offers;
 };
 

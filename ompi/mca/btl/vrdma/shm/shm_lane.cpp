@@ -18,6 +18,8 @@ Neighbour& neighbour(Peer& peer) {
 ShmLane::ShmLane(const Services& services)
     : Lane("shm", services.counters.shm, false),
       services_(services),
+      listener_(services.listener),
+      largest_(services.settings.max_message),
       segment_(services.settings),
       cross_copy_(services),
       outbound_(services.registry, bounce_shape(services.settings, Access::none, segment_.slots())),
@@ -35,7 +37,7 @@ Neighbour* ShmLane::peer(PeerId id, const Card& card) {
 }
 
 void ShmLane::lose(Neighbour& peer, const std::string& why) noexcept {
-    services_.listener.lose(peer, {"neighbour-lost", {std::to_string(peer.card.pid), why}});
+    listener_.lose(peer, {"neighbour-lost", {std::to_string(peer.card.pid), why}});
 }
 
 bool ShmLane::attach(Neighbour& peer) noexcept {
@@ -62,12 +64,13 @@ bool ShmLane::open_ring(Neighbour& peer) noexcept {
             door.sender = services_.me;
             door.card = card();
             peer.out.emplace(services_.registry, *peer.segment, number);
+            peer.ring = peer.lost ? nullptr : &peer.out->end;
             door.state = Door::open;
             ++peer.segment->header().knocks;
             return true;
         }
     }
-    services_.listener.fail({"no-ring", {std::to_string(doors.size())}, peer.id});
+    listener_.fail({"no-ring", {std::to_string(doors.size())}, peer.id});
     peer.lost = true;
     return false;
 }
@@ -106,6 +109,7 @@ void ShmLane::let_go(Neighbour& peer) noexcept {
     // A rank that was killed may have left us copying from its bounce buffers.
     if (peer.segment && (peer.slots.empty() || peer.segment->header().closed != 0)) {
         peer.slots.clear();
+        peer.ring = nullptr;
         peer.out.reset();
         peer.segment.reset();
     }
@@ -121,11 +125,21 @@ void ShmLane::commit(Peer& peer, Tag tag, std::size_t size) noexcept {
 }
 
 bool ShmLane::reaches(Peer& peer, const Handle& /*handle*/) noexcept {
-    return cross_copy_.works(neighbour(peer));
+    const bool tried = neighbour(peer).cma != Neighbour::Cma::untried;
+    const bool works = cross_copy_.works(neighbour(peer));
+    if (tried && !works && services_.settings.shm_cma) {
+        listener_.fall_back("cross-memory attach: it is forbidden between these ranks");
+    }
+    return works;
 }
 
 void ShmLane::start(Peer& peer, Copy& copy) noexcept {
-    cross_copy_.start(neighbour(peer), copy);
+    Neighbour& owner = neighbour(peer);
+    if (owner.out || open_ring(owner)) {  // for the offer
+        cross_copy_.start(owner, copy);
+    } else {
+        copy.finish(Result::failed);
+    }
 }
 
 const std::byte* ShmLane::view(Peer& peer, std::uint64_t address, std::size_t size) noexcept {
@@ -146,14 +160,27 @@ const std::byte* ShmLane::view(Peer& peer, std::uint64_t address, std::size_t si
     return slot;
 }
 
-void ShmLane::dispatch(Neighbour& peer, Tag tag, Bytes message) noexcept {
-    if (message.size() > services_.settings.max_message) [[unlikely]] {
+void ShmLane::look_into(Neighbour& peer, Bytes message) noexcept {
+    if (message.size() > largest_) {
         lose(peer, "its ring holds a message of an impossible size");
-    } else if (tag != tag::offer) [[likely]] {
-        services_.listener.receive(peer, tag, message);
     } else if (!cross_copy_.consider(peer, message)) {
         lose(peer, "it sent a malformed offer");
     }
+}
+
+int ShmLane::drain(Neighbour& from) noexcept {
+    const auto take = [&](Tag tag, Bytes message) {
+        if (message.size() <= largest_ && tag != tag::offer) [[likely]] {
+            listener_.receive(from, tag, message);
+        } else {
+            look_into(from, message);
+        }
+    };
+    int count = 0;
+    while (count < burst && from.in && from.in->end.read(take)) {
+        ++count;
+    }
+    return count;
 }
 
 int ShmLane::progress() noexcept {
@@ -163,10 +190,8 @@ int ShmLane::progress() noexcept {
     int count = 0;
     // NOLINTNEXTLINE(modernize-loop-convert): a nested call may add a sender
     for (std::size_t i = 0; i < senders_.size(); ++i) {
-        Neighbour& from = *senders_[i];
-        const auto take = [&](Tag tag, Bytes message) { dispatch(from, tag, message); };
-        for (int left = burst; left > 0 && from.in->end.read(take); --left) {
-            ++count;
+        if (senders_[i]->in->end.has_message()) {
+            count += drain(*senders_[i]);
         }
     }
     return cross_copy_.idle() ? count : count + cross_copy_.progress();

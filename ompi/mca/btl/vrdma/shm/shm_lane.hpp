@@ -33,14 +33,18 @@ class ShmLane final : public Lane {
   private:
     bool attach(Neighbour& peer) noexcept;
     bool open_ring(Neighbour& peer) noexcept;
-    void answer_knocks() noexcept;
+    [[gnu::noinline]] void answer_knocks() noexcept;
     void let_go(Neighbour& peer) noexcept;
     /// Null if it is still there.
     [[nodiscard]] const char* why_gone(const Neighbour& peer) const noexcept;
-    void dispatch(Neighbour& peer, Tag tag, Bytes message) noexcept;
+    [[gnu::noinline]] int drain(Neighbour& from) noexcept;
+    /// A message that is the lane's own business.
+    [[gnu::noinline]] void look_into(Neighbour& peer, Bytes message) noexcept;
     void lose(Neighbour& peer, const std::string& why) noexcept;
 
     const Services& services_;
+    Listener& listener_;
+    const std::size_t largest_;
     Segment segment_;
     std::uint32_t knocks_answered_ = 0;
     std::vector<Neighbour*> senders_;

@@ -36,6 +36,8 @@ class VerbsLane final : public Lane {
         return nullptr;
     }
     int progress() noexcept override;
+    /// Whether nothing is under way, or has lately been.
+    [[nodiscard]] bool is_quiet() const noexcept { return watched_.empty(); }
     void probe(Peer& peer) noexcept override;
     bool flush(Peer& peer) noexcept override;
 

@@ -1,0 +1,152 @@
+# shellcheck shell=bash disable=SC2154 # test/bench/compare sets the variables
+# The runs behind test/bench/compare. Each figure is a line of table, row, transport and time, between
+# tabs. The table "curve" is only drawn.
+
+peers=$cache/peers
+ucx='--mca pml ucx --mca pml_ucx_tls any --mca pml_ucx_devices any'
+declare -A options=(
+    [vrdma]='--mca pml ob1 --mca btl vrdma'
+    [verbs-off]='--mca pml ob1 --mca btl vrdma --mca btl_vrdma_lanes self,shm'
+    [btl/sm]='--mca pml ob1 --mca btl sm,self'
+    [shm:UCX]="$ucx -x UCX_TLS=sm,self"
+    [verbs:UCX]=$ucx
+    [btl/uct]='--mca pml ob1 --mca btl uct,self --mca btl_uct_memory_domains all'
+    [libfabric]='--mca pml cm --mca mtl ofi -x OMPI_MCA_opal_common_ofi_provider_include=verbs;ofi_rxm'
+)
+if [ -n "$in_guest" ]; then
+    options[verbs:UCX]+=' -x UCX_TLS=rc_verbs,ud_verbs,self'
+    options[btl/uct]=${options[btl/uct]/all/rxe0}
+    # Its default queues are larger than Soft-RoCE allows.
+    options[libfabric]+=' -x FI_UNIVERSE_SIZE=4 -x FI_OFI_RXM_MSG_RX_SIZE=128 -x FI_OFI_RXM_MSG_TX_SIZE=128
+        -x FI_OFI_RXM_RX_SIZE=512 -x FI_OFI_RXM_TX_SIZE=512'
+fi
+
+install_peers() {
+    [ ! -x "$peers/bin/mpirun" ] || return 0
+    command -v micromamba >/dev/null || die "the peers come from conda-forge: install micromamba"
+    say "installing Open MPI 5.0.11 with UCX and libfabric into $peers"
+    micromamba create -q -y -p "$peers" --override-channels -c conda-forge \
+        openmpi=5.0.11 ucx=1.22 libfabric >/dev/null
+}
+
+# start [MPIRUN OPTION...] PROGRAM...: two ranks on $transport, with the output in $scratch/output.
+# A peer that fails is left out of that run.
+start() {
+    local chosen
+    read -r -d '' -a chosen <<<"${options[$lane:$transport]:-${options[$transport]}}" || true
+    timeout 600 "$peers/bin/mpirun" -np 2 "${where[@]}" "${chosen[@]}" --mca coll ^ucc --mca osc ^ucx \
+        -x "LD_LIBRARY_PATH=$peers/lib" -x "OMPI_MCA_mca_base_component_path=$plugin_dir:$peers/lib/openmpi" \
+        "$@" </dev/null >"$scratch/output" 2>&1 && return
+    [ "$transport" != vrdma ] || { cat "$scratch/output" >&2 && die "vrdma failed in: $*"; }
+    [ -n "$in_guest" ] || say "$transport failed once, in: ${*##*/}"
+    : >"$scratch/output"
+}
+
+# figures TABLE [KIND]: from output like OSU's. Unless it is a curve's, only the ten points are kept.
+figures() {
+    awk -v OFS='\t' -v table="$1" -v kind="${2:-}" -v transport="$transport" '
+        /Test/ { rate = /Bandwidth|Rate/; name = kind != "" ? kind : /Put/ ? (rate ? "put stream" : "put") : rate ? "stream" : "ping-pong" }
+        !/^[0-9]/ || $1 == 0 { next }
+        { time = !rate ? $2 : NF == 3 ? 1e6 / $3 : $1 / $2 }
+        table == "curve" { print table, name " " $1, transport, time; next }
+        (name == "ping-pong" ? " 8 256 2048 16384 131072 1048576 " : " 8 2048 65536 1048576 ") ~ " " $1 " " {
+            print table, name " " ($1 >= 2^20 ? $1 / 2^20 " MiB" : $1 >= 1024 ? $1 / 1024 " KiB" : $1 " B"), transport, time
+        }' "$scratch/output"
+}
+
+# bench TABLE [ARGUMENT OF vrdma-bench...]
+bench() {
+    start "$prefix/bin/vrdma-bench" --sizes 8,256,2k,16k,64k,128k,1M --seconds "$seconds" "${@:2}"
+    [[ $transport != vrdma ]] || grep -q "^# Lane: $lane" "$scratch/output" || die "vrdma took another lane than $lane"
+    figures "$1"
+}
+
+osu_programs() {
+    local program brief=()
+    [ -z "$in_guest" ] || brief=(-i 4 -x 2)
+    for program in ${osu:+osu_latency osu_bw osu_alltoall osu_allreduce}; do
+        start "$(find "$osu" -name "$program" -type f | head -n 1)" -m 8:1048576 "${brief[@]}"
+        case $program in
+            osu_latency | osu_bw) figures 'With the OSU benchmarks, µs' ;;
+            *) figures 'OSU collectives, µs' "${program#osu_}" ;;
+        esac
+    done
+}
+
+hpcc_times() {
+    sed -e '6s/^[0-9]*/1500/' -e '11s/^[0-9]*/1/' /usr/share/doc/hpcc/examples/_hpccinf.txt >"$scratch/hpccinf.txt"
+    : >"$scratch/hpccoutf.txt"
+    (cd "$scratch" && OMP_NUM_THREADS=1 start hpcc)
+    awk -F = -v OFS='\t' -v transport="$transport" '
+        function row(name, time) { print "hpcc, ms", name, transport, time }
+        $1 == "HPL_time" || $1 == "PTRANS_time" || $1 == "MPIRandomAccess_time" { row(substr($1, 1, length($1) - 5), 1000 * $2) }
+        $1 == "MPIFFT_Gflops" { row("MPIFFT, for each Gflop", 1000 / $2) }
+        $1 == "RandomlyOrderedRingLatency_usec" { row("ring latency, 1000 times", $2) }
+        $1 == "RandomlyOrderedRingBandwidth_GBytes" { row("ring, for each GB", 1000 / $2) }' "$scratch/hpccoutf.txt"
+}
+
+measure_shm() {
+    local lane=shm where=(--bind-to core) seconds=0.05 run transport
+    for ((run = 0; run < runs; run++)); do
+        for transport in vrdma btl/sm UCX; do
+            bench 'The ten points, µs' latency rate --sizes 8,32,256,2k,8k,16k,32k,64k,128k,256k,1M,4M
+            figures curve
+        done
+        for transport in vrdma btl/sm UCX; do
+            bench 'Rewritten by the sender and read by the receiver, µs' latency rate --touch
+            bench 'In both directions at once, µs' latency rate --both-ways
+            osu_programs
+            hpcc_times
+        done
+        for transport in vrdma btl/sm; do
+            bench 'One-sided, µs' put-latency put-bandwidth --sizes 8,2k,64k,1M
+            # Threads that share a core must yield it, or Open MPI's waits spin through whole time slices.
+            OMPI_MCA_mpi_yield_when_idle=1 bench 'Four threads a rank, µs' rate --threads 4 --sizes 8,2k
+        done
+    done
+}
+
+# What the two ranks together post and take for each message, start-up included.
+verbs_counts() {
+    local transport=vrdma point test size rounds messages
+    for point in latency:{8,2k,16k}:200 latency:{128k,1M}:40 rate:{8,2k}:12 rate:{64k,1M}:3; do
+        IFS=: read -r test size rounds <<<"$point"
+        messages=$(((rounds + 1) * ($([ "$test" = rate ] && echo 64 || echo 2))))
+        start --mca btl_base_verbose 10 "$prefix/bin/vrdma-bench" "$test" --sizes "$size" --iterations "$rounds"
+        grep -a 'vrdma: counted' "$scratch/output" | tr ' ' '\n' |
+            awk -F = -v OFS='\t' -v row="$([ "$test" = rate ] && echo stream || echo ping-pong) $size" -v messages=$messages '
+                sub(/^rail[0-9]_/, "", $1) { sum[$1] += $2 }
+                END { for (i = 1; i <= split("sends rdmas completions", what, " "); i++) print "Counts for each message", row, what[i], sum[what[i]] / messages }'
+    done
+}
+
+# The device by itself, with no MPI.
+raw_reads() {
+    local command='ib_read_bw -d rxe0 -x 1 -s 1048576 -n 64 -F'
+    on node1 "$command" >/dev/null &
+    sleep 2
+    $command node1 | awk -v OFS='\t' '$1 == 1048576 { print "Beside perftest, µs", "stream 1 MiB", "ib_read_bw", 1e6 / $4 }'
+    wait $!
+}
+
+measure_verbs() {
+    local lane=verbs where=(-H "$hosts" --map-by node --bind-to core) seconds=0.1 run transport
+    [ -z "$in_guest" ] || seconds=0.4
+    for ((run = 0; run < runs; run++)); do
+        for transport in vrdma UCX libfabric btl/uct; do
+            bench 'The ten points, µs' latency rate
+            figures curve
+            [[ $transport != vrdma || -z $in_guest ]] || { figures 'Beside perftest, µs' | grep 'stream 1 MiB' && raw_reads; }
+            osu_programs
+        done
+    done
+    verbs_counts
+    # A guest has one processor for the two ranks, so they must yield it.
+    lane=shm where=(-H "${hosts%,*}:2" --bind-to "$([ -z "$in_guest" ] && echo core || echo none)")
+    for ((run = 0; run < runs; run++)); do
+        for transport in vrdma verbs-off; do
+            OMPI_MCA_mpi_yield_when_idle=$([ -z "$in_guest" ] && echo 0 || echo 1) \
+                bench 'On one node, with an idle verbs lane and without, µs' latency --sizes 8
+        done
+    done
+}
