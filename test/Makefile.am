@@ -100,6 +100,11 @@ check_PROGRAMS += %D%/fabric-tests
     %D%/fabric/stripes_test.cpp \
     %D%/fabric/sysfs.hpp
 
+check_PROGRAMS += %D%/short-path-tests
+%C%_short_path_tests_LDFLAGS = -no-install
+%C%_short_path_tests_LDADD = $(%C%_unit_tests_LDADD)
+%C%_short_path_tests_SOURCES = $(RANK_SOURCES) %D%/unit/short_path_test.cpp
+
 # For builds with sanitizers: ThreadSanitizer's tests alone, and a fuzzer, which needs clang.
 EXTRA_PROGRAMS = %D%/thread-tests %D%/fuzz-decoders
 %C%_thread_tests_LDFLAGS = -no-install

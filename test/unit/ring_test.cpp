@@ -34,6 +34,27 @@ struct Ring {
     RingReader reader;
 };
 
+TEST(Ring, TakesAHeadAndABodyOfAnySizesThatFitOneLineAndNoOthers) {
+    Ring ring(4 * kib, 100);
+    std::array<std::byte, 60> bytes{};
+    for (std::size_t size = 0; size < bytes.size(); ++size) {
+        for (std::size_t head = 0; head <= size; ++head) {
+            const auto message = std::span(bytes).first(size);
+            bench::fill_pattern(message, head);
+            const bool taken = ring.writer.write_one_line(
+                static_cast<Tag>(head), message.first(head), message.subspan(head));
+            ASSERT_FALSE(taken && size > RingLayout::line - RingLayout::word);
+            ASSERT_TRUE(taken || ring.write(size, head));
+            ASSERT_TRUE(ring.read(size, head));
+        }
+    }
+    std::size_t count = 0;
+    while (ring.writer.write_one_line(0, {}, {}) || ring.write(0, 0)) {
+        ++count;
+    }
+    EXPECT_EQ(count, 4 * kib / RingLayout::line) << "a full ring takes no more";
+}
+
 TEST(Ring, ActsAsAQueueUnderAnyMixOfSizesAndTurns) {
     auto random = seeded_random();
     for (const std::size_t max_message : {100UL, 3000UL, 10'000UL}) {  // the last is over capacity

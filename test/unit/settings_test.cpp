@@ -55,6 +55,10 @@ TEST(Settings, ABadValueIsNamedWithItsParameterAndWhatIsAllowed) {
                                                                {"traffic_class", "256"},
                                                                {"ack_timeout", "0"},
                                                                {"retry_count", "8"},
+                                                               {"cuda_ipc", "2"},
+                                                               {"cuda_ipc_handles", "4097"},
+                                                               {"cuda_gdr", "auto"},
+                                                               {"report", ""},
                                                                {"max_registered", "0"}};
     for (const auto& [name, text] : bad) {
         try {

@@ -3,6 +3,7 @@
 #include <sys/wait.h>
 
 #include <csignal>
+#include <list>
 #include <thread>
 
 #include "doubles/forbid_cma.hpp"
@@ -126,6 +127,67 @@ TEST(Shm, ALargeReadIsRightWhetherTheOwnerHelpsFailsToOrIsAway) {
             ASSERT_TRUE(run({&pair.b}, [&] { return pair.b.unfinished == 0; }));
             ASSERT_EQ(to.check(0, to.size(), seed), std::nullopt);
         }
+    }
+}
+
+TEST(Shm, BatchesOfGetsAndPutsAreRightWhetherTheOwnerHelpsOrIsAway) {
+    auto random = seeded_random();
+    for (const bool helps : {true, false}) {
+        Pair pair(settings_for("shm"));
+        pair.connect();
+        const std::jthread helper([&](const std::stop_token& stop) {
+            while (helps && !stop.stop_requested()) {
+                pair.a.transport.progress();
+            }
+        });
+        for (const std::size_t largest : {8UL, 2 * kib, 100 * kib}) {
+            std::list<Buffer> buffers;
+            std::vector<const Buffer*> targets;
+            for (std::uint64_t seed = 0; seed < 150; ++seed) {
+                const std::size_t size = 1 + random() % largest;
+                Buffer& from = buffers.emplace_back(Place::host, size);
+                Buffer& to = buffers.emplace_back(Place::host, size);
+                from.fill(0, size, seed);
+                targets.push_back(&to);
+                const bool get = seed % 80 > 75;
+                Memory theirs;
+                theirs.base = (get ? from : to).data();
+                theirs.handle.access = Access::all;
+                pair.b.start(get ? Direction::read : Direction::write, pair.b_to_a,
+                             pair.b.expose(pair.b_to_a, get ? to : from, Access::all), theirs);
+            }
+            ASSERT_TRUE(run({&pair.b}, [&] { return pair.b.unfinished == 0; }));
+            for (std::uint64_t seed = 0; seed < targets.size(); ++seed) {
+                ASSERT_EQ(targets[seed]->check(0, targets[seed]->size(), seed), std::nullopt);
+            }
+        }
+    }
+}
+
+TEST(Shm, AShortPutThatWasWithdrawnIsNotMadeAgainByItsOwner) {
+    Pair pair(settings_for("shm"));
+    Buffer from(Place::host, 8);
+    Buffer to(Place::host, 8);
+    from.fill(0, 8, 1);
+    pair.b.start(Direction::write, pair.b_to_a,
+                 pair.b.expose(pair.b_to_a, from, Access::local_read),
+                 pair.a.expose(pair.a_to_b, to, Access::all));
+    ASSERT_TRUE(run({&pair.b}, [&] { return pair.b.unfinished == 0; }));
+    EXPECT_EQ(to.check(0, 8, 1), std::nullopt);
+    to.fill(0, 8, 2);
+    EXPECT_GT(pair.a.transport.progress(), 0) << "the offer is still in the ring";
+    EXPECT_EQ(to.check(0, 8, 2), std::nullopt);
+}
+
+TEST(Shm, AnOfferThatIsShorterThanItSaysLosesItsSender) {
+    constexpr std::uint64_t one_range_to_unpack = std::uint64_t{0x2'0001} << 32U;
+    const std::array<std::uint64_t, 6> offer{4, one_range_to_unpack, 0, 0, 9, 0};  // with 8 bytes
+    for (const std::size_t size : {7UL, 24UL, sizeof offer}) {
+        Pair pair(settings_for("shm"));
+        pair.b.transport.send_now(pair.b_to_a, tag::offer, size,
+                                  [&](std::byte* room) { std::memcpy(room, offer.data(), size); });
+        pair.a.transport.progress();
+        EXPECT_TRUE(pair.a.failed_with("neighbour-lost")) << size;
     }
 }
 

@@ -52,7 +52,8 @@ struct Copy {
     Handle handle{};  // covers `remote`
     std::size_t size = 0;
     Atomic atomic{};
-    bool chunk = false;          // one of several that make up a transfer
+    bool chunk = false;     // one of several that make up a transfer
+    bool crossing = false;  // peers are to read from us meanwhile, so they have work of their own
     std::uint8_t far_rails = 0;  // as the handle's, for a `local` that is device memory
 
     // For a lane that cuts it into pieces: the bytes still out, and the worst end that any has met.

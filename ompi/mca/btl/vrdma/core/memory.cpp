@@ -28,6 +28,7 @@ Memory& MemoryTable::add(void* base, std::size_t size, Access access, bool want_
     memory.base = static_cast<std::byte*>(base);
     memory.size = size;
     memory.users = 1;
+    sends_ += access == Access::remote_read ? 1 : 0;
     memory.device = size > 0 ? services_.registry.locate(base) : nullptr;
     if (memory.device != nullptr) {
         fence(memory, access == Access::all);
@@ -67,6 +68,7 @@ void MemoryTable::release(Memory& memory) noexcept {
     if (--memory.users > 0) {
         return;
     }
+    sends_ -= memory.handle.access == Access::remote_read ? 1 : 0;
     if (memory.pinned.pin != nullptr) {
         cache_.release(memory.pinned);
     }

@@ -69,6 +69,9 @@ class MemoryTable {
     Memory* find(std::uint64_t id, std::uint64_t address, std::size_t size,
                  Direction direction) noexcept;
 
+    /// Whether any range is waiting to be read by a peer, as that of a long send is.
+    [[nodiscard]] bool has_sends() const noexcept { return sends_ > 0; }
+
     /// Pending until the kernels launched before the range was registered have run.
     Result settled(Memory& memory) noexcept;
 
@@ -80,6 +83,7 @@ class MemoryTable {
     PinCache& cache_;
     std::deque<Memory> entries_;  // an id is an index here, under a count of that entry's reuses
     std::vector<Memory*> free_;
+    std::size_t sends_ = 0;
 };
 
 }  // namespace vrdma

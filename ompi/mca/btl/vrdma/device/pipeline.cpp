@@ -41,6 +41,7 @@ void Pipeline::start(Transfer& transfer) noexcept {
         return;
     }
     transfer.pin = transfer.memory->pinned.pin;
+    transfer.crossing = staging_.memories.has_sends();
     if ((transfer.handle.on_device != 0 || transfer.memory->device != nullptr) &&
         shortcuts_.start(transfer)) {
         return;

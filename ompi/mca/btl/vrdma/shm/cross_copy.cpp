@@ -11,7 +11,7 @@ constexpr std::size_t share_from = std::size_t{32} << 10U;
 // By this much, the system call's own cost has ceased to matter.
 constexpr std::size_t batch_bytes = std::size_t{512} << 10U;
 // Up to this, copying through the ring twice beats one system call.
-constexpr std::size_t enclose_up_to = std::size_t{1} << 10U;
+constexpr std::size_t enclose_up_to = std::size_t{2} << 10U;
 // An owner that is polling takes an offer well within this time. One that does not is left alone
 // for so many batches.
 constexpr std::chrono::microseconds patience(3);
@@ -35,6 +35,14 @@ std::size_t first_half(const Copy& copy) {
     constexpr std::size_t page = 4096;
     const std::uint64_t to = copy.direction == Direction::read ? to_wire(copy.local) : copy.remote;
     return copy.size < 2 * page ? copy.size : copy.size / 2 - (to + copy.size / 2) % page;
+}
+
+/// Ranks that exchange data are both busy. Sharing only now and then would be worst of all, as each
+/// change of hands drags a buffer from one core's cache to the other's.
+bool has_time(Neighbour& owner, const Copy& copy) {
+    constexpr unsigned one_way_copies_needed = 8;
+    owner.crossed = copy.crossing ? one_way_copies_needed : std::max(owner.crossed, 1U) - 1;
+    return owner.crossed == 0;
 }
 
 /// Whether the sizes add up to exactly so much.
@@ -140,7 +148,8 @@ void CrossCopy::launch() noexcept {
         --peer.rest;
     } else if (short_writes && offer(batch, Part::whole)) {
         batch.deadline = Clock::now() + patience;
-    } else if (batch.bytes >= share_from && offer(batch, Part::second_halves)) {
+    } else if (batch.bytes >= share_from && has_time(peer, *batch.copies.front()) &&
+               offer(batch, Part::second_halves)) {
         batch.own_part_done = move(batch, Part::first_halves);
     }
     if (batch.word == nullptr) {

@@ -31,7 +31,9 @@ struct Neighbour : Peer {
 
     const Card card;
     Cma cma = Cma::untried;
-    unsigned rest = 0;  // batches of short writes for which it is not to be asked to help
+    // For how many more batches it is not to be asked to help: of short writes, and of long copies.
+    unsigned rest = 0;
+    unsigned crossed = 0;
     std::optional<Segment> segment;                 // attached when first needed
     std::optional<RingEnd<RingWriter>> out;         // in its segment
     std::optional<RingEnd<RingReader>> in;          // in ours

@@ -1,0 +1,58 @@
+// What a short message on one node may not do. This program counts allocations, so it is built
+// apart from those that run under sanitizers.
+#include <linux/seccomp.h>
+#include <sys/prctl.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include "unit/rank.hpp"
+
+namespace {
+std::atomic<std::size_t> allocations = 0;
+}
+
+[[gnu::noinline]] void* operator new(std::size_t size) {
+    ++allocations;
+    return std::malloc(size);
+}
+
+[[gnu::noinline]] void operator delete(void* block) noexcept {
+    std::free(block);
+}
+
+[[gnu::noinline]] void operator delete(void* block, std::size_t /*size*/) noexcept {
+    std::free(block);
+}
+
+namespace vrdma::test {
+namespace {
+
+/// Exits with 0 if nothing was allocated. A system call gets it killed.
+[[noreturn]] void exchange_under_watch() {
+    Pair pair(settings_for("shm"), {.load_cuda = false, .warn = nullptr});
+    pair.connect();
+    int arrived = 0;
+    pair.b.on_receive = [&](Peer& /*from*/, Bytes /*message*/) { ++arrived; };
+    const std::array<std::byte, 22> message{};
+    constexpr int rounds = 10'000;
+
+    allocations = 0;
+    const bool watched = prctl(PR_SET_SECCOMP, SECCOMP_MODE_STRICT) == 0;
+    for (int round = 0; round < rounds; ++round) {
+        if (!pair.a.transport.send_short(pair.a_to_b, user_tag, message, {})) {
+            pair.a.send(pair.a_to_b, message.size(), 0);
+        }
+        pair.a.send(pair.a_to_b, round % (16 * kib), 0);
+        pair.a.transport.progress();
+        pair.b.transport.progress();
+    }
+    syscall(SYS_exit, watched && arrived == 2 * rounds && allocations == 0 ? 0 : 1);
+    std::abort();
+}
+
+TEST(ShortPath, MakesNoAllocationAndNoSystemCall) {
+    EXPECT_EXIT(exchange_under_watch(), testing::ExitedWithCode(0), "");
+}
+
+}  // namespace
+}  // namespace vrdma::test
