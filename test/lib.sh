@@ -82,6 +82,17 @@ lifetime() {
     launch --mca btl vrdma "${@:2}" "$build/test/lifetimes" "$1"
 }
 
+# Now and then 5.0.7's launcher, in which no BTL is loaded, misreads a message of its own about a
+# spawned job and crashes. A run that fails with that message is made again.
+despite_launcher() {
+    local try
+    for try in 1 2 3; do
+        "$@" >"$scratch/try" 2>&1 && cat "$scratch/try" && return
+        grep -aq 'PMIX_ERR_UNPACK' "$scratch/try" || break
+    done
+    echo "on try $try:" && cat "$scratch/try" && return 1
+}
+
 # repeated COUNT COMMAND...
 repeated() {
     local round

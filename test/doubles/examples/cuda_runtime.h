@@ -11,9 +11,7 @@
 enum cudaError_t { cudaSuccess };
 enum cudaMemcpyKind { cudaMemcpyHostToDevice, cudaMemcpyDeviceToHost };
 
-inline struct {
-    int x;
-} blockIdx, blockDim, threadIdx;
+inline struct { int x; } blockIdx, blockDim, threadIdx;
 
 template <typename Kernel>
 void launch(int blocks, int threads, Kernel kernel) {

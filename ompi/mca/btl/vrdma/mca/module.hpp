@@ -46,7 +46,7 @@ class Runtime final : public Host {
     const std::size_t max_message;
     const bool traces;
     const bool reports;
-    const std::string name;  // of this rank, which Open MPI has forgotten by our finalize
+    const std::string name;  // of this rank
     const Counters& counters;
     mca_btl_base_module_error_cb_fn_t on_error = nullptr;
     cuda_reg::Registry registry;
