@@ -133,8 +133,12 @@ std::size_t instructions_of_idle_progress(Rank& rank) {
     action.sa_flags = SA_SIGINFO;
     action.sa_sigaction = [](int, siginfo_t* cause, void* context) {
         steps = steps + 1;
-        if (cause->si_code == SI_TKILL) {
-            static_cast<ucontext_t*>(context)->uc_mcontext.gregs[REG_EFL] ^= 0x100;
+        constexpr greg_t trap_flag = 0x100;
+        greg_t& flags = static_cast<ucontext_t*>(context)->uc_mcontext.gregs[REG_EFL];
+        if (steps > 10'000) {  // far too many, and each is slow
+            flags &= ~trap_flag;
+        } else if (cause->si_code == SI_TKILL) {
+            flags ^= trap_flag;
         }
     };
     sigaction(SIGTRAP, &action, nullptr);
@@ -169,17 +173,21 @@ TEST_F(Scale, TenThousandPeersCostLittleEachAndNothingWhileIdle) {
         for (std::size_t i = crowd.arrived; i < end; ++i) {
             rank.send(*peers[i], 8, i);
         }
-        Millis quiet_from = Millis::max();
-        return run({&rank}, [&] {
+        Millis last_event = now();
+        return run({}, [&] {
             crowd.serve();
-            quiet_from = crowd.arrived == end ? std::min(quiet_from, now() + 50ms) : quiet_from;
-            return now() > quiet_from;
+            const Millis time = now();
+            if (rank.transport.progress() > 0 || crowd.arrived < end) {
+                last_event = now();
+            }
+            return time > last_event + 50ms;
         });
     };
     ASSERT_TRUE(greet_up_to(1));
     const std::size_t with_one = instructions_of_idle_progress(rank);
     const std::size_t pinned = rank.registry.pinned();
     ASSERT_TRUE(greet_up_to(count));  // all at once, as in a first all-to-all
+    ASSERT_EQ(rank.counters.failures, 0U);
     const std::size_t with_all = instructions_of_idle_progress(rank);
 
     std::printf(

@@ -2,6 +2,7 @@
 // apart from those that run under sanitizers.
 #include <linux/seccomp.h>
 #include <sys/prctl.h>
+#include <sys/resource.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -52,6 +53,28 @@ namespace {
 
 TEST(ShortPath, MakesNoAllocationAndNoSystemCall) {
     EXPECT_EXIT(exchange_under_watch(), testing::ExitedWithCode(0), "");
+}
+
+long page_faults() {
+    rusage usage{};
+    getrusage(RUSAGE_THREAD, &usage);
+    return usage.ru_minflt;
+}
+
+TEST(ShortPath, TakesNoPageFaultsOnTheFirstLapOfARing) {
+    Pair pair(settings_for("shm"), {.load_cuda = false, .warn = nullptr});
+    pair.connect();
+    int arrived = 0;
+    pair.b.on_receive = [&](Peer& /*from*/, Bytes /*message*/) { ++arrived; };
+    constexpr int rounds = 4096;  // 64 pages, in each rank's view
+
+    const long before = page_faults();
+    for (int round = 0; round < rounds; ++round) {
+        pair.a.send(pair.a_to_b, 8, 0);
+        pair.b.transport.progress();
+    }
+    EXPECT_LT(page_faults() - before, 16);
+    EXPECT_EQ(arrived, rounds);
 }
 
 }  // namespace

@@ -136,6 +136,7 @@ CUresult cuPointerGetAttribute(void* slot, CUpointer_attribute attribute, CUdevi
     return cuPointerGetAttributes(1, &attribute, &slot, address);
 }
 
+// NOLINTNEXTLINE(readability-non-const-parameter): written through `slots`
 CUresult cuMemGetAddressRange(CUdeviceptr* base, std::size_t* size, CUdeviceptr address) {
     std::array attributes{CU_POINTER_ATTRIBUTE_RANGE_START_ADDR, CU_POINTER_ATTRIBUTE_RANGE_SIZE};
     std::array<void*, 2> slots{base, size};

@@ -23,7 +23,7 @@ struct PortList {
 };
 
 /// An empty optional stands for "auto".
-struct Settings {
+struct Settings {  // NOLINT(clang-analyzer-optin.performance.Padding): one a process
     /// With every parameter at its default.
     static Settings defaults();
 

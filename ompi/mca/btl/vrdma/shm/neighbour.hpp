@@ -16,7 +16,9 @@ struct RingEnd {
     RingEnd(cuda_reg::Registry& registry, const Segment& segment, std::size_t number)
         : end(segment.ring(number), segment.header().ring_capacity),
           door(segment.doors()[number]),
-          region(registry, segment.header().ring_stride, Access::none, segment.ring(number)) {}
+          region(registry, segment.header().ring_stride, Access::none, segment.ring(number)) {
+        segment.populate(number);
+    }
 
     End end;
     Door& door;

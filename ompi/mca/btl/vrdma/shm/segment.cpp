@@ -111,6 +111,11 @@ std::span<Door> Segment::doors() const noexcept {
     return {reinterpret_cast<Door*>(base_.get() + sizeof(Header)), header().door_count};
 }
 
+void Segment::populate(std::size_t door) const noexcept {
+    constexpr int populate_write = 23;  // Linux 5.14 on; older kernels decline, and fault instead
+    madvise(ring(door), whole_pages(RingLayout::control + header().ring_capacity), populate_write);
+}
+
 void Segment::vacate(std::size_t door) const noexcept {
     if (madvise(ring(door), header().ring_stride, MADV_REMOVE) != 0) {
         std::memset(ring(door), 0, header().ring_stride);

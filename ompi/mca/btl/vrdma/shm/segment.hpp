@@ -62,6 +62,8 @@ class Segment {
     [[nodiscard]] std::span<Door> doors() const noexcept;
     [[nodiscard]] std::byte* ring(std::size_t door) const noexcept;
     [[nodiscard]] std::byte* slots() const noexcept { return ring(header().door_count); }
+    /// Maps a ring's pages in one go. Page faults would double the latency of its first lap.
+    void populate(std::size_t door) const noexcept;
     /// Frees a ring's memory and its door, once its sender has gone.
     void vacate(std::size_t door) const noexcept;
     /// An address of the owner's as we see it.
