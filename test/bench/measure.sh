@@ -120,13 +120,24 @@ verbs_counts() {
     done
 }
 
-# The device by itself, with no MPI.
-raw_reads() {
-    local command='ib_read_bw -d rxe0 -x 1 -s 1048576 -n 64 -F'
-    on node1 "$command" >/dev/null &
+# The device by itself, with no MPI: perftest PROGRAM SIZE ROUNDS prints its line of figures.
+perftest() {
+    local command="$1 -d rxe0 -x 1 -s $2 -n $3 -F"
+    on node1 "$command" >/dev/null 2>&1 &
     sleep 2
-    $command node1 | awk -v OFS='\t' '$1 == 1048576 { print "Beside perftest, µs", "stream 1 MiB", "ib_read_bw", 1e6 / $4 }'
+    $command node1 2>/dev/null | awk -v size="$2" '$1 == size'
     wait $!
+}
+
+# After a run of vrdma's.
+beside_perftest() {
+    local table='Beside perftest, µs' point
+    figures "$table" | grep -E 'ping-pong (8 B|2 KiB|16 KiB)|stream 1 MiB'
+    for point in '8:8 B' '2048:2 KiB' '16384:16 KiB'; do
+        perftest ib_send_lat "${point%:*}" 200 |
+            awk -v OFS='\t' -v table="$table" -v size="${point#*:}" '{ print table, "ping-pong " size, "perftest", $6 }'
+    done
+    perftest ib_read_bw 1048576 64 | awk -v OFS='\t' -v table="$table" '{ print table, "stream 1 MiB", "perftest", 1e6 / $4 }'
 }
 
 measure_verbs() {
@@ -136,7 +147,7 @@ measure_verbs() {
         for transport in vrdma UCX libfabric btl/uct; do
             bench 'The ten points, µs' latency rate
             figures curve
-            [[ $transport != vrdma || -z $in_guest ]] || { figures 'Beside perftest, µs' | grep 'stream 1 MiB' && raw_reads; }
+            [[ $transport != vrdma || -z $in_guest ]] || beside_perftest
             osu_programs
         done
     done

@@ -1,4 +1,6 @@
 // What is particular to verbs. These run on Soft-RoCE in a guest, and on the stand-in fabric.
+#include <thread>
+
 #include "doubles/verbs_spy.hpp"
 #include "unit/rank.hpp"
 
@@ -59,6 +61,21 @@ TEST_F(Verbs, SendsInlineSignalsSeldomAndRepostsInBatches) {
               (after.sends - before.sends) / 64 + 2);
     EXPECT_EQ(after.receives_posted - before.receives_posted,
               16 * (after.receive_posts - before.receive_posts));
+}
+
+TEST_F(Verbs, AcknowledgementsRideOnRepliesHoweverSlowThePace) {
+    Pair pair(settings);
+    pair.connect();
+    const VerbsCounts before = verbs_counts();
+    constexpr std::size_t rounds = 20;
+    for (std::size_t i = 0; i < rounds; ++i) {
+        pair.a.send(pair.a_to_b, 8, i);
+        std::this_thread::sleep_for(20ms);
+        ASSERT_TRUE(run({&pair.b}, [&] { return pair.b.inbox.size() > i; }));
+        pair.b.send(pair.b_to_a, 8, i);
+        ASSERT_TRUE(run({&pair.a}, [&] { return pair.a.inbox.size() > i; }));
+    }
+    EXPECT_LE(verbs_counts().sends - before.sends, 2 * rounds + 2);
 }
 
 TEST_F(Verbs, SplitsRdmaAtThePortsLargestMessage) {

@@ -1,6 +1,7 @@
 #include "verbs/message_queue.hpp"
 
 #include <algorithm>
+#include <utility>
 
 #include "verbs/work.hpp"
 
@@ -21,6 +22,7 @@ void MessageQueue::send(cuda_reg::Buffer& buffer, Tag tag, std::size_t size) noe
                               0};
     std::memcpy(buffer.data, &header, sizeof header);
     owed_ = 0;
+    owed_at_tick_ = false;
     packets_[next_++ % window] = {&buffer, static_cast<std::uint32_t>(sizeof header + size)};
     post_packets();
 }
@@ -90,7 +92,14 @@ MessageQueue::Arrival MessageQueue::on_packet(std::uint32_t immediate, Bytes pac
 void MessageQueue::acknowledge() noexcept {
     if (can_post()) {
         owed_ = 0;
+        owed_at_tick_ = false;
         post(nullptr, received_, false);
+    }
+}
+
+void MessageQueue::acknowledge_old_debt() noexcept {
+    if (owes_acknowledgement() && std::exchange(owed_at_tick_, true)) {
+        acknowledge();
     }
 }
 

@@ -51,6 +51,8 @@ class MessageQueue {
     /// Whether the peer would soon have to wait for one.
     [[nodiscard]] bool owes_much() const noexcept { return owed_ >= owed_limit; }
     void acknowledge() noexcept;
+    /// For each tick of a clock. A debt that is new since the last may yet ride on a reply.
+    void acknowledge_old_debt() noexcept;
 
     [[nodiscard]] bool awaits_acknowledgement() const noexcept { return next_ != acknowledged_; }
     [[nodiscard]] std::uint32_t acknowledged() const noexcept { return acknowledged_; }
@@ -80,6 +82,7 @@ class MessageQueue {
     std::uint32_t next_ = 0;
     std::uint32_t received_ = 0;
     std::size_t owed_ = 0;
+    bool owed_at_tick_ = false;
     Connection* connection_ = nullptr;
     std::array<Packet, window> packets_{};
 };

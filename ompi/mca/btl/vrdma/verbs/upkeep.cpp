@@ -60,9 +60,7 @@ bool VerbsLane::attend(Remote& remote, bool probing) noexcept {
         }
     }
     steer(talk);
-    if (talk.messages.owes_acknowledgement()) {
-        talk.messages.acknowledge();
-    }
+    talk.messages.acknowledge_old_debt();
     const bool waiting = talk.messages.awaits_acknowledgement() || !talk.rdma.idle();
     if (probing && waiting &&
         std::exchange(talk.headway_at_probe, talk.headway()) == talk.headway()) {

@@ -107,7 +107,7 @@ class VerbsLane final : public Lane {
     std::vector<Remote*> watched_;
     std::string gpu_;  // that the rails' distances are from
     // An acknowledgement that finds no packet to ride on goes alone after about this long.
-    Ticker upkeep_ticker_{Millis(10)};
+    Ticker upkeep_ticker_{Millis(5)};
     Ticker probe_ticker_{Millis(1000)};
     Connector connector_;  // last, so that its thread stops first
 };
