@@ -124,12 +124,13 @@ CUresult cuIpcGetEventHandle(CUipcEventHandle* handle, CUevent /*event*/) {
     return answer(handle, CUipcEventHandle{});
 }
 
-CUresult cuPointerSetAttribute(const void* /*value*/, CUpointer_attribute /*attribute*/,
+CUresult cuPointerSetAttribute(const void* value, CUpointer_attribute attribute,
                                CUdeviceptr address) {
     return enter("cuPointerSetAttribute", Needs::context, [&](Machine& m) {
+        require(attribute == CU_POINTER_ATTRIBUTE_SYNC_MEMOPS, "only SYNC_MEMOPS can be set");
         const auto found = m.ranges.touching(address);
         return found != m.ranges.end() && found->second.kind != Kind::mapped
-                   ? answer(&found->second.synchronous, true)
+                   ? answer(&found->second.synchronous, *static_cast<const unsigned*>(value) != 0)
                    : CUDA_ERROR_NOT_SUPPORTED;
     });
 }
