@@ -135,8 +135,16 @@ device_job() {
 # in_guests [OPTION OF test/vm/run...]: goes on with this suite between two guests.
 in_guests() {
     [ -n "${VRDMA_TEST_IN_GUEST:-}" ] || {
-        VRDMA_TEST_IN_GUEST=yes test/vm/run --timeout 3000 "$@" "$suite"
-        exit
+        local try status
+        for try in 1 2; do # Soft-RoCE or the emulator can crash, which says nothing of vrdma
+            VRDMA_TEST_IN_GUEST=yes test/vm/run --timeout 3000 "$@" "$suite" >"$output" 2>&1
+            status=$?
+            [[ $status = 125 && $try = 1 ]] || break
+            tail -n 80 "$output" | sed 's/^/    /'
+            echo "starting the guests again"
+        done
+        cat "$output"
+        exit $status
     }
     # A guest has one processor, so ranks that share it must not spin.
     export OMPI_MCA_mpi_yield_when_idle=1
