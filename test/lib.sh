@@ -82,15 +82,19 @@ lifetime() {
     launch --mca btl vrdma "${@:2}" "$build/test/lifetimes" "$1"
 }
 
-# Now and then 5.0.7's launcher, in which no BTL is loaded, misreads a message of its own about a
-# spawned job and crashes. A run that fails with that message is made again.
+# despite_launcher RANKS COMMAND...: when jobs connect across nodes, 5.0.7's launcher overruns an array
+# of its own (connect_release in PRRTE), on any BTL, and may then crash. So its crash is forgiven if all
+# ranks have said "ok"; otherwise it gets another try, with its heap laid out differently.
 despite_launcher() {
-    local try
+    local try status
     for try in 1 2 3; do
-        "$@" >"$scratch/try" 2>&1 && cat "$scratch/try" && return
-        grep -aq 'PMIX_ERR_UNPACK' "$scratch/try" || break
+        VRDMA_TEST_PADDING=$(seq -s , $((try * 40))) "${@:2}" >"$scratch/try" 2>&1
+        status=$?
+        [[ $ompi_version = 5.* && ($status = 134 || $status = 139) ]] || break
+        [ "$(grep -ac '^ok: ' "$scratch/try")" != "$1" ] || { status=0 && break; }
     done
-    echo "on try $try:" && cat "$scratch/try" && return 1
+    cat "$scratch/try"
+    return $status
 }
 
 # repeated COUNT COMMAND...
