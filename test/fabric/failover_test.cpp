@@ -1,4 +1,6 @@
 // Rails that die, and come back.
+#include <csignal>
+#include <ctime>
 #include <list>
 
 #include "bench/cuda.hpp"
@@ -78,6 +80,19 @@ class Load {
     std::uint64_t seeds_ = 0;
     std::list<Move> moves_;
 };
+
+/// Stops every thread of the process, as a scheduler does to a job.
+void suspend_for(std::chrono::seconds time) {
+    sigevent event{};
+    event.sigev_notify = SIGEV_SIGNAL;
+    event.sigev_signo = SIGCONT;
+    timer_t timer{};
+    const itimerspec delay{{}, {time.count(), 0}};
+    ASSERT_EQ(timer_create(CLOCK_MONOTONIC, &event, &timer), 0);
+    ASSERT_EQ(timer_settime(timer, 0, &delay, nullptr), 0);
+    EXPECT_EQ(std::raise(SIGSTOP), 0);
+    timer_delete(timer);
+}
 
 class Failover : public Cluster {
   protected:
@@ -196,6 +211,18 @@ TEST_F(Failover, AnOutageWhileNothingIsUnderWayIsNoErrorHoweverLong) {
     ASSERT_TRUE(idle_for(2500ms));
     fabric::set_link(of_a[0], Link::up);
     load.start();
+    EXPECT_TRUE(load.finish());
+}
+
+TEST_F(Failover, TimeForWhichTheJobIsSuspendedIsNotHeldAgainstAPeer) {
+    settings.peer_timeout = 8s;
+    Load load(start({rail(0, 1)}, {rail(0, 2)}));
+    fabric::set_link(of_a[0], Link::silent);
+    load.start();
+    ASSERT_TRUE(idle_for(1500ms));  // by when each has asked the other for a sign of life
+    suspend_for(settings.peer_timeout);
+    ASSERT_TRUE(idle_for(100ms));
+    fabric::set_link(of_a[0], Link::up);
     EXPECT_TRUE(load.finish());
 }
 

@@ -17,6 +17,8 @@ constexpr Millis longest_pause = 5s;
 constexpr Millis patience = 3s;
 // Finding a port that is not there takes long. After this, what has arrived comes first.
 constexpr Millis longest_turn = 100ms;
+// A turn that comes later than this was kept from running, as in a job that is suspended.
+constexpr Millis longest_delay = 2s;
 // Nobody answers a goodbye, so it is said more than once.
 constexpr int goodbyes = 2;
 
@@ -239,6 +241,21 @@ void Handshakes::end(Link& link, News::Kind kind, std::string why) {
     publish_({kind, link.peer, link.card, 0, {}, std::move(why)});
 }
 
+/// Time in which we could neither ask nor listen is not held against a peer or a route.
+void Handshakes::excuse(Millis absence) {
+    const auto put_off = [absence](std::optional<Millis>& since) {
+        if (since) {
+            since = std::min(*since + absence, now());
+        }
+    };
+    for (Link* link : waiting_) {
+        put_off(link->probed_since);
+        for (Path& path : link->paths) {
+            put_off(path.waiting_since);
+        }
+    }
+}
+
 /// Returns when it is next due, which is never once it waits for nothing.
 Millis Handshakes::attend(Link& link, Millis began) {
     if (link.probed_since && !link.paths.empty() && began - *link.probed_since >= timeout_) {
@@ -270,12 +287,16 @@ std::optional<Millis> Handshakes::service() {
         }
     }
     const Millis began = now();
+    if (began - longest_delay > due_) {
+        excuse(began - longest_delay - due_);
+    }
     std::erase_if(waiting_, [&](Link* link) {
         const Millis due = attend(*link, began);
         next = std::min(next, due);
         link->listed = due != Millis::max();
         return !link->listed;
     });
+    due_ = std::max(next, began);
     return next != Millis::max() ? std::optional(next) : std::nullopt;
 }
 

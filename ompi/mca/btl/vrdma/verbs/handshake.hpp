@@ -106,6 +106,7 @@ class Handshakes {
     void report(const Link& link, const Path& path);
     void on_hello(const Hello& hello);
     void take_epochs(Link& link, const Hello& hello);
+    void excuse(Millis absence);
     Millis attend(Link& link, Millis began);
     void on_timer(Link& link, Path& path);
     void end(Link& link, News::Kind kind, std::string why);
@@ -118,6 +119,7 @@ class Handshakes {
     Card card_{};
     std::unordered_map<PeerId, Link> links_;
     std::vector<Link*> waiting_;
+    Millis due_ = Millis::max();  // when service() last asked to be called
 };
 
 }  // namespace vrdma::verbs
