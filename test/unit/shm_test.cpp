@@ -51,6 +51,23 @@ TEST(Segment, IsPrivateToTheUserAndGoneAfterAKill) {
     EXPECT_NE(shmctl(segment, IPC_STAT, &status), 0);
 }
 
+TEST(Segment, HasSmallerRingsForOtherJobsAndNoneThatOverlap) {
+    Settings settings = settings_for("shm");
+    settings.local_ranks = 3;
+    settings.shm_ring_size = 2048 * kib;
+    const shm::Segment own(settings);
+    const shm::Segment segment(own.card());
+    const std::byte* end = nullptr;
+    for (std::size_t door = 0; door < segment.doors().size(); ++door) {
+        const std::size_t capacity = segment.rings(door).capacity;
+        EXPECT_EQ(capacity, door < 3 ? 2048 * kib : 256 * kib);
+        ASSERT_GE(segment.ring(door), end);
+        end = segment.ring(door) + RingLayout::footprint(capacity, settings.max_message);
+    }
+    EXPECT_GE(segment.slots(), end);
+    EXPECT_LT(segment.slots() - segment.ring(0), 80 * kib * kib);
+}
+
 TEST(Shm, AKilledPeerGivesAnErrorWhetherOrNotWeHadWrittenToIt) {
     for (const bool written : {false, true}) {
         std::optional<Child> child(std::in_place);

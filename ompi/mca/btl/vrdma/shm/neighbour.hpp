@@ -14,9 +14,9 @@ namespace vrdma::shm {
 template <typename End>
 struct RingEnd {
     RingEnd(cuda_reg::Registry& registry, const Segment& segment, std::size_t number)
-        : end(segment.ring(number), segment.header().ring_capacity),
+        : end(segment.ring(number), segment.rings(number).capacity),
           door(segment.doors()[number]),
-          region(registry, segment.header().ring_stride, Access::none, segment.ring(number)) {
+          region(registry, segment.rings(number).stride, Access::none, segment.ring(number)) {
         segment.populate(number);
     }
 

@@ -18,8 +18,10 @@ namespace {
 
 using cuda_reg::whole_pages;
 
-// For ranks of spawned and connected jobs. A ring that is never used takes no memory.
+// A ring that is never used takes no memory, unless the kernel is set never to overcommit.
 constexpr std::size_t spare_doors = 256;
+constexpr std::size_t smallest_ring = std::size_t{32} << 10U;
+constexpr std::size_t usual_ring = std::size_t{256} << 10U;
 
 std::uint64_t namespace_of(const std::string& kind) {
     struct stat status {};
@@ -40,10 +42,30 @@ std::uint64_t node_key() {
            1U;
 }
 
+/// AMD's cores take twice as long over a ring whose last lap is still in their L2 caches.
+std::size_t largest_ring() {
+#ifdef __x86_64__
+    if (__builtin_cpu_is("amd")) {
+        return std::size_t{2} << 20U;
+    }
+#endif
+    return usual_ring;
+}
+
 /// About 4 MiB of rings for each rank, within bounds.
 std::size_t ring_capacity(const Settings& settings) {
     const std::size_t share = std::bit_floor((std::size_t{4} << 20U) / settings.local_ranks);
-    return settings.shm_ring_size.value_or(std::clamp<std::size_t>(share, 32 << 10, 256 << 10));
+    return settings.shm_ring_size.value_or(std::clamp(share, smallest_ring, largest_ring()));
+}
+
+Rings lay_out(std::size_t count, std::size_t capacity, const Settings& settings) {
+    return {count, capacity, whole_pages(RingLayout::footprint(capacity, settings.max_message))};
+}
+
+/// So small that no sum or product of them overflows.
+bool could_fit(const Rings& rings, std::uint64_t segment_size) {
+    return rings.count <= UINT16_MAX && rings.stride <= segment_size &&
+           std::has_single_bit(rings.capacity) && rings.capacity < rings.stride;
 }
 
 std::size_t rings_offset(std::size_t door_count) {
@@ -62,13 +84,11 @@ void Segment::Detach::operator()(std::byte* base) const noexcept {
 }
 
 Segment::Segment(const Settings& settings) {
-    const std::size_t door_count = settings.local_ranks + spare_doors;
-    const std::size_t capacity = ring_capacity(settings);
-    const std::size_t ring_stride =
-        whole_pages(RingLayout::footprint(capacity, settings.max_message));
+    const Rings first = lay_out(settings.local_ranks, ring_capacity(settings), settings);
+    const Rings spare = lay_out(spare_doors, std::min(first.capacity, usual_ring), settings);
     const std::size_t slot_stride = whole_pages(settings.chunk_size);
-    const std::size_t size =
-        rings_offset(door_count) + door_count * ring_stride + settings.bounce_slots() * slot_stride;
+    const std::size_t size = rings_offset(first.count + spare.count) + first.bytes() +
+                             spare.bytes() + settings.bounce_slots() * slot_stride;
 
     const int segment = shmget(IPC_PRIVATE, size, SHM_NORESERVE | S_IRUSR | S_IWUSR);
     base_.reset(segment >= 0 ? attach(segment) : nullptr);
@@ -84,8 +104,7 @@ Segment::Segment(const Settings& settings) {
     card_ = {node_key(), namespace_of("pid"), make_secret(), to_wire(base_.get()), segment,
              getpid()};
     new (base_.get())
-        Header{card_.secret, door_count, capacity, ring_stride, settings.bounce_slots(),
-               slot_stride,  {},         {}};
+        Header{card_.secret, first, spare, settings.bounce_slots(), slot_stride, {}, {}};
 }
 
 Segment::Segment(const Card& card) : card_(card), base_(attach(card.segment)) {
@@ -99,26 +118,26 @@ Segment::Segment(const Card& card) : card_(card), base_(attach(card.segment)) {
     shmid_ds status{};
     shmctl(card.segment, IPC_STAT, &status);
     const std::uint64_t most = status.shm_segsz;  // so that nothing below overflows
-    if (std::max({layout.door_count, layout.slot_count}) > UINT16_MAX || layout.slot_stride == 0 ||
-        std::max(layout.ring_stride, layout.slot_stride) > most ||
-        !std::has_single_bit(layout.ring_capacity) || layout.ring_capacity >= layout.ring_stride ||
+    if (!could_fit(layout.first, most) || !could_fit(layout.spare, most) ||
+        layout.slot_count > UINT16_MAX || layout.slot_stride == 0 || layout.slot_stride > most ||
         to_wire(slots()) + layout.slot_count * layout.slot_stride > to_wire(base_.get()) + most) {
         throw std::system_error(EBADMSG, std::generic_category(), "its header");
     }
 }
 
 std::span<Door> Segment::doors() const noexcept {
-    return {reinterpret_cast<Door*>(base_.get() + sizeof(Header)), header().door_count};
+    return {reinterpret_cast<Door*>(base_.get() + sizeof(Header)),
+            header().first.count + header().spare.count};
 }
 
 void Segment::populate(std::size_t door) const noexcept {
     constexpr int populate_write = 23;  // Linux 5.14 on; older kernels decline, and fault instead
-    madvise(ring(door), whole_pages(RingLayout::control + header().ring_capacity), populate_write);
+    madvise(ring(door), whole_pages(RingLayout::control + rings(door).capacity), populate_write);
 }
 
 void Segment::vacate(std::size_t door) const noexcept {
-    if (madvise(ring(door), header().ring_stride, MADV_REMOVE) != 0) {
-        std::memset(ring(door), 0, header().ring_stride);
+    if (madvise(ring(door), rings(door).stride, MADV_REMOVE) != 0) {
+        std::memset(ring(door), 0, rings(door).stride);
     }
     for (auto& offer : doors()[door].offers) {
         offer = 0;
@@ -127,7 +146,9 @@ void Segment::vacate(std::size_t door) const noexcept {
 }
 
 std::byte* Segment::ring(std::size_t door) const noexcept {
-    return base_.get() + rings_offset(header().door_count) + door * header().ring_stride;
+    const std::size_t of_first = std::min<std::size_t>(door, header().first.count);
+    return base_.get() + rings_offset(doors().size()) + of_first * header().first.stride +
+           (door - of_first) * header().spare.stride;
 }
 
 }  // namespace vrdma::shm

@@ -36,11 +36,19 @@ struct alignas(64) Door {
     alignas(64) std::array<std::atomic<std::uint64_t>, offer_count> offers;
 };
 
+/// Rings of one size, one after the other.
+struct Rings {
+    std::uint64_t count;
+    std::uint64_t capacity;
+    std::uint64_t stride;
+
+    [[nodiscard]] std::uint64_t bytes() const noexcept { return count * stride; }
+};
+
 struct Header {  // NOLINT(clang-analyzer-optin.performance.Padding): on purpose
     std::uint64_t secret;
-    std::uint64_t door_count;
-    std::uint64_t ring_capacity;
-    std::uint64_t ring_stride;
+    Rings first;  // as many as the job has ranks on the node
+    Rings spare;  // for those of spawned and connected jobs
     std::uint64_t slot_count;
     std::uint64_t slot_stride;
     std::atomic<std::uint32_t> closed;
@@ -61,7 +69,11 @@ class Segment {
     }
     [[nodiscard]] std::span<Door> doors() const noexcept;
     [[nodiscard]] std::byte* ring(std::size_t door) const noexcept;
-    [[nodiscard]] std::byte* slots() const noexcept { return ring(header().door_count); }
+    /// Those of which that door's ring is one.
+    [[nodiscard]] const Rings& rings(std::size_t door) const noexcept {
+        return door < header().first.count ? header().first : header().spare;
+    }
+    [[nodiscard]] std::byte* slots() const noexcept { return ring(doors().size()); }
     /// Maps a ring's pages in one go. Page faults would double the latency of its first lap.
     void populate(std::size_t door) const noexcept;
     /// Frees a ring's memory and its door, once its sender has gone.
