@@ -12,6 +12,8 @@ vrdma_bench_LDFLAGS = $(OMPI_LDFLAGS)
 vrdma_bench_LDADD = libbuffer.la -lmpi
 vrdma_bench_SOURCES = \
     %D%/bench/copies.cpp \
+    %D%/bench/distance.cpp \
+    %D%/bench/distance.hpp \
     %D%/bench/exchange.cpp \
     %D%/bench/main.cpp \
     %D%/bench/measure.cpp \

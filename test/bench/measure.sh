@@ -56,7 +56,8 @@ figures() {
 
 # bench TABLE [ARGUMENT OF vrdma-bench...]
 bench() {
-    start "$prefix/bin/vrdma-bench" --sizes 8,256,2k,16k,64k,128k,1M --seconds "$seconds" "${@:2}"
+    start "$prefix/bin/vrdma-bench" --sizes 8,256,2k,16k,64k,128k,1M --seconds "$seconds" \
+        ${distance:+--distance "$distance"} "${@:2}"
     [[ $transport != vrdma ]] || grep -q "^# Lane: $lane" "$scratch/output" || die "vrdma took another lane than $lane"
     figures "$1"
 }

@@ -2,6 +2,7 @@
 
 #include <mpi.h>
 
+#include "bench/distance.hpp"
 #include "bench/workload.hpp"
 
 namespace vrdma::bench {
@@ -49,9 +50,15 @@ double measure(const Options& options, Test test, std::size_t size, int rank) {
     const auto make = test == Test::copy ? make_copies : make_exchange;
     const auto work = (puts ? make_puts : make)(options, test, size, rank);
     repeat(*work, 1, options.verify);  // connects, registers and touches pages
-    const std::size_t rounds =
-        options.iterations ? *options.iterations : rounds_for(*work, options);
-    return repeat(*work, rounds, options.verify) / static_cast<double>(rounds * work->messages());
+    const auto once = [&] {
+        const std::size_t rounds =
+            options.iterations ? *options.iterations : rounds_for(*work, options);
+        return repeat(*work, rounds, options.verify) /
+               static_cast<double>(rounds * work->messages());
+    };
+    constexpr double patience = 1000;  // times what a measurement should take
+    return options.distance ? at_distance(*options.distance, patience * options.seconds, rank, once)
+                            : once();
 }
 
 }  // namespace vrdma::bench

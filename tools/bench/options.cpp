@@ -36,6 +36,8 @@ Options
   --both-ways        rank 1 sends at the same time; figures are for the two together
   --touch            the sender rewrites each message and the receiver reads it, in the timed part
   --threads N        each rank sends or receives from N threads; figures are for all together
+  --distance MIN:MAX on one node, repeat each measurement until a cache line takes so many
+                     nanoseconds from rank to rank, before and after it
   --verify           check every byte of every message, outside the timed part
   --help, --version
 
@@ -84,6 +86,16 @@ std::vector<std::size_t> sizes(const std::string& value) {
         reject("--sizes", value, "a list such as 8,1k:1M");
     }
     return all;
+}
+
+Interval distance(const std::string& value) {
+    const std::size_t colon = value.find(':');
+    const auto min = cuda_reg::parse_size(value.substr(0, colon), 0, INT_MAX);
+    const auto max = cuda_reg::parse_size(value.substr(colon + 1), 0, INT_MAX);
+    if (colon == std::string::npos || !min || !max || *max <= *min) {
+        reject("--distance", value, "MIN:MAX in whole nanoseconds, the smaller first");
+    }
+    return {*min, *max};
 }
 
 double seconds(const std::string& value) {
@@ -167,6 +179,8 @@ Options parse_options(std::span<char*> arguments) {
             options.iterations = count(word, next(word), 1);
         } else if (word == "--window") {
             options.window = count(word, next(word), 1);
+        } else if (word == "--distance") {
+            options.distance = distance(next(word));
         } else if (word == "--threads") {
             options.threads = count(word, next(word), 1);
         } else {

@@ -12,6 +12,11 @@ namespace vrdma::bench {
 
 enum class Test : std::uint8_t { latency, bandwidth, rate, put_latency, put_bandwidth, copy };
 
+struct Interval {
+    std::size_t min;
+    std::size_t max;
+};
+
 struct Options {
     std::vector<Test> tests;
     std::array<Place, 2> places{};  // by rank
@@ -21,6 +26,7 @@ struct Options {
     std::size_t window = 64;
     std::optional<int> gpu;
     std::size_t threads = 1;
+    std::optional<Interval> distance;  // nanoseconds
     bool both_ways = false;
     bool touch = false;
     bool verify = false;

@@ -1,0 +1,85 @@
+#include "bench/distance.hpp"
+
+#include <mpi.h>
+
+#include <algorithm>
+#include <atomic>
+#include <chrono>
+#include <cmath>
+#include <stdexcept>
+#include <string>
+#include <thread>
+
+namespace vrdma::bench {
+namespace {
+
+MPI_Win share_a_word(int rank) {
+    MPI_Comm node = MPI_COMM_NULL;
+    int ranks = 0;
+    MPI_Comm_split_type(MPI_COMM_WORLD, MPI_COMM_TYPE_SHARED, rank, MPI_INFO_NULL, &node);
+    MPI_Comm_size(node, &ranks);
+    if (ranks != 2) {
+        throw std::runtime_error("--distance needs both ranks on one node");
+    }
+    MPI_Win window = MPI_WIN_NULL;
+    int* word = nullptr;
+    MPI_Win_allocate_shared(sizeof *word, 1, MPI_INFO_NULL, node, &word, &window);
+    MPI_Comm_free(&node);
+    *word = 0;
+    MPI_Barrier(MPI_COMM_WORLD);
+    return window;
+}
+
+/// The ranks take turns to raise rank 0's word. Both get rank 0's figure.
+double nanoseconds_to_cross(MPI_Win window, int rank) {
+    constexpr int tries = 3;  // of which the best counts, as a rank may be interrupted
+    constexpr int crossings = 100;
+    MPI_Aint size = 0;
+    int unit = 0;
+    int* shared = nullptr;
+    MPI_Win_shared_query(window, 0, &size, &unit, &shared);
+    const std::atomic_ref word(*shared);
+    double best = INFINITY;
+    for (int i = 0; i < tries; ++i) {
+        const double start = MPI_Wtime();
+        for (int turn = rank; turn < crossings; turn += 2) {
+            while (word.load() != turn) {
+            }
+            word.store((turn + 1) % crossings, std::memory_order_release);
+        }
+        best = std::min(best, (MPI_Wtime() - start) * 1e9 / crossings);
+    }
+    MPI_Bcast(&best, 1, MPI_DOUBLE, 0, MPI_COMM_WORLD);
+    return best;
+}
+
+}  // namespace
+
+double at_distance(Interval wanted, double seconds, int rank,
+                   const std::function<double()>& measure) {
+    MPI_Win window = share_a_word(rank);
+    double found = 0;
+    const auto as_wanted = [&] {
+        found = nanoseconds_to_cross(window, rank);
+        return found >= static_cast<double>(wanted.min) && found <= static_cast<double>(wanted.max);
+    };
+    const double deadline = MPI_Wtime() + seconds;
+    for (;;) {
+        if (as_wanted()) {
+            const double result = measure();
+            if (as_wanted()) {
+                MPI_Win_free(&window);
+                return result;
+            }
+        }
+        if (rank == 0 && MPI_Wtime() > deadline) {
+            throw std::runtime_error(
+                "a cache line takes " + std::to_string(std::lround(found)) +
+                " ns from rank to rank; widen --distance, or bind the ranks to other cores");
+        }
+        // A host places a core afresh when it wakes.
+        std::this_thread::sleep_for(std::chrono::milliseconds(10));
+    }
+}
+
+}  // namespace vrdma::bench
