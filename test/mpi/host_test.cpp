@@ -55,13 +55,14 @@ TEST(Host, SsendCompletesOnlyOnceMatched) {
 }
 
 TEST(Host, ASlowReceiverSlowsTheSenderAndLosesNothing) {
+    constexpr std::uint64_t count = 1500;  // more than a ring or a window holds
     const std::size_t size = std::min(2000UL, parameter("eager_limit") / 2);
     Buffer buffer(host, size);
     const unsigned long backlogged = read_variable("backlogged");
     if (rank() == 1) {
         std::this_thread::sleep_for(1s);
     }
-    for (std::uint64_t i = 0; i < 1000; ++i) {
+    for (std::uint64_t i = 0; i < count; ++i) {
         buffer.fill(0, size, rank() == 0 ? i : 0);
         pass(buffer.data(), size);
         ASSERT_TRUE(rank() > 1 || !buffer.check(0, size, i)) << "message " << i;

@@ -179,7 +179,7 @@ TEST_F(CountedStrided, SixteenThousandRowsTakeAFewCopies) {
 }
 
 TEST_F(CountedStrided, ShortMessagesTakeOneCopyEvenWhenTheyHaveToWait) {
-    constexpr std::uint64_t count = 200;  // more than a ring or a window holds
+    constexpr std::uint64_t count = 400;  // more than a ring or a window holds
     const Strided message(vector_of(1000, 1), 1, rank());
     std::vector<MPI_Request> requests(count);
     const unsigned long backlogged = read_variable("backlogged");
