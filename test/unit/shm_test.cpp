@@ -181,6 +181,32 @@ TEST(Shm, BatchesOfGetsAndPutsAreRightWhetherTheOwnerHelpsOrIsAway) {
     }
 }
 
+TEST(Shm, AnOwnerThatKeepsUpMakesAllOfALongRunOfShortPuts) {
+    for (const std::size_t size : {300UL, 2 * kib}) {
+        Pair pair(settings_for("shm"));
+        Buffer from(Place::host, size);
+        from.fill(0, size, 1);
+        Memory& mine = pair.b.expose(pair.b_to_a, from, Access::local_read);
+        std::list<Buffer> targets;
+        const auto arrived = [&] {
+            return std::ranges::count_if(targets,
+                                         [&](const Buffer& to) { return !to.check(0, size, 1); });
+        };
+        for (int i = 0; i < 150; ++i) {
+            Buffer& to = targets.emplace_back(Place::host, size);
+            to.fill(0, size, 2);
+            const auto before = arrived();
+            pair.b.start(Direction::write, pair.b_to_a, mine,
+                         pair.a.expose(pair.a_to_b, to, Access::all));
+            ASSERT_EQ(arrived(), before) << "the sender made put " << i << " of " << size << " B";
+            pair.a.transport.progress();
+        }
+        EXPECT_GT(arrived(), 100);
+        ASSERT_TRUE(run({&pair.b}, [&] { return pair.b.unfinished == 0; }));
+        EXPECT_EQ(arrived(), 150);
+    }
+}
+
 TEST(Shm, AShortPutThatWasWithdrawnIsNotMadeAgainByItsOwner) {
     Pair pair(settings_for("shm"));
     Buffer from(Place::host, 8);

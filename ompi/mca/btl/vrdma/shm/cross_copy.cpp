@@ -10,10 +10,10 @@ namespace {
 constexpr std::size_t share_from = std::size_t{32} << 10U;
 // By this much, the system call's own cost has ceased to matter.
 constexpr std::size_t batch_bytes = std::size_t{512} << 10U;
-// Up to this, copying through the ring twice beats one system call.
+// Up to this, copying through the ring twice beats the kernel, which pins the pages of each write.
 constexpr std::size_t enclose_up_to = std::size_t{2} << 10U;
-// An owner that is polling takes an offer well within this time. One that does not is left alone
-// for so many batches.
+// An owner that is polling deals with an offer well within this time. One that does not is left
+// alone for so many batches.
 constexpr std::chrono::microseconds patience(3);
 constexpr unsigned rest = 64;
 
@@ -29,6 +29,10 @@ struct Offer {
     std::uint16_t count;
     Task task;
 };
+
+constexpr std::size_t offer_size(std::size_t ranges, std::size_t data) {
+    return sizeof(Offer) + ranges * sizeof(Range) + data;
+}
 
 /// Ends on a page of the destination, so that the two writers neither pin nor write the same one.
 std::size_t first_half(const Copy& copy) {
@@ -63,15 +67,22 @@ CrossCopy::CrossCopy(const Services& services)
       largest_offer_(services.settings.max_message),
       most_copies_(std::min(Cma::most_ranges, (largest_offer_ - sizeof(Offer)) / sizeof(Range))) {}
 
+bool CrossCopy::may_join(const Neighbour& peer, const Copy& copy) const noexcept {
+    const Batch& batch = gathering_;
+    const bool to_enclose = batch.short_writes && peer.rest == 0;
+    return batch.peer == &peer && batch.copies.front()->direction == copy.direction &&
+           (!to_enclose || offer_size(batch.count + 1, batch.bytes + copy.size) <= largest_offer_);
+}
+
 void CrossCopy::start(Neighbour& peer, Copy& copy) noexcept {
-    if (gathering_.count > 0 &&
-        (gathering_.peer != &peer || gathering_.copies.front()->direction != copy.direction)) {
+    if (gathering_.count > 0 && !may_join(peer, copy)) {
         launch();
     }
     gathering_.peer = &peer;
     gathering_.copies.push(copy);
     ++gathering_.count;
     gathering_.bytes += copy.size;
+    gathering_.short_writes &= copy.direction == Direction::write && copy.size <= enclose_up_to;
     // A read waits only within a progress call, for the messages behind the one that asked for it.
     // A write that follows another waits for the flush that must come.
     const bool after_another = std::exchange(busy_, true);
@@ -111,7 +122,7 @@ bool CrossCopy::offer(Batch& batch, Part part) noexcept {
                       static_cast<std::uint32_t>(offers_made_ % Door::offer_count),
                       static_cast<std::uint16_t>(ranges.size()), encloses ? Task::unpack : halves};
     ++offers_made_;
-    const std::size_t size = sizeof offer + ranges.size_bytes() + (encloses ? batch.bytes : 0);
+    const std::size_t size = offer_size(ranges.size(), encloses ? batch.bytes : 0);
     auto& ring = *batch.peer->out;
     std::atomic<std::uint64_t>& word = ring.door.offers[offer.word];
     const bool possible = !ranges.empty() && size <= largest_offer_ && word.load() == unused;
@@ -142,12 +153,10 @@ void CrossCopy::launch() noexcept {
     settle_offers();  // which frees their words
     Batch batch = std::exchange(gathering_, {});
     Neighbour& peer = *batch.peer;
-    const bool short_writes =
-        batch.copies.front()->direction == Direction::write && batch.bytes <= enclose_up_to;
-    if (short_writes && peer.rest > 0) {
-        --peer.rest;
-    } else if (short_writes && offer(batch, Part::whole)) {
-        batch.deadline = Clock::now() + patience;
+    const bool rests = batch.short_writes && peer.rest > 0;
+    peer.rest -= rests ? 1 : 0;
+    if (batch.short_writes && !rests && offer(batch, Part::whole)) {
+        batch.deadline = Clock::now() + patience * (offered_.size() + 1);
     } else if (batch.bytes >= share_from && has_time(peer, *batch.copies.front()) &&
                offer(batch, Part::second_halves)) {
         batch.own_part_done = move(batch, Part::first_halves);
@@ -197,13 +206,13 @@ bool CrossCopy::consider(Neighbour& peer, Bytes message) noexcept {
     auto offer = decode<Offer>(message.first(std::min(message.size(), sizeof(Offer))));
     if (!offer || offer->word >= Door::offer_count || offer->number < first_number ||
         offer->task > Task::unpack || offer->count > Cma::most_ranges ||
-        message.size() < sizeof(Offer) + offer->count * sizeof(Range)) {
+        message.size() < offer_size(offer->count, 0)) {
         return false;
     }
     Ranges storage;
     const std::span ranges = std::span(storage).first(offer->count);
     std::memcpy(ranges.data(), message.data() + sizeof(Offer), ranges.size_bytes());
-    Bytes data = message.subspan(sizeof(Offer) + ranges.size_bytes());
+    Bytes data = message.subspan(offer_size(ranges.size(), 0));
     const bool unpacks = offer->task == Task::unpack;
     if (unpacks && !add_up_to(ranges, data.size())) {
         return false;

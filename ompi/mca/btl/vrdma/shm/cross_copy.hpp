@@ -2,8 +2,8 @@
 //
 // Copies that come in a row make one batch, as a system call costs as much as copying 16 KiB. The
 // owner of the far memory is usually spinning in MPI_Wait, so it is offered work: the second half
-// of each long copy, or all of a few short writes, with their data. An offer that it does not take
-// in time is withdrawn, so nothing depends on the owner calling MPI.
+// of each long copy, or all of a run of short writes, with their data. An offer that it does not
+// take in time is withdrawn, so nothing depends on the owner calling MPI.
 #pragma once
 
 #include <chrono>
@@ -35,6 +35,7 @@ class CrossCopy {
         Queue<Copy> copies;
         std::size_t count = 0;
         std::size_t bytes = 0;
+        bool short_writes = true;  // and nothing else
         // Once the owner has been offered a part:
         Part offered = Part::whole;
         std::atomic<std::uint64_t>* word = nullptr;
@@ -43,6 +44,8 @@ class CrossCopy {
     };
     using Ranges = std::array<Range, Cma::most_ranges>;
 
+    /// Whether the copy may be added to those being gathered, of which there are some.
+    [[nodiscard]] bool may_join(const Neighbour& peer, const Copy& copy) const noexcept;
     static std::span<const Range> list(const Batch& batch, Part part, Ranges& ranges) noexcept;
     bool move(const Batch& batch, Part part) noexcept;
     bool offer(Batch& batch, Part part) noexcept;

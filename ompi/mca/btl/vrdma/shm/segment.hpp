@@ -27,7 +27,7 @@ struct Card {
 /// One sender's claim on the ring of the same number.
 struct alignas(64) Door {
     enum State : std::uint32_t { vacant, claimed, open };
-    static constexpr std::size_t offer_count = 8;
+    static constexpr std::size_t offer_count = 16;
 
     std::atomic<State> state;
     PeerId sender;
