@@ -55,6 +55,18 @@ TEST(Ring, TakesAHeadAndABodyOfAnySizesThatFitOneLineAndNoOthers) {
     EXPECT_EQ(count, 4 * kib / RingLayout::line) << "a full ring takes no more";
 }
 
+TEST(Ring, JoinsAHeadAndABodyWhereverTheFirstLineEnds) {
+    for (std::size_t size = 0; size < 3 * RingLayout::line; ++size) {
+        for (std::size_t head = 0; head <= size; ++head) {
+            std::vector<std::byte> message(size);
+            std::vector<std::byte> room(size);
+            bench::fill_pattern(message, head);
+            RingWriter::fill(room.data(), Bytes(message).first(head), Bytes(message).subspan(head));
+            ASSERT_EQ(room, message) << head << " of " << size;
+        }
+    }
+}
+
 TEST(Ring, ActsAsAQueueUnderAnyMixOfSizesAndTurns) {
     auto random = seeded_random();
     for (const std::size_t max_message : {100UL, 3000UL, 10'000UL}) {  // the last is over capacity

@@ -32,9 +32,7 @@ void Outbox::strip(Fragment& fragment) noexcept {
 bool Outbox::write(Fragment& fragment) noexcept {
     const std::size_t size = fragment.size + fragment.tail.size();
     fragment.delivered = write(*fragment.peer, fragment.tag, size, [&](std::byte* room) {
-        // Not std::ranges::copy, which in GCC 12 moves constant bytes one at a time.
-        std::copy_n(fragment.tail.data(), fragment.tail.size(),
-                    std::copy_n(fragment.data, fragment.size, room));
+        RingWriter::fill(room, {fragment.data, fragment.size}, fragment.tail);
     });
     return fragment.delivered;
 }

@@ -5,6 +5,7 @@
 // never wraps: it runs on into slack behind the ring, and the next one starts the next lap.
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
@@ -68,6 +69,18 @@ class RingWriter : RingLayout {
             }
         }
         return at(head_) + word;
+    }
+
+    /// Copies `head`, then `body`, to room that was reserved. The first line is written last, or
+    /// the reader, which polls it, would take it back before commit() has stamped it.
+    static void fill(std::byte* room, Bytes head, Bytes body) noexcept {
+        const std::size_t left_in_line = line - word - std::min(line - word, head.size());
+        const Bytes in_line = body.first(std::min(body.size(), left_in_line));
+        const Bytes rest = body.subspan(in_line.size());
+        // Not std::ranges::copy, which in GCC 12 moves constant bytes one at a time.
+        std::copy_n(rest.data(), rest.size(), room + head.size() + in_line.size());
+        std::copy_n(head.data(), head.size(), room);
+        copy_short(room + head.size(), in_line);
     }
 
     void commit(Tag tag, std::size_t size) noexcept {
@@ -152,10 +165,12 @@ class RingReader : RingLayout {
         }
         const std::size_t size = found >> 40U;
         tail_ = after(position, size);
-        // These come from the writer's cache while Open MPI matches the message.
+        // These come from the writer's cache while Open MPI matches the message: the rest of it,
+        // and the next header, which is looked at before the program gets to answer.
         for (std::size_t offset = line; offset < std::min(word + size, 16 * line); offset += line) {
             __builtin_prefetch(at(position) + offset);
         }
+        __builtin_prefetch(at(tail_));
         ++lent_;
         take(static_cast<Tag>(found >> 32U), Bytes(at(position) + word, size));
         if (--lent_ == 0) {

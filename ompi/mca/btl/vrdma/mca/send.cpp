@@ -114,12 +114,13 @@ int send(mca_btl_base_module_t* /*module*/, mca_btl_base_endpoint_t* endpoint,
     const bool on_device = !plain && prepare_for_device(*convertor);
     const std::size_t size = header_size + payload_size;
     const auto fill = [&](std::byte* room) {
-        std::memcpy(room, header, header_size);
-        if (!plain) {
+        if (plain) {
+            RingWriter::fill(room, {static_cast<std::byte*>(header), header_size},
+                             {payload_size > 0 ? next_byte(*convertor) : nullptr, payload_size});
+        } else {
+            std::memcpy(room, header, header_size);
             (on_device ? device_copies::pack : ompi::pack)(*convertor, room + header_size,
                                                            payload_size);
-        } else if (payload_size > 0) {
-            std::memcpy(room + header_size, next_byte(*convertor), payload_size);
         }
         if (runtime->traces) [[unlikely]] {
             trace_send(peer_of(endpoint), tag, {room, size}, size);
