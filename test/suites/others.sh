@@ -47,8 +47,8 @@ osu_prepare() {
 }
 
 osu_jobs() {
-    find "$osu" -type f -name 'osu_*' -executable \( -path '*/pt2pt/*' -o -path '*/one-sided/*' -o -path '*/collective/*' \) \
-        -printf '%P\n' | sort
+    find "$osu" -type f -name 'osu_*' ! -name '*.py' -executable \
+        \( -path '*/pt2pt/*' -o -path '*/one-sided/*' -o -path '*/collective/*' \) -printf '%P\n' | sort
 }
 
 osu_run() {
