@@ -18,6 +18,11 @@ std::byte* next_byte(const opal_convertor_t& convertor) {
     return static_cast<std::byte*>(position);
 }
 
+/// Of plain host memory. With a size of 0, the convertor is not looked at.
+Bytes payload(const opal_convertor_t* convertor, std::size_t size) {
+    return {size > 0 ? next_byte(*convertor) : nullptr, size};
+}
+
 /// Whether it is one of device memory, for which our fragments must then be pinned.
 bool prepare_for_device(const opal_convertor_t& convertor) {
     if (ompi::is_on_device(convertor)) {
@@ -116,7 +121,7 @@ int send(mca_btl_base_module_t* /*module*/, mca_btl_base_endpoint_t* endpoint,
     const auto fill = [&](std::byte* room) {
         if (plain) {
             RingWriter::fill(room, {static_cast<std::byte*>(header), header_size},
-                             {payload_size > 0 ? next_byte(*convertor) : nullptr, payload_size});
+                             payload(convertor, payload_size));
         } else {
             std::memcpy(room, header, header_size);
             (on_device ? device_copies::pack : ompi::pack)(*convertor, room + header_size,
@@ -144,9 +149,9 @@ int sendi(mca_btl_base_module_t* self, mca_btl_base_endpoint_t* endpoint,
           std::size_t payload_size, std::uint8_t order, std::uint32_t flags, mca_btl_base_tag_t tag,
           mca_btl_base_descriptor_t** descriptor) noexcept {
     if (!runtime->traces && (payload_size == 0 || ompi::is_plain_host_memory(*convertor)) &&
-        runtime->transport.send_short(
-            peer_of(endpoint), tag, {static_cast<std::byte*>(header), header_size},
-            {payload_size > 0 ? next_byte(*convertor) : nullptr, payload_size})) {
+        runtime->transport.send_short(peer_of(endpoint), tag,
+                                      {static_cast<std::byte*>(header), header_size},
+                                      payload(convertor, payload_size))) {
         return OPAL_SUCCESS;
     }
     return send_at_once(self, endpoint, convertor, header, header_size, payload_size, order, flags,
