@@ -11,16 +11,18 @@ EXTRA_DIST = README README.md LICENSE autogen.sh config/derive-headers contrib d
 
 include ompi/mca/common/cuda_reg/Makefile.am
 include ompi/mca/btl/vrdma/Makefile.am
+include ompi/mca/pml/vrdma/Makefile.am
 include tools/Makefile.am
 include test/Makefile.am
 
 # Open MPI would try to load the .la files, and nothing links against them.
 install-data-hook:
-	cd '$(DESTDIR)$(componentdir)' && rm -f libmca_common_cuda_reg.la mca_btl_vrdma.la
+	cd '$(DESTDIR)$(componentdir)' && rm -f libmca_common_cuda_reg.la mca_btl_vrdma.la && \
+	    ln -sf mca_btl_vrdma.so mca_pml_vrdma.so
 
 uninstall-local:
 	rm -f '$(DESTDIR)$(componentdir)'/libmca_common_cuda_reg.so* \
-	    '$(DESTDIR)$(componentdir)/mca_btl_vrdma.so'
+	    '$(DESTDIR)$(componentdir)/mca_btl_vrdma.so' '$(DESTDIR)$(componentdir)/mca_pml_vrdma.so'
 
 distclean-local:
 	rm -rf ompi-headers ompi-source

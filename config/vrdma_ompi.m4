@@ -1,8 +1,8 @@
 # VRDMA_TRY_MCA_HEADERS(IF-YES, IF-NO, BODY): compiles what the plugin includes, with OMPI_CPPFLAGS.
 AC_DEFUN([VRDMA_TRY_MCA_HEADERS], [
   vrdma_saved=$CPPFLAGS
-  CPPFLAGS="$CPPFLAGS $OMPI_CPPFLAGS -I$srcdir/ompi/mca/common -I$srcdir/ompi/mca/btl/vrdma"
-  AC_COMPILE_IFELSE([AC_LANG_PROGRAM([[#include "mca/ompi.hpp"]], [$3])], [$1], [$2])
+  CPPFLAGS="$CPPFLAGS $OMPI_CPPFLAGS -I$srcdir -I$srcdir/ompi/mca/common -I$srcdir/ompi/mca/btl/vrdma"
+  AC_COMPILE_IFELSE([AC_LANG_PROGRAM([[#include "ompi/mca/pml/vrdma/ompi.hpp"]], [$3])], [$1], [$2])
   CPPFLAGS=$vrdma_saved
 ])
 
@@ -108,11 +108,14 @@ packages libhwloc-dev and libevent-dev, and libpmix-dev if Open MPI uses an exte
 
   # Linked as usual, the plugin would bring this libopen-pal into an Open MPI of another series, or
   # fail to load there before it could say why. As an auxiliary it is used only where it is at hand.
-  opal_soname=`$OBJDUMP -p "$ompi_libdir/libopen-pal.so" 2>/dev/null | sed -n 's/^ *SONAME *//p'`
-  AS_IF([test -z "$opal_soname"], [AC_MSG_ERROR([found no libopen-pal.so in $ompi_libdir.
+  ompi_soname() { $OBJDUMP -p "$ompi_libdir/$[]1.so" 2>/dev/null | sed -n 's/^ *SONAME *//p'; }
+  for library in libopen-pal libmpi; do
+    AS_IF([test -z "`ompi_soname $library`"], [AC_MSG_ERROR([found no $library.so in $ompi_libdir.
 Install the package libopenmpi-dev, or build Open MPI with shared libraries.])])
+  done
 
-  AC_SUBST([OPAL_LDFLAGS], ["-Wl,--auxiliary=$opal_soname -Wl,-z,lazy"])
+  AC_SUBST([OPAL_LDFLAGS], ["-Wl,--auxiliary=`ompi_soname libopen-pal` -Wl,-z,lazy"])
+  AC_SUBST([LIBMPI_LDFLAGS], ["-Wl,--auxiliary=`ompi_soname libmpi`"])
   AC_SUBST([componentdir])
   AC_DEFINE_UNQUOTED([VRDMA_COMPONENT_DIR], ["$componentdir"], [Where the plugin is installed.])
   AC_SUBST([OMPI_BINDIR])

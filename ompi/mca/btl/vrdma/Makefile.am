@@ -41,10 +41,32 @@ libvrdma_la_SOURCES = \
     %D%/engine/host.hpp \
     %D%/engine/lanes.cpp \
     %D%/engine/lanes.hpp \
+    %D%/engine/protocol.hpp \
     %D%/engine/report.cpp \
     %D%/engine/report.hpp \
     %D%/engine/transport.cpp \
     %D%/engine/transport.hpp \
+    %D%/matching/channel.cpp \
+    %D%/matching/channel.hpp \
+    %D%/matching/context.hpp \
+    %D%/matching/contexts.hpp \
+    %D%/matching/credits.cpp \
+    %D%/matching/credits.hpp \
+    %D%/matching/endpoint.hpp \
+    %D%/matching/list.hpp \
+    %D%/matching/matcher.cpp \
+    %D%/matching/matcher.hpp \
+    %D%/matching/messages.hpp \
+    %D%/matching/queues.cpp \
+    %D%/matching/queues.hpp \
+    %D%/matching/receiver.cpp \
+    %D%/matching/receiver.hpp \
+    %D%/matching/rendezvous.cpp \
+    %D%/matching/rendezvous.hpp \
+    %D%/matching/request.hpp \
+    %D%/matching/sender.cpp \
+    %D%/matching/sender.hpp \
+    %D%/matching/table.hpp \
     %D%/self/self_lane.cpp \
     %D%/self/self_lane.hpp \
     %D%/shm/cma.cpp \
@@ -95,13 +117,14 @@ libvrdma_la_SOURCES = \
 component_LTLIBRARIES += mca_btl_vrdma.la
 mca_btl_vrdma_la_CPPFLAGS = $(AM_CPPFLAGS) $(OMPI_CPPFLAGS)
 mca_btl_vrdma_la_CXXFLAGS = $(AM_CXXFLAGS) -fvisibility=hidden
-mca_btl_vrdma_la_LDFLAGS = -module -avoid-version -Wl,-rpath,'$$ORIGIN' $(OPAL_LDFLAGS) \
+mca_btl_vrdma_la_LDFLAGS = -module -avoid-version -Wl,-rpath,'$$ORIGIN' $(OPAL_LDFLAGS) $(LIBMPI_LDFLAGS) \
     -Wl,-z,nodelete -Wl,--version-script=$(srcdir)/%D%/exports.map
 mca_btl_vrdma_la_LIBADD = libvrdma.la libmca_common_cuda_reg.la -libverbs
 mca_btl_vrdma_la_SOURCES = \
     %D%/mca/allocations.cpp \
     %D%/mca/allocations.hpp \
     %D%/mca/component.cpp \
+    %D%/mca/component.hpp \
     %D%/mca/device_copies.cpp \
     %D%/mca/device_copies.hpp \
     %D%/mca/grdma.cpp \

@@ -12,8 +12,8 @@
 
 namespace vrdma {
 
-/// How the data of a get or a put travels.
-enum class Way : std::uint8_t { direct, staged, ipc, gdr };
+/// How the data of a get, a put or a long message travels. What is pushed comes in messages.
+enum class Way : std::uint8_t { direct, staged, ipc, gdr, pushed };
 
 struct Tally {
     std::uint64_t count = 0;
@@ -27,7 +27,7 @@ struct Tally {
 
 struct LaneCounters {
     Tally messages;
-    std::array<Tally, 4> transfers;  // by Way
+    std::array<Tally, 5> transfers;  // by Way
     std::uint64_t one_sided = 0;
 
     Tally& operator[](Way way) noexcept { return transfers[static_cast<std::size_t>(way)]; }
@@ -56,6 +56,9 @@ struct Counters {
     CacheCounters host_cache, ipc_cache, gdr_cache;
     std::uint64_t ipc_handles = 0;
     std::uint64_t backlogged = 0;
+    std::uint64_t unmatched_bytes = 0;
+    std::uint64_t unmatched_peak = 0;
+    std::uint64_t loans = 0;
     std::uint64_t bounce_bytes = 0;
     std::uint64_t bounce_peak = 0;
     std::uint64_t connections = 0;

@@ -14,6 +14,7 @@ namespace vrdma {
 
 class Lane;
 struct Fragment;
+class RingReader;
 class RingWriter;
 
 /// Another process, as one lane sees it. It lives as long as the lane.
@@ -28,6 +29,9 @@ struct Peer {
     /// If set, writing to this is all that the lane's reserve() and commit() do. It goes with
     /// `lost`.
     RingWriter* ring = nullptr;
+    /// If set, its messages come through this, and may be taken from it outside of progress.
+    RingReader* inbound = nullptr;
+    void* endpoint = nullptr;  // what the Protocol keeps about it
     /// The same process on the verbs lane, through which atomic operations reach its device.
     Peer* over_verbs = nullptr;
     bool lost = false;  // nothing more goes to it
@@ -116,6 +120,9 @@ class Lane {
     virtual std::byte* reserve(Peer& peer, std::size_t size) noexcept = 0;
     /// Sends it. It will arrive once, and after all that was committed before it.
     virtual void commit(Peer& peer, Tag tag, std::size_t size) noexcept = 0;
+
+    /// False if the peer has left MPI. Unlike a message to it, asking is no error.
+    virtual bool is_present(Peer& peer) noexcept = 0;
 
     /// Whether start() is worth trying on the peer's host memory behind `handle`.
     virtual bool reaches(Peer& peer, const Handle& handle) noexcept = 0;

@@ -1,4 +1,4 @@
-// A mutex that costs nothing in a program without threads.
+// A mutex that costs nothing in a program without threads. Its holder may take it again.
 #pragma once
 
 #include <mutex>
@@ -26,7 +26,7 @@ class Lock {
 
   private:
     const bool& threaded_;
-    std::mutex mutex_;
+    std::recursive_mutex mutex_;
 };
 
 }  // namespace vrdma

@@ -57,15 +57,18 @@ void Outbox::post(Peer& peer, Tag tag, Bytes message) noexcept {
     const auto fill = [message](std::byte* room) {
         std::copy_n(message.data(), message.size(), room);
     };
-    if (send_now(peer, tag, message.size(), fill)) {
-        return;
+    if (!send_now(peer, tag, message.size(), fill)) {
+        fill(queue(peer, tag, message.size()));
     }
+}
+
+std::byte* Outbox::queue(Peer& peer, Tag tag, std::size_t size) noexcept {
     Fragment& fragment = own_.take();
-    furnish(fragment, message.size());
-    fill(fragment.data);
+    furnish(fragment, size);
     fragment.peer = &peer;
     fragment.tag = tag;
     hold(fragment);
+    return fragment.data;
 }
 
 int Outbox::progress() noexcept {

@@ -45,6 +45,18 @@ class Outbox {
         return true;
     }
 
+    /// Room in the lane for a message that is next in order, or null. commit() must follow.
+    static std::byte* reserve(Peer& peer, std::size_t size) noexcept {
+        if (!peer.backlog.empty() || peer.lost) {
+            return nullptr;
+        }
+        return peer.ring != nullptr ? peer.ring->reserve(size) : peer.lane.reserve(peer, size);
+    }
+    static void commit(Peer& peer, Tag tag, std::size_t size) noexcept {
+        peer.lane.commit(peer, tag, size);
+        peer.lane.counters.messages.add(size);
+    }
+
     /// Gives the fragment `size` bytes at `data`, pinned as long as the pools last.
     void furnish(Fragment& fragment, std::size_t size) noexcept;
     static void strip(Fragment& fragment) noexcept;
@@ -53,6 +65,8 @@ class Outbox {
     bool send(Fragment& fragment) noexcept;
     /// Sends a copy of one of the transport's own messages.
     void post(Peer& peer, Tag tag, Bytes message) noexcept;
+    /// Adds one of those to the backlog, with `size` bytes that the caller is to fill in.
+    std::byte* queue(Peer& peer, Tag tag, std::size_t size) noexcept;
 
     [[nodiscard]] bool idle() const noexcept { return blocked_.empty(); }
     int progress() noexcept;
@@ -69,8 +83,7 @@ class Outbox {
             return false;
         }
         fill(room);
-        peer.lane.commit(peer, tag, size);
-        peer.lane.counters.messages.add(size);
+        commit(peer, tag, size);
         return true;
     }
     static bool write(Fragment& fragment) noexcept;

@@ -7,6 +7,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <cassert>
 #include <cstddef>
 #include <cstdint>
 #include <utility>
@@ -135,17 +136,6 @@ class RingWriter : RingLayout {
 #endif
     }
 
-    /// Two moves that overlap, for up to 64 bytes.
-    template <std::size_t step = 32>
-    static void copy_short(std::byte* to, Bytes from) noexcept {
-        if (from.size() >= step) {
-            std::memcpy(to, from.data(), step);
-            std::memcpy(to + from.size() - step, from.data() + from.size() - step, step);
-        } else if constexpr (step > 1) {
-            copy_short<step / 2>(to, from);
-        }
-    }
-
     std::uint64_t head_ = 0;
     std::uint64_t limit_ = 0;
 };
@@ -165,7 +155,7 @@ class RingReader : RingLayout {
         }
         const std::size_t size = found >> 40U;
         tail_ = after(position, size);
-        // These come from the writer's cache while Open MPI matches the message: the rest of it,
+        // These come from the writer's cache while the message is matched: the rest of it,
         // and the next header, which is looked at before the program gets to answer.
         for (std::size_t offset = line; offset < std::min(word + size, 16 * line); offset += line) {
             __builtin_prefetch(at(position) + offset);
@@ -174,6 +164,23 @@ class RingReader : RingLayout {
         ++lent_;
         take(static_cast<Tag>(found >> 32U), Bytes(at(position) + word, size));
         if (--lent_ == 0) {
+            consumed().store(tail_, std::memory_order_release);
+        }
+        return true;
+    }
+
+    /// Shows the next message, which must be there, to `take(tag, bytes)`. It is used up only if
+    /// that returns true. `take` may not call the ring.
+    template <typename Take>
+    bool read_if(Take take) noexcept {
+        const std::uint64_t found = header(tail_).load(std::memory_order_acquire);
+        assert(static_cast<std::uint32_t>(found) == stamp(tail_));
+        const std::size_t size = found >> 40U;
+        if (!take(static_cast<Tag>(found >> 32U), Bytes(at(tail_) + word, size))) {
+            return false;
+        }
+        tail_ = after(tail_, size);
+        if (lent_ == 0) {
             consumed().store(tail_, std::memory_order_release);
         }
         return true;

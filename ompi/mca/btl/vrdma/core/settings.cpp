@@ -67,6 +67,15 @@ bool parse_ports(PortList& list, Text text) {
     return true;
 }
 
+bool parse_shm_path(Settings& settings, Text text) {
+    const std::string name = tidy(text);
+    settings.shm_path.reset();
+    if (name == "ring" || name == "cma") {
+        settings.shm_path = name == "ring" ? ShmPath::ring : ShmPath::cma;
+    }
+    return settings.shm_path || name == "auto";
+}
+
 constexpr const char* port_lists = "a list of devices or ports, such as mlx5_0,mlx5_1:2";
 
 constexpr std::array table{
@@ -161,6 +170,19 @@ constexpr std::array table{
             return store_or_auto(s.shm_ring_size, text, 4 * kib, 16 * mib) &&
                    std::has_single_bit(s.shm_ring_size.value_or(1));
         }},
+    Parameter{"shm_path", "auto", 5,
+              "How pml/vrdma moves a long host message within a node: through the ring in "
+              "overlapped pieces, or by cross-memory attach. auto takes the one that it has "
+              "measured to be faster",
+              "auto, ring or cma", parse_shm_path},
+    Parameter{"unmatched_limit", "auto", 4,
+              "How much of a rank's memory one sender's unmatched messages may take under "
+              "pml/vrdma, before that sender has to wait. auto goes from 4M down to 256k as the "
+              "job grows",
+              "auto, or a size from 4k to 1G",
+              [](Settings& s, Text text) {
+                  return store_or_auto(s.unmatched_limit, text, 4 * kib, kib * mib);
+              }},
     Parameter{
         "cuda_ipc", "1", 4,
         "Whether large messages between GPUs of one node are copied straight from one to "

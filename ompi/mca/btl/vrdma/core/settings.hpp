@@ -22,6 +22,9 @@ struct PortList {
     std::vector<PortName> names;
 };
 
+/// How a long host message goes to a rank of the same node.
+enum class ShmPath : std::uint8_t { ring, cma };
+
 /// An empty optional stands for "auto".
 struct Settings {  // NOLINT(clang-analyzer-optin.performance.Padding): one a process
     /// With every parameter at its default.
@@ -45,6 +48,8 @@ struct Settings {  // NOLINT(clang-analyzer-optin.performance.Padding): one a pr
     std::size_t depth = 0;
     bool shm_cma = false;
     std::optional<std::size_t> shm_ring_size;
+    std::optional<ShmPath> shm_path;
+    std::optional<std::size_t> unmatched_limit;
     bool cuda_ipc = false;
     std::size_t cuda_ipc_handles = 0;
     bool cuda_gdr = false;
@@ -53,6 +58,15 @@ struct Settings {  // NOLINT(clang-analyzer-optin.performance.Padding): one a pr
     /// The largest message that Open MPI may hand over, from its standard parameters. The default
     /// lets 16 KiB and a header go at once; above that, a rendezvous and one copy are faster.
     std::size_t max_message = std::size_t{17} << 10U;
+    /// The largest that goes before its receive is known, header included: of host memory, and of
+    /// device memory.
+    std::size_t eager_limit = max_message;
+    std::size_t device_eager_limit = max_message;
+    /// Whether a receiver may read a long message from the sender's memory: host, and device.
+    bool gets = true;
+    bool device_gets = true;
+    /// Whether the matching layer runs, and not ob1.
+    bool matches = false;
     /// The job's ranks on this node, this one included.
     std::size_t local_ranks = 1;
     /// Whether btl_base_verbose asks for each step of each protocol.

@@ -15,7 +15,7 @@
 
 namespace vrdma {
 
-inline constexpr std::uint32_t wire_version = 1;
+inline constexpr std::uint32_t wire_version = 2;
 inline constexpr std::size_t max_rails = cuda_reg::max_domains;
 
 using cuda_reg::Access;
@@ -34,7 +34,7 @@ inline std::string peer_name(PeerId id) {
 
 using Tag = std::uint8_t;
 
-/// Our own messages. They lie in the range that Open MPI leaves to BTLs, and it never sees them.
+/// Our own messages. They lie in ranges that Open MPI does not use, and it never sees them.
 namespace tag {
 inline constexpr Tag inquiry = 0x25;
 inline constexpr Tag grant = 0x26;
@@ -48,8 +48,24 @@ inline constexpr Tag answer = 0x2d;
 inline constexpr Tag execute = 0x2e;
 inline constexpr Tag offer = 0x2f;
 
+inline constexpr Tag eager = 0xf0;
+inline constexpr Tag head = 0xf1;
+inline constexpr Tag rts = 0xf2;
+inline constexpr Tag tail = 0xf3;
+inline constexpr Tag cts = 0xf4;
+inline constexpr Tag data = 0xf5;
+inline constexpr Tag fin = 0xf6;
+inline constexpr Tag refill = 0xf7;
+inline constexpr Tag stalled = 0xf8;
+inline constexpr Tag alias = 0xf9;
+
+/// Whether it belongs to the matching layer.
+constexpr bool is_matching(Tag tag) {
+    return tag >= eager && tag <= alias;
+}
+
 constexpr bool is_ours(Tag tag) {
-    return tag >= inquiry && tag <= offer;
+    return is_matching(tag) || (tag >= inquiry && tag <= offer);
 }
 }  // namespace tag
 
@@ -104,6 +120,32 @@ std::optional<T> decode(Bytes bytes) noexcept {
     T message;
     std::memcpy(&message, bytes.data(), sizeof(T));
     return message;
+}
+
+/// The T that `bytes` starts with. Empty if they are too few.
+template <WireFormat T>
+std::optional<T> decode_front(Bytes bytes) noexcept {
+    return bytes.size() >= sizeof(T) ? decode<T>(bytes.first(sizeof(T))) : std::nullopt;
+}
+
+/// Two moves that overlap, for up to 64 bytes.
+template <std::size_t step = 32>
+[[gnu::always_inline]] inline void copy_short(std::byte* to, Bytes from) noexcept {
+    if (from.size() >= step) {
+        std::memcpy(to, from.data(), step);
+        std::memcpy(to + from.size() - step, from.data() + from.size() - step, step);
+    } else if constexpr (step > 1) {
+        copy_short<step / 2>(to, from);
+    }
+}
+
+/// As memcpy(), but a few bytes cost no call, and with none the pointers may be null.
+inline void copy_bytes(std::byte* to, Bytes from) noexcept {
+    if (from.size() <= 64) {
+        copy_short(to, from);
+    } else {
+        std::memcpy(to, from.data(), from.size());
+    }
 }
 
 inline std::uint64_t to_wire(const void* address) noexcept {

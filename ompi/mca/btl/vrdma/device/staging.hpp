@@ -15,6 +15,7 @@ struct Transfer : Copy {
     /// Not 0 if this carries out the peer's errand of that number.
     std::uint64_t errand = 0;
     Way way = Way::direct;
+    bool for_protocol = false;  // and not for the Host
 };
 
 class Staging {

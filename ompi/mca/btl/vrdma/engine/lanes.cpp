@@ -49,11 +49,12 @@ void Lanes::open_verbs() {
 
 Card Lanes::card() const noexcept {
     return {wire_version, static_cast<std::uint32_t>(services_.settings.max_message),
-            shm_ ? shm_->card() : shm::Card{}, verbs_ ? verbs_->card() : verbs::Card{}};
+            services_.settings.matches ? 1U : 0U, shm_ ? shm_->card() : shm::Card{},
+            verbs_ ? verbs_->card() : verbs::Card{}};
 }
 
 Peer* Lanes::choose(PeerId id, Bytes card_bytes) {
-    const auto version = decode<std::uint32_t>(card_bytes.first(std::min(card_bytes.size(), 4UL)));
+    const auto version = decode_front<std::uint32_t>(card_bytes);
     const auto card = decode<Card>(card_bytes);
     if (!card || version != wire_version) {
         throw Error(
@@ -63,6 +64,10 @@ Peer* Lanes::choose(PeerId id, Bytes card_bytes) {
         throw Error(
             {"sizes-differ",
              {std::to_string(services_.settings.max_message), std::to_string(card->max_message)}});
+    }
+    if ((card->matches != 0) != services_.settings.matches) {
+        const bool ours = services_.settings.matches;
+        throw Error({"pmls-differ", {ours ? "vrdma" : "ob1", ours ? "ob1" : "vrdma"}});
     }
     Peer* peer = self_ && id == services_.me ? &self_->peer() : nullptr;
     if (peer == nullptr && shm_) {

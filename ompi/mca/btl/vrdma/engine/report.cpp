@@ -20,7 +20,7 @@ void add_tally(std::ostream& out, const std::string& where, const char* path, Ta
 }
 
 void add_lane(std::ostream& out, const char* name, const char* direct, const LaneCounters& lane) {
-    const std::array ways{direct, "staged", "IPC", "GPUDirect"};
+    const std::array ways{direct, "staged", "IPC", "GPUDirect", "pushed"};
     add_tally(out, name, "eager", lane.messages);
     for (std::size_t way = 0; way < ways.size(); ++way) {
         add_tally(out, name, ways.at(way), lane.transfers.at(way));

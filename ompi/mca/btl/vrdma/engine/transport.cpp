@@ -97,34 +97,44 @@ int Transport::progress() noexcept {
     // Open MPI copies eager data from our buffers to the device without a word to us.
     services_.registry.catch_up();
     int count = lanes_.progress();
-    if (!outbox_.idle() || !pipeline_.idle()) {
+    if (!outbox_.idle() || !pipeline_.idle() || protocol_is_busy()) {
         count += progress_waiting_work();
     }
-    return has_news() ? count + report() : count;
+    return count + report();
 }
 
 int Transport::progress_waiting_work() noexcept {
     if (probe_ticker_.due()) {
         std::vector<Peer*> awaited = outbox_.blocked();
         pipeline_.list_peers(awaited);
+        if (protocol_is_busy()) {
+            protocol_->list_peers(awaited);
+        }
         for (Peer* peer : awaited) {
             peer->lane.probe(*peer);
         }
     }
-    const int count = outbox_.progress();
-    return count + pipeline_.progress();
+    int count = outbox_.progress();
+    count += protocol_is_busy() ? protocol_->progress() : 0;
+    return pipeline_.idle() ? count : count + pipeline_.progress();
 }
 
-int Transport::report() noexcept {
+int Transport::report_news() noexcept {
     for (int count = 0;; ++count) {
         if (!failures_.empty()) [[unlikely]] {
             const Failure failure = std::move(failures_.front());
             failures_.pop_front();
             unlocked([&] { host_.fail(failure.why, failure.culprit); });
+        } else if (Completion* completion = completions_.pop()) {
+            unlocked([&] { completion->notify(*completion); });
         } else if (Fragment* fragment = outbox_.next_sent()) {
             unlocked([&] { host_.sent(*fragment); });
         } else if (Transfer* transfer = pipeline_.next_finished()) {
-            unlocked([&] { host_.transferred(*transfer); });
+            if (transfer->for_protocol) {
+                protocol_->transferred(*transfer);
+            } else {
+                unlocked([&] { host_.transferred(*transfer); });
+            }
         } else {
             return count;
         }
@@ -132,7 +142,11 @@ int Transport::report() noexcept {
 }
 
 void Transport::receive(Peer& from, Tag tag, Bytes message) noexcept {
-    if (!tag::is_ours(tag) && !lock_.is_needed()) [[likely]] {
+    if (tag::is_matching(tag)) {
+        if (!from.lost && (protocol_ == nullptr || !protocol_->receive(from, tag, message))) {
+            reject(from, tag, message);
+        }
+    } else if (!tag::is_ours(tag) && !lock_.is_needed()) {
         host_.receive(from, tag, message);
     } else {
         receive_slowly(from, tag, message);
@@ -143,16 +157,24 @@ void Transport::receive_slowly(Peer& from, Tag tag, Bytes message) noexcept {
     if (!tag::is_ours(tag)) {
         unlocked([&] { host_.receive(from, tag, message); });
     } else if (!from.lost && !pipeline_.receive(from, tag, message)) {
-        lose(from, {"bad-message", {std::to_string(tag), std::to_string(message.size())}});
+        reject(from, tag, message);
     }
+}
+
+void Transport::reject(Peer& from, Tag tag, Bytes message) noexcept {
+    lose(from, {"bad-message", {std::to_string(tag), std::to_string(message.size())}});
 }
 
 void Transport::lose(Peer& peer, Notice why) noexcept {
     if (!peer.lost) {
         peer.lost = true;
         peer.ring = nullptr;
+        peer.inbound = nullptr;
         failures_.push_back({std::move(why), &peer});
         pipeline_.abandon(peer);
+        if (protocol_ != nullptr) {
+            protocol_->on_loss(peer);
+        }
     }
 }
 

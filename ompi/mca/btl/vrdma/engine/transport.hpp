@@ -11,6 +11,7 @@
 #include "device/pipeline.hpp"
 #include "engine/host.hpp"
 #include "engine/lanes.hpp"
+#include "engine/protocol.hpp"
 
 namespace vrdma {
 
@@ -57,6 +58,23 @@ class Transport final : Listener {
     /// Returns how many things happened.
     int progress() noexcept;
 
+    /// The protocol must live until it is replaced, perhaps by null.
+    void attach(Protocol* protocol) noexcept { protocol_ = protocol; }
+    [[nodiscard]] const Services& services() const noexcept { return services_; }
+    Lock& lock() noexcept { return lock_; }
+
+    // The rest is for the Protocol, which holds the lock.
+
+    Outbox& outbox() noexcept { return outbox_; }
+    /// As start(), but it ends in Protocol::transferred(), and never before this returns.
+    void enqueue(Transfer& transfer) noexcept {
+        transfer.for_protocol = true;
+        pipeline_.start(transfer);
+    }
+    void complete(Completion& completion) noexcept { completions_.push(completion); }
+    /// Passes on what has ended, and drops the lock for each such call. It is held only once.
+    int report() noexcept { return has_news() ? report_news() : 0; }
+
   private:
     struct Failure {
         Notice why;
@@ -80,11 +98,16 @@ class Transport final : Listener {
         lock_.lock();
     }
     [[gnu::noinline]] void receive_slowly(Peer& from, Tag tag, Bytes message) noexcept;
+    [[gnu::noinline]] void reject(Peer& from, Tag tag, Bytes message) noexcept;
     [[gnu::noinline]] int progress_waiting_work() noexcept;
     [[nodiscard]] bool has_news() const noexcept {
-        return !failures_.empty() || outbox_.has_sent() || pipeline_.has_landed();
+        return !completions_.empty() || !failures_.empty() || outbox_.has_sent() ||
+               pipeline_.has_landed();
     }
-    int report() noexcept;
+    [[nodiscard]] bool protocol_is_busy() const noexcept {
+        return protocol_ != nullptr && protocol_->busy;
+    }
+    int report_news() noexcept;
 
     Host& host_;
     Lock lock_;
@@ -95,6 +118,8 @@ class Transport final : Listener {
     Outbox outbox_;
     device::Pipeline pipeline_;
     cuda_reg::Pool scratch_;
+    Protocol* protocol_ = nullptr;
+    Queue<Completion> completions_;
     std::deque<Failure> failures_;
     Ticker probe_ticker_{Millis(1000)};
 };

@@ -1,6 +1,8 @@
 // The symbol that Open MPI loads, and the steps by which it starts us.
-#include "config.h"
+#include "config.h"  // first, or it would clash with Open MPI's
+//
 #include "cuda_reg/mca.hpp"
+#include "mca/component.hpp"
 #include "mca/layout.hpp"
 #include "mca/messages.hpp"
 #include "mca/module.hpp"
@@ -10,6 +12,34 @@
 extern "C" __attribute__((visibility("default"))) mca_btl_base_component_t mca_btl_vrdma_component;
 
 namespace vrdma::mca {
+
+bool starts_for_pml = false;
+
+int progress() noexcept {
+    return runtime != nullptr ? runtime->transport.progress() : 0;
+}
+
+mca_base_component_t describe(std::string_view project, std::string_view framework,
+                              int framework_major, int framework_minor) noexcept {
+    mca_base_component_t base{};
+    const auto copy = [](char* to, std::string_view text) { text.copy(to, text.size()); };
+    base.mca_major_version = MCA_BASE_VERSION_MAJOR;
+    base.mca_minor_version = MCA_BASE_VERSION_MINOR;
+    base.mca_release_version = MCA_BASE_VERSION_RELEASE;
+    copy(base.mca_project_name, project);
+    base.mca_project_major_version = OPAL_MAJOR_VERSION;
+    base.mca_project_minor_version = OPAL_MINOR_VERSION;
+    base.mca_project_release_version = OPAL_RELEASE_VERSION;
+    copy(base.mca_type_name, framework);
+    base.mca_type_major_version = framework_major;
+    base.mca_type_minor_version = framework_minor;
+    copy(base.mca_component_name, "vrdma");
+    base.mca_component_major_version = VRDMA_MAJOR_VERSION;
+    base.mca_component_minor_version = VRDMA_MINOR_VERSION;
+    base.mca_component_release_version = VRDMA_RELEASE_VERSION;
+    return base;
+}
+
 namespace {
 
 Counters counters;
@@ -38,7 +68,9 @@ mca_btl_base_module_t** init(int* count, bool /*progress_threads*/, bool /*mpi_t
             stop_job(complaint);
         }
         options->load_cuda = ompi::passes_device_buffers;
-        runtime = new Runtime(read_parameters(module), std::move(*options), counters);
+        Settings settings = read_parameters(module);
+        settings.matches = starts_for_pml;
+        runtime = new Runtime(std::move(settings), std::move(*options), counters);
         module.btl_flags |= ompi::remote_completion_flag;  // as a default, it would break ompi_info
     } catch (const Error& error) {
         stop_job(text_of(error.notice()));
@@ -53,30 +85,10 @@ mca_btl_base_module_t** init(int* count, bool /*progress_threads*/, bool /*mpi_t
     return modules;  // Open MPI frees it
 }
 
-int progress() noexcept {
-    return runtime != nullptr ? runtime->transport.progress() : 0;
-}
-
-/// Open MPI's macro for this is a C initialiser that C++ does not take.
-constexpr mca_btl_base_component_t describe() {
+mca_btl_base_component_t describe_btl() noexcept {
     mca_btl_base_component_t component{};
-    mca_base_component_t& base = component.btl_version;
-    const auto copy = [](char* to, std::string_view text) { text.copy(to, text.size()); };
-    base.mca_major_version = MCA_BASE_VERSION_MAJOR;
-    base.mca_minor_version = MCA_BASE_VERSION_MINOR;
-    base.mca_release_version = MCA_BASE_VERSION_RELEASE;
-    copy(base.mca_project_name, "opal");
-    base.mca_project_major_version = OPAL_MAJOR_VERSION;
-    base.mca_project_minor_version = OPAL_MINOR_VERSION;
-    base.mca_project_release_version = OPAL_RELEASE_VERSION;
-    copy(base.mca_type_name, "btl");
-    base.mca_type_major_version = BTL_VERSION / 100;
-    base.mca_type_minor_version = BTL_VERSION / 10 % 10;
-    copy(base.mca_component_name, "vrdma");
-    base.mca_component_major_version = VRDMA_MAJOR_VERSION;
-    base.mca_component_minor_version = VRDMA_MINOR_VERSION;
-    base.mca_component_release_version = VRDMA_RELEASE_VERSION;
-    base.mca_register_component_params = register_component;
+    component.btl_version = describe("opal", "btl", BTL_VERSION / 100, BTL_VERSION / 10 % 10);
+    component.btl_version.mca_register_component_params = register_component;
     component.btl_init = init;
     component.btl_progress = progress;
     return component;
@@ -85,4 +97,4 @@ constexpr mca_btl_base_component_t describe() {
 }  // namespace
 }  // namespace vrdma::mca
 
-mca_btl_base_component_t mca_btl_vrdma_component = vrdma::mca::describe();
+mca_btl_base_component_t mca_btl_vrdma_component = vrdma::mca::describe_btl();

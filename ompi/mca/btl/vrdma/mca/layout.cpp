@@ -1,19 +1,14 @@
 #include "mca/layout.hpp"
 
-#include <array>
+#include <algorithm>
 #include <cctype>
-
-#include "mca/ompi.hpp"
+#include <vector>
 
 namespace vrdma::mca {
 namespace {
 
-struct Class {
-    const opal_class_t& running;
-    std::size_t built_size;
-};
-
-std::string difference(const std::string& running, const std::string& series) {
+std::string difference(const std::string& running, const std::string& series,
+                       std::span<const Class> more) {
     // A site can replace the version string with any text. The sizes below still tell.
     if (std::isdigit(static_cast<unsigned char>(running[0])) != 0 && !running.starts_with(series)) {
         return "the release series";
@@ -22,7 +17,7 @@ std::string difference(const std::string& running, const std::string& series) {
         return opal_built_with_cuda_support ? "only the running one is CUDA-aware"
                                             : "the running one is not CUDA-aware";
     }
-    const std::array classes{
+    std::vector classes{
         Class{opal_list_item_t_class, sizeof(opal_list_item_t)},
         Class{opal_proc_t_class, sizeof(opal_proc_t)},
         Class{opal_convertor_t_class, sizeof(opal_convertor_t)},
@@ -31,6 +26,7 @@ std::string difference(const std::string& running, const std::string& series) {
         Class{mca_btl_base_descriptor_t_class, sizeof(mca_btl_base_descriptor_t)},
         Class{mca_rcache_base_registration_t_class, sizeof(mca_rcache_base_registration_t)},
     };
+    std::ranges::copy(more, std::back_inserter(classes));
     for (const Class& entry : classes) {
         if (entry.running.cls_sizeof != entry.built_size) {
             return std::string(entry.running.cls_name) + " has " +
@@ -43,11 +39,11 @@ std::string difference(const std::string& running, const std::string& series) {
 
 }  // namespace
 
-std::optional<Notice> check_layout() {
+std::optional<Notice> check_layout(std::span<const Class> more) {
     const std::string running = static_cast<const char*>(opal_version_string);
     const std::string series =
         std::to_string(OPAL_MAJOR_VERSION) + '.' + std::to_string(OPAL_MINOR_VERSION) + '.';
-    const std::string found = difference(running, series);
+    const std::string found = difference(running, series, more);
     if (found.empty()) {
         return std::nullopt;
     }

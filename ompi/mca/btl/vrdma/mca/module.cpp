@@ -14,8 +14,6 @@ namespace vrdma::mca {
 mca_btl_base_module_t module;
 Runtime* runtime = nullptr;
 
-namespace {
-
 Peer* find_peer(opal_process_name_t name) {
     const PeerId id = id_of(name);
     std::vector<std::byte> card;
@@ -37,11 +35,14 @@ Peer* find_peer(opal_process_name_t name) {
     const std::string why =
         card.empty() ? "the peer does not run vrdma" : runtime->transport.lanes().why_not(card);
     log("no lane to " + peer_name(id) + ": " + why);
-    if (asked_for_by_name() || (!card.empty() && runtime->transport.lanes().has_verbs())) {
+    if (runtime->matches || asked_for_by_name() ||
+        (!card.empty() && runtime->transport.lanes().has_verbs())) {
         warn(about(id, {"unreachable", {why}}));
     }
     return nullptr;
 }
+
+namespace {
 
 int add_procs(mca_btl_base_module_t* /*module*/, std::size_t count, opal_proc_t** procs,
               mca_btl_base_endpoint_t** endpoints, opal_bitmap_t* reachable) noexcept {
@@ -75,7 +76,7 @@ int finalize(mca_btl_base_module_t* /*module*/) noexcept {
     stop_watching_for_bypass();
     log_variables();
     if (runtime->reports) {
-        print("vrdma report of " + runtime->name + '\n' +
+        print("vrdma report of " + runtime->name + ", under pml/" + chosen_pml() + '\n' +
               report(runtime->counters, runtime->registry.pinned()));
     }
     delete runtime;
@@ -105,6 +106,7 @@ Runtime::Runtime(Settings settings, cuda_reg::Options options, Counters& its_cou
     : max_message(settings.max_message),
       traces(settings.trace),
       reports(settings.report),
+      matches(settings.matches),
       name("rank " + std::to_string(OPAL_PROC_MY_NAME.vpid) + " on " + opal_process_info.nodename),
       counters(its_counters),
       registry(std::move(options)),

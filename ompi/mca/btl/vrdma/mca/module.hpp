@@ -46,6 +46,7 @@ class Runtime final : public Host {
     const std::size_t max_message;
     const bool traces;
     const bool reports;
+    const bool matches;
     const std::string name;  // of this rank
     const Counters& counters;
     mca_btl_base_module_error_cb_fn_t on_error = nullptr;
@@ -78,6 +79,9 @@ extern Runtime* runtime;
 void prepare_module(mca_btl_base_component_t& component);
 void prepare_sends();
 void prepare_rdma();
+
+/// Null, perhaps with a warning, if no lane reaches it.
+Peer* find_peer(opal_process_name_t name);
 
 inline Peer& peer_of(mca_btl_base_endpoint_t* endpoint) {
     return *reinterpret_cast<Peer*>(endpoint);

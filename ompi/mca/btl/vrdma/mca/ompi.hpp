@@ -2,6 +2,7 @@
 #pragma once
 
 #include <string>
+#include <string_view>
 #include <utility>
 #include <vector>
 
@@ -69,11 +70,26 @@ inline std::string host_of(const opal_proc_t* proc) {
     return copy;
 }
 
+inline std::string_view accelerator() {
+    return static_cast<const char*>(
+        opal_accelerator_base_selected_component.base_version.mca_component_name);
+}
+
+/// Whether any buffer can be on a device.
+inline bool has_accelerator() {
+    return accelerator() != "null";
+}
+
+inline bool is_on_device(const void* address) {
+    int device = 0;
+    std::uint64_t flags = 0;
+    return opal_accelerator.check_addr(address, &device, &flags) > 0;
+}
+
 /// Has Open MPI make its own copies of device memory through `copy`. False if it uses no CUDA.
 template <IsOnDevice* on_device, CopyBlock* copy>
 bool route_device_copies() {
-    const auto& selected = opal_accelerator_base_selected_component.base_version;
-    if (std::strcmp(static_cast<const char*>(selected.mca_component_name), "cuda") != 0) {
+    if (accelerator() != "cuda") {
         return false;
     }
     opal_accelerator.mem_copy = [](int, int, void* to, const void* from, std::size_t size,
@@ -105,6 +121,19 @@ inline void deliver(mca_btl_base_module_t* module, mca_btl_base_endpoint_t* /*fr
 inline std::string host_of(const opal_proc_t* proc) {
     const char* name = opal_get_proc_hostname(proc);
     return name != nullptr ? name : "an unknown host";
+}
+
+inline bool has_accelerator() {
+    return passes_device_buffers && opal_cuda_support;
+}
+
+inline bool is_on_device([[maybe_unused]] const void* address) {
+#if OPAL_CUDA_SUPPORT
+    char* bytes = static_cast<char*>(const_cast<void*>(address));
+    return opal_cuda_check_bufs(bytes, bytes);
+#else
+    return false;
+#endif
 }
 
 /// 4.1 takes every buffer for host memory until some BTL has given it these functions.
@@ -144,7 +173,13 @@ inline std::size_t pack(opal_convertor_t& convertor, std::byte* to, std::size_t 
     return size;
 }
 
-/// The same, with each block handed to `copy`.
+inline void unpack(opal_convertor_t& convertor, const std::byte* from, std::size_t size) {
+    iovec data{const_cast<std::byte*>(from), size};
+    std::uint32_t count = 1;
+    opal_convertor_unpack(&convertor, &data, &count, &size);
+}
+
+/// As pack(), with each block handed to `copy`.
 template <CopyBlock* copy>
 std::size_t pack_through(opal_convertor_t& convertor, std::byte* to, std::size_t size) {
 #if OPAL_CUDA_SUPPORT

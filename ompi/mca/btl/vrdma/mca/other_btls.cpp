@@ -1,9 +1,13 @@
 #include "mca/other_btls.hpp"
 
+#include <algorithm>
 #include <atomic>
+#include <sstream>
 
+#include "mca/component.hpp"
 #include "mca/messages.hpp"
 #include "mca/module.hpp"
+#include "ompi/mca/pml/vrdma/ompi.hpp"
 
 namespace vrdma::mca {
 namespace {
@@ -19,11 +23,6 @@ bool any_in(opal_list_t& list, Test test) {
     return false;
 }
 
-/// The PMLs that lose are closed, and their parameters go with them.
-bool pml_is_open(const char* name) {
-    return mca_base_var_group_find("ompi", "pml", name) >= 0;
-}
-
 std::atomic<bool> watching = false;
 
 /// Open MPI starts the BTLs, chooses a PML, and only then begins to poll.
@@ -33,18 +32,39 @@ int check_pml() {
     }
     opal_progress_unregister(check_pml);
     if (!pml_is_open("ob1") && OPAL_PROC_MY_NAME.vpid == 0) {
-        const char* winner = pml_is_open("cm") ? "cm" : "another";
-        print(text_of({"bypassed", {pml_is_open("ucx") ? "ucx" : winner}}));
+        print(text_of({"bypassed", {chosen_pml()}}));
     }
     return 0;
+}
+
+std::vector<std::string> named_btls() {
+    const char* selection = opal_btl_base_framework.framework_selection;
+    std::vector<std::string> names;
+    std::istringstream list(selection != nullptr && selection[0] != '^' ? selection : "");
+    for (std::string name; std::getline(list, name, ',');) {
+        names.push_back(name);
+    }
+    return names;
 }
 
 }  // namespace
 
 bool asked_for_by_name() {
-    const char* selection = opal_btl_base_framework.framework_selection;
-    return selection != nullptr && selection[0] != '^' &&
-           std::strstr(selection, "vrdma") != nullptr;
+    return std::ranges::count(named_btls(), "vrdma") > 0;
+}
+
+bool other_btls_are_named() {
+    return std::ranges::any_of(named_btls(), [](const std::string& name) {
+        return !name.empty() && name != "vrdma" && name != "self";
+    });
+}
+
+bool is_loaded() {
+    return any_in<mca_base_component_list_item_t>(
+        opal_btl_base_framework.framework_components, [](const auto& item) {
+            return reinterpret_cast<const mca_btl_base_component_t*>(item.cli_component)
+                       ->btl_progress == progress;
+        });
 }
 
 bool is_open(std::string_view btl) {
@@ -62,8 +82,28 @@ bool has_equal() {
         });
 }
 
+bool some_btl_needs_world() {
+    return any_in<mca_btl_base_selected_module_t>(
+        mca_btl_base_modules_initialized, [](const auto& item) {
+            return (item.btl_module->btl_flags & MCA_BTL_FLAGS_SINGLE_ADD_PROCS) != 0;
+        });
+}
+
+bool pml_is_open(const char* name) {
+    return any_in<mca_base_component_list_item_t>(
+        ompi_pml_base_framework.framework_components, [name](const auto& item) {
+            return std::strcmp(
+                       name, static_cast<const char*>(item.cli_component->mca_component_name)) == 0;
+        });
+}
+
+const char* chosen_pml() {
+    return static_cast<const char*>(
+        mca_pml_base_selected_component.pmlm_version.mca_component_name);
+}
+
 void watch_for_bypass() {
-    if (asked_for_by_name()) {
+    if (asked_for_by_name() && !starts_for_pml) {
         watching = true;
         opal_progress_register(check_pml);
     }

@@ -7,10 +7,21 @@ namespace vrdma::mca {
 
 /// Whether `--mca btl` names vrdma.
 bool asked_for_by_name();
+/// Whether it also names one that may be needed to reach some rank.
+bool other_btls_are_named();
+/// Whether Open MPI has opened this very copy of the vrdma BTL.
+bool is_loaded();
 /// Whether the BTL of that name has been loaded and not yet turned down.
 bool is_open(std::string_view btl);
 /// Whether ob1 may deal out the fragments of one message between vrdma and another BTL.
 bool has_equal();
+/// Whether some BTL has to be shown all processes at once.
+bool some_btl_needs_world();
+
+/// The PMLs that lose are closed.
+bool pml_is_open(const char* name);
+/// Once Open MPI has chosen.
+const char* chosen_pml();
 
 /// Says so once, if vrdma was asked for and Open MPI goes on to choose a PML that uses no BTL.
 void watch_for_bypass();

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <map>
 #include <vector>
 
 #include "core/notice.hpp"
@@ -118,11 +119,18 @@ Settings read_parameters(const mca_btl_base_module_t& module) {
         parameter.apply(settings, value != nullptr ? value : "");
     }
     settings.max_message = 0;
+    std::map<std::string, std::size_t> values;
     for (const Standard& standard : standard_numbers()) {
-        const std::size_t value = reread(standard);
+        const std::size_t value = values[standard.name] = reread(standard);
         settings.max_message = std::max(settings.max_message, standard.bounds_messages ? value : 0);
     }
+    settings.eager_limit = module.btl_eager_limit;
+    const std::size_t device_limit =
+        values.at(std::string(ompi::device_parameter_prefix) + "eager_limit");
+    settings.device_eager_limit = device_limit != 0 ? device_limit : settings.eager_limit;
     check_flags(module);
+    settings.gets = (module.btl_flags & MCA_BTL_FLAGS_GET) != 0;
+    settings.device_gets = (module.btl_flags & ompi::device_get_flag) != 0;
     settings.local_ranks = std::max<std::int64_t>(opal_process_info.num_local_peers, 0) + 1;
     settings.trace = wants_trace();
     return settings;

@@ -25,6 +25,12 @@ ReadAhead::Stretch ReadAhead::take(const opal_convertor_t& convertor, std::size_
     return {&convertor, pays ? transport_.take_scratch() : nullptr};
 }
 
+void ReadAhead::forget(const opal_convertor_t& convertor) noexcept {
+    if (cuda_reg::Buffer* scratch = take(convertor, SIZE_MAX).scratch) {
+        transport_.give_scratch(*scratch);
+    }
+}
+
 void ReadAhead::fill(Stretch& stretch) noexcept {
     opal_convertor_t ahead;
     OBJ_CONSTRUCT(&ahead, opal_convertor_t);  // NOLINT: Open MPI's macro

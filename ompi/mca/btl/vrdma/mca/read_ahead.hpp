@@ -15,6 +15,8 @@ class ReadAhead {
 
     /// As ompi::pack(), for a convertor of device memory.
     std::size_t pack(opal_convertor_t& convertor, std::byte* to, std::size_t size) noexcept;
+    /// Its message has ended, perhaps before its last byte.
+    void forget(const opal_convertor_t& convertor) noexcept;
 
   private:
     /// Bytes `start` to `end` of a message, of which those before `next` have been sent.

@@ -33,6 +33,7 @@ void add_lane(const std::string& name, LaneCounters& lane) {
     add(name + "_message_bytes", lane.messages.bytes, "Bytes, with headers, of those" + where);
     add_way("direct", lane[Way::direct], "read or wrote in one copy of host memory");
     add_way("staged", lane[Way::staged], "received through bounce buffers");
+    add_way("pushed", lane[Way::pushed], "received, under pml/vrdma, as a row of messages");
     if (name == "verbs") {
         add_way("gdr", lane[Way::gdr], "read or wrote by GPUDirect RDMA");
     } else {
@@ -75,6 +76,10 @@ void list_variables(Counters& counters) {
     variables.push_back({"pinned_bytes", "Host memory that is pinned with verbs now",
                          [] { return runtime != nullptr ? runtime->registry.pinned() : 0; }});
     add("backlogged", counters.backlogged, "Messages that had to wait for room or a connection");
+    add("unmatched_bytes", counters.unmatched_bytes,
+        "Memory that messages with no receive hold now, under pml/vrdma");
+    add("unmatched_peak", counters.unmatched_peak, "The most memory that they have held");
+    add("loans", counters.loans, "Times that a sender was let past btl_vrdma_unmatched_limit");
     add("bounce_bytes", counters.bounce_bytes, "Bounce memory that transfers hold now");
     add("bounce_peak", counters.bounce_peak, "The most bounce memory that transfers have held");
     add("connections", counters.connections, "Verbs connections made, replacements included");

@@ -14,6 +14,7 @@ class SelfLane final : public Lane {
 
     std::byte* reserve(Peer& peer, std::size_t size) noexcept override;
     void commit(Peer& peer, Tag tag, std::size_t size) noexcept override;
+    bool is_present(Peer& /*peer*/) noexcept override { return true; }
     bool reaches(Peer& /*peer*/, const Handle& /*handle*/) noexcept override { return true; }
     void start(Peer& peer, Copy& copy) noexcept override;
     cuda_reg::Pool& outbound() noexcept override { return outbound_; }

@@ -203,7 +203,7 @@ int CrossCopy::progress() noexcept {
 }
 
 bool CrossCopy::consider(Neighbour& peer, Bytes message) noexcept {
-    auto offer = decode<Offer>(message.first(std::min(message.size(), sizeof(Offer))));
+    auto offer = decode_front<Offer>(message);
     if (!offer || offer->word >= Door::offer_count || offer->number < first_number ||
         offer->task > Task::unpack || offer->count > Cma::most_ranges ||
         message.size() < offer_size(offer->count, 0)) {

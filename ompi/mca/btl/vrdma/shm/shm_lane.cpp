@@ -40,12 +40,25 @@ void ShmLane::lose(Neighbour& peer, const std::string& why) noexcept {
     listener_.lose(peer, {"neighbour-lost", {std::to_string(peer.card.pid), why}});
 }
 
+void ShmLane::map_segment(Neighbour& peer) {
+    if (!peer.segment) {
+        peer.segment.emplace(peer.card);
+        ++segment_.header().knocks;  // a newcomer is the time to clear up after those who left
+    }
+}
+
+bool ShmLane::is_present(Peer& peer) noexcept {
+    try {
+        map_segment(neighbour(peer));
+    } catch (const std::system_error&) {
+        return false;
+    }
+    return neighbour(peer).segment->header().closed == 0;
+}
+
 bool ShmLane::attach(Neighbour& peer) noexcept {
     try {
-        if (!peer.segment) {
-            peer.segment.emplace(peer.card);
-            ++segment_.header().knocks;  // a newcomer is the time to clear up after those who left
-        }
+        map_segment(peer);
     } catch (const std::system_error& error) {
         lose(peer, std::string("its shared memory is gone or closed to us (") + error.what() + ")");
     }
@@ -83,6 +96,7 @@ void ShmLane::answer_knocks() noexcept {
         Neighbour* sender = door.state == Door::open ? peer(door.sender, door.card) : nullptr;
         if (sender != nullptr && !sender->in) {
             sender->in.emplace(services_.registry, segment_, number);
+            sender->inbound = sender->lost ? nullptr : &sender->in->end;
             senders_.push_back(sender);
         }
     }
@@ -103,6 +117,7 @@ void ShmLane::let_go(Neighbour& peer) noexcept {
     if (peer.in) {
         const auto number = static_cast<std::size_t>(&peer.in->door - segment_.doors().data());
         std::erase(senders_, &peer);
+        peer.inbound = nullptr;
         peer.in.reset();
         segment_.vacate(number);
     }

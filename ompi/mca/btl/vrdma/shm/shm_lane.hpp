@@ -21,6 +21,7 @@ class ShmLane final : public Lane {
 
     std::byte* reserve(Peer& peer, std::size_t size) noexcept override;
     void commit(Peer& peer, Tag tag, std::size_t size) noexcept override;
+    bool is_present(Peer& peer) noexcept override;
     bool reaches(Peer& peer, const Handle& handle) noexcept override;
     void start(Peer& peer, Copy& copy) noexcept override;
     cuda_reg::Pool& outbound() noexcept override { return outbound_; }
@@ -31,6 +32,8 @@ class ShmLane final : public Lane {
     bool flush(Peer& /*peer*/) noexcept override { return true; }  // it is in the peer's memory
 
   private:
+    /// Throws std::system_error.
+    void map_segment(Neighbour& peer);
     bool attach(Neighbour& peer) noexcept;
     bool open_ring(Neighbour& peer) noexcept;
     [[gnu::noinline]] void answer_knocks() noexcept;

@@ -1,0 +1,36 @@
+// A layer that runs inside the transport, under its lock, as the matching layer does.
+#pragma once
+
+#include <vector>
+
+#include "device/staging.hpp"
+
+namespace vrdma {
+
+/// News for the program, which the transport passes on once it has dropped its lock.
+struct Completion {
+    void (*notify)(Completion&) noexcept = nullptr;
+    Completion* next = nullptr;
+};
+
+/// None of these calls may leave the transport, except through Transport::complete().
+class Protocol {
+  public:
+    /// Takes a message for which tag::is_matching() holds. Returns false if it is malformed.
+    virtual bool receive(Peer& from, Tag tag, Bytes message) noexcept = 0;
+    /// A transfer that it gave to Transport::enqueue() has ended.
+    virtual void transferred(device::Transfer& transfer) noexcept = 0;
+    /// Called only while it is `busy`. Returns how many things happened.
+    virtual int progress() noexcept = 0;
+    /// Adds the peers that it is waiting for.
+    virtual void list_peers(std::vector<Peer*>& peers) noexcept = 0;
+    /// The peer was lost, perhaps within one of the protocol's own calls.
+    virtual void on_loss(Peer& peer) noexcept = 0;
+
+    bool busy = false;
+
+  protected:
+    ~Protocol() = default;
+};
+
+}  // namespace vrdma

@@ -1,0 +1,49 @@
+// What the parts of the matching layer share: their way to the transport, with the trace.
+#pragma once
+
+#include "engine/transport.hpp"
+#include "matching/endpoint.hpp"
+
+namespace vrdma::matching {
+
+/// A stretch of a payload.
+struct Piece {
+    const Payload& payload;
+    std::size_t offset;
+    std::size_t size;
+};
+
+/// All calls are made under the transport's lock.
+class Channel {
+  public:
+    Channel(Transport& its_transport, Protocol& protocol)
+        : transport(its_transport),
+          settings(its_transport.services().settings),
+          counters(its_transport.services().counters),
+          protocol_(protocol) {}
+
+    /// Writes `header` and then the piece, or its start, straight into the lane. Returns how many
+    /// bytes of the piece went, or nothing if there is no room just now.
+    std::optional<std::size_t> write(Peer& peer, Tag tag, Bytes header, Piece piece) const noexcept;
+    /// Sends `header` and all of a payload, through a copy in the backlog if there is no room.
+    void post(Peer& peer, Tag tag, Bytes header, const Payload& payload = {}) noexcept;
+
+    void finish(Request& request, Outcome outcome) noexcept {
+        request.outcome = outcome;
+        transport.complete(request);
+    }
+    /// Asks for progress calls.
+    void wake() noexcept { protocol_.busy = true; }
+
+    /// `message` is the start of one that has `size` bytes in all.
+    void trace(const Peer& peer, bool outward, Tag tag, Bytes message, std::size_t size) const;
+
+    Transport& transport;
+    const Settings& settings;
+    Counters& counters;
+
+  private:
+    Protocol& protocol_;
+};
+
+}  // namespace vrdma::matching

@@ -1,0 +1,85 @@
+// A communicator, as far as matching needs it.
+#pragma once
+
+#include <vector>
+
+#include "matching/queues.hpp"
+
+namespace vrdma::matching {
+
+/// The endpoints of those ranks of a communicator that this one has named: an open hash table.
+class RankMap {
+  public:
+    RankMap() = default;
+    RankMap(const RankMap&) = delete;
+    RankMap& operator=(const RankMap&) = delete;
+
+    [[nodiscard]] Endpoint* find(int rank) const noexcept {
+        return slots_[place_of(rank)].endpoint;
+    }
+
+    void add(int rank, Endpoint& endpoint) {
+        assert(rank >= 0 && find(rank) == nullptr);
+        if (2 * ++count_ > mask_) {
+            const std::vector<Slot> old =
+                std::exchange(storage_, std::vector<Slot>(4 * (mask_ + 1)));
+            slots_ = storage_.data();
+            mask_ = storage_.size() - 1;
+            for (const Slot& slot : old) {
+                if (slot.endpoint != nullptr) {
+                    storage_[place_of(slot.rank)] = slot;
+                }
+            }
+        }
+        storage_[place_of(rank)] = {rank, &endpoint};
+    }
+
+  private:
+    struct Slot {
+        int rank;
+        Endpoint* endpoint;
+    };
+    static constexpr Slot vacant{};
+
+    /// Where the rank is, or else the vacant slot where it would go.
+    [[nodiscard]] std::size_t place_of(int rank) const noexcept {
+        // Neighbours in a grid or a tree differ by powers of two, which the product spreads out.
+        std::size_t place = static_cast<std::uint64_t>(rank) * 0x9e3779b97f4a7c15U >> 40U & mask_;
+        while (slots_[place].rank != rank && slots_[place].endpoint != nullptr) {
+            place = (place + 1) & mask_;
+        }
+        return place;
+    }
+
+    const Slot* slots_ = &vacant;
+    std::size_t mask_ = 0;
+    std::size_t count_ = 0;
+    std::vector<Slot> storage_;
+};
+
+/// Who the ranks of a communicator are: for an intercommunicator, those of the other side.
+class Group {
+  public:
+    [[nodiscard]] virtual PeerId peer_id(int rank) const noexcept = 0;
+    /// Null if no lane reaches it. Called with no lock held.
+    virtual Peer* find_peer(int rank) noexcept = 0;
+    virtual ~Group() = default;
+};
+
+/// It exists from the moment that either this rank opens it or a message for it arrives.
+struct Context {
+    /// Of the messages that we send: our index for the communicator, perhaps with Alias::flag.
+    std::uint32_t id = 0;
+    int my_rank = 0;
+    RankMap endpoints;
+    PostedQueue posted;
+    UnexpectedQueue unexpected;
+    std::unique_ptr<Group> group;  // null until it is opened
+    /// The source of the last probe, if that found nothing.
+    std::optional<int> probed;
+    GlobalName name{};  // only if it has an alias
+
+    [[nodiscard]] bool has_alias() const noexcept { return (id & Alias::flag) != 0; }
+};
+
+}  // namespace vrdma::matching

@@ -1,0 +1,63 @@
+// All communicators of a rank, by what stands for them in an envelope.
+#pragma once
+
+#include <map>
+#include <memory>
+
+#include "matching/context.hpp"
+#include "matching/endpoint.hpp"
+
+namespace vrdma::matching {
+
+class Contexts {
+  public:
+    static constexpr std::uint32_t max_index = UINT16_MAX;
+
+    /// The one that a peer means, made if this rank has yet to open it. Null if it can mean none.
+    Context* find(const Endpoint& from, std::uint32_t id) {
+        if (id < indexed_.size() && indexed_[id] != nullptr) [[likely]] {
+            return indexed_[id].get();
+        }
+        if (id <= max_index) {
+            return &at(id);
+        }
+        const auto alias = from.aliases.find(id);
+        return alias != from.aliases.end() ? &at(alias->second) : nullptr;
+    }
+
+    Context& at(std::uint32_t index) {
+        assert(index <= max_index);
+        indexed_.resize(std::max<std::size_t>(indexed_.size(), index + 1));
+        if (indexed_[index] == nullptr) {
+            indexed_[index] = std::make_unique<Context>();
+        }
+        return *indexed_[index];
+    }
+    Context& at(const GlobalName& name) { return named_[name]; }
+
+    void erase(const Context& context) {
+        if (context.has_alias()) {
+            named_.erase(GlobalName(context.name));
+        } else {
+            indexed_[context.id].reset();
+        }
+    }
+
+    template <typename Visit>
+    void for_each(Visit visit) {
+        for (const auto& context : indexed_) {
+            if (context != nullptr) {
+                visit(*context);
+            }
+        }
+        for (auto& [name, context] : named_) {
+            visit(context);
+        }
+    }
+
+  private:
+    std::vector<std::unique_ptr<Context>> indexed_;
+    std::map<GlobalName, Context> named_;
+};
+
+}  // namespace vrdma::matching

@@ -1,0 +1,250 @@
+#include "matching/matcher.hpp"
+
+#include <thread>
+
+namespace vrdma::matching {
+
+Matcher::Matcher(Transport& transport, std::size_t job_ranks)
+    : transport_(transport),
+      lock_(transport.lock()),
+      channel_(transport, *this),
+      credits_(channel_, job_ranks) {
+    transport.attach(this);
+}
+
+Matcher::~Matcher() {
+    transport_.attach(nullptr);
+    for (Endpoint& endpoint : endpoints_) {
+        endpoint.peer.endpoint = nullptr;
+    }
+    channel_.counters.unmatched_bytes = 0;
+}
+
+Context& Matcher::open(std::uint32_t index, const std::optional<GlobalName>& name, int my_rank,
+                       std::unique_ptr<Group> group) {
+    const std::scoped_lock guard(lock_);
+    Context& context = name ? contexts_.at(*name) : contexts_.at(index);
+    assert(context.group == nullptr);
+    context.id = name ? index | Alias::flag : index;
+    context.name = name.value_or(GlobalName{});
+    context.my_rank = my_rank;
+    context.group = std::move(group);
+    return context;
+}
+
+void Matcher::close(Context& context) noexcept {
+    const std::scoped_lock guard(lock_);
+    while (Message::Owner message = context.unexpected.take_any()) {
+        receiver_.drop(std::move(message));
+    }
+    if (!receiver_.idle()) {
+        for (Endpoint& endpoint : endpoints_) {
+            if (endpoint.assembly.context == &context) {
+                endpoint.assembly.context = nullptr;
+            }
+        }
+    }
+    contexts_.erase(context);
+}
+
+Endpoint& Matcher::endpoint_for(Peer& peer) noexcept {
+    if (peer.endpoint == nullptr) [[unlikely]] {
+        // A rank cannot outrun itself, and could not lend to itself while it sends.
+        const bool is_self = peer.id == transport_.services().me;
+        peer.endpoint = &endpoints_.emplace_back(peer, is_self ? INT64_MAX : credits_.window());
+    }
+    return endpoint_of(peer);
+}
+
+Endpoint* Matcher::connect(Context& context, int rank) noexcept {
+    lock_.unlock();
+    Peer* peer = context.group->find_peer(rank);
+    lock_.lock();
+    if (peer != nullptr && context.endpoints.find(rank) == nullptr) {
+        context.endpoints.add(rank, endpoint_for(*peer));
+        if (context.has_alias()) {
+            channel_.post(*peer, tag::alias, encode(Alias{context.id, context.name}));
+        }
+    }
+    return context.endpoints.find(rank);
+}
+
+void Matcher::send(Request& send) noexcept {
+    const std::scoped_lock guard(lock_);
+    Endpoint* to = send.context->endpoints.find(send.rank);
+    to = to != nullptr ? to : connect(*send.context, send.rank);
+    if (to != nullptr) {
+        sender_.start(*to, send);
+    } else {
+        channel_.finish(send, Outcome::failed);
+    }
+    transport_.report();
+}
+
+void Matcher::cancel(Request& receive) noexcept {
+    const std::scoped_lock guard(lock_);
+    if (receive.is_linked()) {
+        receive.context->posted.remove(receive);
+        receive.status = {};
+        channel_.finish(receive, Outcome::cancelled);
+        transport_.report();
+    }
+}
+
+Message* Matcher::find(Context& context, Pattern pattern) noexcept {
+    Message* message = context.unexpected.find(pattern);
+    context.probed = message == nullptr ? std::optional(pattern.source) : std::nullopt;
+    return message;
+}
+
+std::optional<Status> Matcher::probe(Context& context, Pattern pattern) noexcept {
+    const std::scoped_lock guard(lock_);
+    const Message* message = find(context, pattern);
+    return message != nullptr ? std::optional(message->status()) : std::nullopt;
+}
+
+Message::Owner Matcher::claim(Context& context, Pattern pattern) noexcept {
+    const std::scoped_lock guard(lock_);
+    Message* message = find(context, pattern);
+    return message != nullptr ? context.unexpected.take(*message) : nullptr;
+}
+
+void Matcher::receive(Request& receive, Message::Owner message) noexcept {
+    const std::scoped_lock guard(lock_);
+    receiver_.accept(receive, std::move(message));
+    transport_.report();
+}
+
+void Matcher::drain() noexcept {
+    std::unique_lock guard(lock_);
+    // NOLINTNEXTLINE(modernize-loop-convert): progress may add an endpoint
+    for (std::size_t i = 0; i < endpoints_.size(); ++i) {
+        const Endpoint& endpoint = endpoints_[i];
+        while (endpoint.sending) {
+            guard.unlock();
+            if (transport_.progress() == 0) {
+                std::this_thread::yield();
+            }
+            guard.lock();
+        }
+        guard.unlock();
+        transport_.drain(endpoint.peer);
+        guard.lock();
+    }
+}
+
+bool Matcher::receive(Peer& from, Tag tag, Bytes message) noexcept {
+    Endpoint& endpoint = endpoint_for(from);
+    if (channel_.settings.trace) [[unlikely]] {
+        channel_.trace(from, false, tag, message, message.size());
+    }
+    if (tag > tag::rts) {
+        return dispatch(endpoint, tag, message);
+    }
+    const auto envelope = decode_front<Envelope>(message);
+    Context* context = envelope && envelope->source >= 0 && envelope->tag != any_tag
+                           ? contexts_.find(endpoint, envelope->context)
+                           : nullptr;
+    if (context == nullptr || endpoint.assembly.missing != 0) [[unlikely]] {
+        return false;
+    }
+    if (tag == tag::eager) [[likely]] {
+        receiver_.on_eager(endpoint, *context, *envelope, message.subspan(sizeof(Envelope)));
+        return true;
+    }
+    return tag == tag::head ? receiver_.on_head(endpoint, *context, message)
+                            : receiver_.on_rts(endpoint, *context, message);
+}
+
+bool Matcher::dispatch(Endpoint& from, Tag tag, Bytes message) noexcept {
+    switch (tag) {
+        case tag::tail:
+            return receiver_.on_tail(from, message);
+        case tag::data:
+            return rendezvous_.on_data(from, message);
+        case tag::cts: {
+            const auto cts = decode<Cts>(message);
+            return cts && sender_.on_cts(from, *cts);
+        }
+        case tag::fin: {
+            const auto fin = decode<Fin>(message);
+            return fin && sender_.on_fin(from, *fin);
+        }
+        case tag::refill: {
+            const auto refill = decode<Refill>(message);
+            return refill && Sender::on_refill(from, *refill);
+        }
+        case tag::stalled:
+            credits_.on_stalled(from);
+            return message.empty();
+        default: {
+            const auto alias = decode<Alias>(message);
+            if (!alias || (alias->context ^ Alias::flag) > Contexts::max_index) {
+                return false;
+            }
+            from.aliases[alias->context] = alias->name;
+            return true;
+        }
+    }
+}
+
+bool Matcher::is_awaited(const Endpoint& endpoint) noexcept {
+    bool awaited = false;
+    contexts_.for_each([&](const Context& context) {
+        const auto could_be_it = [&](int rank) {
+            return rank == any_source || context.group->peer_id(rank) == endpoint.peer.id;
+        };
+        awaited = awaited || (context.probed && could_be_it(*context.probed)) ||
+                  context.posted.find_by_rank(could_be_it) != nullptr;
+    });
+    return awaited;
+}
+
+int Matcher::progress() noexcept {
+    while (!lost_.empty())
+        [[unlikely]] {
+            Peer& peer = *lost_.back();
+            lost_.pop_back();
+            abandon(peer);
+        }
+    const int count = sender_.progress();
+    if (!credits_.idle()) {
+        credits_.progress([this](const Endpoint& endpoint) { return is_awaited(endpoint); });
+    }
+    busy = !(lost_.empty() && sender_.idle() && credits_.idle() && rendezvous_.idle() &&
+             receiver_.idle());
+    return count;
+}
+
+void Matcher::list_peers(std::vector<Peer*>& peers) noexcept {
+    sender_.list_peers(peers);
+    for (const Endpoint& endpoint : endpoints_) {
+        if (!endpoint.awaiting.empty() || endpoint.assembly.missing != 0) {
+            peers.push_back(&endpoint.peer);
+        }
+    }
+}
+
+void Matcher::on_loss(Peer& peer) noexcept {
+    lost_.push_back(&peer);
+    busy = true;
+}
+
+void Matcher::abandon(Peer& peer) noexcept {
+    Endpoint& endpoint = endpoint_for(peer);
+    sender_.abandon(endpoint);
+    receiver_.abandon(endpoint);
+    rendezvous_.abandon(endpoint);
+    contexts_.for_each([&](Context& context) {
+        const auto is_it = [&](int rank) {
+            return rank != any_source && context.group->peer_id(rank) == peer.id;
+        };
+        while (Request* receive = context.posted.find_by_rank(is_it)) {
+            context.posted.remove(*receive);
+            receive->status = {};
+            channel_.finish(*receive, Outcome::failed);
+        }
+    });
+}
+
+}  // namespace vrdma::matching

@@ -1,0 +1,75 @@
+// The messages of the matching layer. docs/protocols.md draws the sequences that they make.
+#pragma once
+
+#include "core/wire.hpp"
+
+namespace vrdma::matching {
+
+/// For the trace.
+constexpr const char* name_of(Tag tag) {
+    constexpr std::array names{"Eager", "Head", "RTS",    "Tail",    "CTS",
+                               "Data",  "FIN",  "Refill", "Stalled", "Alias"};
+    return names[tag - tag::eager];
+}
+
+/// What a receive is matched by. A message with tag::eager is this and all of the data.
+struct Envelope {
+    std::uint32_t context;  // the communicator's index, or an alias
+    std::int32_t source;    // the sender's rank in it
+    std::int32_t tag;
+};
+
+/// Starts an eager message that is synchronous or comes in pieces. Its first bytes follow, and the
+/// others come with tag::tail before the sender's next envelope.
+struct Head {
+    static constexpr std::size_t max_size = std::size_t{4} << 20U;
+
+    Envelope envelope;
+    std::uint32_t size;
+    std::uint64_t send;  // if not 0, a Fin with this id is due once the message is matched
+};
+
+/// Request to send: announces a long message, whose data stays with the sender until it is matched.
+struct Rts {
+    Envelope envelope;
+    std::uint32_t readable;  // whether the data lies in one piece at `address`, behind `handle`
+    std::uint64_t size;
+    std::uint64_t send;
+    std::uint64_t address;
+    Handle handle;
+};
+
+/// Clear to send: asks for the first `size` bytes. They come with tag::data and no header, in the
+/// order in which they were asked for, and no Fin follows.
+struct Cts {
+    std::uint64_t send;
+    std::uint64_t size;
+};
+
+/// The receiver needs nothing more of this send.
+struct Fin {
+    std::uint64_t send;
+};
+
+/// Gives the sender more credit. One that has run out says so with tag::stalled and no bytes.
+struct Refill {
+    std::uint64_t bytes;
+};
+
+/// The name of a communicator whose index differs from rank to rank, as under MPI Sessions.
+using GlobalName = std::array<std::uint64_t, 2>;
+
+/// From here on, this context in the sender's envelopes stands for that communicator.
+struct Alias {
+    static constexpr std::uint32_t flag = 1U << 31U;  // set in every such context
+
+    std::uint64_t context;
+    GlobalName name;
+};
+
+/// The credit that a message takes until it is matched: about the memory that it would hold.
+constexpr std::int64_t cost_of(std::size_t bytes_kept) {
+    return static_cast<std::int64_t>(bytes_kept) + 128;
+}
+
+}  // namespace vrdma::matching

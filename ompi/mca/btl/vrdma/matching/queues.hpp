@@ -1,0 +1,153 @@
+// A communicator's posted receives and unexpected messages, searched in constant amortised time.
+//
+// Most matches are near the front of a queue, so new entries go on a plain list. Those that a long
+// search passes over move to a hash index, once. Every entry in the index is therefore older than
+// every entry on the list.
+#pragma once
+
+#include <memory>
+#include <unordered_map>
+
+#include "matching/request.hpp"
+
+namespace vrdma::matching {
+
+/// A source and a tag, of which either may be a wildcard.
+struct Pattern {
+    int source;
+    int tag;
+
+    [[nodiscard]] bool matches(const Envelope& envelope) const noexcept {
+        return (source == envelope.source || source == any_source) &&
+               (tag == any_tag ? envelope.tag >= 0 : tag == envelope.tag);
+    }
+    [[nodiscard]] std::uint64_t key() const noexcept {
+        return std::uint64_t{static_cast<std::uint32_t>(source)} << 32U |
+               static_cast<std::uint32_t>(tag);
+    }
+};
+
+class PostedQueue {
+  public:
+    [[nodiscard]] bool empty() const noexcept { return recent_.empty() && index_.empty(); }
+
+    void push(Request& receive) noexcept {
+        receive.sequence = 0;
+        recent_.push(receive);
+    }
+
+    /// Removes the oldest receive that matches. Null if none does.
+    Request* take(const Envelope& envelope) noexcept {
+        Request* first = recent_.front();
+        if (first != nullptr && index_.empty() && pattern_of(*first).matches(envelope)) [[likely]] {
+            first->unlink();
+            return first;
+        }
+        return empty() ? nullptr : search(envelope);
+    }
+
+    void remove(Request& receive) noexcept;
+
+    /// Some receive for which `test(rank)` holds, or null. It looks at every one.
+    template <typename Test>
+    Request* find_by_rank(Test test) const {
+        for (Request* each = recent_.front(); each != nullptr; each = recent_.after(*each)) {
+            if (test(each->rank)) {
+                return each;
+            }
+        }
+        for (const auto& [key, receives] : index_) {
+            if (test(receives.front()->rank)) {
+                return receives.front();
+            }
+        }
+        return nullptr;
+    }
+
+  private:
+    static Pattern pattern_of(const Request& receive) noexcept {
+        return {receive.rank, receive.tag};
+    }
+    Request* search(const Envelope& envelope) noexcept;
+    Request* search_index(const Envelope& envelope) noexcept;
+
+    List<Request> recent_;
+    std::unordered_map<std::uint64_t, List<Request>> index_;  // by pattern; no list is empty
+    std::uint64_t indexed_ = 0;
+};
+
+struct Endpoint;
+
+/// A message that came before its receive, with its data or else its Rts. In the index it is on a
+/// list for each of the four patterns that can match it.
+struct Message : Link<0>, Link<1>, Link<2>, Link<3> {
+    struct Free {
+        void operator()(Message* message) const noexcept { operator delete(message); }
+    };
+    using Owner = std::unique_ptr<Message, Free>;
+
+    /// With room for `length` bytes behind it.
+    static Owner make(Endpoint& from, Tag kind, const Envelope& envelope, std::size_t size,
+                      std::size_t length) {
+        void* memory = operator new(sizeof(Message) + length);
+        return Owner(new (memory) Message{{}, {}, {}, {}, &from, envelope, kind, size, length});
+    }
+    std::span<std::byte> bytes() noexcept {
+        return {reinterpret_cast<std::byte*>(this + 1), length};
+    }
+    [[nodiscard]] Status status() const noexcept { return {envelope.source, envelope.tag, size}; }
+
+    Endpoint* from;
+    Envelope envelope;
+    Tag kind;
+    std::size_t size;  // of the program's data
+    std::size_t length;
+    std::uint64_t send = 0;  // as Head::send
+};
+
+class UnexpectedQueue {
+  public:
+    UnexpectedQueue() = default;
+    UnexpectedQueue(const UnexpectedQueue&) = delete;
+    UnexpectedQueue& operator=(const UnexpectedQueue&) = delete;
+    ~UnexpectedQueue() {
+        while (take_any()) {
+        }
+    }
+
+    [[nodiscard]] bool empty() const noexcept { return count_ == 0; }
+
+    void push(Message::Owner message) noexcept {
+        recent_.push(*message.release());
+        ++count_;
+    }
+    /// The oldest message that matches, or null.
+    Message* find(Pattern pattern) noexcept { return empty() ? nullptr : search(pattern); }
+    Message::Owner take(Message& message) noexcept;
+    /// Null once it is empty.
+    Message::Owner take_any() noexcept;
+
+  private:
+    /// The lists of the patterns that have the wildcards in `slot`'s bits. None is empty.
+    template <unsigned slot>
+    struct Index {
+        void add(Message& message) noexcept;
+        void remove(Message& message) noexcept;
+        Message* find(Pattern pattern) const noexcept;
+
+        std::unordered_map<std::uint64_t, List<Message, slot>> lists;
+    };
+
+    Message* search(Pattern pattern) noexcept;
+    Message* search_index(Pattern pattern) const noexcept;
+    void move_to_index(Message& message) noexcept;
+
+    std::size_t count_ = 0;
+    List<Message> recent_;
+    Index<0> exact_;
+    Index<1> by_tag_;
+    Index<2> by_source_;
+    Index<3> all_;
+};
+
+}  // namespace vrdma::matching

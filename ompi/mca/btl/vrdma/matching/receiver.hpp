@@ -1,0 +1,64 @@
+// The receiving side: messages meet receives, in whichever order the two come.
+#pragma once
+
+#include "matching/context.hpp"
+#include "matching/credits.hpp"
+#include "matching/rendezvous.hpp"
+
+namespace vrdma::matching {
+
+class Receiver {
+  public:
+    Receiver(Channel& channel, Credits& credits, Rendezvous& rendezvous)
+        : channel_(channel), credits_(credits), rendezvous_(rendezvous) {}
+
+    void post(Request& receive) noexcept {
+        Context& context = *receive.context;
+        if (Message* message = context.unexpected.find({receive.rank, receive.tag})) {
+            accept(receive, context.unexpected.take(*message));
+        } else {
+            context.posted.push(receive);
+        }
+    }
+    /// Gives a message that has left its queue to a receive, or to none.
+    void accept(Request& receive, Message::Owner message) noexcept;
+    void drop(Message::Owner message) noexcept;
+
+    void on_eager(Endpoint& from, Context& context, const Envelope& envelope, Bytes data) noexcept {
+        if (Request* receive = context.posted.take(envelope)) [[likely]] {
+            match(*receive, envelope, data.size());
+            receive->payload.write(0, data);
+            channel_.transport.complete(*receive);
+            credits_.give_back(from, cost_of(data.size()));
+        } else {
+            context.unexpected.push(keep(from, tag::eager, envelope, data.size(), data));
+        }
+    }
+    /// These return false for a malformed message.
+    bool on_head(Endpoint& from, Context& context, Bytes message) noexcept;
+    bool on_tail(Endpoint& from, Bytes data) noexcept;
+    bool on_rts(Endpoint& from, Context& context, Bytes message) noexcept;
+
+    /// Whether no Tail is due.
+    [[nodiscard]] bool idle() const noexcept { return assembling_ == 0; }
+    /// Gives up the message that a lost peer had begun.
+    void abandon(Endpoint& endpoint) noexcept;
+
+  private:
+    static void match(Request& receive, const Envelope& envelope, std::size_t size) noexcept {
+        receive.status = {envelope.source, envelope.tag, std::min(size, receive.payload.size)};
+        receive.outcome = size > receive.payload.size ? Outcome::truncated : Outcome::done;
+    }
+    /// A Message that starts with `bytes`, with room for the data unless it is an Rts.
+    [[gnu::noinline]] Message::Owner keep(Endpoint& from, Tag kind, const Envelope& envelope,
+                                          std::size_t size, Bytes bytes) noexcept;
+    void assemble(Endpoint& from, Bytes data) noexcept;
+    void acknowledge(Endpoint& from, std::uint64_t send) noexcept;
+
+    Channel& channel_;
+    Credits& credits_;
+    Rendezvous& rendezvous_;
+    std::size_t assembling_ = 0;
+};
+
+}  // namespace vrdma::matching

@@ -1,0 +1,87 @@
+#include "matching/rendezvous.hpp"
+
+namespace vrdma::matching {
+
+bool Rendezvous::may_read(const Payload& payload, Peer& owner, const Rts& rts) const noexcept {
+    const Settings& settings = channel_.settings;
+    if (rts.readable == 0 || payload.data == nullptr) {
+        return false;
+    }
+    if (payload.on_device || rts.handle.on_device != 0) {
+        return settings.device_gets;
+    }
+    // Between host buffers of one node, the ring is faster than the bounce buffers of a staged get.
+    return settings.gets && (owner.inbound == nullptr || (settings.shm_path != ShmPath::ring &&
+                                                          owner.lane.reaches(owner, rts.handle)));
+}
+
+void Rendezvous::start(Request& receive, Endpoint& from, const Rts& rts) noexcept {
+    const Payload& payload = receive.payload;
+    const std::size_t size = receive.status.size;
+    if (from.peer.lost) {
+        channel_.finish(receive, Outcome::failed);
+        return;
+    }
+    if (size == 0) {
+        channel_.post(from.peer, tag::fin, encode(Fin{rts.send}));
+        channel_.finish(receive, receive.outcome);
+        return;
+    }
+    Incoming& incoming = incoming_.take() = {};
+    incoming.request = &receive;
+    incoming.send = rts.send;
+    incoming.peer = &from.peer;
+    incoming.size = size;
+    if (may_read(payload, from.peer, rts)) {
+        incoming.local = payload.data;
+        incoming.remote = rts.address;
+        incoming.handle = rts.handle;
+        incoming.memory =
+            &channel_.transport.add_memory(&from.peer, payload.data, size, Access::local_write);
+        channel_.transport.enqueue(incoming);
+    } else {
+        from.awaiting.push(incoming);
+        ++awaiting_;
+        channel_.wake();
+        channel_.post(from.peer, tag::cts, encode(Cts{rts.send, size}));
+    }
+}
+
+void Rendezvous::transferred(Transfer& transfer) noexcept {
+    auto& incoming = static_cast<Incoming&>(transfer);
+    Request& receive = *incoming.request;
+    channel_.transport.remove_memory(*incoming.memory);
+    channel_.post(*incoming.peer, tag::fin, encode(Fin{incoming.send}));
+    channel_.finish(receive, incoming.result == Result::done ? receive.outcome : Outcome::failed);
+    incoming_.give(incoming);
+}
+
+bool Rendezvous::on_data(Endpoint& from, Bytes data) noexcept {
+    Incoming* incoming = from.awaiting.front();
+    if (incoming == nullptr) {
+        return false;
+    }
+    incoming->request->payload.write(incoming->arrived, data);
+    incoming->arrived += data.size();
+    if (incoming->arrived >= incoming->size) {
+        from.peer.lane.counters[Way::pushed].add(incoming->size);
+        stop_awaiting(*incoming, incoming->request->outcome);
+    }
+    return true;
+}
+
+void Rendezvous::stop_awaiting(Incoming& incoming, Outcome outcome) noexcept {
+    assert(awaiting_ > 0);
+    --awaiting_;
+    incoming.unlink();
+    channel_.finish(*incoming.request, outcome);
+    incoming_.give(incoming);
+}
+
+void Rendezvous::abandon(Endpoint& endpoint) noexcept {
+    while (Incoming* incoming = endpoint.awaiting.front()) {
+        stop_awaiting(*incoming, Outcome::failed);
+    }
+}
+
+}  // namespace vrdma::matching

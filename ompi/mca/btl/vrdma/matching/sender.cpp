@@ -1,0 +1,271 @@
+#include "matching/sender.hpp"
+
+namespace vrdma::matching {
+namespace {
+
+std::size_t knob(const char* name, std::size_t usual) {  // TUNE
+    return std::getenv(name) ? std::atol(std::getenv(name)) : usual;
+}
+// Through a ring, the receiver copies one piece out while the sender copies the next one in.
+const std::size_t least_piece = knob("LEAST", 4096);
+const std::size_t piece_count = knob("PIECES", 4);
+const std::size_t ring_up_to = knob("RINGMAX", 1 << 20);
+// A short send that has had no room for this long is copied, so that its caller can go on.
+constexpr Millis patience(8);
+
+Envelope envelope_of(const Request& send) {
+    return {send.context->id, send.context->my_rank, send.tag};
+}
+
+}  // namespace
+
+Sender::Sender(Channel& channel)
+    : channel_(channel),
+      whole_below_(channel.settings.trace
+                       ? 0
+                       : std::min(channel.settings.eager_limit, channel.settings.max_message) -
+                             sizeof(Head) + 1) {}
+
+bool Sender::send_whole(Endpoint& to, const Envelope& envelope, Bytes data) noexcept {
+    const Payload payload{const_cast<std::byte*>(data.data()), data.size()};
+    const Piece piece = next_piece(to, payload, 0, data.size());
+    return piece.size == data.size() &&
+           channel_.write(to.peer, tag::eager, encode(envelope), piece);
+}
+
+bool Sender::is_short(const Payload& payload) const noexcept {
+    const Settings& settings = channel_.settings;
+    return payload.size + sizeof(Head) <=
+           std::min(settings.max_message,
+                    payload.on_device ? settings.device_eager_limit : settings.eager_limit);
+}
+
+Piece Sender::next_piece(const Endpoint& to, const Payload& payload, std::size_t offset,
+                         std::size_t end) const noexcept {
+    constexpr std::size_t line = RingLayout::line;
+    std::size_t most = channel_.settings.max_message - sizeof(Head);
+    if (to.peer.ring != nullptr && !payload.on_device) {
+        most = std::min(most, std::max(least_piece, end / piece_count));
+    }
+    return {payload, offset, end - offset <= most ? end - offset : most / line * line};
+}
+
+void Sender::start(Endpoint& to, Request& send) noexcept {
+    send.sent = 0;
+    if (to.peer.lost) {
+        channel_.finish(send, Outcome::failed);
+    } else if (!to.held.empty() || !advance(to, send)) {
+        to.held_since = to.held.empty() ? now() : to.held_since;
+        to.held.push(send);
+        ++channel_.counters.backlogged;
+        watch(to);
+    }
+}
+
+bool Sender::advance(Endpoint& to, Request& send) noexcept {
+    if (send.sent > 0) {
+        return send_pieces(to, send);
+    }
+    if (to.credit <= 0) {
+        if (!std::exchange(to.said_stalled, true)) {
+            channel_.post(to.peer, tag::stalled, {});
+        }
+        return false;
+    }
+    if (is_short(send.payload)) {
+        return send_short(to, send);
+    }
+    const bool through_ring = channel_.settings.shm_path == ShmPath::ring &&
+                              to.peer.ring != nullptr && !send.payload.on_device &&
+                              !send.synchronous && send.payload.size <= ring_up_to;
+    return through_ring ? send_pieces(to, send) : send_rts(to, send);
+}
+
+bool Sender::send_short(Endpoint& to, Request& send) noexcept {
+    const Payload& payload = send.payload;
+    // Device memory is read now, before the program can start kernels that the copy would wait for.
+    const bool may_copy = send.synchronous || payload.on_device || !to.peer.backlog.empty() ||
+                          (send.is_linked() && now() - to.held_since >= patience);
+    if (!may_copy) {
+        return send_pieces(to, send);
+    }
+    to.credit -= cost_of(payload.size);
+    if (send.synchronous) {
+        const Head head{envelope_of(send), static_cast<std::uint32_t>(payload.size),
+                        track(to, send).id};
+        channel_.post(to.peer, tag::head, encode(head), payload);
+    } else {
+        channel_.post(to.peer, tag::eager, encode(envelope_of(send)), payload);
+        channel_.finish(send, Outcome::done);
+    }
+    return true;
+}
+
+bool Sender::send_pieces(Endpoint& to, Request& send) noexcept {
+    assert(!send.synchronous);
+    const Payload& payload = send.payload;
+    if (send.sent == 0) {
+        const Head head{envelope_of(send), static_cast<std::uint32_t>(payload.size), 0};
+        const Piece piece = next_piece(to, payload, 0, payload.size);
+        const auto sent = piece.size == payload.size
+                              ? channel_.write(to.peer, tag::eager, encode(head.envelope), piece)
+                              : channel_.write(to.peer, tag::head, encode(head), piece);
+        if (!sent) {
+            return false;
+        }
+        assert(*sent > 0 || payload.size == 0);
+        send.sent = *sent;
+        to.credit -= cost_of(payload.size);
+    }
+    while (send.sent < payload.size) {
+        const auto sent = channel_.write(to.peer, tag::tail, {},
+                                         next_piece(to, payload, send.sent, payload.size));
+        if (!sent) {
+            return false;
+        }
+        send.sent += *sent;
+    }
+    channel_.finish(send, Outcome::done);
+    return true;
+}
+
+bool Sender::send_rts(Endpoint& to, Request& send) noexcept {
+    const Payload& payload = send.payload;
+    Outgoing& outgoing = track(to, send);
+    outgoing.is_long = true;
+    Rts rts{envelope_of(send), 0, payload.size, outgoing.id, 0, {}};
+    if (payload.data != nullptr &&
+        (payload.on_device ? channel_.settings.device_gets : channel_.settings.gets)) {
+        outgoing.memory = &channel_.transport.add_memory(&to.peer, payload.data, payload.size,
+                                                         Access::remote_read);
+        rts.readable = 1;
+        rts.address = to_wire(payload.data);
+        rts.handle = outgoing.memory->handle;
+    }
+    to.credit -= cost_of(sizeof rts);
+    channel_.post(to.peer, tag::rts, encode(rts));
+    return true;
+}
+
+Outgoing& Sender::track(Endpoint& to, Request& send) noexcept {
+    Outgoing& outgoing = outgoing_.add();
+    outgoing.request = &send;
+    outgoing.endpoint = &to;
+    channel_.wake();
+    return outgoing;
+}
+
+void Sender::end(Outgoing& outgoing, Outcome outcome) noexcept {
+    if (outgoing.memory != nullptr) {
+        channel_.transport.remove_memory(*outgoing.memory);
+    }
+    if (outgoing.is_linked()) {
+        outgoing.unlink();
+    }
+    channel_.finish(*outgoing.request, outcome);
+    outgoing_.remove(outgoing);
+}
+
+void Sender::watch(Endpoint& endpoint) noexcept {
+    if (!std::exchange(endpoint.sending, true)) {
+        sending_.push_back(&endpoint);
+    }
+    channel_.wake();
+}
+
+bool Sender::on_cts(Endpoint& from, const Cts& cts) noexcept {
+    Outgoing* outgoing = outgoing_.find(cts.send);
+    if (outgoing == nullptr || outgoing->endpoint != &from || !outgoing->is_long ||
+        outgoing->is_linked() || cts.size == 0 || cts.size > outgoing->request->payload.size) {
+        return false;
+    }
+    outgoing->asked = cts.size;
+    from.pushing.push(*outgoing);
+    watch(from);
+    return true;
+}
+
+bool Sender::on_fin(Endpoint& from, const Fin& fin) noexcept {
+    Outgoing* outgoing = outgoing_.find(fin.send);
+    if (outgoing == nullptr || outgoing->endpoint != &from || outgoing->is_linked()) {
+        return false;
+    }
+    end(*outgoing, Outcome::done);
+    return true;
+}
+
+bool Sender::on_refill(Endpoint& from, const Refill& refill) noexcept {
+    from.said_stalled = false;
+    return refill.bytes <= INT64_MAX &&
+           !__builtin_add_overflow(from.credit, refill.bytes, &from.credit);
+}
+
+int Sender::release_held(Endpoint& to) noexcept {
+    int count = 0;
+    for (Request* send = to.held.front(); send != nullptr; send = to.held.front()) {
+        const std::size_t sent = send->sent;
+        if (!advance(to, *send)) {
+            count += send->sent != sent ? 1 : 0;
+            break;
+        }
+        send->unlink();
+        ++count;
+    }
+    to.held_since = count > 0 ? now() : to.held_since;
+    return count;
+}
+
+int Sender::push(Endpoint& to) noexcept {
+    // Between bursts, what the peer is pushing to us gets its turn.
+    constexpr int burst = 16;
+    int count = 0;
+    for (; count < burst && !to.pushing.empty(); ++count) {
+        Outgoing& outgoing = *to.pushing.front();
+        const Payload& payload = outgoing.request->payload;
+        // A packer stops only between elements, so a receive that is too short may be sent more.
+        const std::size_t until = payload.packer != nullptr ? payload.size : outgoing.asked;
+        const auto sent =
+            channel_.write(to.peer, tag::data, {}, next_piece(to, payload, outgoing.pushed, until));
+        if (!sent) {
+            break;
+        }
+        outgoing.pushed += *sent;
+        if (outgoing.pushed >= outgoing.asked) {
+            end(outgoing, Outcome::done);
+        }
+    }
+    return count;
+}
+
+int Sender::progress() noexcept {
+    int count = 0;
+    std::erase_if(sending_, [&](Endpoint* to) {
+        count += release_held(*to);
+        count += push(*to);
+        to->sending = !to->held.empty() || !to->pushing.empty();
+        return !to->sending;
+    });
+    return count;
+}
+
+void Sender::list_peers(std::vector<Peer*>& peers) noexcept {
+    for (const Endpoint* endpoint : sending_) {
+        peers.push_back(&endpoint->peer);
+    }
+    outgoing_.for_each(
+        [&](const Outgoing& outgoing) { peers.push_back(&outgoing.endpoint->peer); });
+}
+
+void Sender::abandon(Endpoint& endpoint) noexcept {
+    while (Request* send = endpoint.held.front()) {
+        send->unlink();
+        channel_.finish(*send, Outcome::failed);
+    }
+    outgoing_.for_each([&](Outgoing& outgoing) {
+        if (outgoing.endpoint == &endpoint) {
+            end(outgoing, Outcome::failed);
+        }
+    });
+}
+
+}  // namespace vrdma::matching

@@ -1,0 +1,65 @@
+// The sending side: envelopes in order and within credit, and the data that a receiver asks for.
+#pragma once
+
+#include "matching/channel.hpp"
+#include "matching/context.hpp"
+#include "matching/table.hpp"
+
+namespace vrdma::matching {
+
+class Sender {
+  public:
+    explicit Sender(Channel& channel);
+
+    /// Sends a standard message of host memory if all of it can go now, in one piece.
+    bool send_now(Endpoint& to, const Envelope& envelope, Bytes data) noexcept {
+        if (!to.held.empty() || to.credit <= 0 || data.size() >= whole_below_) [[unlikely]] {
+            return false;
+        }
+        if (!Outbox::send_short(to.peer, tag::eager, encode(envelope), data) &&
+            !send_whole(to, envelope, data)) {
+            return false;
+        }
+        to.credit -= cost_of(data.size());
+        return true;
+    }
+
+    void start(Endpoint& to, Request& send) noexcept;
+    [[nodiscard]] bool is_short(const Payload& payload) const noexcept;
+
+    /// These return false for a malformed message.
+    bool on_cts(Endpoint& from, const Cts& cts) noexcept;
+    bool on_fin(Endpoint& from, const Fin& fin) noexcept;
+    static bool on_refill(Endpoint& from, const Refill& refill) noexcept;
+
+    /// Long sends are not idle, so that a dead receiver is noticed.
+    [[nodiscard]] bool idle() const noexcept { return sending_.empty() && outgoing_.empty(); }
+    int progress() noexcept;
+    void list_peers(std::vector<Peer*>& peers) noexcept;
+    /// Fails the sends to a peer that was lost.
+    void abandon(Endpoint& endpoint) noexcept;
+
+  private:
+    [[gnu::noinline]] bool send_whole(Endpoint& to, const Envelope& envelope, Bytes data) noexcept;
+    /// The next piece of a payload that is cut up, of which `end` bytes are to go.
+    [[nodiscard]] Piece next_piece(const Endpoint& to, const Payload& payload, std::size_t offset,
+                                   std::size_t end) const noexcept;
+    /// These four return whether the send needs no more place in the queue of held ones.
+    bool advance(Endpoint& to, Request& send) noexcept;
+    bool send_short(Endpoint& to, Request& send) noexcept;
+    bool send_pieces(Endpoint& to, Request& send) noexcept;
+    bool send_rts(Endpoint& to, Request& send) noexcept;
+    void watch(Endpoint& endpoint) noexcept;
+    int release_held(Endpoint& to) noexcept;
+    int push(Endpoint& to) noexcept;
+    Outgoing& track(Endpoint& to, Request& send) noexcept;
+    void end(Outgoing& outgoing, Outcome outcome) noexcept;
+
+    Channel& channel_;
+    /// What send_now() takes. It is 0 under the trace, which that path does not write.
+    const std::size_t whole_below_;
+    Table<Outgoing> outgoing_;
+    std::vector<Endpoint*> sending_;  // those with sends held or Data owed
+};
+
+}  // namespace vrdma::matching

@@ -1,0 +1,115 @@
+// The module's life, its processes and its communicators.
+#include "ompi/mca/pml/vrdma/module.hpp"
+
+#include <climits>
+
+#include "mca/component.hpp"
+#include "mca/modex.hpp"
+#include "mca/module.hpp"
+#include "mca/other_btls.hpp"
+#include "ompi/mca/pml/vrdma/request.hpp"
+
+namespace vrdma::pml {
+
+matching::Matcher* matcher = nullptr;
+
+namespace {
+
+mca_pml_base_module_t module;
+
+class RemoteGroup final : public matching::Group {
+  public:
+    explicit RemoteGroup(ompi_communicator_t& comm) : comm_(comm) {}
+
+    [[nodiscard]] PeerId peer_id(int rank) const noexcept override {
+        return mca::id_of(ompi_group_get_proc_name(comm_.c_remote_group, rank));
+    }
+    Peer* find_peer(int rank) noexcept override {
+        // Only once Open MPI has an object for a process can it name its host.
+        return mca::find_peer(ompi_comm_peer_lookup(&comm_, rank)->super.proc_name);
+    }
+
+  private:
+    ompi_communicator_t& comm_;
+};
+
+int add_comm(ompi_communicator_t* comm) noexcept {
+    const std::uint32_t index = ompi::index_of(*comm);
+    if (index > matching::Contexts::max_index) {
+        return OMPI_ERR_OUT_OF_RESOURCE;
+    }
+    auto group = std::make_unique<RemoteGroup>(*comm);
+    comm->c_pml_comm = reinterpret_cast<mca_pml_comm_t*>(
+        &matcher->open(index, ompi::global_name_of(*comm), comm->c_my_rank, std::move(group)));
+    return OMPI_SUCCESS;
+}
+
+int del_comm(ompi_communicator_t* comm) noexcept {
+    if (matcher != nullptr && comm->c_pml_comm != nullptr) {
+        matcher->close(context_of(comm));
+    }
+    comm->c_pml_comm = nullptr;
+    return OMPI_SUCCESS;
+}
+
+void on_error(mca_btl_base_module_t* /*btl*/, std::int32_t flags, opal_proc_t* /*culprit*/,
+              char* summary) noexcept {
+    // Other BTLs, which only windows use, also call this to announce what they can do.
+    if ((flags & MCA_BTL_ERROR_FLAGS_FATAL) != 0 &&
+        ompi_mpi_state < OMPI_MPI_STATE_FINALIZE_PAST_COMM_SELF_DESTRUCT) {
+        ompi_mpi_errors_are_fatal_comm_handler(nullptr, nullptr, summary);
+    }
+}
+
+int add_procs(ompi_proc_t** procs, std::size_t count) noexcept {
+    if (count == 0) {
+        return OMPI_SUCCESS;
+    }
+    int result = mca_pml_base_pml_check_selected("vrdma", procs, count);
+    if (result == OMPI_SUCCESS) {
+        opal_bitmap_t reachable;
+        OBJ_CONSTRUCT(&reachable, opal_bitmap_t);  // NOLINT: Open MPI's macro
+        opal_bitmap_init(&reachable, static_cast<int>(count));
+        result = mca_bml.bml_add_procs(count, procs, &reachable);
+        OBJ_DESTRUCT(&reachable);  // NOLINT
+    }
+    // If bml has no use for the BTL, it polls that only now and then.
+    opal_progress_register(mca::progress);
+    return result == OMPI_SUCCESS ? mca_bml.bml_register_error(on_error) : result;
+}
+
+/// The last moment at which waiting is safe: the launcher is gone before stop_module().
+int del_procs(ompi_proc_t** procs, std::size_t count) noexcept {
+    matcher->drain();
+    return mca_bml.bml_del_procs(count, procs);
+}
+
+}  // namespace
+
+mca_pml_base_module_t& start_module() {
+    matcher = new matching::Matcher(mca::runtime->transport, ompi_proc_world_size());
+    Payload::look_for_devices();
+    module = {};
+    module.pml_add_procs = add_procs;
+    module.pml_del_procs = del_procs;
+    module.pml_enable = [](bool) -> int { return OMPI_SUCCESS; };
+    module.pml_add_comm = add_comm;
+    module.pml_del_comm = del_comm;
+    module.pml_start = Request::start_all;
+    module.pml_dump = [](ompi_communicator_t*, int) -> int { return OMPI_SUCCESS; };
+    module.pml_max_contextid = matching::Contexts::max_index;
+    module.pml_max_tag = INT_MAX;
+    module.pml_flags =
+        ompi::sessions_flag | (mca::some_btl_needs_world() ? MCA_PML_BASE_FLAG_REQUIRE_WORLD : 0);
+    prepare_sends(module);
+    prepare_receives(module);
+    return module;
+}
+
+void stop_module() {
+    opal_progress_unregister(mca::progress);
+    delete std::exchange(matcher, nullptr);
+    Request::free_spares();
+}
+
+}  // namespace vrdma::pml

@@ -1,0 +1,34 @@
+// The PML's module, and the state behind it.
+#pragma once
+
+#include "matching/matcher.hpp"
+#include "ompi/mca/pml/vrdma/ompi.hpp"
+
+namespace vrdma::pml {
+
+/// Exists between the two calls below.
+extern matching::Matcher* matcher;
+
+mca_pml_base_module_t& start_module();
+void stop_module();
+
+/// These give the module its functions.
+void prepare_sends(mca_pml_base_module_t& module);
+void prepare_receives(mca_pml_base_module_t& module);
+
+inline matching::Context& context_of(const ompi_communicator_t* comm) {
+    return *reinterpret_cast<matching::Context*>(comm->c_pml_comm);
+}
+
+/// To be called for an operation that needed no progress, so that a long row of those does not
+/// starve windows and other peers.
+inline void progress_now_and_then() {
+    static std::atomic<std::uint8_t> calls;  // threads may lose a count
+    const std::uint8_t count = calls.load(std::memory_order_relaxed) + 1;
+    calls.store(count, std::memory_order_relaxed);
+    if (count == 0) [[unlikely]] {
+        opal_progress();
+    }
+}
+
+}  // namespace vrdma::pml

@@ -1,0 +1,82 @@
+// The headers of Open MPI's MPI layer, and all in it that differs between series.
+#pragma once
+
+#include <optional>
+
+#include "matching/messages.hpp"
+#include "mca/ompi.hpp"
+
+// Two of these headers pass a void* for a void**, as only C allows.
+#if OPAL_MAJOR_VERSION < 5
+#undef OPAL_ATOMIC_COMPARE_EXCHANGE_STRONG_PTR
+#define OPAL_ATOMIC_COMPARE_EXCHANGE_STRONG_PTR(place, expected, value) \
+    opal_thread_compare_exchange_strong_ptr((volatile std::intptr_t*)(place), expected, value)
+#endif
+extern "C" {
+#include "opal/class/opal_hash_table.h"
+// NOLINTNEXTLINE(readability-identifier-naming)
+#define opal_hash_table_get_value_ptr(table, key, size, value) \
+    opal_hash_table_get_value_ptr(table, key, size, static_cast<void**>(value))
+#include "ompi/communicator/communicator.h"
+#undef opal_hash_table_get_value_ptr
+
+#include "ompi/datatype/ompi_datatype.h"
+#include "ompi/errhandler/errhandler_predefined.h"
+#include "ompi/mca/bml/base/base.h"
+#include "ompi/mca/pml/base/base.h"
+#include "ompi/mca/pml/base/pml_base_bsend.h"
+#include "ompi/mca/pml/pml.h"
+#include "ompi/message/message.h"
+#include "ompi/request/request.h"
+#include "ompi/runtime/mpiruntime.h"
+}
+
+namespace vrdma::ompi {
+
+#if OPAL_MAJOR_VERSION >= 5
+
+inline constexpr int pml_minor_version = 1;
+inline constexpr int sessions_flag = MCA_PML_BASE_FLAG_SUPPORTS_EXT_CID;
+
+inline std::uint32_t index_of(const ompi_communicator_t& comm) {
+    return comm.c_index;
+}
+
+/// Empty if all of its ranks have the same index for it.
+inline std::optional<matching::GlobalName> global_name_of(const ompi_communicator_t& comm) {
+    if (OMPI_COMM_IS_GLOBAL_INDEX(&comm)) {
+        return std::nullopt;
+    }
+    return matching::GlobalName{comm.c_contextid.cid_base, comm.c_contextid.cid_sub.u64};
+}
+
+#else
+
+inline constexpr int pml_minor_version = 0;
+inline constexpr int sessions_flag = 0;
+
+inline std::uint32_t index_of(const ompi_communicator_t& comm) {
+    return comm.c_contextid;
+}
+
+inline std::optional<matching::GlobalName> global_name_of(const ompi_communicator_t& /*comm*/) {
+    return std::nullopt;
+}
+
+#endif
+
+// NOLINTBEGIN: the bodies are Open MPI's macros
+
+template <typename T>
+void retain(T* object) {
+    OBJ_RETAIN(object);
+}
+
+template <typename T>
+void release(T* object) {
+    OBJ_RELEASE(object);
+}
+
+// NOLINTEND
+
+}  // namespace vrdma::ompi

@@ -1,0 +1,60 @@
+#include "ompi/mca/pml/vrdma/payload.hpp"
+
+#include "mca/device_copies.hpp"
+#include "mca/module.hpp"
+
+namespace vrdma::pml {
+
+Payload::Payload() {
+    OBJ_CONSTRUCT(&convertor_, opal_convertor_t);  // NOLINT: Open MPI's macro
+}
+
+Payload::~Payload() {
+    OBJ_DESTRUCT(&convertor_);  // NOLINT
+}
+
+matching::Payload Payload::open(const Buffer& buffer, bool for_sending) noexcept {
+    assert(type_ == nullptr && buffer.size() > 0);
+    type_ = buffer.type;
+    ompi::retain(type_);
+    const opal_convertor_t* local = opal_proc_local_get()->proc_convertor;
+    if (for_sending) {
+        opal_convertor_copy_and_prepare_for_send(local, &type_->super, buffer.count, buffer.base, 0,
+                                                 &convertor_);
+    } else {
+        opal_convertor_copy_and_prepare_for_recv(local, &type_->super, buffer.count, buffer.base, 0,
+                                                 &convertor_);
+    }
+    const bool on_device = ompi::is_on_device(convertor_);
+    if (on_device) {
+        mca::runtime->transport.expect_device_data(buffer.bytes().data());
+    }
+    // Only Open MPI can reach the memory of another maker's device.
+    const bool reachable =
+        on_device && !buffer.has_gaps() && mca::runtime->registry.gpu() != nullptr;
+    return {reachable ? buffer.bytes().data() : nullptr, buffer.size(), this, on_device};
+}
+
+void Payload::release() noexcept {
+    mca::runtime->read_ahead.forget(convertor_);
+    opal_convertor_cleanup(&convertor_);
+    ompi::release(std::exchange(type_, nullptr));
+}
+
+std::size_t Payload::pack(std::span<std::byte> room) noexcept {
+    return ompi::is_on_device(convertor_)
+               ? mca::runtime->read_ahead.pack(convertor_, room.data(), room.size())
+               : ompi::pack(convertor_, room.data(), room.size());
+}
+
+void Payload::unpack(Bytes data) noexcept {
+    std::optional<mca::device_copies::Unpacking> gathering;
+    if (ompi::is_on_device(convertor_)) {
+        gathering.emplace(data);
+    }
+    if (!data.empty()) {
+        ompi::unpack(convertor_, data.data(), data.size());
+    }
+}
+
+}  // namespace vrdma::pml

@@ -1,0 +1,63 @@
+// From a program's buffer, count and datatype to the bytes that the matching layer moves.
+#pragma once
+
+#include "matching/request.hpp"
+#include "ompi/mca/pml/vrdma/ompi.hpp"
+
+namespace vrdma::pml {
+
+/// As the program gave it.
+struct Buffer {
+    const void* base;
+    std::size_t count;
+    ompi_datatype_t* type;
+
+    [[nodiscard]] bool has_gaps() const noexcept {
+        const auto flags = type->super.flags;
+        return (flags & OPAL_DATATYPE_FLAG_NO_GAPS) == 0 && size() > 0 &&
+               (count > 1 || (flags & OPAL_DATATYPE_FLAG_CONTIGUOUS) == 0);
+    }
+    [[nodiscard]] std::size_t size() const noexcept { return count * type->super.size; }
+    /// Only if it has no gaps. `base` may be MPI_BOTTOM.
+    [[nodiscard]] std::span<std::byte> bytes() const noexcept {
+        return {from_wire(to_wire(base) + type->super.true_lb), size()};
+    }
+};
+
+/// A buffer in use. Only one with gaps, or on a device, needs the convertor.
+class Payload final : matching::Packer {
+  public:
+    Payload();
+    Payload(const Payload&) = delete;
+    Payload& operator=(const Payload&) = delete;
+    ~Payload();
+
+    /// To be called at each start of Open MPI.
+    static void look_for_devices() noexcept { may_be_on_device_ = ompi::has_accelerator(); }
+
+    /// Whether it is host memory with no gaps.
+    static bool is_plain(const Buffer& buffer) noexcept {
+        return !buffer.has_gaps() &&
+               !(may_be_on_device_ && buffer.size() > 0 && ompi::is_on_device(buffer.base));
+    }
+
+    /// For a buffer that is not plain. It holds until close().
+    matching::Payload open(const Buffer& buffer, bool for_sending) noexcept;
+    void close() noexcept {
+        if (type_ != nullptr) [[unlikely]] {
+            release();
+        }
+    }
+
+  private:
+    std::size_t pack(std::span<std::byte> room) noexcept override;
+    void unpack(Bytes data) noexcept override;
+    void release() noexcept;
+
+    static inline bool may_be_on_device_ = false;
+
+    ompi_datatype_t* type_ = nullptr;  // retained while it is open
+    opal_convertor_t convertor_{};
+};
+
+}  // namespace vrdma::pml

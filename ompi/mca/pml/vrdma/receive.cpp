@@ -1,0 +1,144 @@
+// The module's receives and probes.
+#include "ompi/mca/pml/vrdma/request.hpp"
+
+namespace vrdma::pml {
+namespace {
+
+using matching::Message;
+using Kind = Request::Kind;
+
+// How often a blocking receive looks at its sender's ring before it lets all else make progress.
+constexpr unsigned spins = 1024;
+
+int irecv(void* base, std::size_t count, ompi_datatype_t* type, int rank, int tag,
+          ompi_communicator_t* comm, ompi_request_t** handle) noexcept {
+    Request& request = Request::make(Kind::receive, {base, count, type}, rank, tag, comm);
+    *handle = &request;
+    return request.start();
+}
+
+int irecv_init(void* base, std::size_t count, ompi_datatype_t* type, int rank, int tag,
+               ompi_communicator_t* comm, ompi_request_t** handle) noexcept {
+    *handle = Request::make(Kind::receive, {base, count, type}, rank, tag, comm).persist();
+    return OMPI_SUCCESS;
+}
+
+[[gnu::noinline]] int receive_by_request(const Buffer& buffer, int rank, int tag,
+                                         ompi_communicator_t* comm, ompi_status_public_t* status) {
+    Request& request = Request::make(Kind::receive, buffer, rank, tag, comm);
+    request.blocking = true;
+    request.start();
+    return request.wait(status);
+}
+
+int recv(void* base, std::size_t count, ompi_datatype_t* type, int rank, int tag,
+         ompi_communicator_t* comm, ompi_status_public_t* status) noexcept {
+    progress_now_and_then();
+    const Buffer buffer{base, count, type};
+    if (Payload::is_plain(buffer)) [[likely]] {
+        if (const auto found = matcher->receive_now(context_of(comm), {rank, tag}, buffer.bytes(),
+                                                    opal_progress_yield_when_idle ? 1 : spins)) {
+            set_status(status, *found);
+            return OMPI_SUCCESS;
+        }
+    }
+    return receive_by_request({base, count, type}, rank, tag, comm, status);
+}
+
+/// Returns what `look()` finds, before or after one round of progress.
+template <typename Look>
+auto look_twice(Look look) {
+    auto found = look();
+    if (!found) {
+        opal_progress();
+        found = look();
+    }
+    return found;
+}
+
+int iprobe(int rank, int tag, ompi_communicator_t* comm, int* matched,
+           ompi_status_public_t* status) noexcept {
+    const auto found = look_twice([&] { return matcher->probe(context_of(comm), {rank, tag}); });
+    *matched = found ? 1 : 0;
+    if (found) {
+        set_status(status, *found);
+    }
+    return OMPI_SUCCESS;
+}
+
+int probe(int rank, int tag, ompi_communicator_t* comm, ompi_status_public_t* status) noexcept {
+    for (int matched = 0; matched == 0;) {
+        iprobe(rank, tag, comm, &matched, status);
+    }
+    return OMPI_SUCCESS;
+}
+
+int improbe(int rank, int tag, ompi_communicator_t* comm, int* matched, ompi_message_t** handle,
+            ompi_status_public_t* status) noexcept {
+    ompi_message_t* message = ompi_message_alloc();
+    if (message == nullptr) {
+        return OMPI_ERR_OUT_OF_RESOURCE;
+    }
+    auto found = look_twice([&] { return matcher->claim(context_of(comm), {rank, tag}); });
+    *matched = found ? 1 : 0;
+    if (!found) {
+        ompi_message_return(message);
+        *handle = &ompi_message_null.message;
+        return OMPI_SUCCESS;
+    }
+    set_status(status, found->status());
+    ompi::retain(comm);
+    message->comm = comm;
+    message->peer = found->envelope.source;
+    message->count = found->size;
+    message->req_ptr = found.release();
+    *handle = message;
+    return OMPI_SUCCESS;
+}
+
+int mprobe(int rank, int tag, ompi_communicator_t* comm, ompi_message_t** handle,
+           ompi_status_public_t* status) noexcept {
+    int result = OMPI_SUCCESS;
+    for (int matched = 0; matched == 0 && result == OMPI_SUCCESS;) {
+        result = improbe(rank, tag, comm, &matched, handle, status);
+    }
+    return result;
+}
+
+Request& receive_claimed(const Buffer& buffer, ompi_message_t** handle) {
+    ompi_message_t* message = std::exchange(*handle, &ompi_message_null.message);
+    Message::Owner claimed(static_cast<Message*>(message->req_ptr));
+    Request& request =
+        Request::make(Kind::receive, buffer, message->peer, claimed->envelope.tag, message->comm);
+    ompi::release(message->comm);
+    ompi_message_return(message);
+    request.start(std::move(claimed));
+    return request;
+}
+
+int imrecv(void* base, std::size_t count, ompi_datatype_t* type, ompi_message_t** message,
+           ompi_request_t** handle) noexcept {
+    *handle = &receive_claimed({base, count, type}, message);
+    return OMPI_SUCCESS;
+}
+
+int mrecv(void* base, std::size_t count, ompi_datatype_t* type, ompi_message_t** message,
+          ompi_status_public_t* status) noexcept {
+    return receive_claimed({base, count, type}, message).wait(status);
+}
+
+}  // namespace
+
+void prepare_receives(mca_pml_base_module_t& module) {
+    module.pml_recv = recv;
+    module.pml_irecv = irecv;
+    module.pml_irecv_init = irecv_init;
+    module.pml_probe = probe;
+    module.pml_iprobe = iprobe;
+    module.pml_mprobe = mprobe;
+    module.pml_improbe = improbe;
+    module.pml_mrecv = mrecv;
+    module.pml_imrecv = imrecv;
+}
+
+}  // namespace vrdma::pml

@@ -1,0 +1,136 @@
+#include "ompi/mca/pml/vrdma/request.hpp"
+
+namespace vrdma::pml {
+namespace {
+
+using matching::Outcome;
+
+static_assert(matching::any_source == MPI_ANY_SOURCE && matching::any_tag == MPI_ANY_TAG);
+
+int error_of(Outcome outcome) {
+    if (outcome == Outcome::truncated) {
+        return MPI_ERR_TRUNCATE;
+    }
+    return outcome == Outcome::failed ? MPI_ERR_OTHER : MPI_SUCCESS;
+}
+
+}  // namespace
+
+Request::Request() : ompi_request_t{} {
+    OBJ_CONSTRUCT(static_cast<ompi_request_t*>(this), ompi_request_t);  // NOLINT: Open MPI's macro
+    req_type = OMPI_REQUEST_PML;
+    req_start = start_all;
+    req_free = free;
+    req_cancel = cancel;
+    notify = finish;
+}
+
+Request::~Request() {
+    OBJ_DESTRUCT(static_cast<ompi_request_t*>(this));  // NOLINT
+}
+
+void Request::free_spares() noexcept {
+    while (spares_ != nullptr) {
+        delete std::exchange(spares_, spares_->next_spare_);
+    }
+}
+
+Request* Request::persist() noexcept {
+    req_persistent = true;
+    req_complete = REQUEST_COMPLETED;
+    req_status = ompi_status_empty;
+    ompi::retain(buffer_.type);
+    return this;
+}
+
+void Request::let_go() noexcept {
+    if (opal_thread_add_fetch_32(&holders_, -1) > 0) {
+        return;
+    }
+    OMPI_REQUEST_FINI(this);  // NOLINT: Open MPI's macro
+    if (req_persistent) [[unlikely]] {
+        ompi::release(buffer_.type);
+    }
+    ompi::release(req_mpi_object.comm);
+    const std::scoped_lock guard(spares_lock_);
+    next_spare_ = std::exchange(spares_, this);
+}
+
+int Request::free(ompi_request_t** request) noexcept {
+    static_cast<Request*>(std::exchange(*request, &ompi_request_null.request))->let_go();
+    return OMPI_SUCCESS;
+}
+
+/// A send is never cancelled, which MPI allows.
+int Request::cancel(ompi_request_t* request, int /*complete*/) noexcept {
+    if (auto& self = static_cast<Request&>(*request); self.kind_ == Kind::receive) {
+        matcher->cancel(self);
+    }
+    return OMPI_SUCCESS;
+}
+
+void Request::finish(Completion& completion) noexcept {
+    auto& self = static_cast<Request&>(completion);
+    self.converted_.close();
+    if (self.attached_ != nullptr) [[unlikely]] {
+        mca_pml_base_bsend_request_free(std::exchange(self.attached_, nullptr));
+    }
+    set_status(&self.req_status,
+               self.kind_ == Kind::receive
+                   ? self.status
+                   : matching::Status{self.context->my_rank, self.tag, self.payload.size});
+    self.req_status._cancelled = self.outcome == Outcome::cancelled ? 1 : 0;
+    self.req_status.MPI_ERROR = error_of(self.outcome);
+    ompi_request_complete(&self, true);  // whose callback may free it, or start it again
+    self.let_go();
+}
+
+void Request::start(matching::Message::Owner message) noexcept {
+    activate();
+    matcher->receive(*this, std::move(message));
+}
+
+/// A second request sends a copy, and this one is complete at once.
+int Request::start_buffered() noexcept {
+    const std::size_t size = buffer_.size();
+    void* copy = size > 0 ? mca_pml_base_bsend_request_alloc_buf(size) : nullptr;
+    if (copy == nullptr && size > 0 && !matcher->is_eager(size)) {
+        return OMPI_ERR_BUFFER;
+    }
+    activate();
+    if (copy == nullptr && size > 0) {  // ob1 sends a short one with no buffer too
+        matcher->send(*this);
+        return OMPI_SUCCESS;
+    }
+    payload.read({static_cast<std::byte*>(copy), size});
+    Request& carrier =
+        make(Kind::send, {copy, size, &ompi_mpi_packed.dt}, rank, tag, req_mpi_object.comm);
+    carrier.attached_ = copy;
+    carrier.start();
+    carrier.let_go();
+    outcome = Outcome::done;
+    finish(*this);
+    return OMPI_SUCCESS;
+}
+
+int Request::start_all(std::size_t count, ompi_request_t** requests) noexcept {
+    for (ompi_request_t* request : std::span(requests, count)) {
+        if (request == nullptr || request->req_type != OMPI_REQUEST_PML) {
+            continue;
+        }
+        if (const int error = static_cast<Request*>(request)->start(); error != OMPI_SUCCESS) {
+            return error;
+        }
+    }
+    return OMPI_SUCCESS;
+}
+
+int Request::wait(ompi_status_public_t* result) noexcept {
+    ompi_request_wait_completion(this);
+    set_status(result, status);
+    const int error = req_status.MPI_ERROR;
+    let_go();
+    return error;
+}
+
+}  // namespace vrdma::pml

@@ -1,0 +1,71 @@
+#include "ompi/mca/pml/vrdma/selection.hpp"
+
+#include <array>
+
+#include "mca/layout.hpp"
+#include "mca/messages.hpp"
+#include "mca/other_btls.hpp"
+#include "ompi/mca/pml/vrdma/ompi.hpp"
+
+namespace vrdma::pml {
+namespace {
+
+/// Whether a parameter of Open MPI's exists and is neither 0 nor empty.
+bool is_on(const char* name) {
+    int index = 0;
+    const mca_base_var_t* variable = nullptr;
+    if (mca_base_var_find_by_name(name, &index) != OPAL_SUCCESS ||
+        mca_base_var_get(index, &variable) != OPAL_SUCCESS) {
+        return false;
+    }
+    const mca_base_var_storage_t& value = *variable->mbv_storage;
+    if (variable->mbv_type == MCA_BASE_VAR_TYPE_STRING) {
+        return value.stringval != nullptr && value.stringval[0] != '\0';
+    }
+    return variable->mbv_type == MCA_BASE_VAR_TYPE_BOOL ? value.boolval : value.intval != 0;
+}
+
+}  // namespace
+
+std::optional<Notice> find_obstacle() {
+    const std::array classes{
+        mca::Class{ompi_communicator_t_class, sizeof(ompi_communicator_t)},
+        mca::Class{ompi_group_t_class, sizeof(ompi_group_t)},
+        mca::Class{ompi_request_t_class, sizeof(ompi_request_t)},
+        mca::Class{ompi_message_t_class, sizeof(ompi_message_t)},
+    };
+    if (auto mismatch = mca::check_layout(classes)) {
+        return Notice{"pml-layout", {mismatch->values}};
+    }
+    // Each of these reads the fields that ob1 adds to a request.
+    for (const char* name : {"mpi_ft_enable", "pml_monitoring_enable", "pml_v_vprotocol"}) {
+        if (is_on(name)) {
+            return Notice{"pml-needs-ob1", {name}};
+        }
+    }
+    return mca::is_loaded() ? std::nullopt : std::optional(Notice{"pml-without-btl", {}});
+}
+
+void steer_selection() {
+    const char* named = ompi_pml_base_framework.framework_selection;
+    if ((named != nullptr && named[0] != '\0' && named[0] != '^') || !mca::asked_for_by_name()) {
+        return;
+    }
+    const std::optional<Notice> obstacle = find_obstacle();
+    std::string choice = "vrdma";
+    if (obstacle || mca::other_btls_are_named()) {
+        choice = "ob1";
+        mca::log("ob1 is to match messages: " +
+                 (obstacle ? mca::text_of(*obstacle) : "the job names another BTL too"));
+    }
+    // Open MPI reads this once all components are open, and tries only the one that it names.
+    if (mca::pml_is_open(choice.c_str())) {
+        const int index = mca_base_var_find("ompi", "pml", nullptr, nullptr);
+        mca_base_var_set_flag(index, MCA_BASE_VAR_FLAG_SETTABLE, true);
+        mca_base_var_set_value(index, choice.c_str(), choice.size(), MCA_BASE_VAR_SOURCE_SET,
+                               nullptr);
+        mca_base_var_set_flag(index, MCA_BASE_VAR_FLAG_SETTABLE, false);
+    }
+}
+
+}  // namespace vrdma::pml

@@ -1,0 +1,17 @@
+// Which PML runs a job that has named vrdma.
+#pragma once
+
+#include <optional>
+
+#include "core/notice.hpp"
+
+namespace vrdma::pml {
+
+/// What keeps this PML from running the job, if anything.
+std::optional<Notice> find_obstacle();
+
+/// If the job names the vrdma BTL and no PML, has Open MPI choose this one, or else ob1. It goes by
+/// parameters alone, so all ranks choose alike.
+void steer_selection();
+
+}  // namespace vrdma::pml

@@ -1,0 +1,78 @@
+// The module's sends.
+#include "ompi/mca/pml/vrdma/request.hpp"
+
+namespace vrdma::pml {
+namespace {
+
+Request& make_send(const Buffer& buffer, int rank, int tag, mca_pml_base_send_mode_t mode,
+                   ompi_communicator_t* comm) {
+    const bool buffered = mode == MCA_PML_BASE_SEND_BUFFERED;
+    Request& request = Request::make(buffered ? Request::Kind::buffered_send : Request::Kind::send,
+                                     buffer, rank, tag, comm);
+    request.synchronous = mode == MCA_PML_BASE_SEND_SYNCHRONOUS;
+    return request;
+}
+
+/// The short path: from the program's buffer to the lane, with no request.
+[[gnu::always_inline]] inline bool send_now(const Buffer& buffer, int rank, int tag,
+                                            mca_pml_base_send_mode_t mode,
+                                            const ompi_communicator_t* comm) {
+    if (mode == MCA_PML_BASE_SEND_SYNCHRONOUS || !Payload::is_plain(buffer) ||
+        !matcher->send_now(context_of(comm), rank, tag, buffer.bytes())) {
+        return false;
+    }
+    progress_now_and_then();
+    return true;
+}
+
+/// With a null `handle`, it waits for the end.
+[[gnu::noinline]] int send_by_request(const Buffer& buffer, int rank, int tag,
+                                      mca_pml_base_send_mode_t mode, ompi_communicator_t* comm,
+                                      ompi_request_t** handle) {
+    Request& request = make_send(buffer, rank, tag, mode, comm);
+    request.blocking = handle == nullptr && mode != MCA_PML_BASE_SEND_BUFFERED;
+    if (const int error = request.start(); error != OMPI_SUCCESS) {
+        request.let_go();
+        return error;
+    }
+    progress_now_and_then();
+    if (handle == nullptr) {
+        return request.wait(nullptr);
+    }
+    *handle = &request;
+    return OMPI_SUCCESS;
+}
+
+int send(const void* base, std::size_t count, ompi_datatype_t* type, int rank, int tag,
+         mca_pml_base_send_mode_t mode, ompi_communicator_t* comm) noexcept {
+    return send_now({base, count, type}, rank, tag, mode, comm)
+               ? OMPI_SUCCESS
+               : send_by_request({base, count, type}, rank, tag, mode, comm, nullptr);
+}
+
+int isend(const void* base, std::size_t count, ompi_datatype_t* type, int rank, int tag,
+          mca_pml_base_send_mode_t mode, ompi_communicator_t* comm,
+          ompi_request_t** handle) noexcept {
+    if (send_now({base, count, type}, rank, tag, mode, comm)) [[likely]] {
+        *handle = &ompi_request_empty;
+        return OMPI_SUCCESS;
+    }
+    return send_by_request({base, count, type}, rank, tag, mode, comm, handle);
+}
+
+int isend_init(const void* base, std::size_t count, ompi_datatype_t* type, int rank, int tag,
+               mca_pml_base_send_mode_t mode, ompi_communicator_t* comm,
+               ompi_request_t** handle) noexcept {
+    *handle = make_send({base, count, type}, rank, tag, mode, comm).persist();
+    return OMPI_SUCCESS;
+}
+
+}  // namespace
+
+void prepare_sends(mca_pml_base_module_t& module) {
+    module.pml_send = send;
+    module.pml_isend = isend;
+    module.pml_isend_init = isend_init;
+}
+
+}  // namespace vrdma::pml
