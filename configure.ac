@@ -18,6 +18,10 @@ VRDMA_CHECK_CXX
 AM_PROG_AR
 LT_INIT([disable-static])
 
+AC_ARG_ENABLE([assertions], [AS_HELP_STRING([--enable-assertions],
+  [check vrdma's invariants as it runs, at some cost in speed])])
+AS_IF([test "$enable_assertions" != yes], [AC_SUBST([ASSERT_CPPFLAGS], [-DNDEBUG])])
+
 VRDMA_CHECK_OMPI
 VRDMA_CHECK_VERBS
 VRDMA_CHECK_CUDA

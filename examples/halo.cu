@@ -2,7 +2,7 @@
 // a strip's edge go to its neighbours as they lie, and MPI is given device pointers.
 //
 //   nvcc -ccbin mpicxx halo.cu -o halo
-//   mpirun -np 4 --mca pml ob1 --mca btl vrdma --mca btl_vrdma_report 1 ./halo
+//   mpirun -np 4 --mca btl vrdma --mca btl_vrdma_report 1 ./halo
 #include <cuda_runtime.h>
 #include <mpi.h>
 

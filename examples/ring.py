@@ -1,6 +1,6 @@
 """Sums CuPy arrays by passing them round a ring of ranks, from GPU to GPU.
 
-mpirun -np 4 --mca pml ob1 --mca btl vrdma --mca btl_vrdma_report 1 python3 ring.py
+mpirun -np 4 --mca btl vrdma --mca btl_vrdma_report 1 python3 ring.py
 """
 
 import sys

@@ -14,6 +14,7 @@ check_PROGRAMS += %D%/mpi-tests
     %D%/mpi/job.cpp \
     %D%/mpi/job.hpp \
     %D%/mpi/main.cpp \
+    %D%/mpi/matching_test.cpp \
     %D%/mpi/memory_test.cpp \
     %D%/mpi/threads_test.cpp \
     %D%/mpi/window_test.cpp
@@ -66,7 +67,7 @@ check_LTLIBRARIES += %D%/doubles/libfabric-standin.la
     %D%/doubles/libibverbs/wire.cpp
 
 UNIT_LIBS = libvrdma.la libcuda_reg.la libbuffer.la %D%/doubles/libcuda.la -lgtest
-RANK_SOURCES = %D%/unit/rank.cpp %D%/unit/rank.hpp
+RANK_SOURCES = %D%/unit/rank.cpp %D%/unit/rank.hpp %D%/unit/world.cpp %D%/unit/world.hpp
 
 check_PROGRAMS += %D%/unit-tests
 %C%_unit_tests_LDFLAGS = -no-install
@@ -79,7 +80,11 @@ check_PROGRAMS += %D%/unit-tests
     %D%/unit/contract_test.cpp \
     %D%/unit/cuda_reg_test.cpp \
     %D%/unit/ipc_test.cpp \
+    %D%/unit/matching_test.cpp \
+    %D%/unit/ordering_test.cpp \
+    %D%/unit/path_chooser_test.cpp \
     %D%/unit/pipeline_test.cpp \
+    %D%/unit/queues_test.cpp \
     %D%/unit/ring_test.cpp \
     %D%/unit/settings_test.cpp \
     %D%/unit/shm_test.cpp \

@@ -16,6 +16,7 @@ limit=120              # seconds after which a command counts as hanging
 standin=$top/build/ompi5/test/doubles/.libs
 # shellcheck disable=SC2034 # for the suites
 device_tests='Device.*:DeviceStrided.*:DeviceAllocators.*:DeviceContexts.*'
+pml=${VRDMA_TEST_PML:-vrdma} # or ob1
 export GTEST_COLOR=no
 
 verdict() {
@@ -67,19 +68,28 @@ launch() {
     timeout -k 10 "$limit" "${mpirun[@]}" --oversubscribe "$@"
 }
 
-# job FILTER [MPIRUN OPTION...]: runs those tests of test/mpi under --mca btl vrdma.
+# on_vrdma [MPIRUN OPTION...] PROGRAM...: under $pml. Ours is left for --mca btl vrdma to choose.
+on_vrdma() {
+    local named=()
+    [ "$pml" = vrdma ] || named=(--mca pml "$pml")
+    launch --mca btl vrdma "${named[@]}" "$@"
+}
+
+# job FILTER [MPIRUN OPTION...]: runs those tests of test/mpi, less any that ob1 cannot pass under it.
 job() {
-    launch --mca btl vrdma "${@:2}" "$build/test/mpi-tests" --gtest_filter="$1"
+    local filter=$1
+    [ "$pml" = vrdma ] || filter+='-OwnPml.*:*.AShortReceive*'
+    on_vrdma -x "VRDMA_TEST_PML=$pml" "${@:2}" "$build/test/mpi-tests" --gtest_filter="$filter"
 }
 
 # bench [MPIRUN OPTION...]: a short verified run of vrdma-bench.
 bench() {
-    launch --mca btl vrdma "$@" "$prefix/bin/vrdma-bench" latency --sizes 8,1M --iterations 1 --verify
+    on_vrdma "$@" "$prefix/bin/vrdma-bench" latency --sizes 8,1M --iterations 1 --verify
 }
 
 # lifetime PROGRAM [MPIRUN OPTION...]: runs that one of test/mpi/lifetimes.cpp.
 lifetime() {
-    launch --mca btl vrdma "${@:2}" "$build/test/lifetimes" "$1"
+    on_vrdma "${@:2}" "$build/test/lifetimes" "$1"
 }
 
 # despite_launcher RANKS COMMAND...: when jobs connect across nodes, 5.0.7's launcher overruns an array
@@ -108,7 +118,7 @@ repeated() {
 # separate_jobs CLIENTS [MPIRUN OPTION...]: a server, and one client after another, which find each
 # other through Open MPI's name server.
 separate_jobs() {
-    local client meeting server status=0 options=(-np 1 --mca btl vrdma "${@:2}")
+    local client meeting server status=0 options=(-np 1 --mca btl vrdma --mca pml "$pml" "${@:2}")
     local launcher=(timeout -k 10 "$limit" "${mpirun[@]}" --bind-to none)
     rm -f "$scratch/uri" "$scratch/port"
     if [[ $ompi_version == 4.* ]]; then
@@ -166,5 +176,5 @@ with_memlock() { echo setpriv --bounding-set -ipc_lock prlimit "--memlock=$(($1 
 # Picks build/NAME, and labels the tests with its Open MPI.
 with_build() {
     use_build "$top/build/$1"
-    label="[${2:+$2, }Open MPI $ompi_version] "
+    label="[${2:+$2, }Open MPI $ompi_version${VRDMA_TEST_PML:+, $VRDMA_TEST_PML}] "
 }

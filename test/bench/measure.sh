@@ -5,8 +5,8 @@
 peers=$cache/peers
 ucx='--mca pml ucx --mca pml_ucx_tls any --mca pml_ucx_devices any'
 declare -A options=(
-    [vrdma]='--mca pml ob1 --mca btl vrdma'
-    [verbs-off]='--mca pml ob1 --mca btl vrdma --mca btl_vrdma_lanes self,shm'
+    [vrdma]="--mca btl vrdma $pml"
+    [verbs-off]="--mca btl vrdma $pml --mca btl_vrdma_lanes self,shm"
     [btl/sm]='--mca pml ob1 --mca btl sm,self'
     [shm:UCX]="$ucx -x UCX_TLS=sm,self"
     [verbs:UCX]=$ucx

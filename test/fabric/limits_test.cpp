@@ -64,6 +64,7 @@ class Crowd final : Listener {
     [[nodiscard]] Card card_of(PeerId id) const {
         return {wire_version,
                 static_cast<std::uint32_t>(services_.settings.max_message),
+                0,
                 {},
                 {id, 1, {port_.address()}}};
     }

@@ -1,13 +1,13 @@
-// A libFuzzer target for all that reads what a peer wrote: cards, Hellos, packets and the
-// pipeline's messages. It runs on the stand-in fabric. Any input may get an error, but none a
-// crash.
+// A libFuzzer target for all that reads what a peer wrote: cards, Hellos, packets, and the messages
+// of the pipeline and of the matching layer. It runs on the stand-in fabric. Any input may get an
+// error, but none a crash.
 #include <fuzzer/FuzzedDataProvider.h>
 
 #include <thread>
 
 #include "device/messages.hpp"
 #include "doubles/libibverbs/fabric.hpp"
-#include "unit/rank.hpp"
+#include "unit/world.hpp"
 
 namespace vrdma::test {
 namespace {
@@ -98,6 +98,57 @@ void pipeline_messages(Pair& pair, Input& input) {
     turn(pair);
 }
 
+void matching_messages(Input& input) {
+    World world(2, small_settings());
+    world.flush(0, 1);
+    Rank& victim = world[0].rank;
+    Rank& culprit = world[1].rank;
+    Peer& to = culprit.meet(victim);
+    world[0].receive({1, 0}, 20);
+    world[0].receive({matching::any_source, 1}, 300, {.packed = true});
+    world[0].send(1, 0, 1000, 0);
+    world[0].send(1, 0, 8, 0, {.synchronous = true});
+
+    const auto send = [&](Tag tag, const auto& message) {
+        const std::vector<std::byte> bytes = mangled(message, input);
+        culprit.transport.send_now(to, tag, bytes.size(),
+                                   [&](std::byte* room) { std::ranges::copy(bytes, room); });
+    };
+    using namespace matching;
+    constexpr std::uint64_t first_send = std::uint64_t{1} << 32U;
+    const std::array<std::uint64_t, 2> data{};
+    const std::array<std::function<void()>, 11> moves{
+        [&] {
+            send(tag::eager, Envelope{0, 1, 0});
+        },
+        [&] {
+            send(tag::head, Head{{0, 1, 1}, 2 * sizeof data, 0});
+        },
+        [&] { send(tag::tail, data); },
+        [&] {
+            send(tag::rts, Rts{{0, 1, 0}, 0, 40, 1, 0, {}});
+        },
+        [&] { send(tag::data, data); },
+        [&] {
+            send(tag::cts, Cts{first_send, 500});
+        },
+        [&] { send(tag::fin, Fin{first_send + 1}); },
+        [&] { send(tag::refill, Refill{100}); },
+        [&] {
+            send(tag::alias, Alias{Alias::flag, {7, 9}});
+        },
+        [&] {
+            world[0].receive({any_source, any_tag}, 30);
+        },
+        [&] { victim.transport.progress(); }};
+    for (int i = 0; i < 16 && input.remaining_bytes() > 0; ++i) {
+        moves[input.ConsumeIntegral<std::uint8_t>() % moves.size()]();
+    }
+    for (int i = 0; i < 8; ++i) {
+        victim.transport.progress();
+    }
+}
+
 void cards_and_hellos(Pair& pair, Input& input) {
     const Card card = pair.b.transport.lanes().card();
     try {
@@ -150,9 +201,13 @@ extern "C" int LLVMFuzzerInitialize(int* /*argc*/, char*** /*argv*/) {
 extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size) {
     using namespace vrdma::test;
     Input input(data, size);
-    const int kind = input.ConsumeIntegralInRange(0, 3);
+    const int kind = input.ConsumeIntegralInRange(0, 4);
     if (kind == 0) {
         packets(input);
+        return 0;
+    }
+    if (kind == 4) {
+        matching_messages(input);
         return 0;
     }
     Pair pair(small_settings());

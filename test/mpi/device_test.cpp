@@ -26,6 +26,12 @@ TEST_F(Device, SynchronousAndBufferedSendsArrive) {
     }
 }
 
+TEST_F(Device, AShortReceiveIsAnErrorAndIsNotOverrun) {
+    for (const auto& [from, to] : pairings) {
+        check_truncation(from, to);
+    }
+}
+
 TEST_F(Device, NonContiguousMessagesArrive) {
     for (const auto& [from, to] : pairings) {
         check_strided(from, to, true, true);

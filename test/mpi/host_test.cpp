@@ -113,8 +113,9 @@ TEST(Direct, ALargeMessageTakesOneCopy) {
     EXPECT_EQ(bytes_moved("_direct_bytes", 9 * mib), 9 * mib);
 }
 
-TEST(Staged, ALargeMessageGoesThroughBounceBuffers) {
-    EXPECT_EQ(bytes_moved("_staged_bytes", 64 * mib), 64 * mib);
+TEST(Staged, ALargeMessageGoesThroughBounceBuffersOrTheRing) {
+    const bool pushed = under_own_pml() && lane() == "shm";
+    EXPECT_EQ(bytes_moved(pushed ? "_pushed_bytes" : "_staged_bytes", 64 * mib), 64 * mib);
 }
 
 TEST(Killed, EveryRankEndsBySigkillInMidJob) {

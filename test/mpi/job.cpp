@@ -23,29 +23,36 @@ std::string lane() {
     return name != nullptr ? name : "shm";
 }
 
+bool under_own_pml() {
+    return bench::read_parameter("pml") == "vrdma";
+}
+
 std::size_t parameter(const std::string& name) {
     const std::string text = bench::read_parameter("btl_vrdma_" + name).value();
     return cuda_reg::parse_size(text, 0, SIZE_MAX).value();
 }
 
 std::vector<std::size_t> sizes_around_thresholds() {
-    constexpr std::size_t match_header = 14;  // ob1's
+    const std::size_t match_header = under_own_pml() ? 12 : 14;
     const std::size_t eager = parameter("eager_limit");
     const std::size_t chunk = parameter("pipeline_chunk_size");
     std::vector<std::size_t> sizes;
-    for (const std::size_t edge : {1UL,
-                                   56 - match_header,    // one cache line of a ring
-                                   212 - match_header,   // an inline send
-                                   248 - match_header,   // the smallest send buffer
-                                   256UL,                // ob1's own short path
-                                   4216 - match_header,  // the middle send buffer
-                                   32 * kib,             // a shared copy
-                                   64 * kib,             // the smallest piece
-                                   chunk, chunk * parameter("pipeline_depth")}) {
+    for (const std::size_t edge :
+         {1UL,
+          24 - match_header,                // half a cache line of a ring
+          56 - match_header,                // a whole one
+          212 - match_header,               // an inline send
+          248 - match_header,               // the smallest send buffer
+          under_own_pml() ? 4 * kib : 256,  // the first piece, or ob1's short path
+          4216 - match_header,              // the middle send buffer
+          32 * kib,                         // a shared copy
+          64 * kib,                         // the smallest piece
+          chunk, chunk * parameter("pipeline_depth")}) {
         sizes.insert(sizes.end(), {edge - 1, edge, edge + 1});
     }
     // ob1 keeps back room for its largest header, whose size depends on the release.
-    for (std::size_t header = 56; header <= 80; header += 8) {
+    for (const std::size_t header :
+         under_own_pml() ? std::vector{24} : std::vector{56, 64, 72, 80}) {
         sizes.insert(sizes.end(), {eager - header - 1, eager - header, eager - header + 1});
     }
     return sizes;
@@ -115,6 +122,41 @@ void check_buffered(Place from, Place to) {
     void* detached = nullptr;
     int size = 0;
     MPI_Buffer_detach(&detached, &size);
+}
+
+void check_truncation(Place from, Place to) {
+    MPI_Comm comm = MPI_COMM_NULL;
+    MPI_Comm_dup(MPI_COMM_WORLD, &comm);
+    MPI_Comm_set_errhandler(comm, MPI_ERRORS_RETURN);
+    for (const int size : {8, 5000, 100'000, 3'000'000}) {
+        for (const bool late : {false, true}) {
+            const int room = size / 2 + 1;
+            Buffer buffer(rank() == 0 ? from : to, size);
+            buffer.fill(0, size, 1);
+            if (rank() == 0) {
+                MPI_Barrier(comm);
+                EXPECT_EQ(MPI_Send(buffer.data(), size, MPI_BYTE, 1, 0, comm), MPI_SUCCESS);
+                continue;
+            }
+            const int source = rank() == 1 ? 0 : MPI_PROC_NULL;
+            buffer.fill(0, room, 2);
+            buffer.fill(room, size - room, 2);
+            if (late) {
+                MPI_Barrier(comm);
+                MPI_Probe(source, 0, comm, MPI_STATUS_IGNORE);
+            }
+            MPI_Request request = MPI_REQUEST_NULL;
+            MPI_Irecv(buffer.data(), room, MPI_BYTE, source, 0, comm, &request);
+            if (!late) {
+                MPI_Barrier(comm);
+            }
+            const int error = MPI_Wait(&request, MPI_STATUS_IGNORE);
+            EXPECT_TRUE(rank() > 1 || (error == MPI_ERR_TRUNCATE && !buffer.check(0, room, 1)))
+                << size;
+            EXPECT_EQ(buffer.check(room, size - room, 2), std::nullopt) << size;
+        }
+    }
+    MPI_Comm_free(&comm);
 }
 
 void check_all_to_all(Place from, Place to, int count, std::size_t largest) {

@@ -22,6 +22,8 @@ int rank();
 int ranks();
 /// The lane that the run is meant to use, from VRDMA_TEST_LANE. It can be none or any.
 std::string lane();
+/// Whether pml/vrdma runs the job, and not ob1.
+bool under_own_pml();
 /// A btl_vrdma_ parameter that is a size.
 std::size_t parameter(const std::string& name);
 /// Each size at which the path changes, less one, itself and plus one.
@@ -36,6 +38,8 @@ void check_message(Place from, Place to, std::size_t size, Send send = MPI_Send)
 void check_strided(Place from, Place to, bool gaps_in_source, bool gaps_in_target);
 /// The same, with a buffer attached for MPI_Bsend.
 void check_buffered(Place from, Place to);
+/// Receives that are too short, posted before their message comes and after. Not under ob1.
+void check_truncation(Place from, Place to);
 /// Each rank sends `count` messages to each, itself included, all in flight at once.
 void check_all_to_all(Place from, Place to, int count, std::size_t largest);
 

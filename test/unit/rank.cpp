@@ -128,7 +128,7 @@ Settings settings_for(std::string_view lane) {
     settings.verbs_lane = lane == "verbs";
     settings.cuda_ipc = false;
     settings.receive_buffers = 64;       // pinning is slow in a guest
-    settings.shm_ring_size = 256 * kib;  // on any processor, for the tests that fill one
+    settings.shm_ring_size = 256 * kib;  // for the tests that fill one
     return settings;
 }
 

@@ -34,25 +34,36 @@ struct Ring {
     RingReader reader;
 };
 
-TEST(Ring, TakesAHeadAndABodyOfAnySizesThatFitOneLineAndNoOthers) {
+TEST(Ring, TakesAtOnceAnyMessageThatFitsOneLineAndNoOthers) {
     Ring ring(4 * kib, 100);
     std::array<std::byte, 60> bytes{};
     for (std::size_t size = 0; size < bytes.size(); ++size) {
-        for (std::size_t head = 0; head <= size; ++head) {
-            const auto message = std::span(bytes).first(size);
-            bench::fill_pattern(message, head);
-            const bool taken = ring.writer.write_one_line(
-                static_cast<Tag>(head), message.first(head), message.subspan(head));
-            ASSERT_FALSE(taken && size > RingLayout::line - RingLayout::word);
-            ASSERT_TRUE(taken || ring.write(size, head));
-            ASSERT_TRUE(ring.read(size, head));
-        }
+        const auto message = std::span(bytes).first(size);
+        bench::fill_pattern(message, size);
+        const bool taken = ring.writer.write_short(
+            static_cast<Tag>(size), size, [&](std::byte* room) { copy_short(room, message); });
+        ASSERT_EQ(taken, size > 0 && size <= RingLayout::line - RingLayout::word) << size;
+        ASSERT_TRUE(taken || ring.write(size, size));
+        ASSERT_TRUE(ring.read(size, size));
     }
     std::size_t count = 0;
-    while (ring.writer.write_one_line(0, {}, {}) || ring.write(0, 0)) {
+    while (ring.writer.write_short(0, 0, [](std::byte*) {}) || ring.write(0, 0)) {
         ++count;
     }
-    EXPECT_EQ(count, 4 * kib / RingLayout::line) << "a full ring takes no more";
+    EXPECT_EQ(count, 4 * kib / RingLayout::cell) << "a full ring takes no more";
+}
+
+TEST(Ring, CopiesAreRightWhereverTheTargetLiesInAPage) {
+    constexpr std::size_t size = 5000;
+    std::vector<std::byte> memory(16 * kib);
+    for (std::size_t shift = 0; shift <= 40; ++shift) {
+        bench::fill_pattern(std::span(memory).first(size), shift);
+        const auto target = std::span(memory).subspan(8 * kib + shift);
+        target[size] = std::byte{7};
+        copy_bytes(target.data(), std::span(memory).first(size));
+        ASSERT_TRUE(is_message(target.first(size), size, shift));
+        ASSERT_EQ(target[size], std::byte{7});
+    }
 }
 
 TEST(Ring, JoinsAHeadAndABodyWhereverTheFirstLineEnds) {
@@ -93,15 +104,15 @@ TEST(Ring, ActsAsAQueueUnderAnyMixOfSizesAndTurns) {
 TEST(Ring, NeverTakesOldPayloadForAHeader) {
     constexpr std::size_t capacity = 4 * kib;
     Ring ring(capacity, capacity);
-    // Each line of this payload holds the stamp that the line will need on the next lap.
+    // Each cell of this payload holds the stamp that the cell will need on the next lap.
     std::byte* room = ring.writer.reserve(capacity - RingLayout::word);
-    for (std::uint64_t line = 1; line < capacity / RingLayout::line; ++line) {
-        const std::uint64_t stamp = capacity / RingLayout::line + line + 1;
-        std::memcpy(room + line * RingLayout::line - RingLayout::word, &stamp, sizeof stamp);
+    for (std::uint64_t cell = 1; cell < capacity / RingLayout::cell; ++cell) {
+        const std::uint64_t stamp = capacity / RingLayout::cell + cell + 1;
+        std::memcpy(room + cell * RingLayout::cell - RingLayout::word, &stamp, sizeof stamp);
     }
     ring.writer.commit(0, capacity - RingLayout::word);
     ASSERT_TRUE(ring.reader.read([](Tag, Bytes) {}));
-    for (std::uint64_t i = 0; i < capacity / RingLayout::line; ++i) {
+    for (std::uint64_t i = 0; i < capacity / RingLayout::cell; ++i) {
         ASSERT_TRUE(ring.write(8, i));
         ASSERT_TRUE(ring.read(8, i));
         ASSERT_FALSE(ring.reader.read([](Tag, Bytes) {}));

@@ -6,7 +6,7 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-#include "unit/rank.hpp"
+#include "unit/world.hpp"
 
 namespace {
 std::atomic<std::size_t> allocations = 0;
@@ -55,6 +55,35 @@ TEST(ShortPath, MakesNoAllocationAndNoSystemCall) {
     EXPECT_EXIT(exchange_under_watch(), testing::ExitedWithCode(0), "");
 }
 
+/// The same, through the matching layer.
+[[noreturn]] void match_under_watch() {
+    World world(2, settings_for("shm"));
+    world.flush(0, 1);
+    world.flush(1, 0);
+    Post& post = world[1].prepare({0, 0}, 2 * kib, {});
+    const std::array<std::byte, 2 * kib> message{};
+    matching::Context& out = *world[0].contexts[0];
+    constexpr int rounds = 10'000;  // enough for credit to be returned
+
+    allocations = 0;
+    bool right = prctl(PR_SET_SECCOMP, SECCOMP_MODE_STRICT) == 0;
+    for (int round = 0; round < rounds; ++round) {
+        const Bytes data = Bytes(message).first(round % message.size());
+        world[1].matcher.receive(post);
+        right &= world[0].matcher.send_short(out, 1, 0, data) ||
+                 world[0].matcher.send_now(out, 1, 0, data);
+        world[1].rank.transport.progress();
+        world[0].rank.transport.progress();
+        right &= post.ended.exchange(false) && post.status.size == data.size();
+    }
+    syscall(SYS_exit, right && allocations == 0 ? 0 : 1);
+    std::abort();
+}
+
+TEST(ShortPath, NorDoesMatching) {
+    EXPECT_EXIT(match_under_watch(), testing::ExitedWithCode(0), "");
+}
+
 long page_faults() {
     rusage usage{};
     getrusage(RUSAGE_THREAD, &usage);
@@ -66,7 +95,7 @@ TEST(ShortPath, TakesNoPageFaultsOnTheFirstLapOfARing) {
     pair.connect();
     int arrived = 0;
     pair.b.on_receive = [&](Peer& /*from*/, Bytes /*message*/) { ++arrived; };
-    constexpr int rounds = 4096;  // 64 pages, in each rank's view
+    constexpr int rounds = 8192;  // 64 pages, in each rank's view
 
     const long before = page_faults();
     for (int round = 0; round < rounds; ++round) {

@@ -2,7 +2,7 @@
 #include <thread>
 
 #include "bench/cuda.hpp"
-#include "unit/rank.hpp"
+#include "unit/world.hpp"
 
 namespace vrdma::test {
 namespace {
@@ -77,6 +77,31 @@ TEST(Lock, IsNotTakenInAProgramWithoutThreadsUntilItAsksForThem) {
     EXPECT_TRUE(is_free_while_held());
     threaded = true;
     EXPECT_FALSE(is_free_while_held());
+}
+
+using MatchingThreads = EveryLane;
+INSTANTIATE_TEST_SUITE_P(Every, MatchingThreads, lanes_between_ranks, lane_name);
+
+TEST_P(MatchingThreads, EachGetsItsOwnMessagesInOrder) {
+    settings.shm_ring_size = 32 * kib;
+    settings.unmatched_limit = 32 * kib;
+    // ThreadSanitizer cannot see that a message orders one rank's copy after the other's writes.
+    settings.gets = false;
+    World world(2, settings);
+    world[0].rank.threaded = world[1].rank.threaded = true;
+    std::vector<std::jthread> running;
+    for (int thread = 0; thread < static_cast<int>(threads); ++thread) {
+        running.emplace_back([&world, me = thread % 2, tag = thread / 2] {
+            const Style style{.communicator = 2UL * tag, .synchronous = me == 0};
+            for (std::size_t round = 0; round < 2 * rounds; ++round) {
+                const std::size_t size = 40 * kib >> round % 16;
+                const Post& send = world[me].send(1 - me, tag, size, round, style);
+                const Post& receive = world[me].receive({1 - me, tag}, size, style);
+                ASSERT_TRUE(world.run([&] { return send.ended && receive.ended; }));
+                ASSERT_TRUE(receive.holds(size, round));
+            }
+        });
+    }
 }
 
 }  // namespace

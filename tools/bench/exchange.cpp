@@ -14,6 +14,7 @@ class Exchange final : public Workload {
   public:
     Exchange(const Options& options, Test test, std::size_t size, int rank)
         : touch_(options.touch),
+          reverse_(options.reverse),
           ping_pong_(test == Test::latency && !options.both_ways),
           senders_(test == Test::latency || options.both_ways ? 2 : 1),
           answered_(senders_ == 1),
@@ -85,16 +86,18 @@ class Exchange final : public Workload {
 
     void window() {
         const int count = static_cast<int>(size_);
-        for (std::size_t i = 0; i < messages(); ++i) {
+        const auto tag = [this](std::size_t i) { return reverse_ ? static_cast<int>(i) : 0; };
+        for (std::size_t posted = 0; posted < messages(); ++posted) {
+            const std::size_t i = reverse_ ? messages() - 1 - posted : posted;
             if (!is_mine(i)) {
-                MPI_Irecv(buffer_.data() + offset(i), count, MPI_BYTE, 1 - rank_, 0, ranks_,
+                MPI_Irecv(buffer_.data() + offset(i), count, MPI_BYTE, 1 - rank_, tag(i), ranks_,
                           &requests_[i]);
             }
         }
         for (std::size_t i = 0; i < messages(); ++i) {
             if (is_mine(i)) {
                 touch_ ? rewrite(buffer_.data() + offset(i)) : void();
-                MPI_Isend(buffer_.data() + offset(i), count, MPI_BYTE, 1 - rank_, 0, ranks_,
+                MPI_Isend(buffer_.data() + offset(i), count, MPI_BYTE, 1 - rank_, tag(i), ranks_,
                           &requests_[i]);
             }
         }
@@ -110,6 +113,7 @@ class Exchange final : public Workload {
     }
 
     bool touch_;
+    bool reverse_;
     bool ping_pong_;
     std::size_t senders_;
     bool answered_;

@@ -57,8 +57,7 @@ void tell_lane() {
             return;
         }
     }
-    std::printf(
-        "\n# Lane: none, as vrdma was not used (--mca pml ob1 --mca btl vrdma selects it)\n");
+    std::printf("\n# Lane: none, as vrdma was not used (--mca btl vrdma selects it)\n");
 }
 
 int run_all(const Options& options, int& rank) {

@@ -35,6 +35,7 @@ Options
   --window N         sends in flight (default 64)
   --both-ways        rank 1 sends at the same time; figures are for the two together
   --touch            the sender rewrites each message and the receiver reads it, in the timed part
+  --reverse          a window's receives are posted last first, so each match is at a queue's end
   --threads N        each rank sends or receives from N threads; figures are for all together
   --distance MIN:MAX on one node, repeat each measurement until a cache line takes so many
                      nanoseconds from rank to rank, before and after it
@@ -110,12 +111,11 @@ double seconds(const std::string& value) {
 constexpr std::array<std::string_view, 6> test_names{"latency",     "bandwidth",     "rate",
                                                      "put-latency", "put-bandwidth", "copy"};
 
-const std::map<std::string, bool Options::*> switches{{"--both-ways", &Options::both_ways},
-                                                      {"--touch", &Options::touch},
-                                                      {"--verify", &Options::verify},
-                                                      {"--help", &Options::help},
-                                                      {"-h", &Options::help},
-                                                      {"--version", &Options::version}};
+const std::map<std::string, bool Options::*> switches{
+    {"--both-ways", &Options::both_ways}, {"--touch", &Options::touch},
+    {"--reverse", &Options::reverse},     {"--verify", &Options::verify},
+    {"--help", &Options::help},           {"-h", &Options::help},
+    {"--version", &Options::version}};
 
 void check_together(const Options& options) {
     const bool on_device = std::ranges::count(options.places, Place::device) > 0;
@@ -123,9 +123,9 @@ void check_together(const Options& options) {
         throw std::invalid_argument("--touch is for host buffers, and not with --verify");
     }
     if (std::ranges::max(options.tests) > Test::rate &&
-        (options.touch || options.both_ways || options.threads > 1)) {
+        (options.touch || options.reverse || options.both_ways || options.threads > 1)) {
         throw std::invalid_argument(
-            "--both-ways, --touch and --threads are for latency, bandwidth and rate");
+            "--both-ways, --touch, --reverse and --threads are for latency, bandwidth and rate");
     }
     if (std::ranges::count(options.tests, Test::copy) > 0 && options.places[0] != Place::device) {
         throw std::invalid_argument("copy needs --sender device");

@@ -29,6 +29,7 @@ struct Options {
     std::optional<Interval> distance;  // nanoseconds
     bool both_ways = false;
     bool touch = false;
+    bool reverse = false;
     bool verify = false;
     bool help = false;
     bool version = false;

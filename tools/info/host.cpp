@@ -231,7 +231,7 @@ Findings inspect_host() {
     inspect_gpus(findings, survey, settings);
     const bool has_gpus = !findings.sections.back().records.empty();
     inspect_limits(findings, survey.usable.size(), settings);
-    findings.command = "mpirun --mca pml ob1 --mca btl vrdma";
+    findings.command = "mpirun --mca btl vrdma";
     findings.command += survey.usable.empty() ? ",tcp" : "";
     inspect_open_mpi(findings, has_gpus);
     findings.command += " ./app";

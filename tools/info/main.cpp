@@ -13,7 +13,7 @@ namespace vrdma::info {
 namespace {
 
 constexpr const char* usage = R"(Usage: vrdma-info [--json]
-       mpirun --map-by ppr:1:node --mca pml ob1 --mca btl vrdma vrdma-info --check [--json]
+       mpirun --map-by ppr:1:node --mca btl vrdma vrdma-info --check [--json]
 
 Shows what vrdma finds on this host: Open MPI, RDMA ports, GPUs and limits. Each problem comes with
 its fix, and the last line is the mpirun command to use. MCA parameters apply as they do to a job.

@@ -3,6 +3,7 @@ noinst_LTLIBRARIES += libvrdma.la
 libvrdma_la_CXXFLAGS = $(AM_CXXFLAGS) -fvisibility=hidden
 libvrdma_la_SOURCES = \
     %D%/core/clock.hpp \
+    %D%/core/copy.hpp \
     %D%/core/counters.hpp \
     %D%/core/lane.hpp \
     %D%/core/lock.hpp \
@@ -57,6 +58,8 @@ libvrdma_la_SOURCES = \
     %D%/matching/matcher.cpp \
     %D%/matching/matcher.hpp \
     %D%/matching/messages.hpp \
+    %D%/matching/path_chooser.cpp \
+    %D%/matching/path_chooser.hpp \
     %D%/matching/queues.cpp \
     %D%/matching/queues.hpp \
     %D%/matching/receiver.cpp \

@@ -65,6 +65,11 @@ inline std::optional<matching::GlobalName> global_name_of(const ompi_communicato
 
 #endif
 
+/// The count of references to one of Open MPI's objects, in a program without threads.
+inline std::int32_t& references(void* object) {
+    return const_cast<std::int32_t&>(static_cast<opal_object_t*>(object)->obj_reference_count);
+}
+
 // NOLINTBEGIN: the bodies are Open MPI's macros
 
 template <typename T>

@@ -36,9 +36,14 @@ class Payload final : matching::Packer {
     static void look_for_devices() noexcept { may_be_on_device_ = ompi::has_accelerator(); }
 
     /// Whether it is host memory with no gaps.
-    static bool is_plain(const Buffer& buffer) noexcept {
+    [[gnu::always_inline]] static bool is_plain(const Buffer& buffer) noexcept {
         return !buffer.has_gaps() &&
                !(may_be_on_device_ && buffer.size() > 0 && ompi::is_on_device(buffer.base));
+    }
+
+    /// The usual case of that, which takes no call to tell.
+    static bool is_surely_plain(const Buffer& buffer) noexcept {
+        return (buffer.type->super.flags & OPAL_DATATYPE_FLAG_NO_GAPS) != 0 && !may_be_on_device_;
     }
 
     /// For a buffer that is not plain. It holds until close().

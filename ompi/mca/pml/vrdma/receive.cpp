@@ -10,11 +10,24 @@ using Kind = Request::Kind;
 // How often a blocking receive looks at its sender's ring before it lets all else make progress.
 constexpr unsigned spins = 1024;
 
+[[gnu::noinline]] int post_any(void* base, std::size_t count, ompi_datatype_t* type, int rank,
+                               int tag, ompi_communicator_t* comm,
+                               ompi_request_t** handle) noexcept {
+    const Buffer buffer{base, count, type};
+    Request& request = Request::make(Kind::receive, buffer, rank, tag, comm);
+    request.post();
+    *handle = &request;
+    return OMPI_SUCCESS;
+}
+
 int irecv(void* base, std::size_t count, ompi_datatype_t* type, int rank, int tag,
           ompi_communicator_t* comm, ompi_request_t** handle) noexcept {
-    Request& request = Request::make(Kind::receive, {base, count, type}, rank, tag, comm);
-    *handle = &request;
-    return request.start();
+    const Buffer buffer{base, count, type};
+    if (!Payload::is_surely_plain(buffer)) [[unlikely]] {
+        return post_any(base, count, type, rank, tag, comm, handle);
+    }
+    *handle = &Request::post_plain(buffer.bytes(), rank, tag, comm);
+    return OMPI_SUCCESS;
 }
 
 int irecv_init(void* base, std::size_t count, ompi_datatype_t* type, int rank, int tag,
@@ -26,8 +39,7 @@ int irecv_init(void* base, std::size_t count, ompi_datatype_t* type, int rank, i
 [[gnu::noinline]] int receive_by_request(const Buffer& buffer, int rank, int tag,
                                          ompi_communicator_t* comm, ompi_status_public_t* status) {
     Request& request = Request::make(Kind::receive, buffer, rank, tag, comm);
-    request.blocking = true;
-    request.start();
+    request.post();
     return request.wait(status);
 }
 
@@ -35,12 +47,12 @@ int recv(void* base, std::size_t count, ompi_datatype_t* type, int rank, int tag
          ompi_communicator_t* comm, ompi_status_public_t* status) noexcept {
     progress_now_and_then();
     const Buffer buffer{base, count, type};
-    if (Payload::is_plain(buffer)) [[likely]] {
-        if (const auto found = matcher->receive_now(context_of(comm), {rank, tag}, buffer.bytes(),
-                                                    opal_progress_yield_when_idle ? 1 : spins)) {
-            set_status(status, *found);
-            return OMPI_SUCCESS;
-        }
+    matching::Status found;
+    if (Payload::is_plain(buffer) &&
+        matcher->receive_now(context_of(comm), {rank, tag}, buffer.bytes(),
+                             opal_progress_yield_when_idle ? 1 : spins, found)) {
+        set_status(status, found);
+        return OMPI_SUCCESS;
     }
     return receive_by_request({base, count, type}, rank, tag, comm, status);
 }
@@ -112,7 +124,7 @@ Request& receive_claimed(const Buffer& buffer, ompi_message_t** handle) {
         Request::make(Kind::receive, buffer, message->peer, claimed->envelope.tag, message->comm);
     ompi::release(message->comm);
     ompi_message_return(message);
-    request.start(std::move(claimed));
+    request.post(std::move(claimed));
     return request;
 }
 

@@ -22,7 +22,6 @@ Request::Request() : ompi_request_t{} {
     req_start = start_all;
     req_free = free;
     req_cancel = cancel;
-    notify = finish;
 }
 
 Request::~Request() {
@@ -36,6 +35,7 @@ void Request::free_spares() noexcept {
 }
 
 Request* Request::persist() noexcept {
+    holders_ = 1;
     req_persistent = true;
     req_complete = REQUEST_COMPLETED;
     req_status = ompi_status_empty;
@@ -43,20 +43,65 @@ Request* Request::persist() noexcept {
     return this;
 }
 
+Request* Request::lock_and_take_spare(ompi_communicator_t* comm) noexcept {
+    ompi::retain(comm);
+    const std::scoped_lock guard(spares_mutex_);
+    return spares_ != nullptr ? std::exchange(spares_, spares_->next_spare_) : new Request;
+}
+
+Request& Request::make(Kind kind, const Buffer& buffer, int rank, int tag,
+                       ompi_communicator_t* comm) noexcept {
+    Request& request = take_spare(kind, rank, tag, comm);
+    request.req_state = OMPI_REQUEST_INACTIVE;
+    request.notify = finish;
+    request.synchronous = false;
+    request.blocking = false;
+    request.buffer_ = buffer;
+    return request;
+}
+
 void Request::let_go() noexcept {
-    if (opal_thread_add_fetch_32(&holders_, -1) > 0) {
+    if (!opal_uses_threads && holders_ > 1) {
+        --holders_;
+    } else if (opal_uses_threads || req_persistent || req_f_to_c_index != MPI_UNDEFINED ||
+               ompi::references(req_mpi_object.comm) == 1) [[unlikely]] {
+        let_go_slowly();
+    } else {
+        req_state = OMPI_REQUEST_INVALID;
+        --ompi::references(req_mpi_object.comm);
+        next_spare_ = std::exchange(spares_, this);
+    }
+}
+
+void Request::let_go_slowly() noexcept {
+    if (--std::atomic_ref(holders_) > 0) {
         return;
     }
     OMPI_REQUEST_FINI(this);  // NOLINT: Open MPI's macro
-    if (req_persistent) [[unlikely]] {
+    if (std::exchange(req_persistent, false)) {
         ompi::release(buffer_.type);
     }
     ompi::release(req_mpi_object.comm);
-    const std::scoped_lock guard(spares_lock_);
+    const std::scoped_lock guard(spares_mutex_);
     next_spare_ = std::exchange(spares_, this);
 }
 
-int Request::free(ompi_request_t** request) noexcept {
+void Request::activate() noexcept {
+    req_state = OMPI_REQUEST_ACTIVE;
+    req_complete = REQUEST_PENDING;
+    if (Payload::is_plain(buffer_)) {
+        payload = {buffer_.bytes().data(), buffer_.size()};
+    } else {
+        payload = converted_.open(buffer_, kind_ != Kind::receive);
+    }
+}
+
+void Request::post() noexcept {
+    activate();
+    matcher->receive(*this);
+}
+
+[[gnu::flatten]] int Request::free(ompi_request_t** request) noexcept {
     static_cast<Request*>(std::exchange(*request, &ompi_request_null.request))->let_go();
     return OMPI_SUCCESS;
 }
@@ -69,7 +114,19 @@ int Request::cancel(ompi_request_t* request, int /*complete*/) noexcept {
     return OMPI_SUCCESS;
 }
 
-void Request::finish(Completion& completion) noexcept {
+[[gnu::flatten]] void Request::finish_plain_receive(Completion& completion) noexcept {
+    auto& self = static_cast<Request&>(completion);
+    if (self.outcome != Outcome::done || self.req_complete_cb != nullptr || opal_uses_threads)
+        [[unlikely]] {
+        finish(completion);
+        return;
+    }
+    self.req_status = {self.status.source, self.status.tag, MPI_SUCCESS, 0, self.status.size};
+    ompi_request_complete(&self, true);
+    self.let_go();
+}
+
+[[gnu::noinline]] void Request::finish(Completion& completion) noexcept {
     auto& self = static_cast<Request&>(completion);
     self.converted_.close();
     if (self.attached_ != nullptr) [[unlikely]] {
@@ -85,16 +142,26 @@ void Request::finish(Completion& completion) noexcept {
     self.let_go();
 }
 
-void Request::start(matching::Message::Owner message) noexcept {
+int Request::send() noexcept {
+    if (kind_ == Kind::buffered_send) {
+        return send_buffered();
+    }
+    activate();
+    matcher->send(*this);
+    return OMPI_SUCCESS;
+}
+
+void Request::post(matching::Message::Owner message) noexcept {
     activate();
     matcher->receive(*this, std::move(message));
 }
 
 /// A second request sends a copy, and this one is complete at once.
-int Request::start_buffered() noexcept {
+int Request::send_buffered() noexcept {
     const std::size_t size = buffer_.size();
     void* copy = size > 0 ? mca_pml_base_bsend_request_alloc_buf(size) : nullptr;
     if (copy == nullptr && size > 0 && !matcher->is_eager(size)) {
+        let_go();  // for the matching layer
         return OMPI_ERR_BUFFER;
     }
     activate();
@@ -106,7 +173,7 @@ int Request::start_buffered() noexcept {
     Request& carrier =
         make(Kind::send, {copy, size, &ompi_mpi_packed.dt}, rank, tag, req_mpi_object.comm);
     carrier.attached_ = copy;
-    carrier.start();
+    carrier.send();
     carrier.let_go();
     outcome = Outcome::done;
     finish(*this);
@@ -118,7 +185,11 @@ int Request::start_all(std::size_t count, ompi_request_t** requests) noexcept {
         if (request == nullptr || request->req_type != OMPI_REQUEST_PML) {
             continue;
         }
-        if (const int error = static_cast<Request*>(request)->start(); error != OMPI_SUCCESS) {
+        auto& self = static_cast<Request&>(*request);
+        ++std::atomic_ref(self.holders_);
+        if (self.kind_ == Kind::receive) {
+            self.post();
+        } else if (const int error = self.send(); error != OMPI_SUCCESS) {
             return error;
         }
     }

@@ -15,42 +15,29 @@ class Request final : public ompi_request_t, public matching::Request {
     Request(const Request&) = delete;
     Request& operator=(const Request&) = delete;
 
+    /// It must be started or made persistent.
     static Request& make(Kind kind, const Buffer& buffer, int rank, int tag,
-                         ompi_communicator_t* comm) noexcept {
-        Request& request = take_spare();
-        request.req_state = OMPI_REQUEST_INACTIVE;
-        request.req_persistent = false;
-        request.req_complete_cb = nullptr;
-        request.req_mpi_object.comm = comm;
-        request.context = &context_of(comm);
-        request.rank = rank;
-        request.tag = tag;
-        request.synchronous = false;
-        request.blocking = false;
-        request.kind_ = kind;
-        request.holders_ = 1;
-        request.buffer_ = buffer;
-        ompi::retain(comm);
+                         ompi_communicator_t* comm) noexcept;
+    /// As make() and post(), for a plain buffer.
+    [[gnu::always_inline]] static Request& post_plain(std::span<std::byte> room, int rank, int tag,
+                                                      ompi_communicator_t* comm) noexcept {
+        Request& request = take_spare(Kind::receive, rank, tag, comm);
+        request.req_state = OMPI_REQUEST_ACTIVE;
+        request.req_complete = REQUEST_PENDING;
+        request.payload = {room.data(), room.size()};
+        request.notify = finish_plain_receive;
+        matcher->receive(request);
         return request;
     }
     /// Makes it one that start_all() can start again and again.
     Request* persist() noexcept;
 
-    /// Returns one of Open MPI's error codes. After an error it is not under way.
-    int start() noexcept {
-        if (kind_ == Kind::buffered_send) [[unlikely]] {
-            return start_buffered();
-        }
-        activate();
-        if (kind_ == Kind::receive) {
-            matcher->receive(*this);
-        } else {
-            matcher->send(*this);
-        }
-        return OMPI_SUCCESS;
-    }
+    /// Starts a receive.
+    void post() noexcept;
+    /// Starts a send. Returns one of Open MPI's error codes, after which it is not under way.
+    int send() noexcept;
     /// Starts a receive of a message that a probe has claimed.
-    void start(matching::Message::Owner message) noexcept;
+    void post(matching::Message::Owner message) noexcept;
     /// Waits for its end, and frees it. Returns its error code.
     int wait(ompi_status_public_t* status) noexcept;
     void let_go() noexcept;
@@ -62,33 +49,38 @@ class Request final : public ompi_request_t, public matching::Request {
     Request();
     ~Request();
 
-    static Request& take_spare() noexcept {
-        const std::scoped_lock guard(spares_lock_);
-        Request* request = spares_;
+    [[gnu::always_inline]] static Request& take_spare(Kind kind, int rank, int tag,
+                                                      ompi_communicator_t* comm) noexcept {
+        Request* request = opal_uses_threads ? nullptr : spares_;
         if (request == nullptr) [[unlikely]] {
-            return *new Request;
+            request = lock_and_take_spare(comm);
+        } else {
+            spares_ = request->next_spare_;
+            ++ompi::references(comm);
         }
-        spares_ = request->next_spare_;
+        request->req_complete_cb = nullptr;
+        request->req_mpi_object.comm = comm;
+        request->context = &context_of(comm);
+        request->rank = rank;
+        request->tag = tag;
+        request->kind_ = kind;
+        request->holders_ = 2;
         return *request;
     }
-    void activate() noexcept {
-        req_state = OMPI_REQUEST_ACTIVE;
-        req_complete = REQUEST_PENDING;
-        opal_thread_add_fetch_32(&holders_, 1);
-        payload = Payload::is_plain(buffer_)
-                      ? matching::Payload{buffer_.bytes().data(), buffer_.size()}
-                      : converted_.open(buffer_, kind_ != Kind::receive);
-    }
-    int start_buffered() noexcept;
+    static Request* lock_and_take_spare(ompi_communicator_t* comm) noexcept;
+    void activate() noexcept;
+    int send_buffered() noexcept;
+    [[gnu::noinline]] void let_go_slowly() noexcept;
+    static void finish_plain_receive(Completion& completion) noexcept;
     static void finish(Completion& completion) noexcept;
     static int free(ompi_request_t** request) noexcept;
     static int cancel(ompi_request_t* request, int complete) noexcept;
 
     static inline Request* spares_ = nullptr;
-    static inline Lock spares_lock_{opal_uses_threads};
+    static inline std::mutex spares_mutex_;
 
     Kind kind_ = Kind::send;
-    volatile std::int32_t holders_ = 0;
+    std::int32_t holders_ = 0;
     Buffer buffer_{};
     void* attached_ = nullptr;  // its share of the buffer of MPI_Buffer_attach()
     Request* next_spare_ = nullptr;

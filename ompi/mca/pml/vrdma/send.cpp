@@ -13,25 +13,22 @@ Request& make_send(const Buffer& buffer, int rank, int tag, mca_pml_base_send_mo
     return request;
 }
 
-/// The short path: from the program's buffer to the lane, with no request.
-[[gnu::always_inline]] inline bool send_now(const Buffer& buffer, int rank, int tag,
-                                            mca_pml_base_send_mode_t mode,
-                                            const ompi_communicator_t* comm) {
-    if (mode == MCA_PML_BASE_SEND_SYNCHRONOUS || !Payload::is_plain(buffer) ||
-        !matcher->send_now(context_of(comm), rank, tag, buffer.bytes())) {
-        return false;
-    }
-    progress_now_and_then();
-    return true;
-}
-
 /// With a null `handle`, it waits for the end.
-[[gnu::noinline]] int send_by_request(const Buffer& buffer, int rank, int tag,
-                                      mca_pml_base_send_mode_t mode, ompi_communicator_t* comm,
-                                      ompi_request_t** handle) {
+[[gnu::noinline]] int send_any(const void* base, std::size_t count, ompi_datatype_t* type, int rank,
+                               int tag, mca_pml_base_send_mode_t mode, ompi_communicator_t* comm,
+                               ompi_request_t** handle) noexcept {
+    const Buffer buffer{base, count, type};
+    if (mode != MCA_PML_BASE_SEND_SYNCHRONOUS && Payload::is_plain(buffer) &&
+        matcher->send_now(context_of(comm), rank, tag, buffer.bytes())) {
+        if (handle != nullptr) {
+            *handle = &ompi_request_empty;
+        }
+        progress_now_and_then();
+        return OMPI_SUCCESS;
+    }
     Request& request = make_send(buffer, rank, tag, mode, comm);
-    request.blocking = handle == nullptr && mode != MCA_PML_BASE_SEND_BUFFERED;
-    if (const int error = request.start(); error != OMPI_SUCCESS) {
+    request.blocking = handle == nullptr;
+    if (const int error = request.send(); error != OMPI_SUCCESS) {
         request.let_go();
         return error;
     }
@@ -43,21 +40,29 @@ Request& make_send(const Buffer& buffer, int rank, int tag, mca_pml_base_send_mo
     return OMPI_SUCCESS;
 }
 
+/// The short path: from the program's buffer to the ring, with no request and no call.
+[[gnu::always_inline]] inline bool send_short(const Buffer& buffer, int rank, int tag,
+                                              mca_pml_base_send_mode_t mode,
+                                              const ompi_communicator_t* comm) {
+    return mode != MCA_PML_BASE_SEND_SYNCHRONOUS && Payload::is_surely_plain(buffer) &&
+           matcher->send_short(context_of(comm), rank, tag, buffer.bytes());
+}
+
 int send(const void* base, std::size_t count, ompi_datatype_t* type, int rank, int tag,
          mca_pml_base_send_mode_t mode, ompi_communicator_t* comm) noexcept {
-    return send_now({base, count, type}, rank, tag, mode, comm)
+    return send_short({base, count, type}, rank, tag, mode, comm)
                ? OMPI_SUCCESS
-               : send_by_request({base, count, type}, rank, tag, mode, comm, nullptr);
+               : send_any(base, count, type, rank, tag, mode, comm, nullptr);
 }
 
 int isend(const void* base, std::size_t count, ompi_datatype_t* type, int rank, int tag,
           mca_pml_base_send_mode_t mode, ompi_communicator_t* comm,
           ompi_request_t** handle) noexcept {
-    if (send_now({base, count, type}, rank, tag, mode, comm)) [[likely]] {
+    if (send_short({base, count, type}, rank, tag, mode, comm)) [[likely]] {
         *handle = &ompi_request_empty;
         return OMPI_SUCCESS;
     }
-    return send_by_request({base, count, type}, rank, tag, mode, comm, handle);
+    return send_any(base, count, type, rank, tag, mode, comm, handle);
 }
 
 int isend_init(const void* base, std::size_t count, ompi_datatype_t* type, int rank, int tag,

@@ -10,7 +10,7 @@ class Lock {
     /// `threaded` may turn true later, but not while the lock is held.
     explicit Lock(const bool& threaded) : threaded_(threaded) {}
 
-    [[nodiscard]] bool is_needed() const noexcept { return threaded_; }
+    [[nodiscard]] const bool& is_needed() const noexcept { return threaded_; }
 
     void lock() {
         if (threaded_) {

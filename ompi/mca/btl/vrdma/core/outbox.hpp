@@ -34,11 +34,13 @@ class Outbox {
         return peer.backlog.empty() && write(peer, tag, size, fill);
     }
 
-    /// As send_now(), with no call at all, for what fits in one line of a ring. Otherwise false.
-    static bool send_short(Peer& peer, Tag tag, Bytes head, Bytes body) noexcept {
-        const std::size_t size = head.size() + body.size();
+    /// As send_now(), with no call at all, for what is no longer than a cache line. Otherwise
+    /// false.
+    template <typename Fill>
+    [[gnu::always_inline]] static bool send_short(Peer& peer, Tag tag, std::size_t size,
+                                                  Fill fill) noexcept {
         RingWriter* ring = peer.backlog.empty() ? peer.ring : nullptr;
-        if (ring == nullptr || !ring->write_one_line(tag, head, body)) {
+        if (ring == nullptr || !ring->write_short(tag, size, fill)) {
             return false;
         }
         peer.lane.counters.messages.add(size);
@@ -53,7 +55,7 @@ class Outbox {
         return peer.ring != nullptr ? peer.ring->reserve(size) : peer.lane.reserve(peer, size);
     }
     static void commit(Peer& peer, Tag tag, std::size_t size) noexcept {
-        peer.lane.commit(peer, tag, size);
+        peer.ring != nullptr ? peer.ring->commit(tag, size) : peer.lane.commit(peer, tag, size);
         peer.lane.counters.messages.add(size);
     }
 

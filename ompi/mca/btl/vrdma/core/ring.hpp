@@ -1,8 +1,8 @@
 // A lock-free queue of messages from one writer to one reader, which may be separate processes.
 //
-// A record starts on a cache line with one word that holds its size, its tag and a stamp made from
-// its position, so a short message costs one line and the reader polls that line alone. A record
-// never wraps: it runs on into slack behind the ring, and the next one starts the next lap.
+// A record starts on half a cache line with one word that holds its size, its tag and a stamp made
+// from its position, so two short messages share a line and the reader polls that line alone. A
+// record never wraps: it runs on into slack behind the ring, and the next one starts the next lap.
 #pragma once
 
 #include <algorithm>
@@ -12,7 +12,7 @@
 #include <cstdint>
 #include <utility>
 
-#include "core/wire.hpp"
+#include "core/copy.hpp"
 
 namespace vrdma {
 
@@ -20,6 +20,7 @@ namespace vrdma {
 class RingLayout {
   public:
     static constexpr std::size_t line = 64;
+    static constexpr std::size_t cell = line / 2;  // a record is a whole number of these
     static constexpr std::size_t word = sizeof(std::uint64_t);
     /// Two lines for the reader's position, as processors fetch lines in pairs.
     static constexpr std::size_t control = 2 * line;
@@ -44,10 +45,10 @@ class RingLayout {
     }
     [[nodiscard]] std::uint64_t after(std::uint64_t position, std::size_t size) const noexcept {
         const std::uint64_t next_lap = (position | (capacity_ - 1)) + 1;
-        return std::min(next_lap, position + (word + size + line - 1) / line * line);
+        return std::min(next_lap, position + (word + size + cell - 1) / cell * cell);
     }
     static std::uint32_t stamp(std::uint64_t position) noexcept {
-        return static_cast<std::uint32_t>(position / line + 1);
+        return static_cast<std::uint32_t>(position / cell + 1);
     }
     [[nodiscard]] std::size_t capacity() const noexcept { return capacity_; }
 
@@ -58,18 +59,20 @@ class RingLayout {
 
 class RingWriter : RingLayout {
   public:
+    using RingLayout::capacity;
     using RingLayout::RingLayout;
 
     /// Null while the ring is too full.
     std::byte* reserve(std::size_t size) noexcept {
-        const std::uint64_t end = after(head_, size);
-        if (end > limit_) {
+        return has_room(after(head_, size) - head_) ? at(head_) + word : nullptr;
+    }
+
+    /// Whether messages that take so much of the ring, records and all, could be written now.
+    bool has_room(std::size_t size) noexcept {
+        if (head_ + size > limit_) {
             limit_ = consumed().load(std::memory_order_acquire) + capacity();
-            if (end > limit_) {
-                return nullptr;
-            }
         }
-        return at(head_) + word;
+        return head_ + size <= limit_;
     }
 
     /// Copies `head`, then `body`, to room that was reserved. The first line is written last, or
@@ -78,9 +81,8 @@ class RingWriter : RingLayout {
         const std::size_t left_in_line = line - word - std::min(line - word, head.size());
         const Bytes in_line = body.first(std::min(body.size(), left_in_line));
         const Bytes rest = body.subspan(in_line.size());
-        // Not std::ranges::copy, which in GCC 12 moves constant bytes one at a time.
-        std::copy_n(rest.data(), rest.size(), room + head.size() + in_line.size());
-        std::copy_n(head.data(), head.size(), room);
+        copy_bytes(room + head.size() + in_line.size(), rest);
+        copy_bytes(room, head);
         copy_short(room + head.size(), in_line);
     }
 
@@ -95,18 +97,18 @@ class RingWriter : RingLayout {
         }
     }
 
-    /// All of a message at once. False if it is longer than a line, or the ring may be full.
-    bool write_one_line(Tag tag, Bytes head, Bytes body) noexcept {
+    /// Has `fill(std::byte*)` write all of a message at once. False if it is longer than a line, or
+    /// the ring may be full.
+    template <typename Fill>
+    [[gnu::always_inline]] bool write_short(Tag tag, std::size_t size, Fill fill) noexcept {
         const std::uint64_t start = head_;
-        const std::size_t size = head.size() + body.size();
         if (size > line - word || start + lead + 2 * line > limit_) {
             return false;
         }
-        std::byte* const room = at(start) + word;
-        copy_short(room, head);
-        copy_short(room + head.size(), body);
-        publish(start + line, tag, size);
-        claim(start + line + lead);
+        const std::uint64_t end = after(start, size);
+        fill(at(start) + word);
+        publish(end, tag, size);
+        claim(end + lead);
         return true;
     }
 
@@ -114,7 +116,7 @@ class RingWriter : RingLayout {
     /// The reader is polling the next line, and fetches the one beside it too.
     static constexpr std::size_t lead = 2 * line;
 
-    void publish(std::uint64_t end, Tag tag, std::size_t size) noexcept {
+    [[gnu::always_inline]] void publish(std::uint64_t end, Tag tag, std::size_t size) noexcept {
         const std::uint64_t start = std::exchange(head_, end);
         const auto mine = header(start);
         const auto next = header(end);
@@ -169,14 +171,14 @@ class RingReader : RingLayout {
         return true;
     }
 
-    /// Shows the next message, which must be there, to `take(tag, bytes)`. It is used up only if
-    /// that returns true. `take` may not call the ring.
+    /// Shows the next message, if there is one, to `take(tag, bytes)`. It is used up only if that
+    /// returns true. `take` may not call the ring.
     template <typename Take>
-    bool read_if(Take take) noexcept {
+    [[gnu::always_inline]] bool read_if(Take take) noexcept {
         const std::uint64_t found = header(tail_).load(std::memory_order_acquire);
-        assert(static_cast<std::uint32_t>(found) == stamp(tail_));
         const std::size_t size = found >> 40U;
-        if (!take(static_cast<Tag>(found >> 32U), Bytes(at(tail_) + word, size))) {
+        if (static_cast<std::uint32_t>(found) != stamp(tail_) ||
+            !take(static_cast<Tag>(found >> 32U), Bytes(at(tail_) + word, size))) {
             return false;
         }
         tail_ = after(tail_, size);
@@ -185,6 +187,9 @@ class RingReader : RingLayout {
         }
         return true;
     }
+
+    /// For a reader that has fallen behind: starts to fetch the records after the next few.
+    void look_ahead() const noexcept { __builtin_prefetch(at(tail_ + 4 * line)); }
 
     [[nodiscard]] bool has_message() const noexcept {
         return static_cast<std::uint32_t>(header(tail_).load(std::memory_order_acquire)) ==

@@ -160,16 +160,15 @@ constexpr std::array table{
         "(cross-memory attach). Where that is off or forbidden, they are staged",
         cuda_reg::switch_values,
         [](Settings& s, Text text) { return store(s.shm_cma, cuda_reg::parse_switch(text)); }},
-    Parameter{
-        "shm_ring_size", "auto", 5,
-        "Size of the shared-memory ring from each rank to each other that it talks to. auto "
-        "goes from 256k (2M on AMD processors) down to 32k as ranks on the node grow in number. "
-        "Ranks of other jobs get at most 256k",
-        "auto, or a power of two from 4k to 16M",
-        [](Settings& s, Text text) {
-            return store_or_auto(s.shm_ring_size, text, 4 * kib, 16 * mib) &&
-                   std::has_single_bit(s.shm_ring_size.value_or(1));
-        }},
+    Parameter{"shm_ring_size", "auto", 5,
+              "Size of the shared-memory ring from each rank to each other that it talks to. auto "
+              "goes from 1M down to 32k as ranks on the node grow in number. "
+              "Ranks of other jobs get at most 256k",
+              "auto, or a power of two from 4k to 16M",
+              [](Settings& s, Text text) {
+                  return store_or_auto(s.shm_ring_size, text, 4 * kib, 16 * mib) &&
+                         std::has_single_bit(s.shm_ring_size.value_or(1));
+              }},
     Parameter{"shm_path", "auto", 5,
               "How pml/vrdma moves a long host message within a node: through the ring in "
               "overlapped pieces, or by cross-memory attach. auto takes the one that it has "

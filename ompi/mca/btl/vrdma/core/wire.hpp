@@ -3,6 +3,7 @@
 #pragma once
 
 #include <array>
+#include <cassert>
 #include <cstdint>
 #include <cstring>
 #include <optional>
@@ -128,24 +129,13 @@ std::optional<T> decode_front(Bytes bytes) noexcept {
     return bytes.size() >= sizeof(T) ? decode<T>(bytes.first(sizeof(T))) : std::nullopt;
 }
 
-/// Two moves that overlap, for up to 64 bytes.
-template <std::size_t step = 32>
-[[gnu::always_inline]] inline void copy_short(std::byte* to, Bytes from) noexcept {
-    if (from.size() >= step) {
-        std::memcpy(to, from.data(), step);
-        std::memcpy(to + from.size() - step, from.data() + from.size() - step, step);
-    } else if constexpr (step > 1) {
-        copy_short<step / 2>(to, from);
-    }
-}
-
-/// As memcpy(), but a few bytes cost no call, and with none the pointers may be null.
-inline void copy_bytes(std::byte* to, Bytes from) noexcept {
-    if (from.size() <= 64) {
-        copy_short(to, from);
-    } else {
-        std::memcpy(to, from.data(), from.size());
-    }
+/// The same, of enough bytes. An optional would go through memory, and stall a short message.
+template <WireFormat T>
+T load(Bytes bytes) noexcept {
+    assert(bytes.size() >= sizeof(T));
+    T message;
+    std::memcpy(&message, bytes.data(), sizeof message);
+    return message;
 }
 
 inline std::uint64_t to_wire(const void* address) noexcept {

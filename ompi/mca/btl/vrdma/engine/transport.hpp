@@ -35,7 +35,11 @@ class Transport final : Listener {
     }
     /// As Outbox::send_short(). False in programs that use threads.
     bool send_short(Peer& peer, Tag tag, Bytes head, Bytes body) const noexcept {
-        return !lock_.is_needed() && Outbox::send_short(peer, tag, head, body);
+        return !lock_.is_needed() &&
+               Outbox::send_short(peer, tag, head.size() + body.size(), [&](std::byte* room) {
+                   copy_short(room, head);
+                   copy_short(room + head.size(), body);
+               });
     }
     /// Gives the fragment `size` bytes of room, until strip().
     void furnish(Fragment& fragment, std::size_t size) noexcept;

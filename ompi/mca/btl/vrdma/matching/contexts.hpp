@@ -13,11 +13,12 @@ class Contexts {
   public:
     static constexpr std::uint32_t max_index = UINT16_MAX;
 
+    /// Null unless there is one with this index.
+    [[nodiscard]] Context* find(std::uint32_t index) const noexcept {
+        return index < indexed_.size() ? indexed_[index].get() : nullptr;
+    }
     /// The one that a peer means, made if this rank has yet to open it. Null if it can mean none.
     Context* find(const Endpoint& from, std::uint32_t id) {
-        if (id < indexed_.size() && indexed_[id] != nullptr) [[likely]] {
-            return indexed_[id].get();
-        }
         if (id <= max_index) {
             return &at(id);
         }

@@ -50,7 +50,7 @@ void Credits::progress(const std::function<bool(const Endpoint&)>& is_awaited) n
         const bool polled_enough = ++stall.polls % polls_before_loan == 0;
         const bool waited_enough = time - stall.since >= time_before_loan;
         if (sender.owed > 0) {
-            if (polled_enough || waited_enough || sender.owed >= window_ / 4) {
+            if (polled_enough || waited_enough || sender.owed >= batch_) {
                 refill(sender, sender.owed);
             }
         } else if (waited_enough || (polled_enough && is_awaited(sender))) {

@@ -21,7 +21,7 @@ class Credits {
     /// A message that cost so much has been matched, or dropped.
     void give_back(Endpoint& from, std::int64_t cost) noexcept {
         from.owed += cost;
-        if (from.owed >= window_ / 4) [[unlikely]] {
+        if (from.owed >= batch_) [[unlikely]] {
             refill(from, from.owed);
         }
     }
@@ -45,6 +45,7 @@ class Credits {
 
     Channel& channel_;
     const std::int64_t window_;
+    const std::int64_t batch_ = window_ / 4;  // of credit that is worth a message
     std::vector<Stall> stalls_;
 };
 

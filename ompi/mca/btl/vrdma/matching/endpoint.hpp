@@ -1,9 +1,11 @@
 // The matching layer's state for one peer. It is made when the first message goes either way.
 #pragma once
 
+#include <map>
 #include <unordered_map>
 
 #include "core/clock.hpp"
+#include "matching/path_chooser.hpp"
 #include "matching/queues.hpp"
 
 namespace vrdma::matching {
@@ -47,6 +49,8 @@ struct Endpoint {
     List<Outgoing> pushing;     // those that owe Data, in order
     bool said_stalled = false;  // since the last Refill
     bool sending = false;       // it is on the Sender's list
+    bool in_burst = false;      // a long message has gone to it since the last progress
+    std::map<unsigned, PathChooser> choosers;  // by the bit width of the size
 
     // As its receiver.
     std::int64_t owed = 0;  // credit to return; below 0 after a loan

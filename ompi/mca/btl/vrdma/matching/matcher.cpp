@@ -69,6 +69,20 @@ Endpoint* Matcher::connect(Context& context, int rank) noexcept {
     return context.endpoints.find(rank);
 }
 
+bool Matcher::send_now(Context& context, int rank, int tag, Bytes data) noexcept {
+    const std::scoped_lock guard(lock_);
+    Endpoint* to = context.endpoints.find(rank);
+    const Envelope envelope{context.id, context.my_rank, tag};
+    return to != nullptr &&
+           (sender_.send_short(*to, envelope, data) || sender_.send_now(*to, envelope, data));
+}
+
+void Matcher::lock_and_post(Request& receive) noexcept {
+    const std::scoped_lock guard(lock_);
+    receiver_.post(receive);
+    transport_.report();
+}
+
 void Matcher::send(Request& send) noexcept {
     const std::scoped_lock guard(lock_);
     Endpoint* to = send.context->endpoints.find(send.rank);
@@ -133,31 +147,66 @@ void Matcher::drain() noexcept {
     }
 }
 
-bool Matcher::receive(Peer& from, Tag tag, Bytes message) noexcept {
-    Endpoint& endpoint = endpoint_for(from);
-    if (channel_.settings.trace) [[unlikely]] {
-        channel_.trace(from, false, tag, message, message.size());
-    }
-    if (tag > tag::rts) {
-        return dispatch(endpoint, tag, message);
-    }
-    const auto envelope = decode_front<Envelope>(message);
-    Context* context = envelope && envelope->source >= 0 && envelope->tag != any_tag
-                           ? contexts_.find(endpoint, envelope->context)
-                           : nullptr;
-    if (context == nullptr || endpoint.assembly.missing != 0) [[unlikely]] {
+inline bool Matcher::try_eager(Endpoint& from, Tag tag, Bytes message) noexcept {
+    if (tag != tag::eager || message.size() - sizeof(Envelope) > longest_) {
         return false;
     }
-    if (tag == tag::eager) [[likely]] {
-        receiver_.on_eager(endpoint, *context, *envelope, message.subspan(sizeof(Envelope)));
-        return true;
-    }
-    return tag == tag::head ? receiver_.on_head(endpoint, *context, message)
-                            : receiver_.on_rts(endpoint, *context, message);
+    const auto envelope = load<Envelope>(message);
+    Context* context = contexts_.find(envelope.context);
+    return context != nullptr &&
+           receiver_.try_eager(from, *context, envelope, message.subspan(sizeof(Envelope)));
 }
 
-bool Matcher::dispatch(Endpoint& from, Tag tag, Bytes message) noexcept {
+bool Matcher::receive(Peer& from, Tag tag, Bytes message) noexcept {
+    auto* endpoint = static_cast<Endpoint*>(from.endpoint);
+    if (endpoint == nullptr || endpoint->assembly.missing != 0 || channel_.settings.trace ||
+        !try_eager(*endpoint, tag, message)) {
+        return dispatch(from, tag, message);
+    }
+    if (from.inbound != nullptr && from.inbound->has_message()) {
+        receive_run(*endpoint, *from.inbound);
+    }
+    return true;
+}
+
+void Matcher::receive_run(Endpoint& from, RingReader& ring) noexcept {
+    constexpr int longest_run = 64;
+    RingReader reader = ring;  // which the compiler can keep in registers
+    const auto take = [&](Tag tag, Bytes message) __attribute__((always_inline)) {
+        return try_eager(from, tag, message);
+    };
+    for (int count = 0; count < longest_run && reader.read_if(take); ++count) {
+        reader.look_ahead();
+    }
+    ring = reader;
+}
+
+bool Matcher::on_envelope(Endpoint& from, Tag tag, Bytes message) noexcept {
+    const auto envelope = decode_front<Envelope>(message);
+    Context* context = envelope && envelope->source >= 0 && envelope->tag != any_tag
+                           ? contexts_.find(from, envelope->context)
+                           : nullptr;
+    if (context == nullptr || from.assembly.missing != 0) {
+        return false;
+    }
+    if (tag == tag::eager) {
+        receiver_.on_eager(from, *context, *envelope, message.subspan(sizeof(Envelope)));
+        return true;
+    }
+    return tag == tag::head ? receiver_.on_head(from, *context, message)
+                            : receiver_.on_rts(from, *context, message);
+}
+
+bool Matcher::dispatch(Peer& peer, Tag tag, Bytes message) noexcept {
+    Endpoint& from = endpoint_for(peer);
+    if (channel_.settings.trace) {
+        channel_.trace(peer, false, tag, message, message.size());
+    }
     switch (tag) {
+        case tag::eager:
+        case tag::head:
+        case tag::rts:
+            return on_envelope(from, tag, message);
         case tag::tail:
             return receiver_.on_tail(from, message);
         case tag::data:

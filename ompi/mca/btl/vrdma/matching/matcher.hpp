@@ -26,10 +26,12 @@ class Matcher final : Protocol {
     void close(Context& context) noexcept;
 
     /// Sends a standard message of host memory with no request, if all of it can go at once.
-    bool send_now(Context& context, int rank, int tag, Bytes data) noexcept {
-        const std::scoped_lock guard(lock_);
-        Endpoint* to = context.endpoints.find(rank);
-        return to != nullptr && sender_.send_now(*to, {context.id, context.my_rank, tag}, data);
+    bool send_now(Context& context, int rank, int tag, Bytes data) noexcept;
+    /// The same with no call, for a message of one cache line in a program without threads.
+    [[gnu::always_inline]] bool send_short(Context& context, int rank, int tag,
+                                           Bytes data) const noexcept {
+        Endpoint* to = threaded_ ? nullptr : context.endpoints.find(rank);
+        return to != nullptr && sender_.send_short(*to, {context.id, context.my_rank, tag}, data);
     }
     void send(Request& send) noexcept;
     /// Whether a message of host memory this long goes before its receive is posted.
@@ -39,12 +41,15 @@ class Matcher final : Protocol {
 
     /// Receives into host memory with no request, if nothing is ahead of this receive and its
     /// message is the next in the sender's ring. It looks there up to `spins` times.
-    std::optional<Status> receive_now(Context& context, Pattern pattern, std::span<std::byte> room,
-                                      unsigned spins) noexcept;
+    [[gnu::always_inline]] bool receive_now(Context& context, Pattern pattern,
+                                            std::span<std::byte> room, unsigned spins,
+                                            Status& status) noexcept;
     void receive(Request& receive) noexcept {
-        const std::scoped_lock guard(lock_);
-        receiver_.post(receive);
-        transport_.report();
+        if (!threaded_ && receive.context->unexpected.empty()) [[likely]] {
+            receive.context->posted.push(receive);
+        } else {
+            lock_and_post(receive);
+        }
     }
     /// Ends the receive as cancelled, unless it has been matched.
     void cancel(Request& receive) noexcept;
@@ -64,17 +69,25 @@ class Matcher final : Protocol {
     void list_peers(std::vector<Peer*>& peers) noexcept override;
     void on_loss(Peer& peer) noexcept override;
 
+    void lock_and_post(Request& receive) noexcept;
     Endpoint& endpoint_for(Peer& peer) noexcept;
     /// Null if no lane reaches that rank. The lock is held once, and dropped for a while.
     [[gnu::noinline]] Endpoint* connect(Context& context, int rank) noexcept;
-    [[gnu::noinline]] bool dispatch(Endpoint& from, Tag tag, Bytes message) noexcept;
+    [[gnu::noinline]] bool dispatch(Peer& peer, Tag tag, Bytes message) noexcept;
+    [[gnu::always_inline]] bool try_eager(Endpoint& from, Tag tag, Bytes message) noexcept;
+    /// Takes a stream's next messages straight from the ring, while try_eager() can.
+    [[gnu::noinline]] void receive_run(Endpoint& from, RingReader& ring) noexcept;
+    bool on_envelope(Endpoint& from, Tag tag, Bytes message) noexcept;
     static Message* find(Context& context, Pattern pattern) noexcept;
     bool is_awaited(const Endpoint& endpoint) noexcept;
     void abandon(Peer& peer) noexcept;
 
     Transport& transport_;
     Lock& lock_;
+    const bool& threaded_ = lock_.is_needed();
     Channel channel_;
+    /// The most data that an eager message can hold.
+    const std::size_t longest_ = channel_.settings.max_message - sizeof(Envelope);
     Sender sender_{channel_};
     Credits credits_;
     Rendezvous rendezvous_{channel_};
@@ -84,44 +97,43 @@ class Matcher final : Protocol {
     std::vector<Peer*> lost_;  // whose requests have yet to be failed
 };
 
-inline std::optional<Status> Matcher::receive_now(Context& context, Pattern pattern,
-                                                  std::span<std::byte> room,
-                                                  unsigned spins) noexcept {
-    if (lock_.is_needed() || pattern.source == any_source || !context.posted.empty() ||
+inline bool Matcher::receive_now(Context& context, Pattern pattern, std::span<std::byte> room,
+                                 unsigned spins, Status& status) noexcept {
+    if (threaded_ || pattern.source == any_source || !context.posted.empty() ||
         !context.unexpected.empty() || context.has_alias() || channel_.settings.trace) {
-        return std::nullopt;
+        return false;
     }
     Endpoint* from = context.endpoints.find(pattern.source);
     if (from == nullptr) [[unlikely]] {
         connect(context, pattern.source);  // for the next time
-        return std::nullopt;
+        return false;
     }
     RingReader* ring = from->peer.inbound;
     if (ring == nullptr) {
-        return std::nullopt;
+        return false;
     }
+    const std::size_t most = std::min(room.size(), longest_);
     for (unsigned left = busy ? 1 : spins; !ring->has_message();) {
         if (--left == 0) {
-            return std::nullopt;
-        }
-    }
-    Status status;
-    const bool taken = ring->read_if([&](Tag tag, Bytes message) {
-        const auto envelope = decode_front<Envelope>(message);
-        if (tag != tag::eager || !envelope || envelope->context != context.id ||
-            !pattern.matches(*envelope) || message.size() - sizeof(Envelope) > room.size() ||
-            message.size() > channel_.settings.max_message) {
             return false;
         }
-        status = {envelope->source, envelope->tag, message.size() - sizeof(Envelope)};
+    }
+    const bool taken = ring->read_if([&](Tag tag, Bytes message) {
+        if (tag != tag::eager || message.size() - sizeof(Envelope) > most) {
+            return false;
+        }
+        const auto envelope = load<Envelope>(message);
+        if (envelope.context != context.id || !pattern.matches(envelope)) {
+            return false;
+        }
+        status = {envelope.source, envelope.tag, message.size() - sizeof(Envelope)};
         copy_bytes(room.data(), message.subspan(sizeof(Envelope)));
         return true;
     });
-    if (!taken) {
-        return std::nullopt;
+    if (taken) {
+        credits_.give_back(*from, cost_of(status.size));
     }
-    credits_.give_back(*from, cost_of(status.size));
-    return status;
+    return taken;
 }
 
 }  // namespace vrdma::matching

@@ -36,15 +36,12 @@ class PostedQueue {
         recent_.push(receive);
     }
 
-    /// Removes the oldest receive that matches. Null if none does.
-    Request* take(const Envelope& envelope) noexcept {
-        Request* first = recent_.front();
-        if (first != nullptr && index_.empty() && pattern_of(*first).matches(envelope)) [[likely]] {
-            first->unlink();
-            return first;
-        }
-        return empty() ? nullptr : search(envelope);
+    /// Null if there is none, or if it is in the index. It may be unlinked.
+    [[nodiscard]] Request* oldest() const noexcept {
+        return index_.empty() ? recent_.front() : nullptr;
     }
+    /// Removes the oldest receive that matches. Null if none does.
+    Request* take(const Envelope& envelope) noexcept;
 
     void remove(Request& receive) noexcept;
 
@@ -68,7 +65,6 @@ class PostedQueue {
     static Pattern pattern_of(const Request& receive) noexcept {
         return {receive.rank, receive.tag};
     }
-    Request* search(const Envelope& envelope) noexcept;
     Request* search_index(const Envelope& envelope) noexcept;
 
     List<Request> recent_;

@@ -36,6 +36,18 @@ void Receiver::acknowledge(Endpoint& from, std::uint64_t send) noexcept {
     }
 }
 
+void Receiver::on_eager(Endpoint& from, Context& context, const Envelope& envelope,
+                        Bytes data) noexcept {
+    if (Request* receive = context.posted.take(envelope)) {
+        match(*receive, envelope, data.size());
+        receive->payload.write(0, data);
+        channel_.transport.complete(*receive);
+        credits_.give_back(from, cost_of(data.size()));
+    } else {
+        context.unexpected.push(keep(from, tag::eager, envelope, data.size(), data));
+    }
+}
+
 bool Receiver::on_rts(Endpoint& from, Context& context, Bytes message) noexcept {
     const auto rts = decode<Rts>(message);
     if (!rts) {

@@ -24,16 +24,24 @@ class Receiver {
     void accept(Request& receive, Message::Owner message) noexcept;
     void drop(Message::Owner message) noexcept;
 
-    void on_eager(Endpoint& from, Context& context, const Envelope& envelope, Bytes data) noexcept {
-        if (Request* receive = context.posted.take(envelope)) [[likely]] {
-            match(*receive, envelope, data.size());
-            receive->payload.write(0, data);
-            channel_.transport.complete(*receive);
-            credits_.give_back(from, cost_of(data.size()));
-        } else {
-            context.unexpected.push(keep(from, tag::eager, envelope, data.size(), data));
+    /// The usual case of on_eager(): the message is for the oldest receive, and fits its host
+    /// buffer. No Tail may be due. Otherwise it returns false, and has done nothing.
+    [[gnu::always_inline]] bool try_eager(Endpoint& from, Context& context, Envelope envelope,
+                                          Bytes data) noexcept {
+        Request* receive = context.posted.oldest();
+        if (receive == nullptr || !Pattern{receive->rank, receive->tag}.matches(envelope) ||
+            data.size() > receive->payload.size || receive->payload.packer != nullptr ||
+            envelope.source < 0) {
+            return false;
         }
+        receive->unlink();
+        receive->status = {envelope.source, envelope.tag, data.size()};
+        channel_.finish(*receive, Outcome::done);
+        copy_bytes(receive->payload.data, data);
+        credits_.give_back(from, cost_of(data.size()));
+        return true;
     }
+    void on_eager(Endpoint& from, Context& context, const Envelope& envelope, Bytes data) noexcept;
     /// These return false for a malformed message.
     bool on_head(Endpoint& from, Context& context, Bytes message) noexcept;
     bool on_tail(Endpoint& from, Bytes data) noexcept;
@@ -50,8 +58,8 @@ class Receiver {
         receive.outcome = size > receive.payload.size ? Outcome::truncated : Outcome::done;
     }
     /// A Message that starts with `bytes`, with room for the data unless it is an Rts.
-    [[gnu::noinline]] Message::Owner keep(Endpoint& from, Tag kind, const Envelope& envelope,
-                                          std::size_t size, Bytes bytes) noexcept;
+    Message::Owner keep(Endpoint& from, Tag kind, const Envelope& envelope, std::size_t size,
+                        Bytes bytes) noexcept;
     void assemble(Endpoint& from, Bytes data) noexcept;
     void acknowledge(Endpoint& from, std::uint64_t send) noexcept;
 

@@ -11,8 +11,7 @@ bool Rendezvous::may_read(const Payload& payload, Peer& owner, const Rts& rts) c
         return settings.device_gets;
     }
     // Between host buffers of one node, the ring is faster than the bounce buffers of a staged get.
-    return settings.gets && (owner.inbound == nullptr || (settings.shm_path != ShmPath::ring &&
-                                                          owner.lane.reaches(owner, rts.handle)));
+    return settings.gets && (owner.inbound == nullptr || owner.lane.reaches(owner, rts.handle));
 }
 
 void Rendezvous::start(Request& receive, Endpoint& from, const Rts& rts) noexcept {

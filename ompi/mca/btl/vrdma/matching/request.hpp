@@ -1,6 +1,7 @@
 // A send or a receive, as the matching layer's caller hands it over.
 #pragma once
 
+#include "core/copy.hpp"
 #include "engine/protocol.hpp"
 #include "matching/list.hpp"
 #include "matching/messages.hpp"

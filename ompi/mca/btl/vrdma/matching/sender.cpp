@@ -1,15 +1,13 @@
 #include "matching/sender.hpp"
 
+#include <bit>
+
 namespace vrdma::matching {
 namespace {
 
-std::size_t knob(const char* name, std::size_t usual) {  // TUNE
-    return std::getenv(name) ? std::atol(std::getenv(name)) : usual;
-}
 // Through a ring, the receiver copies one piece out while the sender copies the next one in.
-const std::size_t least_piece = knob("LEAST", 4096);
-const std::size_t piece_count = knob("PIECES", 4);
-const std::size_t ring_up_to = knob("RINGMAX", 1 << 20);
+constexpr std::size_t least_piece = 4096;
+constexpr std::size_t piece_count = 4;
 // A short send that has had no room for this long is copied, so that its caller can go on.
 constexpr Millis patience(8);
 
@@ -26,11 +24,17 @@ Sender::Sender(Channel& channel)
                        : std::min(channel.settings.eager_limit, channel.settings.max_message) -
                              sizeof(Head) + 1) {}
 
-bool Sender::send_whole(Endpoint& to, const Envelope& envelope, Bytes data) noexcept {
+bool Sender::send_now(Endpoint& to, const Envelope& envelope, Bytes data) noexcept {
+    if (!may_send_now(to, data.size())) {
+        return false;
+    }
     const Payload payload{const_cast<std::byte*>(data.data()), data.size()};
     const Piece piece = next_piece(to, payload, 0, data.size());
-    return piece.size == data.size() &&
-           channel_.write(to.peer, tag::eager, encode(envelope), piece);
+    if (piece.size < data.size() || !channel_.write(to.peer, tag::eager, encode(envelope), piece)) {
+        return false;
+    }
+    to.credit -= cost_of(data.size());
+    return true;
 }
 
 bool Sender::is_short(const Payload& payload) const noexcept {
@@ -73,15 +77,48 @@ bool Sender::advance(Endpoint& to, Request& send) noexcept {
         return false;
     }
     if (is_short(send.payload)) {
-        return send_short(to, send);
+        return send_eager(to, send);
     }
-    const bool through_ring = channel_.settings.shm_path == ShmPath::ring &&
-                              to.peer.ring != nullptr && !send.payload.on_device &&
-                              !send.synchronous && send.payload.size <= ring_up_to;
-    return through_ring ? send_pieces(to, send) : send_rts(to, send);
+    return send_long(to, send);
 }
 
-bool Sender::send_short(Endpoint& to, Request& send) noexcept {
+ShmPath Sender::choose_path(Endpoint& to, const Request& send) noexcept {
+    if (channel_.settings.shm_path) {
+        return *channel_.settings.shm_path;
+    }
+    // In a burst the copies of different messages overlap, and one copy of each is the least work.
+    if (!send.blocking) {
+        watch(to);
+        if (std::exchange(to.in_burst, true)) {
+            return ShmPath::cma;
+        }
+    }
+    const std::size_t size = send.payload.size;
+    return to.choosers.try_emplace(std::bit_width(size), size, to.peer.ring->capacity())
+        .first->second.choose(size, std::chrono::steady_clock::now());
+}
+
+bool Sender::send_long(Endpoint& to, Request& send) noexcept {
+    const Settings& settings = channel_.settings;
+    const Payload& payload = send.payload;
+    bool readable =
+        payload.data != nullptr && (payload.on_device ? settings.device_gets : settings.gets);
+    if (readable && !payload.on_device && to.peer.ring != nullptr &&
+        choose_path(to, send) == ShmPath::ring) {
+        const std::size_t with_headers = payload.size + payload.size / 16;
+        if (!send.synchronous && payload.size <= Head::max_size &&
+            cost_of(payload.size) <= to.credit && to.peer.backlog.empty() &&
+            to.peer.ring->has_room(with_headers)) {
+            return send_pieces(to, send);
+        }
+        // A receiver can read a message while its sender computes, but cannot have it pushed.
+        readable = !send.blocking && !settings.shm_path;
+    }
+    send_rts(to, send, readable);
+    return true;
+}
+
+bool Sender::send_eager(Endpoint& to, Request& send) noexcept {
     const Payload& payload = send.payload;
     // Device memory is read now, before the program can start kernels that the copy would wait for.
     const bool may_copy = send.synchronous || payload.on_device || !to.peer.backlog.empty() ||
@@ -129,13 +166,12 @@ bool Sender::send_pieces(Endpoint& to, Request& send) noexcept {
     return true;
 }
 
-bool Sender::send_rts(Endpoint& to, Request& send) noexcept {
+void Sender::send_rts(Endpoint& to, Request& send, bool readable) noexcept {
     const Payload& payload = send.payload;
     Outgoing& outgoing = track(to, send);
     outgoing.is_long = true;
     Rts rts{envelope_of(send), 0, payload.size, outgoing.id, 0, {}};
-    if (payload.data != nullptr &&
-        (payload.on_device ? channel_.settings.device_gets : channel_.settings.gets)) {
+    if (readable) {
         outgoing.memory = &channel_.transport.add_memory(&to.peer, payload.data, payload.size,
                                                          Access::remote_read);
         rts.readable = 1;
@@ -144,7 +180,6 @@ bool Sender::send_rts(Endpoint& to, Request& send) noexcept {
     }
     to.credit -= cost_of(sizeof rts);
     channel_.post(to.peer, tag::rts, encode(rts));
-    return true;
 }
 
 Outgoing& Sender::track(Endpoint& to, Request& send) noexcept {
@@ -240,8 +275,10 @@ int Sender::push(Endpoint& to) noexcept {
 int Sender::progress() noexcept {
     int count = 0;
     std::erase_if(sending_, [&](Endpoint* to) {
+        assert(to->sending);  // so watch() leaves the list alone
         count += release_held(*to);
         count += push(*to);
+        to->in_burst = false;
         to->sending = !to->held.empty() || !to->pushing.empty();
         return !to->sending;
     });

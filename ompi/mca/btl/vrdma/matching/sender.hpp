@@ -12,12 +12,16 @@ class Sender {
     explicit Sender(Channel& channel);
 
     /// Sends a standard message of host memory if all of it can go now, in one piece.
-    bool send_now(Endpoint& to, const Envelope& envelope, Bytes data) noexcept {
-        if (!to.held.empty() || to.credit <= 0 || data.size() >= whole_below_) [[unlikely]] {
-            return false;
-        }
-        if (!Outbox::send_short(to.peer, tag::eager, encode(envelope), data) &&
-            !send_whole(to, envelope, data)) {
+    bool send_now(Endpoint& to, const Envelope& envelope, Bytes data) noexcept;
+    /// The same, for what is no longer than a cache line and goes through a ring.
+    [[gnu::always_inline]] bool send_short(Endpoint& to, Envelope envelope,
+                                           Bytes data) const noexcept {
+        const auto fill = [&](std::byte * room) __attribute__((always_inline)) {
+            new (room) Envelope(envelope);
+            copy_short(room + sizeof envelope, data);
+        };
+        if (!may_send_now(to, data.size()) ||
+            !Outbox::send_short(to.peer, tag::eager, sizeof envelope + data.size(), fill)) {
             return false;
         }
         to.credit -= cost_of(data.size());
@@ -40,15 +44,19 @@ class Sender {
     void abandon(Endpoint& endpoint) noexcept;
 
   private:
-    [[gnu::noinline]] bool send_whole(Endpoint& to, const Envelope& envelope, Bytes data) noexcept;
+    [[nodiscard]] bool may_send_now(const Endpoint& to, std::size_t size) const noexcept {
+        return to.held.empty() && to.credit > 0 && size < whole_below_;
+    }
     /// The next piece of a payload that is cut up, of which `end` bytes are to go.
     [[nodiscard]] Piece next_piece(const Endpoint& to, const Payload& payload, std::size_t offset,
                                    std::size_t end) const noexcept;
     /// These four return whether the send needs no more place in the queue of held ones.
     bool advance(Endpoint& to, Request& send) noexcept;
-    bool send_short(Endpoint& to, Request& send) noexcept;
+    bool send_eager(Endpoint& to, Request& send) noexcept;
     bool send_pieces(Endpoint& to, Request& send) noexcept;
-    bool send_rts(Endpoint& to, Request& send) noexcept;
+    bool send_long(Endpoint& to, Request& send) noexcept;
+    void send_rts(Endpoint& to, Request& send, bool readable) noexcept;
+    ShmPath choose_path(Endpoint& to, const Request& send) noexcept;
     void watch(Endpoint& endpoint) noexcept;
     int release_held(Endpoint& to) noexcept;
     int push(Endpoint& to) noexcept;

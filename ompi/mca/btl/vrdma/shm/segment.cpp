@@ -21,7 +21,9 @@ using cuda_reg::whole_pages;
 // A ring that is never used takes no memory, unless the kernel is set never to overcommit.
 constexpr std::size_t spare_doors = 256;
 constexpr std::size_t smallest_ring = std::size_t{32} << 10U;
-constexpr std::size_t usual_ring = std::size_t{256} << 10U;
+constexpr std::size_t spare_ring = std::size_t{256} << 10U;
+// Some cores take twice as long over a ring whose last lap is still in their own caches.
+constexpr std::size_t largest_ring = std::size_t{1} << 20U;
 
 std::uint64_t namespace_of(const std::string& kind) {
     struct stat status {};
@@ -42,20 +44,10 @@ std::uint64_t node_key() {
            1U;
 }
 
-/// AMD's cores take twice as long over a ring whose last lap is still in their L2 caches.
-std::size_t largest_ring() {
-#ifdef __x86_64__
-    if (__builtin_cpu_is("amd")) {
-        return std::size_t{2} << 20U;
-    }
-#endif
-    return usual_ring;
-}
-
 /// About 4 MiB of rings for each rank, within bounds.
 std::size_t ring_capacity(const Settings& settings) {
     const std::size_t share = std::bit_floor((std::size_t{4} << 20U) / settings.local_ranks);
-    return settings.shm_ring_size.value_or(std::clamp(share, smallest_ring, largest_ring()));
+    return settings.shm_ring_size.value_or(std::clamp(share, smallest_ring, largest_ring));
 }
 
 Rings lay_out(std::size_t count, std::size_t capacity, const Settings& settings) {
@@ -85,7 +77,7 @@ void Segment::Detach::operator()(std::byte* base) const noexcept {
 
 Segment::Segment(const Settings& settings) {
     const Rings first = lay_out(settings.local_ranks, ring_capacity(settings), settings);
-    const Rings spare = lay_out(spare_doors, std::min(first.capacity, usual_ring), settings);
+    const Rings spare = lay_out(spare_doors, std::min(first.capacity, spare_ring), settings);
     const std::size_t slot_stride = whole_pages(settings.chunk_size);
     const std::size_t size = rings_offset(first.count + spare.count) + first.bytes() +
                              spare.bytes() + settings.bounce_slots() * slot_stride;

@@ -1,0 +1,62 @@
+#include "matching/path_chooser.hpp"
+
+#include <algorithm>
+
+namespace vrdma::matching {
+namespace {
+
+// Up to this size, the ring is the better guess for data that a program has just written.
+constexpr std::size_t fits_in_cache = std::size_t{1} << 20U;
+// Trials are so far apart that they cost about this share of the time.
+constexpr double trials_share = 0.01;
+constexpr double fewest_rounds = 8;
+constexpr double most_rounds = 512;
+// If the pace stays this far from what it was, the program or the cores' places have changed.
+constexpr double change = 1.3;
+constexpr unsigned rounds_to_believe = 3;
+
+ShmPath other(ShmPath path) {
+    return path == ShmPath::ring ? ShmPath::cma : ShmPath::ring;
+}
+
+}  // namespace
+
+PathChooser::PathChooser(std::size_t size, std::size_t lap)
+    : half_(2 * (lap / (2 * size + 1) + 1)),
+      best_(size <= fits_in_cache ? ShmPath::ring : ShmPath::cma) {}
+
+ShmPath PathChooser::choose(std::size_t size, Time time) noexcept {
+    if (sent_ == 2 * half_) {
+        const auto spent = std::max(time - started_, Time::duration(1));
+        end_round(static_cast<double>(spent.count()) / static_cast<double>(bytes_));
+        sent_ = 0;
+    }
+    if (sent_++ == half_) {
+        started_ = time;
+        bytes_ = 0;
+    }
+    bytes_ += size;
+    return in_trial_ ? other(best_) : best_;
+}
+
+void PathChooser::end_round(double cost) noexcept {
+    if (!in_trial_) {
+        costs_ = {costs_[1], cost};
+        const bool changed = cost > cost_at_trial_ * change || cost * change < cost_at_trial_;
+        rounds_changed_ = changed ? rounds_changed_ + 1 : 0;
+        in_trial_ = --rounds_to_trial_ == 0 || rounds_changed_ == rounds_to_believe;
+        return;
+    }
+    // Of two rounds, as one may have been interrupted. A path that loses its place by such chance
+    // gets its next trial soon.
+    const double to_beat = std::ranges::min(costs_);
+    const double loss = cost / to_beat - 1;
+    best_ = loss < 0 ? other(best_) : best_;
+    cost_at_trial_ = std::min(cost, to_beat);
+    rounds_to_trial_ =
+        static_cast<unsigned>(std::clamp(loss / trials_share, fewest_rounds, most_rounds));
+    rounds_changed_ = 0;
+    in_trial_ = false;
+}
+
+}  // namespace vrdma::matching

@@ -1,0 +1,229 @@
+// MPI's point-to-point calls, beyond plain sends and receives.
+#include <algorithm>
+
+#include "mpi/job.hpp"
+
+namespace vrdma::test {
+namespace {
+
+constexpr Place host = Place::host;
+constexpr std::array sizes{8, 5000, 100'000};
+
+int count_of(const MPI_Status& status) {
+    int count = 0;
+    MPI_Get_count(&status, MPI_BYTE, &count);
+    return count;
+}
+
+/// Rank 0 sends the pattern of `tag`.
+void send_pattern(int size, int tag, MPI_Comm comm = MPI_COMM_WORLD, int to = 1) {
+    if (rank() == 0) {
+        Buffer buffer(host, size);
+        buffer.fill(0, size, tag);
+        MPI_Send(buffer.data(), size, MPI_BYTE, to, tag, comm);
+    }
+}
+
+TEST(Matching, ProbesAndWildcardsTellSourceTagAndSize) {
+    for (const int size : sizes) {
+        send_pattern(size, size);
+        if (rank() == 1) {
+            MPI_Status probed;
+            MPI_Status received;
+            Buffer buffer(host, size);
+            MPI_Probe(MPI_ANY_SOURCE, MPI_ANY_TAG, MPI_COMM_WORLD, &probed);
+            MPI_Recv(buffer.data(), size, MPI_BYTE, MPI_ANY_SOURCE, MPI_ANY_TAG, MPI_COMM_WORLD,
+                     &received);
+            for (const MPI_Status& status : {probed, received}) {
+                EXPECT_EQ(std::tuple(status.MPI_SOURCE, status.MPI_TAG, count_of(status)),
+                          std::tuple(0, size, size));
+            }
+            EXPECT_EQ(buffer.check(0, size, size), std::nullopt);
+        }
+    }
+}
+
+TEST(Matching, AMatchedProbeKeepsItsMessageFromOtherReceives) {
+    for (const int size : sizes) {
+        MPI_Comm comm = MPI_COMM_NULL;
+        MPI_Comm_dup(MPI_COMM_WORLD, &comm);
+        send_pattern(size, 1, comm);
+        if (rank() == 1) {
+            MPI_Message message = MPI_MESSAGE_NULL;
+            MPI_Status status;
+            int found = 1;
+            Buffer buffer(host, size);
+            MPI_Mprobe(0, MPI_ANY_TAG, comm, &message, &status);
+            EXPECT_EQ(count_of(status), size);
+            MPI_Iprobe(0, 1, comm, &found, MPI_STATUS_IGNORE);
+            EXPECT_EQ(found, 0);
+            MPI_Mrecv(buffer.data(), size, MPI_BYTE, &message, &status);
+            EXPECT_EQ(message, MPI_MESSAGE_NULL);
+            EXPECT_EQ(status.MPI_TAG, 1);
+            EXPECT_EQ(buffer.check(0, size, 1), std::nullopt);
+        }
+        MPI_Comm_free(&comm);
+    }
+}
+
+TEST(Matching, AWildcardLeavesCollectivesAloneAndCanBeCancelled) {
+    int word = 0;
+    MPI_Request request = MPI_REQUEST_NULL;
+    MPI_Comm comm = MPI_COMM_NULL;
+    MPI_Comm_dup(MPI_COMM_WORLD, &comm);
+    MPI_Irecv(&word, 1, MPI_INT, MPI_ANY_SOURCE, MPI_ANY_TAG, comm, &request);
+    MPI_Barrier(comm);
+    MPI_Comm_free(&comm);  // the request keeps it
+    MPI_Cancel(&request);
+    MPI_Status status;
+    MPI_Wait(&request, &status);
+    int cancelled = 0;
+    MPI_Test_cancelled(&status, &cancelled);
+    EXPECT_EQ(cancelled, 1);
+}
+
+TEST(Matching, PersistentRequestsRunAgainInEveryModeAndOutliveTheirDatatype) {
+    std::vector<std::byte> attached(mib);
+    MPI_Buffer_attach(attached.data(), static_cast<int>(attached.size()));
+    for (const auto init : {MPI_Send_init, MPI_Ssend_init, MPI_Bsend_init, MPI_Rsend_init}) {
+        for (const int count : {3, 20'000}) {
+            std::vector<int> words(2UL * count);
+            MPI_Datatype every_other = MPI_DATATYPE_NULL;
+            MPI_Type_vector(count, 1, 2, MPI_INT, &every_other);
+            MPI_Type_commit(&every_other);
+            MPI_Request request = MPI_REQUEST_NULL;
+            if (rank() == 0) {
+                init(words.data(), 1, every_other, 1, 0, MPI_COMM_WORLD, &request);
+            } else {
+                MPI_Recv_init(words.data(), count, MPI_INT, rank() == 1 ? 0 : MPI_PROC_NULL, 0,
+                              MPI_COMM_WORLD, &request);
+            }
+            MPI_Type_free(&every_other);
+            for (int round = 1; round <= 3; ++round) {
+                std::ranges::fill(words, rank() == 0 ? round : 0);
+                rank() == 0 ? MPI_Barrier(MPI_COMM_WORLD) : MPI_Start(&request);
+                rank() == 0 ? MPI_Start(&request) : MPI_Barrier(MPI_COMM_WORLD);
+                MPI_Wait(&request, MPI_STATUS_IGNORE);
+                EXPECT_TRUE(rank() != 1 || std::ranges::count(words, round) == count);
+            }
+            MPI_Request_free(&request);
+        }
+    }
+    void* detached = nullptr;
+    int size = 0;
+    MPI_Buffer_detach(&detached, &size);
+}
+
+TEST(Matching, ASendWhoseRequestWasFreedStillArrives) {
+    for (const int size : sizes) {
+        Buffer buffer(host, size);
+        if (rank() == 0) {
+            MPI_Request request = MPI_REQUEST_NULL;
+            buffer.fill(0, size, 1);
+            MPI_Issend(buffer.data(), size, MPI_BYTE, 1, 0, MPI_COMM_WORLD, &request);
+            MPI_Request_free(&request);
+        } else if (rank() == 1) {
+            receive(buffer.data(), size, 0);
+            EXPECT_EQ(buffer.check(0, size, 1), std::nullopt);
+        }
+        MPI_Barrier(MPI_COMM_WORLD);
+    }
+}
+
+TEST(Matching, RanksOfAnIntercommunicatorAreThoseOfTheOtherSide) {
+    MPI_Comm side = MPI_COMM_NULL;
+    MPI_Comm both = MPI_COMM_NULL;
+    MPI_Comm_split(MPI_COMM_WORLD, rank() % 2, 0, &side);
+    MPI_Intercomm_create(side, 0, MPI_COMM_WORLD, 1 - rank() % 2, 0, &both);
+    for (const int size : sizes) {
+        send_pattern(size, 2, both, 0);
+        if (rank() == 1) {
+            Buffer buffer(host, size);
+            MPI_Status status;
+            MPI_Recv(buffer.data(), size, MPI_BYTE, MPI_ANY_SOURCE, 2, both, &status);
+            EXPECT_EQ(status.MPI_SOURCE, 0);
+            EXPECT_EQ(buffer.check(0, size, 2), std::nullopt);
+        }
+    }
+    MPI_Comm_free(&both);
+    MPI_Comm_free(&side);
+}
+
+TEST(Matching, AMessageBehindAFloodOfUnmatchedOnesArrives) {
+    constexpr int count = 3000;  // of 2 KiB, which stock sends at once too
+    Buffer buffer(host, 2 * kib);
+    if (rank() == 1) {
+        receive(nullptr, 0, 0, 1);
+    }
+    for (int i = 0; i < count; ++i) {
+        buffer.fill(0, buffer.size(), rank() == 0 ? i : 0);
+        pass(buffer.data(), buffer.size());
+        ASSERT_TRUE(rank() > 1 || !buffer.check(0, buffer.size(), i));
+    }
+    send_pattern(0, 1);
+}
+
+#if OMPI_MAJOR_VERSION >= 5
+TEST(Matching, PartitionsArriveInAnyOrder) {
+    constexpr int parts = 4;
+    constexpr int part = 30'000;
+    Buffer buffer(host, std::size_t{parts} * part);
+    MPI_Request request = MPI_REQUEST_NULL;
+    if (rank() > 1) {
+        return;
+    }
+    if (rank() == 0) {
+        buffer.fill(0, buffer.size(), 1);
+        MPI_Psend_init(buffer.data(), parts, part, MPI_BYTE, 1, 0, MPI_COMM_WORLD, MPI_INFO_NULL,
+                       &request);
+    } else {
+        MPI_Precv_init(buffer.data(), parts, part, MPI_BYTE, 0, 0, MPI_COMM_WORLD, MPI_INFO_NULL,
+                       &request);
+    }
+    MPI_Start(&request);
+    for (int i = parts - 1; rank() == 0 && i >= 0; --i) {
+        MPI_Pready(i, request);
+    }
+    MPI_Wait(&request, MPI_STATUS_IGNORE);
+    MPI_Request_free(&request);
+    EXPECT_EQ(buffer.check(0, buffer.size(), 1), std::nullopt);
+}
+#endif
+
+// The rest holds only under pml/vrdma.
+
+TEST(OwnPml, AShortReceiveIsAnErrorAndIsNotOverrun) {
+    check_truncation(host, host);
+}
+
+TEST(OwnPml, ABufferedSendWithNoRoomIsAnError) {
+    MPI_Comm comm = MPI_COMM_NULL;
+    MPI_Comm_dup(MPI_COMM_WORLD, &comm);
+    MPI_Comm_set_errhandler(comm, MPI_ERRORS_RETURN);
+    const Buffer buffer(host, mib);
+    EXPECT_EQ(MPI_Bsend(buffer.data(), mib, MPI_BYTE, 0, 0, comm), MPI_ERR_BUFFER);
+    MPI_Comm_free(&comm);
+}
+
+TEST(OwnPml, ASlowReceiverHoldsNoMoreThanTheLimitOfUnmatchedMessages) {
+    const std::size_t limit = bench::read_parameter("btl_vrdma_unmatched_limit") == "auto"
+                                  ? 4 * mib
+                                  : parameter("unmatched_limit");
+    const unsigned long loans = read_variable("loans");
+    unsigned long most = 0;
+    const Buffer buffer(host, kib);
+    for (int i = 0; i < 12'000; ++i) {
+        int found = 0;
+        for (int look = 0; rank() == 1 && look < 20; ++look) {
+            MPI_Iprobe(1, 0, MPI_COMM_WORLD, &found, MPI_STATUS_IGNORE);  // which only polls
+        }
+        most = i % 100 == 0 ? std::max(most, read_variable("unmatched_bytes")) : most;
+        pass(buffer.data(), buffer.size());
+    }
+    // A machine that stops the receiver for a while can bring about a loan.
+    EXPECT_LE(most, (1 + read_variable("loans") - loans) * limit + 2 * kib);
+    EXPECT_LE(most, 2 * limit + 2 * kib);
+}
+
+}  // namespace
+}  // namespace vrdma::test

@@ -1,0 +1,201 @@
+// Random traffic among three ranks, checked against a plain model of MPI's ordering rules.
+#include <list>
+#include <map>
+
+#include "unit/world.hpp"
+
+namespace vrdma::test {
+namespace {
+
+using matching::any_source;
+using matching::any_tag;
+
+constexpr int ranks = 3;
+
+struct Sent {
+    int tag;
+    std::size_t size;
+    std::uint64_t seed;
+};
+
+/// All that went to one rank on one communicator.
+struct History {
+    std::array<std::list<Sent>, ranks> messages;  // by source, in the order of sending
+    std::vector<const Post*> receives;            // in the order of posting
+};
+
+bool takes_tag(const Post& receive, int tag) {
+    return receive.tag == any_tag ? tag >= 0 : tag == receive.tag;
+}
+
+/// The model. In the order of their posting, each receive takes from some source the first message
+/// that is left and that it matches. One that stayed unmatched must have had none to take.
+void check(History history) {
+    for (const Post* receive : history.receives) {
+        const auto matches = [&](const Sent& sent) { return takes_tag(*receive, sent.tag); };
+        const auto allows = [&](int source) {
+            return receive->rank == any_source || receive->rank == source;
+        };
+        if (receive->outcome == Outcome::cancelled) {
+            for (int source = 0; source < ranks; ++source) {
+                ASSERT_FALSE(allows(source) &&
+                             std::ranges::any_of(history.messages.at(source), matches));
+            }
+            continue;
+        }
+        ASSERT_TRUE(allows(receive->status.source));
+        auto& left = history.messages.at(receive->status.source);
+        const auto sent = std::ranges::find_if(left, matches);
+        ASSERT_NE(sent, left.end());
+        ASSERT_EQ(receive->status.tag, sent->tag);
+        ASSERT_EQ(receive->outcome,
+                  sent->size > receive->payload.size ? Outcome::truncated : Outcome::done);
+        ASSERT_TRUE(receive->holds(std::min(sent->size, receive->payload.size), sent->seed));
+        left.erase(sent);
+    }
+    for (const auto& left : history.messages) {
+        EXPECT_TRUE(left.empty());
+    }
+}
+
+class Traffic {
+  public:
+    Traffic(const Settings& settings, std::mt19937_64& random, int tags)
+        : world_(ranks, settings), random_(random), tags_(tags) {}
+
+    /// In each stretch of steps either sends or receives are ahead, so that queues grow long.
+    void step(bool sends_lead) {
+        const int me = below(ranks);
+        const Style style{static_cast<std::size_t>(below(World::communicators)), below(5) == 0,
+                          below(6) == 0, below(2) == 0};
+        const int action = below(20);
+        if (action < (sends_lead ? 11 : 3)) {
+            send(me, style);
+        } else if (action < 14) {
+            receive(me, pattern(), style);
+        } else if (action == 14) {
+            probe(me, style);
+        } else if (action == 15) {
+            claim(me, pattern(), style);
+        } else if (action == 16) {
+            cancel(me, style.communicator);
+        } else {
+            world_[me].rank.transport.progress();
+        }
+    }
+
+    void finish_and_check() {
+        for (int pair = 0; pair < ranks * ranks; ++pair) {
+            world_.flush(pair / ranks, pair % ranks);
+        }
+        for (auto& [place, history] : histories_) {
+            const auto [me, communicator] = place;
+            for (const Post* receive : history.receives) {
+                world_[me].matcher.cancel(*const_cast<Post*>(receive));
+            }
+            for (const int tag : {any_tag, negative_tag}) {
+                while (claim(me, {any_source, tag}, {communicator})) {
+                }
+            }
+        }
+        for (int rank = 0; rank < ranks; ++rank) {
+            for (const Post& post : world_[rank].posts) {
+                ASSERT_TRUE(world_.finish(post));
+                ASSERT_NE(post.outcome, Outcome::failed);
+            }
+            EXPECT_EQ(world_[rank].rank.counters.unmatched_bytes, 0);
+        }
+        for (const auto& [place, history] : histories_) {
+            check(history);
+        }
+    }
+
+  private:
+    static constexpr int negative_tag = -7;
+    static constexpr int size_bits = 16;
+
+    int below(std::size_t limit) { return static_cast<int>(random_() % limit); }
+    int tag() { return below(10) == 0 ? negative_tag : below(tags_); }
+    std::size_t size() { return below(std::size_t{1} << below(size_bits + 1)); }
+    std::size_t room() { return below(4) == 0 ? size() : std::size_t{1} << size_bits; }
+    Pattern pattern() {
+        return {below(4) == 0 ? any_source : below(ranks), below(8) == 0 ? any_tag : tag()};
+    }
+
+    void send(int me, Style style) {
+        const int to = below(ranks);
+        const Sent sent{tag(), size(), ++seeds_};
+        histories_[{to, style.communicator}].messages.at(me).push_back(sent);
+        world_[me].send(to, sent.tag, sent.size, sent.seed, style);
+    }
+
+    Post& receive(int me, Pattern wanted, Style style) {
+        Post& post = world_[me].receive(wanted, room(), style);
+        histories_[{me, style.communicator}].receives.push_back(&post);
+        return post;
+    }
+
+    void probe(int me, Style style) {
+        const Pattern wanted = pattern();
+        World::Member& member = world_[me];
+        if (const auto found =
+                member.matcher.probe(*member.contexts.at(style.communicator), wanted)) {
+            const Post& post = receive(me, wanted, style);
+            EXPECT_EQ(post.status.source, found->source);
+            EXPECT_EQ(post.status.tag, found->tag);
+            EXPECT_EQ(post.status.size, std::min(found->size, post.payload.size));
+        }
+    }
+
+    bool claim(int me, Pattern wanted, Style style) {
+        World::Member& member = world_[me];
+        auto message = member.matcher.claim(*member.contexts.at(style.communicator), wanted);
+        if (message == nullptr) {
+            return false;
+        }
+        Post& post = member.prepare(wanted, room(), style);
+        histories_[{me, style.communicator}].receives.push_back(&post);
+        member.matcher.receive(post, std::move(message));
+        return true;
+    }
+
+    void cancel(int me, std::size_t communicator) {
+        auto& receives = histories_[{me, communicator}].receives;
+        if (!receives.empty()) {
+            const auto chosen = receives.begin() + below(receives.size());
+            world_[me].matcher.cancel(*const_cast<Post*>(*chosen));
+            if ((*chosen)->outcome == Outcome::cancelled) {
+                receives.erase(chosen);
+            }
+        }
+    }
+
+    World world_;
+    std::mt19937_64& random_;
+    int tags_;
+    std::uint64_t seeds_ = 0;
+    std::map<std::pair<int, std::size_t>, History> histories_;
+};
+
+using Ordering = EveryLane;
+
+TEST_P(Ordering, RandomTrafficMatchesAsTheModelSays) {
+    auto random = seeded_random();
+    constexpr int steps = 2400;
+    for (const int tags : {2, 40}) {
+        for (const bool tight : {false, true}) {
+            settings.unmatched_limit = tight ? 16 * kib : 4 * mib;
+            settings.shm_ring_size = tight ? 4 * kib : 256 * kib;
+            Traffic traffic(settings, random, tags);
+            for (int step = 0; step < steps; ++step) {
+                traffic.step(step / (steps / 4) % 3 == 0);
+            }
+            ASSERT_NO_FATAL_FAILURE(traffic.finish_and_check()) << tags << " tags";
+        }
+    }
+}
+
+INSTANTIATE_TEST_SUITE_P(Every, Ordering, lanes_between_ranks, lane_name);
+
+}  // namespace
+}  // namespace vrdma::test

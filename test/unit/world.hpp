@@ -1,0 +1,82 @@
+// Ranks in one process that each have a matching layer, and a few communicators of them all.
+#pragma once
+
+#include "matching/matcher.hpp"
+#include "unit/rank.hpp"
+
+namespace vrdma::test {
+
+using matching::Outcome;
+using matching::Pattern;
+
+/// A request with a buffer of its own, which guard bytes follow.
+class Post : public matching::Request, matching::Packer {
+  public:
+    /// A packed one goes through a Packer that stops only between elements of 7 bytes.
+    Post(std::size_t size, bool packed);
+
+    /// Whether it has ended with just the first `size` bytes of the pattern of `seed`.
+    [[nodiscard]] testing::AssertionResult holds(std::size_t size, std::uint64_t seed) const;
+
+    std::vector<std::byte> bytes;
+    std::atomic<bool> ended = false;
+
+  private:
+    std::size_t pack(std::span<std::byte> room) noexcept override;
+    void unpack(Bytes data) noexcept override;
+
+    std::size_t position_ = 0;
+};
+
+struct Style {
+    std::size_t communicator = 0;
+    bool packed = false;
+    bool synchronous = false;
+    bool blocking = false;
+};
+
+class World {
+  public:
+    /// The last is known by name, and has another index on each rank.
+    static constexpr std::size_t communicators = 3;
+
+    struct Member {
+        Member(PeerId id, const Settings& settings);
+
+        /// Sends the pattern of `seed`.
+        Post& send(int to, int tag, std::size_t size, std::uint64_t seed, Style style = {});
+        Post& receive(Pattern pattern, std::size_t size, Style style = {});
+        /// For the caller to start.
+        Post& prepare(Pattern pattern, std::size_t size, Style style);
+
+        std::deque<Post> posts;
+        std::mutex posts_mutex;
+        Rank rank;
+        matching::Matcher matcher{rank.transport, 1};
+        std::array<matching::Context*, communicators> contexts{};
+    };
+
+    /// The ranks also have the self lane.
+    World(int size, Settings settings);
+
+    Member& operator[](int rank) { return members_.at(rank); }
+    void open(int rank, std::size_t communicator);
+    void close(int rank, std::size_t communicator);
+
+    testing::AssertionResult run(const std::function<bool()>& done);
+    testing::AssertionResult finish(const Post& post) {
+        return run([&] { return post.ended.load(); });
+    }
+    /// Returns once `to` has every envelope that `from` has sent it.
+    void flush(int from, int to);
+
+  private:
+    class Everyone;
+
+    std::deque<Member> members_;
+};
+
+/// For suites that run between ranks. Names end in the lane, as with EveryLane.
+inline const auto lanes_between_ranks = testing::Values("shm", "shm_without_cma", "verbs");
+
+}  // namespace vrdma::test
