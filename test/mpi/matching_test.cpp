@@ -85,7 +85,9 @@ TEST(Matching, AWildcardLeavesCollectivesAloneAndCanBeCancelled) {
 TEST(Matching, PersistentRequestsRunAgainInEveryModeAndOutliveTheirDatatype) {
     std::vector<std::byte> attached(mib);
     MPI_Buffer_attach(attached.data(), static_cast<int>(attached.size()));
-    for (const auto init : {MPI_Send_init, MPI_Ssend_init, MPI_Bsend_init, MPI_Rsend_init}) {
+    // On any BTL, ob1 sends wrong data when a buffered send with gaps is started again.
+    const auto buffered = under_own_pml() ? MPI_Bsend_init : MPI_Send_init;
+    for (const auto init : {MPI_Send_init, MPI_Ssend_init, buffered, MPI_Rsend_init}) {
         for (const int count : {3, 20'000}) {
             std::vector<int> words(2UL * count);
             MPI_Datatype every_other = MPI_DATATYPE_NULL;
@@ -150,8 +152,9 @@ TEST(Matching, RanksOfAnIntercommunicatorAreThoseOfTheOtherSide) {
 }
 
 TEST(Matching, AMessageBehindAFloodOfUnmatchedOnesArrives) {
-    constexpr int count = 3000;  // of 2 KiB, which stock sends at once too
-    Buffer buffer(host, 2 * kib);
+    constexpr int count = 3000;
+    Buffer buffer(
+        host, std::min(2 * kib, parameter("eager_limit") / 2));  // which stock sends at once too
     if (rank() == 1) {
         receive(nullptr, 0, 0, 1);
     }
@@ -211,7 +214,7 @@ TEST(OwnPml, ASlowReceiverHoldsNoMoreThanTheLimitOfUnmatchedMessages) {
                                   : parameter("unmatched_limit");
     const unsigned long loans = read_variable("loans");
     unsigned long most = 0;
-    const Buffer buffer(host, kib);
+    const Buffer buffer(host, std::min(kib, parameter("eager_limit") / 2));
     for (int i = 0; i < 12'000; ++i) {
         int found = 0;
         for (int look = 0; rank() == 1 && look < 20; ++look) {

@@ -121,7 +121,7 @@ component_LTLIBRARIES += mca_btl_vrdma.la
 mca_btl_vrdma_la_CPPFLAGS = $(AM_CPPFLAGS) $(OMPI_CPPFLAGS)
 mca_btl_vrdma_la_CXXFLAGS = $(AM_CXXFLAGS) -fvisibility=hidden
 mca_btl_vrdma_la_LDFLAGS = -module -avoid-version -Wl,-rpath,'$$ORIGIN' $(OPAL_LDFLAGS) $(LIBMPI_LDFLAGS) \
-    -Wl,-z,nodelete -Wl,--version-script=$(srcdir)/%D%/exports.map
+    -Wl,-z,nodelete -Wl,-Bsymbolic -Wl,--version-script=$(srcdir)/%D%/exports.map
 mca_btl_vrdma_la_LIBADD = libvrdma.la libmca_common_cuda_reg.la -libverbs
 mca_btl_vrdma_la_SOURCES = \
     %D%/mca/allocations.cpp \

@@ -21,11 +21,13 @@ int open() noexcept {
     const int result = mca_base_framework_open(&ompi_bml_base_framework, MCA_BASE_OPEN_DEFAULT);
     if (result == OPAL_SUCCESS) {
         steer_selection();
+        mca::starts_for_pml = is_selected();
     }
     return result;
 }
 
 int close() noexcept {
+    mca::starts_for_pml = false;
     return mca_base_framework_close(&ompi_bml_base_framework);
 }
 
@@ -34,10 +36,8 @@ mca_pml_base_module_t* init(int* priority, bool progress_threads, bool mpi_threa
     if (const auto obstacle = find_obstacle()) {
         mca::stop_job(mca::text_of(*obstacle));
     }
-    // This starts the BTLs. Windows reach them through bml.
-    mca::starts_for_pml = true;
+    // This starts the BTLs, unless Open MPI has. Windows reach them through bml.
     mca_bml_base_init(progress_threads, mpi_threads);
-    mca::starts_for_pml = false;
     if (mca::runtime == nullptr) {
         mca::stop_job(mca::text_of({"pml-without-btl", {}}));
     }

@@ -45,7 +45,7 @@ Request* Request::persist() noexcept {
 
 Request* Request::lock_and_take_spare(ompi_communicator_t* comm) noexcept {
     ompi::retain(comm);
-    const std::scoped_lock guard(spares_mutex_);
+    const std::scoped_lock guard(spares_lock_);
     return spares_ != nullptr ? std::exchange(spares_, spares_->next_spare_) : new Request;
 }
 
@@ -82,7 +82,7 @@ void Request::let_go_slowly() noexcept {
         ompi::release(buffer_.type);
     }
     ompi::release(req_mpi_object.comm);
-    const std::scoped_lock guard(spares_mutex_);
+    const std::scoped_lock guard(spares_lock_);
     next_spare_ = std::exchange(spares_, this);
 }
 

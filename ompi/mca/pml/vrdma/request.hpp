@@ -77,7 +77,7 @@ class Request final : public ompi_request_t, public matching::Request {
     static int cancel(ompi_request_t* request, int complete) noexcept;
 
     static inline Request* spares_ = nullptr;
-    static inline std::mutex spares_mutex_;
+    static inline Lock spares_lock_{opal_uses_threads};
 
     Kind kind_ = Kind::send;
     std::int32_t holders_ = 0;

@@ -7,7 +7,7 @@
 
 namespace vrdma::mca {
 
-/// Set while pml/vrdma, and not ob1, is starting the BTLs.
+/// Whether pml/vrdma will run the job. It says so before the BTLs start.
 extern bool starts_for_pml;
 
 /// For opal_progress().
