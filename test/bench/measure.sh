@@ -87,7 +87,7 @@ hpcc_times() {
 }
 
 measure_shm() {
-    local lane=shm where=(--bind-to core) seconds=0.05 run transport
+    local lane=shm where=(--bind-to core) seconds=0.05 run transport window
     for ((run = 0; run < runs; run++)); do
         for transport in vrdma btl/sm UCX; do
             bench 'The ten points, µs' latency rate --sizes 8,32,256,2k,8k,16k,32k,64k,128k,256k,1M,4M
@@ -103,6 +103,12 @@ measure_shm() {
             bench 'One-sided, µs' put-latency put-bandwidth --sizes 8,2k,64k,1M
             # Threads that share a core must yield it, or Open MPI's waits spin through whole time slices.
             OMPI_MCA_mpi_yield_when_idle=1 bench 'Four threads a rank, µs' rate --threads 4 --sizes 8,2k
+        done
+        for transport in $([ -n "$pml" ] || echo vrdma UCX); do # ob1 would take minutes
+            for window in 3000 30000; do
+                bench "Queues of $window, matched in order, µs" rate --sizes 8 --window $window
+                bench "Queues of $window, matched at the far end, µs" rate --sizes 8 --window $window --reverse
+            done
         done
     done
 }

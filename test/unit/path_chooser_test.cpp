@@ -23,7 +23,7 @@ class Program {
   private:
     static constexpr std::size_t size = 128 * kib;
 
-    PathChooser chooser_{size, mib};
+    PathChooser chooser_{size, mib, ShmPath::ring};
     PathChooser::Time time_;
     ShmPath last_ = ShmPath::ring;
 };

@@ -35,7 +35,7 @@ matching::Payload Payload::open(const Buffer& buffer, bool for_sending) noexcept
     return {reachable ? buffer.bytes().data() : nullptr, buffer.size(), this, on_device};
 }
 
-void Payload::release() noexcept {
+void Payload::close() noexcept {
     mca::runtime->read_ahead.forget(convertor_);
     opal_convertor_cleanup(&convertor_);
     ompi::release(std::exchange(type_, nullptr));

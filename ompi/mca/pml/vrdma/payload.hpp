@@ -48,16 +48,11 @@ class Payload final : matching::Packer {
 
     /// For a buffer that is not plain. It holds until close().
     matching::Payload open(const Buffer& buffer, bool for_sending) noexcept;
-    void close() noexcept {
-        if (type_ != nullptr) [[unlikely]] {
-            release();
-        }
-    }
+    void close() noexcept;
 
   private:
     std::size_t pack(std::span<std::byte> room) noexcept override;
     void unpack(Bytes data) noexcept override;
-    void release() noexcept;
 
     static inline bool may_be_on_device_ = false;
 

@@ -92,7 +92,8 @@ void Request::activate() noexcept {
     if (Payload::is_plain(buffer_)) {
         payload = {buffer_.bytes().data(), buffer_.size()};
     } else {
-        payload = converted_.open(buffer_, kind_ != Kind::receive);
+        converted_ = converted_ != nullptr ? std::move(converted_) : std::make_unique<Payload>();
+        payload = converted_->open(buffer_, kind_ != Kind::receive);
     }
 }
 
@@ -128,7 +129,9 @@ int Request::cancel(ompi_request_t* request, int /*complete*/) noexcept {
 
 [[gnu::noinline]] void Request::finish(Completion& completion) noexcept {
     auto& self = static_cast<Request&>(completion);
-    self.converted_.close();
+    if (self.payload.packer != nullptr) {
+        self.converted_->close();
+    }
     if (self.attached_ != nullptr) [[unlikely]] {
         mca_pml_base_bsend_request_free(std::exchange(self.attached_, nullptr));
     }

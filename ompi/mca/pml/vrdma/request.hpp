@@ -84,7 +84,7 @@ class Request final : public ompi_request_t, public matching::Request {
     Buffer buffer_{};
     void* attached_ = nullptr;  // its share of the buffer of MPI_Buffer_attach()
     Request* next_spare_ = nullptr;
-    Payload converted_;
+    std::unique_ptr<Payload> converted_;  // made on first need, as it is as large as all the rest
 };
 
 inline void set_status(ompi_status_public_t* status, const matching::Status& found) noexcept {

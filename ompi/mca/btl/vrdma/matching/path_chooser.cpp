@@ -5,8 +5,6 @@
 namespace vrdma::matching {
 namespace {
 
-// Up to this size, the ring is the better guess for data that a program has just written.
-constexpr std::size_t fits_in_cache = std::size_t{1} << 20U;
 // Trials are so far apart that they cost about this share of the time.
 constexpr double trials_share = 0.01;
 constexpr double fewest_rounds = 8;
@@ -21,9 +19,8 @@ ShmPath other(ShmPath path) {
 
 }  // namespace
 
-PathChooser::PathChooser(std::size_t size, std::size_t lap)
-    : half_(2 * (lap / (2 * size + 1) + 1)),
-      best_(size <= fits_in_cache ? ShmPath::ring : ShmPath::cma) {}
+PathChooser::PathChooser(std::size_t size, std::size_t lap, ShmPath guess)
+    : half_(2 * (lap / (2 * size + 1) + 1)), best_(guess) {}
 
 ShmPath PathChooser::choose(std::size_t size, Time time) noexcept {
     if (sent_ == 2 * half_) {

@@ -17,7 +17,7 @@ class PathChooser {
     using Time = std::chrono::steady_clock::time_point;
 
     /// `size` is about that of its messages, and `lap` that of the ring.
-    PathChooser(std::size_t size, std::size_t lap);
+    PathChooser(std::size_t size, std::size_t lap, ShmPath guess);
 
     /// To be called as each message starts.
     ShmPath choose(std::size_t size, Time time) noexcept;

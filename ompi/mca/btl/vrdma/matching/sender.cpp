@@ -8,6 +8,7 @@ namespace {
 // Through a ring, the receiver copies one piece out while the sender copies the next one in.
 constexpr std::size_t least_piece = 4096;
 constexpr std::size_t piece_count = 4;
+constexpr std::size_t fits_in_cache = std::size_t{1} << 20U;
 // A short send that has had no room for this long is copied, so that its caller can go on.
 constexpr Millis patience(8);
 
@@ -94,8 +95,12 @@ ShmPath Sender::choose_path(Endpoint& to, const Request& send) noexcept {
         }
     }
     const std::size_t size = send.payload.size;
-    return to.choosers.try_emplace(std::bit_width(size), size, to.peer.ring->capacity())
-        .first->second.choose(size, std::chrono::steady_clock::now());
+    // The ring's two copies pay only while they overlap, which they do not if both ranks send.
+    const bool one_way = send.context->posted.empty();
+    const ShmPath guess = one_way && size <= fits_in_cache ? ShmPath::ring : ShmPath::cma;
+    const auto [chooser, is_new] =
+        to.choosers.try_emplace(std::bit_width(size), size, to.peer.ring->capacity(), guess);
+    return chooser->second.choose(size, std::chrono::steady_clock::now());
 }
 
 bool Sender::send_long(Endpoint& to, Request& send) noexcept {
