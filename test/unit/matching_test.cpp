@@ -123,6 +123,13 @@ TEST(Endpoints, ExistOnlyForRanksThatTalk) {
     EXPECT_EQ(world[0].contexts[1]->endpoints.find(1), nullptr);
 }
 
+TEST(Endpoints, AreRefusedToARankThatRunsAnotherPml) {
+    World world(1, settings_for("shm"));
+    Rank under_ob1(2, settings_for("shm"));
+    EXPECT_THROW(world[0].rank.meet(under_ob1), Error);
+    EXPECT_THROW(under_ob1.meet(world[0].rank), Error);
+}
+
 TEST(ShmPath, TheParameterForcesEitherAndAutoTriesBoth) {
     for (const std::optional<ShmPath> path :
          {std::optional(ShmPath::ring), std::optional(ShmPath::cma), std::optional<ShmPath>()}) {

@@ -21,13 +21,11 @@ int open() noexcept {
     const int result = mca_base_framework_open(&ompi_bml_base_framework, MCA_BASE_OPEN_DEFAULT);
     if (result == OPAL_SUCCESS) {
         steer_selection();
-        mca::starts_for_pml = is_selected();
     }
     return result;
 }
 
 int close() noexcept {
-    mca::starts_for_pml = false;
     return mca_base_framework_close(&ompi_bml_base_framework);
 }
 
@@ -42,7 +40,11 @@ mca_pml_base_module_t* init(int* priority, bool progress_threads, bool mpi_threa
         mca::stop_job(mca::text_of({"pml-without-btl", {}}));
     }
     *priority = 100;
-    return &start_module();
+    try {
+        return &start_module();
+    } catch (const std::exception& error) {
+        mca::stop_job(mca::text_of({"no-start", {error.what()}}));
+    }
 }
 
 int finalize() noexcept {

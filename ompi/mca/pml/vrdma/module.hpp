@@ -9,6 +9,7 @@ namespace vrdma::pml {
 /// Exists between the two calls below.
 extern matching::Matcher* matcher;
 
+/// Throws std::exception.
 mca_pml_base_module_t& start_module();
 void stop_module();
 

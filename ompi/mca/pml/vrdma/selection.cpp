@@ -68,10 +68,4 @@ void steer_selection() {
     }
 }
 
-bool is_selected() {
-    const char* named = ompi_pml_base_framework.framework_selection;
-    return named != nullptr &&
-           std::string_view(named).starts_with("vrdma");  // of a list, the first counts
-}
-
 }  // namespace vrdma::pml

@@ -13,7 +13,5 @@ std::optional<Notice> find_obstacle();
 /// If the job names the vrdma BTL and no PML, has Open MPI choose this one, or else ob1. It goes by
 /// parameters alone, so all ranks choose alike.
 void steer_selection();
-/// Whether Open MPI is going to choose this PML.
-bool is_selected();
 
 }  // namespace vrdma::pml

@@ -65,8 +65,6 @@ struct Settings {  // NOLINT(clang-analyzer-optin.performance.Padding): one a pr
     /// Whether a receiver may read a long message from the sender's memory: host, and device.
     bool gets = true;
     bool device_gets = true;
-    /// Whether the matching layer runs, and not ob1.
-    bool matches = false;
     /// The job's ranks on this node, this one included.
     std::size_t local_ranks = 1;
     /// Whether btl_base_verbose asks for each step of each protocol.

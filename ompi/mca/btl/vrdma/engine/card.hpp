@@ -9,7 +9,7 @@ namespace vrdma {
 struct Card {
     std::uint32_t version;  // stays first in every version
     std::uint32_t max_message;
-    std::uint64_t matches;  // as Settings::matches
+    std::uint64_t matches;  // 1 under pml/vrdma, and 0 under ob1
     shm::Card shm;
     verbs::Card verbs;
 };

@@ -49,7 +49,7 @@ void Lanes::open_verbs() {
 
 Card Lanes::card() const noexcept {
     return {wire_version, static_cast<std::uint32_t>(services_.settings.max_message),
-            services_.settings.matches ? 1U : 0U, shm_ ? shm_->card() : shm::Card{},
+            matches ? 1U : 0U, shm_ ? shm_->card() : shm::Card{},
             verbs_ ? verbs_->card() : verbs::Card{}};
 }
 
@@ -65,9 +65,8 @@ Peer* Lanes::choose(PeerId id, Bytes card_bytes) {
             {"sizes-differ",
              {std::to_string(services_.settings.max_message), std::to_string(card->max_message)}});
     }
-    if ((card->matches != 0) != services_.settings.matches) {
-        const bool ours = services_.settings.matches;
-        throw Error({"pmls-differ", {ours ? "vrdma" : "ob1", ours ? "ob1" : "vrdma"}});
+    if ((card->matches != 0) != matches) {
+        throw Error({"pmls-differ", {matches ? "vrdma" : "ob1", matches ? "ob1" : "vrdma"}});
     }
     Peer* peer = self_ && id == services_.me ? &self_->peer() : nullptr;
     if (peer == nullptr && shm_) {

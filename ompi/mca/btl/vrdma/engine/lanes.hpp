@@ -41,6 +41,9 @@ class Lanes {
         return count + verbs_->progress();
     }
 
+    /// Whether the matching layer runs. Peers must agree.
+    bool matches = false;
+
   private:
     void open_verbs();
 

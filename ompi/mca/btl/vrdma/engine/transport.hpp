@@ -63,7 +63,10 @@ class Transport final : Listener {
     int progress() noexcept;
 
     /// The protocol must live until it is replaced, perhaps by null.
-    void attach(Protocol* protocol) noexcept { protocol_ = protocol; }
+    void attach(Protocol* protocol) noexcept {
+        protocol_ = protocol;
+        lanes_.matches = protocol != nullptr;
+    }
     [[nodiscard]] const Services& services() const noexcept { return services_; }
     Lock& lock() noexcept { return lock_; }
 

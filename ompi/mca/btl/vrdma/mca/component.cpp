@@ -13,8 +13,6 @@ extern "C" __attribute__((visibility("default"))) mca_btl_base_component_t mca_b
 
 namespace vrdma::mca {
 
-bool starts_for_pml = false;
-
 int progress() noexcept {
     return runtime != nullptr ? runtime->transport.progress() : 0;
 }
@@ -68,9 +66,7 @@ mca_btl_base_module_t** init(int* count, bool /*progress_threads*/, bool /*mpi_t
             stop_job(complaint);
         }
         options->load_cuda = ompi::passes_device_buffers;
-        Settings settings = read_parameters(module);
-        settings.matches = starts_for_pml;
-        runtime = new Runtime(std::move(settings), std::move(*options), counters);
+        runtime = new Runtime(read_parameters(module), std::move(*options), counters);
         module.btl_flags |= ompi::remote_completion_flag;  // as a default, it would break ompi_info
     } catch (const Error& error) {
         stop_job(text_of(error.notice()));

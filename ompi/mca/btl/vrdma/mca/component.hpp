@@ -7,9 +7,6 @@
 
 namespace vrdma::mca {
 
-/// Whether pml/vrdma will run the job. It says so before the BTLs start.
-extern bool starts_for_pml;
-
 /// For opal_progress().
 int progress() noexcept;
 

@@ -18,10 +18,13 @@ std::string card_key(bool same_job) {
 
 }  // namespace
 
+void count_start() {
+    ++starts;
+}
+
 // NOLINTBEGIN: the bodies are Open MPI's macros
 
 void publish_card(Bytes card) {
-    ++starts;
     for (std::string key : std::set{card_key(true), card_key(false)}) {
         int result = OPAL_SUCCESS;
         OPAL_MODEX_SEND_STRING(result, ompi::global_scope, key.data(),

@@ -16,6 +16,8 @@ inline opal_process_name_t name_of(PeerId id) {
     return {job_of(id), static_cast<opal_vpid_t>(id)};
 }
 
+/// To be called each time that Open MPI starts.
+void count_start();
 /// Throws std::runtime_error.
 void publish_card(Bytes card);
 /// Empty if that rank does not run vrdma.

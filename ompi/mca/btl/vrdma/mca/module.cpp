@@ -35,7 +35,7 @@ Peer* find_peer(opal_process_name_t name) {
     const std::string why =
         card.empty() ? "the peer does not run vrdma" : runtime->transport.lanes().why_not(card);
     log("no lane to " + peer_name(id) + ": " + why);
-    if (runtime->matches || asked_for_by_name() ||
+    if (runtime->transport.lanes().matches || asked_for_by_name() ||
         (!card.empty() && runtime->transport.lanes().has_verbs())) {
         warn(about(id, {"unreachable", {why}}));
     }
@@ -106,7 +106,6 @@ Runtime::Runtime(Settings settings, cuda_reg::Options options, Counters& its_cou
     : max_message(settings.max_message),
       traces(settings.trace),
       reports(settings.report),
-      matches(settings.matches),
       name("rank " + std::to_string(OPAL_PROC_MY_NAME.vpid) + " on " + opal_process_info.nodename),
       counters(its_counters),
       registry(std::move(options)),
@@ -115,9 +114,14 @@ Runtime::Runtime(Settings settings, cuda_reg::Options options, Counters& its_cou
     if (transport.lanes().has_verbs()) {
         grdma_.emplace(registry, its_counters);
     }
-    publish_card(encode(transport.lanes().card()));
+    count_start();
+    publish();
     device_copies::take_over(registry.gpu() != nullptr);
     watch_for_bypass();
+}
+
+void Runtime::publish() const {
+    publish_card(encode(transport.lanes().card()));
 }
 
 void Runtime::fail(const Notice& why, Peer* culprit) noexcept {

@@ -41,12 +41,13 @@ class Runtime final : public Host {
         std::get<Recycler<T>>(spare_).give(item);
     }
 
+    /// Throws std::runtime_error. Peers get the last that was published before MPI_Init ends.
+    void publish() const;
     void fail(const Notice& why, Peer* culprit) noexcept override;
 
     const std::size_t max_message;
     const bool traces;
     const bool reports;
-    const bool matches;
     const std::string name;  // of this rank
     const Counters& counters;
     mca_btl_base_module_error_cb_fn_t on_error = nullptr;

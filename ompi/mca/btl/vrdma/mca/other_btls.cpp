@@ -31,7 +31,7 @@ int check_pml() {
         return 0;
     }
     opal_progress_unregister(check_pml);
-    if (!pml_is_open("ob1") && OPAL_PROC_MY_NAME.vpid == 0) {
+    if (!pml_is_open("ob1") && !pml_is_open("vrdma") && OPAL_PROC_MY_NAME.vpid == 0) {
         print(text_of({"bypassed", {chosen_pml()}}));
     }
     return 0;
@@ -103,7 +103,7 @@ const char* chosen_pml() {
 }
 
 void watch_for_bypass() {
-    if (asked_for_by_name() && !starts_for_pml) {
+    if (asked_for_by_name()) {
         watching = true;
         opal_progress_register(check_pml);
     }
