@@ -19,6 +19,12 @@ check_PROGRAMS += %D%/mpi-tests
     %D%/mpi/threads_test.cpp \
     %D%/mpi/window_test.cpp
 
+# For those to open and close.
+check_LTLIBRARIES += %D%/doubles/libtable.la
+%C%_doubles_libtable_la_LDFLAGS = -rpath /nowhere -avoid-version
+%C%_doubles_libtable_la_SOURCES = %D%/doubles/table_library.cpp
+EXTRA_%C%_mpi_tests_DEPENDENCIES = %D%/doubles/libtable.la
+
 # Programs that start or end MPI in their own way.
 check_PROGRAMS += %D%/lifetimes
 %C%_lifetimes_CPPFLAGS = $(AM_CPPFLAGS) $(MPI_CPPFLAGS)
@@ -77,6 +83,7 @@ check_PROGRAMS += %D%/unit-tests
     %D%/doubles/verbs_spy.cpp \
     %D%/doubles/verbs_spy.hpp \
     %D%/unit/atomics_test.cpp \
+    %D%/unit/busy_peers_test.cpp \
     %D%/unit/contract_test.cpp \
     %D%/unit/cuda_reg_test.cpp \
     %D%/unit/ipc_test.cpp \
@@ -85,11 +92,13 @@ check_PROGRAMS += %D%/unit-tests
     %D%/unit/path_chooser_test.cpp \
     %D%/unit/pipeline_test.cpp \
     %D%/unit/queues_test.cpp \
+    %D%/unit/registration_cache_test.cpp \
     %D%/unit/ring_test.cpp \
     %D%/unit/settings_test.cpp \
     %D%/unit/shm_test.cpp \
     %D%/unit/threads_test.cpp \
-    %D%/unit/verbs_test.cpp
+    %D%/unit/verbs_test.cpp \
+    %D%/unit/wire_test.cpp
 
 # The same tests on the stand-in fabric, and those that need it.
 check_PROGRAMS += %D%/fabric-tests

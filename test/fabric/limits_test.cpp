@@ -105,6 +105,9 @@ class Crowd final : Listener {
         port_.send(hello.card.ports[0], encode(reply));
     }
     void receive(Peer&, Tag, Bytes) noexcept override {}
+    bool is_writable(std::uint64_t /*address*/, std::size_t /*size*/) noexcept override {
+        return false;
+    }
     void lose(Peer&, Notice) noexcept override {}
     void fail(Notice) noexcept override {}
     void warn(const Notice&) noexcept override {}

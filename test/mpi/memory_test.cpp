@@ -1,6 +1,12 @@
 // Memory as programs use it. A stale registration would send what the old pages held.
+#include <dlfcn.h>
+#include <fcntl.h>
 #include <sys/mman.h>
 #include <sys/wait.h>
+
+#include <filesystem>
+#include <functional>
+#include <random>
 
 #include "mpi/job.hpp"
 
@@ -10,6 +16,7 @@ namespace {
 constexpr std::size_t size = 256 * kib;
 constexpr int writable = PROT_READ | PROT_WRITE;
 constexpr int anonymous = MAP_PRIVATE | MAP_ANONYMOUS;
+constexpr int punch = FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE;
 
 /// Sends fresh contents from rank 0 to rank 1, and checks them.
 void check_range(std::byte* data, std::size_t length) {
@@ -36,11 +43,18 @@ unsigned long registrations_of_one_buffer() {
     return lane() == "verbs" && rank() < 2 ? 1 : 0;
 }
 
+void map_afresh(std::byte* address, std::size_t length) {
+    ASSERT_EQ(munmap(address, length), 0);
+    ASSERT_EQ(mmap(address, length, writable, anonymous | MAP_FIXED, -1, 0), address);
+}
+
+void move_over(std::byte* address, std::size_t length) {
+    void* other = mmap(nullptr, length, writable, anonymous, -1, 0);
+    ASSERT_EQ(mremap(other, length, length, MREMAP_MAYMOVE | MREMAP_FIXED, address), address);
+}
+
 TEST(Memory, ThatWasUnmappedAndMappedAgainIsNotTakenForTheOld) {
-    check_with_new_pages([](std::byte* address, std::size_t length) {
-        ASSERT_EQ(munmap(address, length), 0);
-        ASSERT_EQ(mmap(address, length, writable, anonymous | MAP_FIXED, -1, 0), address);
-    });
+    check_with_new_pages(map_afresh);
 }
 
 TEST(Memory, ThatWasMappedOverACachedRangeIsNotTakenForTheOld) {
@@ -59,16 +73,58 @@ TEST(Memory, ThatWasMovedAwayByMremapIsNotTakenForTheOld) {
 }
 
 TEST(Memory, ThatMremapPutOverACachedRangeIsNotTakenForTheOld) {
-    check_with_new_pages([](std::byte* address, std::size_t length) {
-        void* other = mmap(nullptr, length, writable, anonymous, -1, 0);
-        ASSERT_EQ(mremap(other, length, length, MREMAP_MAYMOVE | MREMAP_FIXED, address), address);
-    });
+    check_with_new_pages(move_over);
 }
 
 TEST(Memory, ThatMadviseDroppedIsNotTakenForTheOld) {
-    check_with_new_pages([](std::byte* address, std::size_t length) {
-        ASSERT_EQ(madvise(address, length, MADV_DONTNEED), 0);
-    });
+    constexpr int dontneed_locked = 24;
+    for (const int advice : {MADV_DONTNEED, dontneed_locked}) {
+        check_with_new_pages([advice](std::byte* address, std::size_t length) {
+            ASSERT_TRUE(madvise(address, length, advice) == 0 ||
+                        advice == dontneed_locked);  // before Linux 5.18
+        });
+    }
+}
+
+TEST(Memory, OfALibraryThatWasOpenedAgainIsNotTakenForTheOld) {
+    const auto path = std::filesystem::read_symlink("/proc/self/exe")
+                          .replace_filename("doubles/.libs/libtable.so");
+    for (int round = 0; round < 3; ++round) {
+        void* library = dlopen(path.c_str(), RTLD_NOW);
+        ASSERT_NE(library, nullptr) << dlerror();
+        // Not its first page, which the file backs.
+        check_range(static_cast<std::byte*>(dlsym(library, "table")) + size / 2, size / 2);
+        dlclose(library);
+    }
+}
+
+TEST(Memory, OfAFileThatWasCutOrPunchedIsNotTakenForTheOld) {
+    const int file = memfd_create("vrdma", 0);
+    ASSERT_EQ(ftruncate(file, size), 0);
+    for (const int sharing : {MAP_SHARED, MAP_PRIVATE}) {
+        auto* mapped = static_cast<std::byte*>(mmap(nullptr, size, writable, sharing, file, 0));
+        check_range(mapped, size);
+        ASSERT_EQ(fallocate(file, punch, 0, size), 0);
+        check_range(mapped, size);
+        ASSERT_TRUE(ftruncate(file, 0) == 0 && ftruncate(file, size) == 0);
+        check_range(mapped, size);
+        munmap(mapped, size);
+    }
+    close(file);
+}
+
+TEST(Memory, ThatAnotherProcessDiscardedIsNotTakenForTheOld) {
+    void* shared = mmap(nullptr, size, writable, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    check_range(static_cast<std::byte*>(shared), size);
+    const pid_t child = fork();
+    if (child == 0) {
+        _exit(madvise(shared, size, MADV_REMOVE));
+    }
+    int status = -1;
+    waitpid(child, &status, 0);
+    EXPECT_EQ(status, 0);
+    check_range(static_cast<std::byte*>(shared), size);
+    munmap(shared, size);
 }
 
 TEST(Memory, StaysOursAcrossForkAndSystem) {
@@ -124,15 +180,66 @@ TEST(Memory, IsRegisteredOnceHoweverOftenItIsUsed) {
     EXPECT_EQ(read_variable("registrations") - before, registrations_of_one_buffer());
 }
 
-TEST(Memory, FromAllocMemIsRegisteredOnceWhicheverPartsAreUsed) {
+TEST(Memory, FromAllocMemIsPinnedOnlyWhereItIsUsedAndOnlyUntilItIsFreed) {
+    constexpr std::size_t huge = 64 * mib;  // which malloc() maps by itself
     std::byte* block = nullptr;
-    MPI_Alloc_mem(10 * size, MPI_INFO_NULL, &block);
-    const unsigned long before = read_variable("registrations");
-    for (std::size_t part = 0; part < 10; ++part) {
-        check_range(block + part * size, size);
-    }
-    EXPECT_EQ(read_variable("registrations") - before, registrations_of_one_buffer());
+    MPI_Alloc_mem(huge, MPI_INFO_NULL, &block);
+    check_range(block, size);
+    const unsigned long pinned = read_variable("pinned_bytes");
+    EXPECT_LT(pinned, huge);
     MPI_Free_mem(block);
+    int found = 0;
+    MPI_Iprobe(rank(), 0, MPI_COMM_WORLD, &found, MPI_STATUS_IGNORE);
+    EXPECT_LE(read_variable("pinned_bytes") + size * registrations_of_one_buffer(), pinned);
+}
+
+TEST(Memory, BesideAMessageCanBeUnmappedThoughAnEarlierOneCoveredBoth) {
+    auto* block = static_cast<std::byte*>(mmap(nullptr, 3 * size, writable, anonymous, -1, 0));
+    check_range(block, 3 * size);
+    if (rank() == 0) {
+        MPI_Request request = MPI_REQUEST_NULL;
+        bench::fill_pattern({block + 2 * size, size}, 1);
+        MPI_Isend(block + 2 * size, size, MPI_BYTE, 1, 0, MPI_COMM_WORLD, &request);
+        ASSERT_EQ(munmap(block, size), 0);
+        MPI_Wait(&request, MPI_STATUS_IGNORE);
+    } else if (rank() == 1) {
+        receive(block + size, size, 0);
+        EXPECT_EQ(bench::find_wrong_byte({block + size, size}, 1), std::nullopt);
+    }
+    munmap(block + size, 2 * size);
+}
+
+TEST(Memory, UnderRandomChangesAlwaysDeliversWhatItHolds) {
+    constexpr std::size_t unit = 64 * kib;
+    constexpr std::size_t units = 8;
+    const char* seed = std::getenv("VRDMA_TEST_SEED");
+    std::mt19937_64 random(seed != nullptr ? std::strtoull(seed, nullptr, 10) : 1);
+    const Buffer arena(Place::host, units * unit);
+    const int file = memfd_create("vrdma", 0);
+    const auto pick = [&] {
+        const std::size_t first = random() % units;
+        return std::span(arena.data() + first * unit, (1 + random() % (units - first)) * unit);
+    };
+    const auto file_offset = [&](std::byte* start) { return start - arena.data(); };
+    const std::array<std::function<void(std::byte*, std::size_t)>, 5> changes{
+        map_afresh, move_over,
+        [](std::byte* start, std::size_t length) { madvise(start, length, MADV_DONTNEED); },
+        [&](std::byte* start, std::size_t length) {
+            ASSERT_EQ(
+                mmap(start, length, writable, MAP_SHARED | MAP_FIXED, file, file_offset(start)),
+                start);
+        },
+        [&](std::byte* start, std::size_t length) {
+            ASSERT_EQ(fallocate(file, punch, file_offset(start), static_cast<off_t>(length)), 0);
+        }};
+    ASSERT_EQ(ftruncate(file, units * unit), 0);
+    for (int step = 0; step < 60; ++step) {
+        const std::span changed = pick();
+        changes.at(random() % changes.size())(changed.data(), changed.size());
+        const std::span sent = pick().subspan(random() % 100);
+        check_range(sent.data(), sent.size());
+    }
+    close(file);
 }
 
 TEST(Huge, HostMessagesOfOver2And4GibArrive) {

@@ -133,7 +133,7 @@ TEST(Routes, CrossARouterOnlyWhereNoSubnetIsShared) {
 }
 
 TEST(Sizes, OfWhatEachPeerCostsStayPut) {
-    EXPECT_LE(sizeof(verbs::Remote), 192U);
+    EXPECT_LE(sizeof(verbs::Remote), 208U);
     EXPECT_LE(sizeof(verbs::Conversation), 3 * kib);
     EXPECT_EQ(sizeof(verbs::PacketHeader), 8U);
 }

@@ -85,6 +85,39 @@ TEST(Shm, AKilledPeerGivesAnErrorWhetherOrNotWeHadWrittenToIt) {
     }
 }
 
+TEST(Shm, APeerThatDiesWithinItsPartOfACopyGivesAnError) {
+    Buffer window(Place::host, 64);  // which the child has too
+    std::optional<Child> child(std::in_place);
+    const shm::Segment theirs(child->card.shm);
+    Rank rank(1, settings_for("shm"));
+    Peer& peer = *rank.transport.add_peer(2, encode(child->card));
+    Memory& memory = rank.expose(peer, window, Access::all);
+    const Operation& put = rank.start(Direction::write, peer, memory, memory);
+    constexpr std::uint64_t taken = 1;
+    ASSERT_GT(theirs.doors()[0].offers[0].exchange(taken), taken);
+    child.reset();
+    ASSERT_TRUE(run({&rank}, [&] { return put.reported.load(); }));
+    EXPECT_EQ(put.result, Result::failed);
+    EXPECT_TRUE(rank.failed_with("neighbour-lost"));
+}
+
+TEST(Shm, APutThatCarriesItsDataIsRefusedOutsideTheWindow) {
+    Pair pair(settings_for("shm"));
+    pair.connect();
+    Buffer target(Place::host, 128);
+    Buffer source(Place::host, 64);
+    target.fill(0, 128, 1);
+    Memory theirs = pair.a.transport.add_memory(&pair.a_to_b, target.data(), 64, Access::all);
+    theirs.base += 1;
+    const Operation& put =
+        pair.b.start(Direction::write, pair.b_to_a,
+                     pair.b.expose(pair.b_to_a, source, Access::local_read), theirs);
+    ASSERT_TRUE(pair.settle());
+    EXPECT_EQ(put.result, Result::failed);
+    EXPECT_TRUE(pair.b.failed_with("refused"));
+    EXPECT_EQ(target.check(0, 128, 1), std::nullopt);
+}
+
 TEST(Shm, AServerOutlastsMoreClientsThanItHasRingsAndKeepsNoneOfTheirMemory) {
     Rank server(1, settings_for("shm"));
     server.on_receive = [&](Peer& from, Bytes message) {
@@ -152,6 +185,7 @@ TEST(Shm, BatchesOfGetsAndPutsAreRightWhetherTheOwnerHelpsOrIsAway) {
     for (const bool helps : {true, false}) {
         Pair pair(settings_for("shm"));
         pair.connect();
+        pair.a.threaded = true;
         const std::jthread helper([&](const std::stop_token& stop) {
             while (helps && !stop.stop_requested()) {
                 pair.a.transport.progress();
@@ -167,9 +201,7 @@ TEST(Shm, BatchesOfGetsAndPutsAreRightWhetherTheOwnerHelpsOrIsAway) {
                 from.fill(0, size, seed);
                 targets.push_back(&to);
                 const bool get = seed % 80 > 75;
-                Memory theirs;
-                theirs.base = (get ? from : to).data();
-                theirs.handle.access = Access::all;
+                const Memory& theirs = pair.a.expose(pair.a_to_b, get ? from : to, Access::all);
                 pair.b.start(get ? Direction::read : Direction::write, pair.b_to_a,
                              pair.b.expose(pair.b_to_a, get ? to : from, Access::all), theirs);
             }

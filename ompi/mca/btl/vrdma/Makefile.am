@@ -7,12 +7,16 @@ libvrdma_la_SOURCES = \
     %D%/core/counters.hpp \
     %D%/core/lane.hpp \
     %D%/core/lock.hpp \
+    %D%/core/mappings.cpp \
+    %D%/core/mappings.hpp \
     %D%/core/memory.cpp \
     %D%/core/memory.hpp \
     %D%/core/notice.hpp \
     %D%/core/outbox.cpp \
     %D%/core/outbox.hpp \
     %D%/core/queue.hpp \
+    %D%/core/registration_cache.cpp \
+    %D%/core/registration_cache.hpp \
     %D%/core/ring.hpp \
     %D%/core/settings.cpp \
     %D%/core/settings.hpp \
@@ -124,16 +128,14 @@ mca_btl_vrdma_la_LDFLAGS = -module -avoid-version -Wl,-rpath,'$$ORIGIN' $(OPAL_L
     -Wl,-z,nodelete -Wl,-Bsymbolic -Wl,--version-script=$(srcdir)/%D%/exports.map
 mca_btl_vrdma_la_LIBADD = libvrdma.la libmca_common_cuda_reg.la -libverbs
 mca_btl_vrdma_la_SOURCES = \
-    %D%/mca/allocations.cpp \
-    %D%/mca/allocations.hpp \
     %D%/mca/component.cpp \
     %D%/mca/component.hpp \
     %D%/mca/device_copies.cpp \
     %D%/mca/device_copies.hpp \
-    %D%/mca/grdma.cpp \
-    %D%/mca/grdma.hpp \
     %D%/mca/layout.cpp \
     %D%/mca/layout.hpp \
+    %D%/mca/memory_hooks.cpp \
+    %D%/mca/memory_hooks.hpp \
     %D%/mca/messages.cpp \
     %D%/mca/messages.hpp \
     %D%/mca/modex.cpp \
@@ -149,8 +151,6 @@ mca_btl_vrdma_la_SOURCES = \
     %D%/mca/read_ahead.cpp \
     %D%/mca/read_ahead.hpp \
     %D%/mca/relock.hpp \
-    %D%/mca/remap_hook.cpp \
-    %D%/mca/remap_hook.hpp \
     %D%/mca/send.cpp \
     %D%/mca/trace.cpp \
     %D%/mca/trace.hpp \

@@ -82,6 +82,8 @@ class Listener {
     /// `message` is valid during the call. This is the one call that can re-enter the transport,
     /// on this thread or another, so a lane's state must be whole when it makes it.
     virtual void receive(Peer& from, Tag tag, Bytes message) noexcept = 0;
+    /// Whether a peer may have us write to this host memory.
+    virtual bool is_writable(std::uint64_t address, std::size_t size) noexcept = 0;
     /// The peer is dead or out of reach for good.
     virtual void lose(Peer& peer, Notice why) noexcept = 0;
     /// Something has gone wrong for good that is no peer's fault.

@@ -1,5 +1,7 @@
 #include "core/memory.hpp"
 
+#include <algorithm>
+
 namespace vrdma {
 
 using cuda_reg::Gpu;
@@ -92,6 +94,17 @@ Memory* MemoryTable::find(std::uint64_t id, std::uint64_t address, std::size_t s
     const bool valid = memory.handle.id == id && permits(memory.handle.access, direction) &&
                        offset <= memory.size && size <= memory.size - offset;
     return valid ? &memory : nullptr;
+}
+
+bool MemoryTable::is_writable(std::uint64_t address, std::size_t size) noexcept {
+    const auto holds = [&](std::uint64_t id) {
+        const Memory* memory = find(id, address, size, Direction::write);
+        last_written_ = id;
+        return memory != nullptr && memory->device == nullptr;
+    };
+    return holds(last_written_) || std::ranges::any_of(entries_, [&](const Memory& memory) {
+               return holds(memory.handle.id);
+           });
 }
 
 Result MemoryTable::settled(Memory& memory) noexcept {

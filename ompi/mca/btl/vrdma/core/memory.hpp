@@ -10,8 +10,7 @@
 
 namespace vrdma {
 
-/// Keeps verbs registrations of the program's memory. Open MPI has such a cache, with the hooks
-/// that tell it of freed memory.
+/// Where verbs registrations of the program's memory come from.
 class PinCache {
   public:
     struct Entry {
@@ -69,6 +68,9 @@ class MemoryTable {
     Memory* find(std::uint64_t id, std::uint64_t address, std::size_t size,
                  Direction direction) noexcept;
 
+    /// Whether some registered range holds this one, and lets peers write.
+    bool is_writable(std::uint64_t address, std::size_t size) noexcept;
+
     /// Whether any range is waiting to be read by a peer, as that of a long send is.
     [[nodiscard]] bool has_sends() const noexcept { return sends_ > 0; }
 
@@ -84,6 +86,7 @@ class MemoryTable {
     std::deque<Memory> entries_;  // an id is an index here, under a count of that entry's reuses
     std::vector<Memory*> free_;
     std::size_t sends_ = 0;
+    std::uint64_t last_written_ = 0;  // an id
 };
 
 }  // namespace vrdma

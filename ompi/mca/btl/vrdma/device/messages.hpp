@@ -26,6 +26,7 @@ struct Request {
 };
 
 /// Source to sink: a piece is in this bounce buffer, which is yours until you send a Credit.
+/// If the source has no buffer to spare, the piece follows this instead, and no Credit is due.
 struct Ready {
     std::uint64_t fetch;
     std::uint64_t offset;

@@ -203,7 +203,7 @@ bool Pipeline::receive(Peer& from, Tag tag, Bytes message) noexcept {
         case tag::credit:
             return dispatch(source_, &Source::on_credit, from, message);
         case tag::ready:
-            return dispatch(sink_, &Sink::on_ready, from, message);
+            return sink_.on_ready(from, message);
         case tag::refusal:
             return dispatch(sink_, &Sink::on_refusal, from, message);
         case tag::pull:

@@ -33,15 +33,28 @@ Sink::Fetch* Sink::find(Peer& peer, std::uint64_t number) noexcept {
     return fetch != flow->second.fetches.end() ? &fetch->second : nullptr;
 }
 
-bool Sink::on_ready(Peer& peer, const Ready& ready) noexcept {
-    Fetch* fetch = find(peer, ready.fetch);
-    if (fetch == nullptr || ready.size == 0 ||
-        ready.size > std::min(fetch->awaited, fetch->piece_size) ||
-        ready.offset > fetch->transfer->size - ready.size) {
+bool Sink::on_ready(Peer& peer, Bytes message) noexcept {
+    const auto ready = decode_front<Ready>(message);
+    Fetch* fetch = ready ? find(peer, ready->fetch) : nullptr;
+    if (fetch == nullptr || ready->size == 0 ||
+        ready->size > std::min(fetch->awaited, fetch->piece_size) ||
+        ready->offset > fetch->transfer->size - ready->size) {
         return false;
     }
-    fetch->awaited -= ready.size;
-    add_piece(flows_[&peer], *fetch, ready.offset, ready.size, ready.slot, ready.handle, true);
+    const Bytes enclosed = message.subspan(sizeof(Ready));
+    if (!enclosed.empty() && enclosed.size() != ready->size) {
+        return false;
+    }
+    fetch->awaited -= ready->size;
+    const Transfer& transfer = *fetch->transfer;
+    if (enclosed.empty()) {
+        add_piece(flows_[&peer], *fetch, ready->offset, ready->size, ready->slot, ready->handle,
+                  true);
+    } else {
+        count(flows_[&peer], *fetch, ready->size,
+              staging_.copy_now(*transfer.memory, transfer.local + ready->offset, enclosed.data(),
+                                ready->size));
+    }
     return true;
 }
 

@@ -22,7 +22,7 @@ class Sink {
     void start(Transfer& transfer, bool direct) noexcept;
 
     /// These return false for a message that makes no sense.
-    bool on_ready(Peer& peer, const Ready& ready) noexcept;
+    bool on_ready(Peer& peer, Bytes message) noexcept;
     bool on_refusal(Peer& peer, const Refusal& refusal) noexcept;
 
     [[nodiscard]] bool idle() const noexcept { return flows_.empty(); }

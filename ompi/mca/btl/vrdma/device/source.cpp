@@ -3,6 +3,18 @@
 #include <algorithm>
 
 namespace vrdma::device {
+namespace {
+
+// Peers that are inside MPI give a buffer back well within this time.
+constexpr Millis patience(8);
+
+void shorten(Request& request, std::size_t size) {
+    request.offset += size;
+    request.address += size;
+    request.size -= size;
+}
+
+}  // namespace
 
 bool Source::on_request(Peer& peer, const Request& request) noexcept {
     if (request.size == 0 || request.piece == 0) {
@@ -77,7 +89,8 @@ int Source::advance(Peer& peer, Flow& flow) noexcept {
         if (state == Result::failed) {
             staging_.tell(peer, tag::refusal, Refusal{request->fetch, request->size});
             request->size = 0;
-        } else if (!lend(peer, flow, *request, *memory)) {
+        } else if (!lend(peer, flow, *request, *memory) &&
+                   !enclose(peer, flow, *request, *memory)) {
             break;
         }
         ++steps;
@@ -104,9 +117,31 @@ bool Source::lend(Peer& peer, Flow& flow, Request& request, const Memory& memory
     if (filled != Result::pending) {
         announce(peer, loan, filled);
     }
-    request.offset += size;
-    request.address += size;
-    request.size -= size;
+    shorten(request, size);
+    flow.last_lent = now();
+    return true;
+}
+
+bool Source::enclose(Peer& peer, const Flow& flow, Request& request,
+                     const Memory& memory) noexcept {
+    if (!flow.loans.empty() || now() - flow.last_lent < patience) {
+        return false;
+    }
+    const std::size_t size = std::min(
+        {request.size, request.piece, staging_.services.settings.max_message - sizeof(Ready)});
+    std::byte* room = Outbox::reserve(peer, sizeof(Ready) + size);
+    if (room == nullptr) {
+        return false;
+    }
+    if (staging_.copy_now(memory, room + sizeof(Ready), from_wire(request.address), size) ==
+        Result::done) {
+        copy_bytes(room, encode(Ready{request.fetch, request.offset, size, 0, {}}));
+        Outbox::commit(peer, tag::ready, sizeof(Ready) + size);
+    } else {
+        copy_bytes(room, encode(Refusal{request.fetch, size}));
+        Outbox::commit(peer, tag::refusal, sizeof(Refusal));
+    }
+    shorten(request, size);
     return true;
 }
 

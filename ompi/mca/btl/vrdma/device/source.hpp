@@ -4,6 +4,7 @@
 #include <list>
 #include <unordered_map>
 
+#include "core/clock.hpp"
 #include "device/messages.hpp"
 #include "device/staging.hpp"
 
@@ -32,10 +33,13 @@ class Source {
     struct Flow {
         std::list<Request> requests;  // each shrinks from the front as its pieces are started
         std::list<Loan> loans;
+        Millis last_lent = now();
     };
 
     int advance(Peer& peer, Flow& flow) noexcept;
     bool lend(Peer& peer, Flow& flow, Request& request, const Memory& memory) noexcept;
+    /// For when peers that are outside MPI hold the whole pool: sends a piece within a message.
+    bool enclose(Peer& peer, const Flow& flow, Request& request, const Memory& memory) noexcept;
     void announce(Peer& peer, Loan& loan, Result filled) noexcept;
 
     Staging& staging_;

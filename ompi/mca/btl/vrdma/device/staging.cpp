@@ -33,6 +33,18 @@ Result Staging::copy(const Memory& memory, Gpu::Toward toward, std::byte* to, co
     return event != nullptr ? Result::pending : report_driver();
 }
 
+Result Staging::copy_now(const Memory& memory, std::byte* to, const std::byte* from,
+                         std::size_t size) noexcept {
+    if (memory.device == nullptr) {
+        copy_bytes(to, {from, size});
+        return Result::done;
+    }
+    services.registry.catch_up(memory.device);
+    const cuda_reg::Rows rows{to, from, size};
+    return services.registry.gpu()->copy_now(*memory.device, {&rows, 1}) ? Result::done
+                                                                         : report_driver();
+}
+
 Result Staging::poll(cuda_reg::GpuEvent*& event) noexcept {
     Gpu& gpu = *services.registry.gpu();
     const Gpu::State state = gpu.poll(*event);

@@ -30,6 +30,9 @@ class Staging {
     /// Starts a copy to or from `memory`. While it is pending, poll() `event`.
     Result copy(const Memory& memory, cuda_reg::Gpu::Toward toward, std::byte* to,
                 const std::byte* from, std::size_t size, cuda_reg::GpuEvent*& event) noexcept;
+    /// The same, between `memory` and a message. It returns once that is done.
+    Result copy_now(const Memory& memory, std::byte* to, const std::byte* from,
+                    std::size_t size) noexcept;
     Result poll(cuda_reg::GpuEvent*& event) noexcept;
 
     template <WireFormat Message>

@@ -89,6 +89,9 @@ class Transport final : Listener {
     };
 
     void receive(Peer& from, Tag tag, Bytes message) noexcept override;
+    bool is_writable(std::uint64_t address, std::size_t size) noexcept override {
+        return memories_.is_writable(address, size);
+    }
     void lose(Peer& peer, Notice why) noexcept override;
     void fail(Notice why) noexcept override;
     void warn(const Notice& notice) noexcept override { host_.warn(notice); }

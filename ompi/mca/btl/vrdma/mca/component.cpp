@@ -6,6 +6,7 @@
 #include "mca/layout.hpp"
 #include "mca/messages.hpp"
 #include "mca/module.hpp"
+#include "mca/other_btls.hpp"
 #include "mca/parameters.hpp"
 #include "mca/variables.hpp"
 
@@ -14,7 +15,7 @@ extern "C" __attribute__((visibility("default"))) mca_btl_base_component_t mca_b
 namespace vrdma::mca {
 
 int progress() noexcept {
-    return runtime != nullptr ? runtime->transport.progress() : 0;
+    return runtime != nullptr ? runtime->progress() : 0;
 }
 
 mca_base_component_t describe(std::string_view project, std::string_view framework,
@@ -57,19 +58,29 @@ int register_component() noexcept {
     return OPAL_SUCCESS;
 }
 
+/// A setting in a site's parameter file must not end jobs that never asked for vrdma.
+void refuse(const std::string& complaint) {
+    if (asked_for_by_name()) {
+        stop_job(complaint);
+    }
+    warn({"stands-aside", {complaint}});
+}
+
 mca_btl_base_module_t** init(int* count, bool /*progress_threads*/, bool /*mpi_threads*/) noexcept {
     *count = 0;
     try {
         std::string complaint;
         auto options = cuda_reg::options_from_parameters(complaint);
         if (!options) {
-            stop_job(complaint);
+            refuse(complaint);
+            return nullptr;
         }
         options->load_cuda = ompi::passes_device_buffers;
         runtime = new Runtime(read_parameters(module), std::move(*options), counters);
         module.btl_flags |= ompi::remote_completion_flag;  // as a default, it would break ompi_info
     } catch (const Error& error) {
-        stop_job(text_of(error.notice()));
+        refuse(text_of(error.notice()));
+        return nullptr;
     } catch (const std::exception& error) {
         warn({"no-start", {error.what()}});
         return nullptr;

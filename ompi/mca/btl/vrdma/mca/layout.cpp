@@ -24,7 +24,6 @@ std::string difference(const std::string& running, const std::string& series,
         Class{opal_datatype_t_class, sizeof(opal_datatype_t)},
         Class{mca_base_var_t_class, sizeof(mca_base_var_t)},
         Class{mca_btl_base_descriptor_t_class, sizeof(mca_btl_base_descriptor_t)},
-        Class{mca_rcache_base_registration_t_class, sizeof(mca_rcache_base_registration_t)},
     };
     std::ranges::copy(more, std::back_inserter(classes));
     for (const Class& entry : classes) {

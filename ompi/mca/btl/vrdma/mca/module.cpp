@@ -30,7 +30,11 @@ Peer* find_peer(opal_process_name_t name) {
             return peer;
         }
     } catch (const Error& error) {
-        stop_job(text_of(about(id, error.notice())));
+        if (runtime->transport.lanes().matches || asked_for_by_name()) {
+            stop_job(text_of(about(id, error.notice())));
+        }
+        warn(about(id, error.notice()));
+        return nullptr;
     }
     const std::string why =
         card.empty() ? "the peer does not run vrdma" : runtime->transport.lanes().why_not(card);
@@ -110,9 +114,10 @@ Runtime::Runtime(Settings settings, cuda_reg::Options options, Counters& its_cou
       counters(its_counters),
       registry(std::move(options)),
       transport(id_of(OPAL_PROC_MY_NAME), std::move(settings), registry, its_counters, *this,
-                opal_uses_threads) {
+                opal_uses_threads),
+      registrations_(registry, its_counters) {
     if (transport.lanes().has_verbs()) {
-        grdma_.emplace(registry, its_counters);
+        hooks_.emplace(registrations_);
     }
     count_start();
     publish();

@@ -4,7 +4,7 @@
 #include <optional>
 
 #include "engine/transport.hpp"
-#include "mca/grdma.hpp"
+#include "mca/memory_hooks.hpp"
 #include "mca/ompi.hpp"
 #include "mca/read_ahead.hpp"
 
@@ -41,6 +41,14 @@ class Runtime final : public Host {
         std::get<Recycler<T>>(spare_).give(item);
     }
 
+    int progress() noexcept {
+        if (registrations_.has_stale()) [[unlikely]] {  // batch systems count what stays pinned
+            const std::scoped_lock guard(transport.lock());
+            registrations_.sweep();
+        }
+        return transport.progress();
+    }
+
     /// Throws std::runtime_error. Peers get the last that was published before MPI_Init ends.
     void publish() const;
     void fail(const Notice& why, Peer* culprit) noexcept override;
@@ -63,11 +71,12 @@ class Runtime final : public Host {
     void log(const std::string& line) noexcept override;
     void trace(const Peer& peer, const std::string& step) noexcept override;
     Entry acquire(void* base, std::size_t size, Access access) noexcept override {
-        return grdma_->acquire(base, size, access);
+        return registrations_.acquire(base, size, access);
     }
-    void release(Entry entry) noexcept override { Grdma::release(entry); }
+    void release(Entry entry) noexcept override { registrations_.release(entry); }
 
-    std::optional<Grdma> grdma_;  // only with a verbs lane, whose domains must outlive it
+    RegistrationCache registrations_;   // after the transport, whose domains must outlive it
+    std::optional<MemoryHooks> hooks_;  // only with a verbs lane
     Lock lock_{opal_uses_threads};
     std::tuple<Recycler<Descriptor>, Recycler<Operation>> spare_;
 };

@@ -18,7 +18,7 @@ constexpr std::chrono::microseconds patience(3);
 constexpr unsigned rest = 64;
 
 // An offer's word holds one of these, or else the number of an offer that is still open.
-enum Word : std::uint64_t { unused, taken, made, not_made, first_number };
+enum Word : std::uint64_t { unused, taken, made, not_made, refused, first_number };
 
 enum class Task : std::uint16_t { read, write, unpack };
 
@@ -63,7 +63,8 @@ bool add_up_to(std::span<const Range> ranges, std::size_t total) {
 }  // namespace
 
 CrossCopy::CrossCopy(const Services& services)
-    : cma_(services),
+    : listener_(services.listener),
+      cma_(services),
       largest_offer_(services.settings.max_message),
       most_copies_(std::min(Cma::most_ranges, (largest_offer_ - sizeof(Offer)) / sizeof(Range))) {}
 
@@ -182,7 +183,9 @@ bool CrossCopy::settle(Batch& batch) noexcept {
     } else {
         batch.word->store(unused, std::memory_order_relaxed);
     }
-    finish(batch, batch.own_part_done && (state == made || move(batch, batch.offered)));
+    // Staging checks each copy against its window, and tells the one that was refused why.
+    finish(batch, batch.own_part_done && state != refused &&
+                      (state == made || move(batch, batch.offered)));
     return true;
 }
 
@@ -196,6 +199,11 @@ int CrossCopy::progress() noexcept {
     const int launched = gathering_.count > 0 ? 1 : 0;
     if (launched != 0) {
         launch();
+    }
+    if (!offered_.empty() && probe_ticker_.due()) {  // an owner may die with its part half done
+        for (const Batch& batch : offered_) {
+            batch.peer->lane.probe(*batch.peer);
+        }
     }
     const std::size_t ended = settle_offers();
     busy_ = !offered_.empty();
@@ -219,6 +227,13 @@ bool CrossCopy::consider(Neighbour& peer, Bytes message) noexcept {
     }
     std::atomic<std::uint64_t>& word = peer.in->door.offers[offer->word];
     if (!(unpacks || works(peer)) || !word.compare_exchange_strong(offer->number, taken)) {
+        return true;
+    }
+    const auto is_writable = [this](const Range& range) {
+        return listener_.is_writable(range.local, range.size);
+    };
+    if (unpacks && !std::ranges::all_of(ranges, is_writable)) {
+        word.store(refused, std::memory_order_release);
         return true;
     }
     bool done = true;

@@ -9,6 +9,7 @@
 #include <chrono>
 #include <vector>
 
+#include "core/clock.hpp"
 #include "shm/cma.hpp"
 
 namespace vrdma::shm {
@@ -55,6 +56,7 @@ class CrossCopy {
     std::size_t settle_offers() noexcept;
     static void finish(Batch& batch, bool done) noexcept;
 
+    Listener& listener_;
     Cma cma_;
     const std::size_t largest_offer_;
     const std::size_t most_copies_;
@@ -62,6 +64,7 @@ class CrossCopy {
     std::uint64_t offers_made_ = 0;
     Batch gathering_;
     std::vector<Batch> offered_;
+    Ticker probe_ticker_{Millis(1000)};
 };
 
 }  // namespace vrdma::shm

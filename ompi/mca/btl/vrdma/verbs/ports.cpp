@@ -56,19 +56,18 @@ std::vector<Candidate> list_candidates(const DeviceList& devices) {
     return candidates;
 }
 
-void require_present(const char* parameter, const PortList& list,
-                     const std::vector<Candidate>& candidates) {
-    for (const PortName& wanted : list.names) {
-        if (std::ranges::none_of(candidates, [&](const Candidate& c) { return c.is(wanted); })) {
-            std::string present;
-            for (const Candidate& candidate : candidates) {
-                append(present, candidate.name());
-            }
-            throw BadParameter(parameter, list.text,
-                               present.empty() ? "nothing, as this host has no RDMA device"
-                                               : "devices or ports of this host: " + present);
+/// One list may serve a cluster whose nodes differ, so a single match is enough.
+void require_one(const PortList& include, const std::vector<Candidate>& candidates) {
+    std::string present;
+    for (const Candidate& candidate : candidates) {
+        if (candidate.in(include)) {
+            return;
         }
+        append(present, candidate.name());
     }
+    throw BadParameter("if_include", include.text,
+                       present.empty() ? "nothing, as this host has no RDMA device"
+                                       : "a list with a device or port of this host: " + present);
 }
 
 std::string hex(std::size_t number) {
@@ -164,8 +163,9 @@ Survey survey_ports(const Settings& settings, const std::string& gpu) {
     }
     const DeviceList devices(ibv_get_device_list(nullptr));
     const std::vector<Candidate> candidates = list_candidates(devices);
-    require_present("if_include", include, candidates);
-    require_present("if_exclude", settings.if_exclude, candidates);
+    if (!include.names.empty()) {
+        require_one(include, candidates);
+    }
 
     Survey survey;
     std::string troubles;

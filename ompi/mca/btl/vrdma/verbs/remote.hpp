@@ -21,6 +21,8 @@ struct Conversation {
         return messages.acknowledged() + rdma.successes();
     }
 
+    /// One send buffer of its own, made if other peers hold all of the shared ones.
+    std::unique_ptr<cuda_reg::Pool> spare;
     MessageQueue messages;
     Paths paths;
     RdmaQueue rdma;

@@ -81,11 +81,19 @@ Conversation* VerbsLane::talk_to(Remote& remote) noexcept {
 }
 
 std::byte* VerbsLane::reserve(Peer& peer, std::size_t size) noexcept {
-    const Conversation* talk = talk_to(static_cast<Remote&>(peer));
+    Conversation* talk = talk_to(static_cast<Remote&>(peer));
     if (talk == nullptr || !talk->messages.has_room()) {
         return nullptr;
     }
     reserved_ = send_buffers_.take(sizeof(PacketHeader) + size);
+    if (reserved_ == nullptr && !talk->messages.awaits_acknowledgement()) [[unlikely]] {
+        if (talk->spare == nullptr) {
+            const std::size_t largest = sizeof(PacketHeader) + services_.settings.max_message;
+            talk->spare = std::make_unique<cuda_reg::Pool>(
+                services_.registry, cuda_reg::Pool::Shape{largest, 1, 1, Access::local_read});
+        }
+        reserved_ = talk->spare->take();
+    }
     return reserved_ != nullptr ? reserved_->data + sizeof(PacketHeader) : nullptr;
 }
 

@@ -1,0 +1,120 @@
+#include "core/registration_cache.hpp"
+
+#include <algorithm>
+
+namespace vrdma {
+
+RegistrationCache::RegistrationCache(cuda_reg::Registry& registry, Counters& counters)
+    : registry_(registry), counters_(counters) {
+    registry_.set_evictor([this] { return evict(); });
+}
+
+RegistrationCache::~RegistrationCache() {
+    registry_.set_evictor(nullptr);
+}
+
+RegistrationCache::Registration* RegistrationCache::find(AddressRange pages,
+                                                         Access access) noexcept {
+    const Index& index = index_of(access);
+    const auto later = index.upper_bound(pages.start);
+    Registration* last = later != index.begin() ? std::prev(later)->second : nullptr;
+    return last != nullptr && last->pages.contains(pages) ? last : nullptr;
+}
+
+PinCache::Entry RegistrationCache::acquire(void* base, std::size_t size, Access access) noexcept {
+    sweep();
+    const AddressRange bytes{to_wire(base), to_wire(base) + size};
+    if (Registration* found = find(bytes, access)) {
+        if (found->users++ == 0) {
+            in_use_.splice(in_use_.end(), idle_, found->place);
+        }
+        return {&found->pin, found};
+    }
+    const AddressRange pages{bytes.start - bytes.start % cuda_reg::whole_pages(1),
+                             cuda_reg::whole_pages(bytes.end)};
+    cuda_reg::Pin pin = registry_.pin(from_wire(pages.start), pages.end - pages.start, access);
+    if (!pin) {
+        return {};  // the registry has already evicted all that would help
+    }
+    ++counters_.host_cache.misses;
+    Registration& made = in_use_.emplace_back(Registration{pages, access, std::move(pin), 1});
+    made.place = std::prev(in_use_.end());
+    if (keeps_ && is_private_memory(bytes)) {
+        keep(made);
+    }
+    return {&made.pin, &made};
+}
+
+void RegistrationCache::keep(Registration& registration) noexcept {
+    Index& index = index_of(registration.access);
+    for (auto next = index.lower_bound(registration.pages.start);
+         next != index.end() && registration.pages.contains(next->second->pages);) {
+        drop(*next++->second);
+    }
+    registration.kept = index.emplace(registration.pages.start, &registration).second;
+    assert(registration.kept);
+}
+
+void RegistrationCache::release(Entry entry) noexcept {
+    auto& registration = *static_cast<Registration*>(entry.token);
+    assert(registration.users > 0);
+    if (--registration.users > 0) {
+        return;
+    }
+    if (registration.kept) {
+        idle_.splice(idle_.end(), in_use_, registration.place);
+    } else {
+        in_use_.erase(registration.place);
+    }
+}
+
+void RegistrationCache::drop(Registration& registration) noexcept {
+    assert(registration.kept);
+    index_of(registration.access).erase(registration.pages.start);
+    registration.kept = false;
+    if (registration.users == 0) {
+        idle_.erase(registration.place);
+    }
+}
+
+bool RegistrationCache::evict() noexcept {
+    if (idle_.empty()) {
+        return false;
+    }
+    drop(idle_.front());
+    return true;
+}
+
+void RegistrationCache::invalidate(AddressRange pages) noexcept {
+    const std::scoped_lock guard(stale_lock_);
+    if (stale_count_ < stale_.size()) {
+        stale_[stale_count_++] = pages;
+        return;
+    }
+    // With no room left, the note that has to grow least takes these pages in too.
+    const auto joined = [pages](AddressRange note) {
+        return AddressRange{std::min(note.start, pages.start), std::max(note.end, pages.end)};
+    };
+    AddressRange& nearest = *std::ranges::min_element(stale_, {}, [&](AddressRange note) {
+        return (joined(note).end - joined(note).start) - (note.end - note.start);
+    });
+    nearest = joined(nearest);
+}
+
+void RegistrationCache::sweep() noexcept {
+    while (has_stale()) {
+        AddressRange pages{};
+        {
+            const std::scoped_lock guard(stale_lock_);  // not across drop(), which frees memory
+            pages = stale_[--stale_count_];
+        }
+        for (Index& index : indexes_) {
+            auto later = index.lower_bound(pages.end);
+            while (later != index.begin() && std::prev(later)->second->pages.overlaps(pages)) {
+                drop(*std::prev(later)->second);
+            }
+        }
+    }
+}
+
+}  // namespace vrdma

@@ -1,0 +1,70 @@
+// Verbs registrations of the program's host memory. One is kept for later transfers only if we will
+// hear of its pages' end, through invalidate(). Any other serves one transfer.
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <list>
+#include <map>
+
+#include "core/lock.hpp"
+#include "core/mappings.hpp"
+#include "core/memory.hpp"
+
+namespace vrdma {
+
+/// Calls are made under the transport's lock, except where said.
+class RegistrationCache final : public PinCache {
+  public:
+    RegistrationCache(cuda_reg::Registry& registry, Counters& counters);
+    RegistrationCache(const RegistrationCache&) = delete;
+    RegistrationCache& operator=(const RegistrationCache&) = delete;
+    ~RegistrationCache();
+
+    /// To be called once invalidate() is sure to be.
+    void start_keeping() noexcept { keeps_ = true; }
+
+    Entry acquire(void* base, std::size_t size, Access access) noexcept override;
+    void release(Entry entry) noexcept override;
+
+    /// These pages are about to go. It is called from within munmap() and free(), on any thread and
+    /// with no lock held, so it only takes note.
+    void invalidate(AddressRange pages) noexcept;
+    /// Whether sweep() has work. It needs no lock.
+    [[nodiscard]] bool has_stale() const noexcept { return stale_count_.load() != 0; }
+    /// Drops the registrations that have been invalidated. One that is in use goes at its release.
+    void sweep() noexcept;
+
+  private:
+    struct Registration {
+        AddressRange pages;
+        Access access;
+        cuda_reg::Pin pin;
+        unsigned users = 0;
+        bool kept = false;  // it is in the index
+        std::list<Registration>::iterator place{};
+    };
+    /// By start. None contains another, so their ends are in order too.
+    using Index = std::map<std::uint64_t, Registration*>;
+
+    Index& index_of(Access access) noexcept { return indexes_[static_cast<std::size_t>(access)]; }
+    Registration* find(AddressRange pages, Access access) noexcept;
+    void keep(Registration& registration) noexcept;
+    void drop(Registration& registration) noexcept;
+    bool evict() noexcept;
+
+    cuda_reg::Registry& registry_;
+    Counters& counters_;
+    bool keeps_ = false;
+    std::list<Registration> in_use_;
+    std::list<Registration> idle_;  // the one that was used longest ago comes first
+    /// One for each kind of access, or a send buffer's key might allow writes.
+    std::array<Index, static_cast<std::size_t>(Access::all) + 1> indexes_;
+
+    static constexpr bool always = true;
+    Lock stale_lock_{always};
+    std::array<AddressRange, 64> stale_{};
+    std::atomic<std::size_t> stale_count_ = 0;
+};
+
+}  // namespace vrdma

@@ -1,0 +1,28 @@
+// Tells the registration cache of the pages that the program gives up, while it lives.
+//
+// Open MPI patches the C library for that. Two of its hooks leave something out, so ours stand in
+// for them: the range that MREMAP_FIXED replaces, and the newer ways of madvise() to discard pages.
+#pragma once
+
+#include <cstdint>
+
+#include "core/registration_cache.hpp"
+
+namespace vrdma::mca {
+
+class MemoryHooks {
+  public:
+    /// Has the cache start keeping, if the hooks are allowed and work.
+    explicit MemoryHooks(RegistrationCache& cache);
+    MemoryHooks(const MemoryHooks&) = delete;
+    MemoryHooks& operator=(const MemoryHooks&) = delete;
+    ~MemoryHooks();
+
+  private:
+    bool opened_ = false;
+    // Open MPI's own, or 0.
+    std::uintptr_t their_mremap_ = 0;
+    std::uintptr_t their_madvise_ = 0;
+};
+
+}  // namespace vrdma::mca

@@ -1,0 +1,118 @@
+// The cache's own logic. test/mpi/memory_test.cpp has it with Open MPI's hooks, on Soft-RoCE.
+#include "core/registration_cache.hpp"
+
+#include <sys/mman.h>
+
+#include "unit/rank.hpp"
+
+namespace vrdma::test {
+namespace {
+
+class Registrations : public testing::Test {
+  protected:
+    static constexpr std::size_t page = 64 * kib;  // or a whole number of them
+
+    Registrations() { cache.start_keeping(); }
+
+    PinCache::Entry acquire(std::size_t first, std::size_t count) {
+        return cache.acquire(memory.data() + first * page, count * page, Access::remote_read);
+    }
+    /// Returns whether it was a hit.
+    bool use(std::size_t first, std::size_t count) {
+        const std::uint64_t misses = rank.counters.host_cache.misses;
+        cache.release(acquire(first, count));
+        return rank.counters.host_cache.misses == misses;
+    }
+    void invalidate(std::size_t first, std::size_t count) {
+        const std::uint64_t start = to_wire(memory.data()) + first * page;
+        cache.invalidate({start, start + count * page});
+    }
+    [[nodiscard]] std::size_t pinned() const { return rank.registry.pinned() - pinned_at_first; }
+
+    Rank rank{1, settings_for("verbs")};
+    const std::size_t pinned_at_first = rank.registry.pinned();
+    Buffer memory{Place::host, 400 * page};
+    RegistrationCache cache{rank.registry, rank.counters};
+};
+
+TEST_F(Registrations, OneServesAnyPartOfItselfAndOnlyItsKindOfAccess) {
+    EXPECT_FALSE(use(2, 4));
+    EXPECT_TRUE(use(3, 2));
+    EXPECT_FALSE(use(5, 2));
+    EXPECT_TRUE(use(2, 4));
+    cache.release(cache.acquire(memory.data() + 2 * page, page, Access::remote_write));
+    EXPECT_EQ(rank.counters.host_cache.misses, 3);
+}
+
+TEST_F(Registrations, InvalidationDropsJustThoseThatItTouches) {
+    for (const std::size_t first : {0, 2, 4, 6}) {
+        use(first, 3);
+    }
+    invalidate(4, 1);
+    EXPECT_TRUE(use(0, 3));
+    EXPECT_TRUE(use(6, 3));
+    EXPECT_FALSE(use(2, 3));
+    EXPECT_FALSE(use(4, 3));
+}
+
+TEST_F(Registrations, OneInUseOutlivesItsInvalidationButServesNoOtherTransfer) {
+    const PinCache::Entry entry = acquire(0, 3);
+    invalidate(0, 1);
+    cache.sweep();
+    EXPECT_GT(pinned(), 0);
+    EXPECT_FALSE(use(2, 1));
+    invalidate(2, 1);
+    cache.release(entry);
+    cache.sweep();
+    EXPECT_EQ(pinned(), 0);
+}
+
+TEST_F(Registrations, NoInvalidationIsLostHoweverManyComeBetweenSweeps) {
+    for (std::size_t first = 0; first < 400; first += 2) {
+        use(first, 1);
+    }
+    for (std::size_t first = 0; first < 400; first += 2) {
+        invalidate(first, 1);
+    }
+    cache.sweep();
+    EXPECT_EQ(pinned(), 0);
+}
+
+TEST_F(Registrations, IdleOnesMakeRoomOldestFirst) {
+    use(0, 1);
+    use(1, 1);
+    rank.registry.set_limit(rank.registry.pinned());
+    use(0, 1);
+    use(2, 1);
+    EXPECT_TRUE(use(0, 1));
+    EXPECT_FALSE(use(1, 1));
+}
+
+std::array<std::byte, 100 * kib> variable;
+
+bool is_private(const void* start, std::size_t size) {
+    return is_private_memory({to_wire(start), to_wire(start) + size});
+}
+
+TEST(Mappings, OnlyAnonymousMemoryAndTheProgramsOwnVariablesArePrivate) {
+    constexpr std::size_t size = 64 * kib;
+    const Buffer anonymous(Place::host, 3 * size);
+    const std::vector<std::byte> heap(size);
+    EXPECT_TRUE(is_private(anonymous.data(), anonymous.size()));
+    EXPECT_TRUE(is_private(heap.data(), size));
+    EXPECT_TRUE(is_private(variable.data(), variable.size()));
+    EXPECT_FALSE(is_private(stdin, 1)) << "the C library's";
+
+    const int file = memfd_create("vrdma", 0);
+    ASSERT_EQ(ftruncate(file, size), 0);
+    for (const int flags : {MAP_SHARED, MAP_PRIVATE, MAP_SHARED | MAP_ANONYMOUS}) {
+        ASSERT_NE(mmap(anonymous.data() + size, size, PROT_READ, flags | MAP_FIXED, file, 0),
+                  MAP_FAILED);
+        EXPECT_FALSE(is_private(anonymous.data(), anonymous.size())) << flags;
+        EXPECT_TRUE(is_private(anonymous.data(), size));
+    }
+    close(file);
+}
+
+}  // namespace
+}  // namespace vrdma::test

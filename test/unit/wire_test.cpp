@@ -1,0 +1,61 @@
+// Ranks of different releases must notice that they cannot talk.
+#include <filesystem>
+#include <fstream>
+#include <regex>
+
+#include "unit/rank.hpp"
+
+namespace vrdma::test {
+namespace {
+
+/// The definition of a type or a namespace in a source file, without comments and spaces.
+std::string definition(const std::string& file, const std::string& name) {
+    std::ifstream source(std::filesystem::path(__FILE__).parent_path() / "../../ompi/mca" / file);
+    const std::regex opening("(struct|class|enum|namespace) (.* )?" + name + "( :.*)? \\{.*");
+    const std::regex filler("//.*|\\s");
+    std::string text;
+    for (std::string line; std::getline(source, line);) {
+        if (text.empty() && !std::regex_match(line, opening)) {
+            continue;
+        }
+        text += std::regex_replace(line, filler, "");
+        if (std::ranges::count(text, '{') == std::ranges::count(text, '}')) {
+            break;
+        }
+    }
+    EXPECT_FALSE(text.empty()) << file << " has no " << name;
+    return text;
+}
+
+TEST(Wire, ItsVersionChangesWithItsStructures) {
+    const std::vector<std::pair<std::string, std::vector<std::string>>> shared{
+        {"btl/vrdma/core/ring.hpp", {"RingLayout"}},
+        {"btl/vrdma/core/wire.hpp", {"tag", "Atomic", "Handle"}},
+        {"btl/vrdma/device/messages.hpp", {"vrdma::device"}},
+        {"btl/vrdma/engine/card.hpp", {"Card"}},
+        {"btl/vrdma/matching/messages.hpp", {"vrdma::matching"}},
+        {"btl/vrdma/shm/cma.hpp", {"Range"}},
+        {"btl/vrdma/shm/cross_copy.cpp", {"Word", "Task", "Offer"}},
+        {"btl/vrdma/shm/segment.hpp", {"Card", "Door", "Rings", "Header"}},
+        {"btl/vrdma/verbs/address.hpp", {"PortAddress", "Card"}},
+        {"btl/vrdma/verbs/connection.hpp", {"ConnectionEnd"}},
+        {"btl/vrdma/verbs/handshake.hpp", {"Hello"}},
+        {"btl/vrdma/verbs/message_queue.hpp", {"PacketHeader"}},
+        {"common/cuda_reg/cuda_reg.hpp", {"Access"}},
+        {"common/cuda_reg/gpu.hpp", {"Allocation"}}};
+    std::uint64_t sum = 0;
+    for (const auto& [file, names] : shared) {
+        for (const std::string& name : names) {
+            for (const char letter : definition(file, name)) {
+                sum = sum * 131 + static_cast<unsigned char>(letter);
+            }
+        }
+    }
+    // One for each version from 2 on. If the last is wrong, raise wire_version and add another.
+    const std::vector<std::uint64_t> sums{6342062131770874409U};
+    ASSERT_EQ(sums.size() + 1, wire_version);
+    EXPECT_EQ(sum, sums.back());
+}
+
+}  // namespace
+}  // namespace vrdma::test
