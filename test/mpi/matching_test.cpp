@@ -199,6 +199,33 @@ TEST(OwnPml, AShortReceiveIsAnErrorAndIsNotOverrun) {
     check_truncation(host, host);
 }
 
+TEST(OwnPml, AnErrorIsNotLeftOnARequestThatIsUsedAgain) {
+    MPI_Comm comm = MPI_COMM_NULL;
+    MPI_Comm_dup(MPI_COMM_SELF, &comm);
+    MPI_Comm_set_errhandler(comm, MPI_ERRORS_RETURN);
+    std::array<int, 2> words{};
+    std::array<MPI_Request, 2> requests{};
+    for (const int truncated : {2, 1}) {
+        for (int tag = 0; tag < 2; ++tag) {
+            MPI_Irecv(&words.at(tag), 0, MPI_INT, 0, tag, comm, &requests.at(tag));
+        }
+        for (int tag = 0; tag < truncated; ++tag) {
+            MPI_Send(&truncated, 1, MPI_INT, 0, tag, comm);
+        }
+        int index = 0;
+        EXPECT_NE(truncated == 2 ? MPI_Waitall(2, requests.data(), MPI_STATUSES_IGNORE)
+                                 : MPI_Waitany(2, requests.data(), &index, MPI_STATUS_IGNORE),
+                  MPI_SUCCESS);
+        if (truncated == 2 && requests[1] != MPI_REQUEST_NULL) {
+            MPI_Wait(&requests[1], MPI_STATUS_IGNORE);
+        }
+    }
+    ASSERT_NE(requests[1], MPI_REQUEST_NULL);
+    MPI_Cancel(&requests[1]);
+    EXPECT_EQ(MPI_Wait(&requests[1], MPI_STATUS_IGNORE), MPI_SUCCESS);
+    MPI_Comm_free(&comm);
+}
+
 TEST(OwnPml, ABufferedSendWithNoRoomIsAnError) {
     MPI_Comm comm = MPI_COMM_NULL;
     MPI_Comm_dup(MPI_COMM_WORLD, &comm);

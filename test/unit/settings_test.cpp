@@ -81,13 +81,13 @@ std::string complaint_about(Bytes card) {
     return "none";
 }
 
-TEST(Card, OfAnotherWireVersionOrMessageSizeIsRefused) {
+TEST(Card, OfAnotherWireVersionIsRefusedAndOfAnotherMessageSizeIsNot) {
     const Rank other(2, settings_for("shm"));
     Card card = other.transport.lanes().card();
     EXPECT_EQ(complaint_about(encode(card)), "none");
     EXPECT_EQ(complaint_about(encode(card).first(2)), "wire-version");
     ++card.max_message;
-    EXPECT_EQ(complaint_about(encode(card)), "sizes-differ");
+    EXPECT_EQ(complaint_about(encode(card)), "none");
     ++card.version;
     EXPECT_EQ(complaint_about(encode(card)), "wire-version");
 }

@@ -3,6 +3,7 @@
 #include <sys/wait.h>
 
 #include <csignal>
+#include <fstream>
 #include <list>
 #include <thread>
 
@@ -66,6 +67,33 @@ TEST(Segment, HasSmallerRingsForOtherJobsAndNoneThatOverlap) {
     }
     EXPECT_GE(segment.slots(), end);
     EXPECT_LT(segment.slots() - segment.ring(0), 80 * kib * kib);
+}
+
+std::size_t address_space() {
+    std::size_t pages = 0;
+    std::ifstream("/proc/self/statm") >> pages;
+    return pages * cuda_reg::whole_pages(1);
+}
+
+TEST(Scale, ARankThatTalksTo127OthersOnItsNodeAddsUnder256MibOfAddressSpace) {
+    Settings settings = settings_for("shm");
+    settings.local_ranks = 128;
+    settings.shm_ring_size.reset();
+    const cuda_reg::Options no_cuda{.load_cuda = false, .warn = nullptr};
+    std::list<Rank> others;
+    for (PeerId id = 2; id <= 128; ++id) {
+        others.emplace_back(id, settings, no_cuda);
+    }
+    // What the others map of this rank's is counted too.
+    const std::size_t before = address_space();
+    Rank rank(1, settings, no_cuda);
+    for (Rank& other : others) {
+        rank.send(rank.meet(other), 16 * kib, 0);
+        other.send(other.meet(rank), 16 * kib, 0);
+        ASSERT_TRUE(run({&rank, &other}, [&] { return !other.inbox.empty(); }));
+    }
+    EXPECT_EQ(rank.inbox.size(), 127);
+    EXPECT_LT(address_space() - before, 256 * mib);
 }
 
 TEST(Shm, AKilledPeerGivesAnErrorWhetherOrNotWeHadWrittenToIt) {

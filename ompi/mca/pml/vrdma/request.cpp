@@ -89,6 +89,7 @@ void Request::let_go_slowly() noexcept {
 void Request::activate() noexcept {
     req_state = OMPI_REQUEST_ACTIVE;
     req_complete = REQUEST_PENDING;
+    req_status.MPI_ERROR = MPI_SUCCESS;
     if (Payload::is_plain(buffer_)) {
         payload = {buffer_.bytes().data(), buffer_.size()};
     } else {

@@ -59,6 +59,7 @@ class Request final : public ompi_request_t, public matching::Request {
             ++ompi::references(comm);
         }
         request->req_complete_cb = nullptr;
+        request->req_status.MPI_ERROR = MPI_SUCCESS;  // Open MPI frees any that shows an error
         request->req_mpi_object.comm = comm;
         request->context = &context_of(comm);
         request->rank = rank;

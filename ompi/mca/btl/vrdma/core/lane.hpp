@@ -34,6 +34,9 @@ struct Peer {
     void* endpoint = nullptr;  // what the Protocol keeps about it
     /// The same process on the verbs lane, through which atomic operations reach its device.
     Peer* over_verbs = nullptr;
+    /// The most that both ranks take in one message. Any rank takes this much.
+    static constexpr std::uint32_t least_message = 256;
+    std::uint32_t max_message = least_message;
     bool lost = false;  // nothing more goes to it
 };
 

@@ -183,6 +183,18 @@ constexpr std::array table{
                   return store_or_auto(s.unmatched_limit, text, 4 * kib, kib * mib);
               }},
     Parameter{
+        "osc_lock_fix", "1", 9,
+        "Whether vrdma keeps dynamic windows from deadlocking in Open MPI 4.1.4 and earlier, by "
+        "hiding one bit of a lock from osc/rdma",
+        cuda_reg::switch_values,
+        [](Settings& s, Text text) { return store(s.osc_lock_fix, cuda_reg::parse_switch(text)); }},
+    Parameter{
+        "cuda_copies", "1", 9,
+        "Whether vrdma makes Open MPI's own copies of device memory for it, gathered and in the "
+        "buffer's context. Open MPI 4.1 takes no device buffers without that",
+        cuda_reg::switch_values,
+        [](Settings& s, Text text) { return store(s.cuda_copies, cuda_reg::parse_switch(text)); }},
+    Parameter{
         "cuda_ipc", "1", 4,
         "Whether large messages between GPUs of one node are copied straight from one to "
         "the other (CUDA IPC). Where that is off or unavailable, they are staged",

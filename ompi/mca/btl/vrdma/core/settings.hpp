@@ -50,6 +50,8 @@ struct Settings {  // NOLINT(clang-analyzer-optin.performance.Padding): one a pr
     std::optional<std::size_t> shm_ring_size;
     std::optional<ShmPath> shm_path;
     std::optional<std::size_t> unmatched_limit;
+    bool cuda_copies = false;
+    bool osc_lock_fix = false;
     bool cuda_ipc = false;
     std::size_t cuda_ipc_handles = 0;
     bool cuda_gdr = false;

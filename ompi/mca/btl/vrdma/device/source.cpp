@@ -127,8 +127,8 @@ bool Source::enclose(Peer& peer, const Flow& flow, Request& request,
     if (!flow.loans.empty() || now() - flow.last_lent < patience) {
         return false;
     }
-    const std::size_t size = std::min(
-        {request.size, request.piece, staging_.services.settings.max_message - sizeof(Ready)});
+    const std::size_t size =
+        std::min({request.size, request.piece, peer.max_message - sizeof(Ready)});
     std::byte* room = Outbox::reserve(peer, sizeof(Ready) + size);
     if (room == nullptr) {
         return false;

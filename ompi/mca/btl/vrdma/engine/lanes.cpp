@@ -56,14 +56,9 @@ Card Lanes::card() const noexcept {
 Peer* Lanes::choose(PeerId id, Bytes card_bytes) {
     const auto version = decode_front<std::uint32_t>(card_bytes);
     const auto card = decode<Card>(card_bytes);
-    if (!card || version != wire_version) {
+    if (!card || version != wire_version || card->max_message < Peer::least_message) {
         throw Error(
             {"wire-version", {std::to_string(wire_version), std::to_string(version.value_or(0))}});
-    }
-    if (card->max_message != services_.settings.max_message) {
-        throw Error(
-            {"sizes-differ",
-             {std::to_string(services_.settings.max_message), std::to_string(card->max_message)}});
     }
     if ((card->matches != 0) != matches) {
         throw Error({"pmls-differ", {matches ? "vrdma" : "ob1", matches ? "ob1" : "vrdma"}});
@@ -75,9 +70,13 @@ Peer* Lanes::choose(PeerId id, Bytes card_bytes) {
     Peer* over_verbs = verbs_ ? verbs_->peer(id, card->verbs) : nullptr;
     if (peer == nullptr) {
         uses_verbs_ = uses_verbs_ || over_verbs != nullptr;
-        return over_verbs;
+        peer = over_verbs;
     }
-    peer->over_verbs = over_verbs;
+    if (peer != nullptr) {
+        peer->over_verbs = over_verbs;
+        peer->max_message =
+            std::min<std::size_t>(card->max_message, services_.settings.max_message);
+    }
     return peer;
 }
 

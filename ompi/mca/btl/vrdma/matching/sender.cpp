@@ -48,7 +48,7 @@ bool Sender::is_short(const Payload& payload) const noexcept {
 Piece Sender::next_piece(const Endpoint& to, const Payload& payload, std::size_t offset,
                          std::size_t end) const noexcept {
     constexpr std::size_t line = RingLayout::line;
-    std::size_t most = channel_.settings.max_message - sizeof(Head);
+    std::size_t most = to.peer.max_message - sizeof(Head);
     if (to.peer.ring != nullptr && !payload.on_device) {
         most = std::min(most, std::max(least_piece, end / piece_count));
     }
@@ -77,7 +77,7 @@ bool Sender::advance(Endpoint& to, Request& send) noexcept {
         }
         return false;
     }
-    if (is_short(send.payload)) {
+    if (is_short(send.payload) && send.payload.size + sizeof(Head) <= to.peer.max_message) {
         return send_eager(to, send);
     }
     return send_long(to, send);

@@ -60,7 +60,7 @@ int register_component() noexcept {
 
 /// A setting in a site's parameter file must not end jobs that never asked for vrdma.
 void refuse(const std::string& complaint) {
-    if (asked_for_by_name()) {
+    if (is_wanted()) {
         stop_job(complaint);
     }
     warn({"stands-aside", {complaint}});
@@ -68,6 +68,10 @@ void refuse(const std::string& complaint) {
 
 mca_btl_base_module_t** init(int* count, bool /*progress_threads*/, bool /*mpi_threads*/) noexcept {
     *count = 0;
+    if (is_needless()) {
+        log("this job is on one node and did not name vrdma, which stands aside");
+        return nullptr;
+    }
     try {
         std::string complaint;
         auto options = cuda_reg::options_from_parameters(complaint);

@@ -92,11 +92,11 @@ void copy(void* to, const void* from, std::size_t size) noexcept {
 
 }  // namespace
 
-void take_over(bool has_driver) {
+void take_over(bool has_driver, bool allowed) {
     if (gpu == nullptr && has_driver) {
         gpu = cuda_reg::Gpu::load().release();
     }
-    taken_over = gpu != nullptr && !is_open("smcuda") && !is_open("openib") &&
+    taken_over = allowed && gpu != nullptr && !is_open("smcuda") && !is_open("openib") &&
                  ompi::route_device_copies<is_on_device, copy>();
 }
 

@@ -11,7 +11,7 @@
 namespace vrdma::mca::device_copies {
 
 /// To be called at each start. Leaves Open MPI's copies alone if another BTL relies on them.
-void take_over(bool has_driver);
+void take_over(bool has_driver, bool allowed);
 /// Whether they are ours.
 extern bool taken_over;
 

@@ -6,6 +6,8 @@
 #include "mca/messages.hpp"
 #include "mca/modex.hpp"
 #include "mca/other_btls.hpp"
+#include "mca/parameters.hpp"
+#include "mca/relock.hpp"
 #include "mca/trace.hpp"
 #include "mca/variables.hpp"
 
@@ -27,10 +29,14 @@ Peer* find_peer(opal_process_name_t name) {
         Peer* peer = card.empty() ? nullptr : runtime->transport.add_peer(id, card);
         if (peer != nullptr) {
             log(peer_name(id) + " is on the " + peer->lane.name + " lane");
+            if (peer->max_message < runtime->max_message) {
+                lower_limits(peer->max_message);
+            }
             return peer;
         }
     } catch (const Error& error) {
-        if (runtime->transport.lanes().matches || asked_for_by_name()) {
+        // A server outlives a client that it cannot serve: the call that met it gets the error.
+        if (name.jobid == OPAL_PROC_MY_NAME.jobid && is_wanted()) {
             stop_job(text_of(about(id, error.notice())));
         }
         warn(about(id, error.notice()));
@@ -39,8 +45,7 @@ Peer* find_peer(opal_process_name_t name) {
     const std::string why =
         card.empty() ? "the peer does not run vrdma" : runtime->transport.lanes().why_not(card);
     log("no lane to " + peer_name(id) + ": " + why);
-    if (runtime->transport.lanes().matches || asked_for_by_name() ||
-        (!card.empty() && runtime->transport.lanes().has_verbs())) {
+    if (is_wanted() || (!card.empty() && runtime->transport.lanes().has_verbs())) {
         warn(about(id, {"unreachable", {why}}));
     }
     return nullptr;
@@ -110,6 +115,8 @@ Runtime::Runtime(Settings settings, cuda_reg::Options options, Counters& its_cou
     : max_message(settings.max_message),
       traces(settings.trace),
       reports(settings.report),
+      relocks(settings.osc_lock_fix &&
+              Relock::is_needed_by(static_cast<const char*>(opal_version_string))),
       name("rank " + std::to_string(OPAL_PROC_MY_NAME.vpid) + " on " + opal_process_info.nodename),
       counters(its_counters),
       registry(std::move(options)),
@@ -121,7 +128,7 @@ Runtime::Runtime(Settings settings, cuda_reg::Options options, Counters& its_cou
     }
     count_start();
     publish();
-    device_copies::take_over(registry.gpu() != nullptr);
+    device_copies::take_over(registry.gpu() != nullptr, transport.services().settings.cuda_copies);
     watch_for_bypass();
 }
 

@@ -56,6 +56,7 @@ class Runtime final : public Host {
     const std::size_t max_message;
     const bool traces;
     const bool reports;
+    const bool relocks;      // see relock.hpp
     const std::string name;  // of this rank
     const Counters& counters;
     mca_btl_base_module_error_cb_fn_t on_error = nullptr;

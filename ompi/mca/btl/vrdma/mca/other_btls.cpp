@@ -37,6 +37,20 @@ int check_pml() {
     return 0;
 }
 
+std::string named_pml() {
+    // 4.1 starts the BTLs before it has read the PML framework's parameters.
+    char* selection = ompi_pml_base_framework.framework_selection;
+    if (mca_base_framework_is_registered(&ompi_pml_base_framework)) {
+        return selection != nullptr ? selection : "";
+    }
+    const int index = mca_base_var_register(
+        "ompi", "pml", nullptr, nullptr, nullptr, MCA_BASE_VAR_TYPE_STRING, nullptr, 0,
+        MCA_BASE_VAR_FLAG_SETTABLE, OPAL_INFO_LVL_2, MCA_BASE_VAR_SCOPE_ALL_EQ, &selection);
+    std::string name = selection != nullptr ? selection : "";
+    mca_base_var_deregister(index);
+    return name;
+}
+
 std::vector<std::string> named_btls() {
     const char* selection = opal_btl_base_framework.framework_selection;
     std::vector<std::string> names;
@@ -51,6 +65,18 @@ std::vector<std::string> named_btls() {
 
 bool asked_for_by_name() {
     return std::ranges::count(named_btls(), "vrdma") > 0;
+}
+
+bool is_wanted() {
+    return asked_for_by_name() || named_pml().starts_with("vrdma");  // of a list, the first counts
+}
+
+bool is_needless() {
+    const bool on_one_node =
+        ompi_proc_world_size() == std::max<std::int64_t>(opal_process_info.num_local_peers, 0) + 1;
+    // TCP reaches any ranks that it spawns elsewhere or connects to.
+    return on_one_node && !is_wanted() && is_open("self") && is_open("tcp") &&
+           (is_open("sm") || is_open("vader"));
 }
 
 bool other_btls_are_named() {

@@ -7,7 +7,11 @@ namespace vrdma::mca {
 
 /// Whether `--mca btl` names vrdma.
 bool asked_for_by_name();
-/// Whether it also names one that may be needed to reach some rank.
+/// Whether that or `--mca pml` does.
+bool is_wanted();
+/// Whether the job is on one node, did not name vrdma, and has BTLs for all that it may need.
+bool is_needless();
+/// Whether `--mca btl` also names one that may be needed to reach some rank.
 bool other_btls_are_named();
 /// Whether Open MPI has opened this very copy of the vrdma BTL.
 bool is_loaded();

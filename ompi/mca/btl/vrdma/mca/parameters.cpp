@@ -5,6 +5,7 @@
 #include <map>
 #include <vector>
 
+#include "core/lane.hpp"
 #include "core/notice.hpp"
 #include "cuda_reg/mca.hpp"
 #include "cuda_reg/text.hpp"
@@ -25,7 +26,7 @@ struct Standard {
 };
 
 std::vector<Standard> standard_numbers() {
-    constexpr std::size_t least = 256;  // any header of ob1's, with a handle
+    constexpr std::size_t least = Peer::least_message;  // any header of ob1's, with a handle
     constexpr std::size_t most = std::size_t{4} << 20U;
     const std::string device = ompi::device_parameter_prefix;
     return {{"eager_limit", least, most, true},
@@ -55,11 +56,17 @@ const char* typed_text(const mca_base_var_t& variable) {
     return line != nullptr ? line->mbvfv_value : nullptr;
 }
 
+/// Null if this Open MPI has no such parameter.
+const mca_base_var_t* find(const Standard& standard) {
+    const mca_base_var_t* variable = nullptr;
+    const int index = mca_base_var_find("opal", "btl", "vrdma", standard.name.c_str());
+    return mca_base_var_get(index, &variable) == OPAL_SUCCESS ? variable : nullptr;
+}
+
 /// Returns its value, or 0 if this Open MPI has no such parameter.
 std::size_t reread(const Standard& standard) {
-    const mca_base_var_t* variable = nullptr;
-    if (mca_base_var_get(mca_base_var_find("opal", "btl", "vrdma", standard.name.c_str()),
-                         &variable) != OPAL_SUCCESS) {
+    const mca_base_var_t* variable = find(standard);
+    if (variable == nullptr) {
         return 0;
     }
     const bool wide = variable->mbv_type == MCA_BASE_VAR_TYPE_SIZE_T;
@@ -134,6 +141,16 @@ Settings read_parameters(const mca_btl_base_module_t& module) {
     settings.local_ranks = std::max<std::int64_t>(opal_process_info.num_local_peers, 0) + 1;
     settings.trace = wants_trace();
     return settings;
+}
+
+void lower_limits(std::size_t max_message) {
+    for (const Standard& standard : standard_numbers()) {
+        const bool bounds = standard.bounds_messages || standard.name == "rndv_eager_limit";
+        if (const mca_base_var_t* variable = bounds ? find(standard) : nullptr) {
+            std::size_t& limit = variable->mbv_storage->sizetval;
+            limit = std::min(limit, max_message);
+        }
+    }
 }
 
 }  // namespace vrdma::mca

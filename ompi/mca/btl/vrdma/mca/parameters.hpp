@@ -11,5 +11,7 @@ void register_parameters(mca_base_component_t& component, mca_btl_base_module_t&
 
 /// Also corrects the module's fields where Open MPI misread a value. Throws BadParameter.
 Settings read_parameters(const mca_btl_base_module_t& module);
+/// ob1 has one set of limits for all peers, so they must suit the one that takes least.
+void lower_limits(std::size_t max_message);
 
 }  // namespace vrdma::mca

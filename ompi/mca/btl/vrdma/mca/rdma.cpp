@@ -70,7 +70,7 @@ Operation& operation_for(const Call& call, Direction direction, std::size_t size
 }
 
 void start(Operation& operation) {
-    if constexpr (ompi::may_relock) {
+    if (ompi::may_relock && runtime->relocks) {
         thread_local Relock relock;
         operation.hidden_bits = relock.bits_to_hide(*operation.peer, operation);
     }

@@ -5,12 +5,24 @@
 // the lock that the first took. No correct use of a lock looks like them.
 #pragma once
 
+#include <charconv>
+#include <string_view>
+
 #include "core/lane.hpp"
 
 namespace vrdma::mca {
 
 class Relock {
   public:
+    /// A site can replace the version string with any text, and is then taken to need it.
+    static bool is_needed_by(std::string_view version) {
+        unsigned release = 0;
+        if (version.starts_with("4.1.")) {
+            std::from_chars(version.data() + 4, version.data() + version.size(), release);
+        }
+        return release <= 4;
+    }
+
     /// To be shown each one-sided operation of a thread. Returns the bits to clear in its result.
     std::uint64_t bits_to_hide(const Peer& peer, const Copy& step) noexcept {
         const bool atomic = step.direction == Direction::atomic;

@@ -60,10 +60,10 @@ mca_btl_base_descriptor_t* prepare_src(mca_btl_base_module_t* self,
                                        opal_convertor_t* convertor, std::uint8_t order,
                                        std::size_t reserve, std::size_t* size,
                                        std::uint32_t flags) noexcept {
-    if (reserve > runtime->max_message) {
+    if (reserve > peer_of(endpoint).max_message) {
         return nullptr;
     }
-    *size = std::min(*size, runtime->max_message - reserve);
+    *size = std::min(*size, peer_of(endpoint).max_message - reserve);
     const bool in_place = *size == 0 || ompi::is_plain_host_memory(*convertor);
     Descriptor& descriptor =
         descriptor_of(alloc(self, endpoint, order, reserve + (in_place ? 0 : *size), flags));

@@ -65,14 +65,15 @@ bool add_up_to(std::span<const Range> ranges, std::size_t total) {
 CrossCopy::CrossCopy(const Services& services)
     : listener_(services.listener),
       cma_(services),
-      largest_offer_(services.settings.max_message),
-      most_copies_(std::min(Cma::most_ranges, (largest_offer_ - sizeof(Offer)) / sizeof(Range))) {}
+      most_copies_(std::min(Cma::most_ranges,
+                            (services.settings.max_message - sizeof(Offer)) / sizeof(Range))) {}
 
 bool CrossCopy::may_join(const Neighbour& peer, const Copy& copy) const noexcept {
     const Batch& batch = gathering_;
     const bool to_enclose = batch.short_writes && peer.rest == 0;
     return batch.peer == &peer && batch.copies.front()->direction == copy.direction &&
-           (!to_enclose || offer_size(batch.count + 1, batch.bytes + copy.size) <= largest_offer_);
+           (!to_enclose ||
+            offer_size(batch.count + 1, batch.bytes + copy.size) <= peer.max_message);
 }
 
 void CrossCopy::start(Neighbour& peer, Copy& copy) noexcept {
@@ -126,7 +127,8 @@ bool CrossCopy::offer(Batch& batch, Part part) noexcept {
     const std::size_t size = offer_size(ranges.size(), encloses ? batch.bytes : 0);
     auto& ring = *batch.peer->out;
     std::atomic<std::uint64_t>& word = ring.door.offers[offer.word];
-    const bool possible = !ranges.empty() && size <= largest_offer_ && word.load() == unused;
+    const bool possible =
+        !ranges.empty() && size <= batch.peer->max_message && word.load() == unused;
     std::byte* room = possible ? ring.end.reserve(size) : nullptr;
     if (room == nullptr) {
         return false;

@@ -58,7 +58,6 @@ class CrossCopy {
 
     Listener& listener_;
     Cma cma_;
-    const std::size_t largest_offer_;
     const std::size_t most_copies_;
     bool busy_ = false;  // since the last progress call, or still
     std::uint64_t offers_made_ = 0;

@@ -13,15 +13,29 @@ namespace vrdma::shm {
 /// from it.
 template <typename End>
 struct RingEnd {
-    RingEnd(cuda_reg::Registry& registry, const Segment& segment, std::size_t number)
-        : end(segment.ring(number), segment.rings(number).capacity),
-          door(segment.doors()[number]),
-          region(registry, segment.rings(number).stride, Access::none, segment.ring(number)) {
-        segment.populate(number);
+    /// `its_part` maps the ring if the segment is a peer's.
+    RingEnd(cuda_reg::Registry& registry, const Segment& segment, std::size_t number,
+            Segment::Mapping its_part = {nullptr, {0}})
+        : part(std::move(its_part)),
+          region(registry, segment.rings(number).stride, Access::none,
+                 part ? part.get() : segment.ring(number)),
+          end(region.data(), segment.rings(number).capacity),
+          door(segment.doors()[number]) {
+        Segment::populate(region.data(), segment.rings(number).capacity);
     }
 
+    Segment::Mapping part;
+    cuda_reg::Region region;
     End end;
     Door& door;
+};
+
+/// One of a peer's bounce buffers.
+struct Slot {
+    Slot(cuda_reg::Registry& registry, Segment::Mapping its_part, std::size_t size)
+        : part(std::move(its_part)), region(registry, size, Access::none, part.get()) {}
+
+    Segment::Mapping part;
     cuda_reg::Region region;
 };
 
@@ -36,10 +50,10 @@ struct Neighbour : Peer {
     // For how many more batches it is not to be asked to help: of short writes, and of long copies.
     unsigned rest = 0;
     unsigned crossed = 0;
-    std::optional<Segment> segment;                 // attached when first needed
-    std::optional<RingEnd<RingWriter>> out;         // in its segment
-    std::optional<RingEnd<RingReader>> in;          // in ours
-    std::map<std::size_t, cuda_reg::Region> slots;  // its bounce buffers that we have seen
+    std::optional<Segment> segment;          // attached when first needed
+    std::optional<RingEnd<RingWriter>> out;  // in its segment
+    std::optional<RingEnd<RingReader>> in;   // in ours
+    std::map<std::size_t, Slot> slots;       // those that we have seen
 };
 
 }  // namespace vrdma::shm

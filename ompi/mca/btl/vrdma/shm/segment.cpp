@@ -71,8 +71,8 @@ std::byte* attach(int segment) {
 
 }  // namespace
 
-void Segment::Detach::operator()(std::byte* base) const noexcept {
-    shmdt(base);
+void Segment::Unmap::operator()(std::byte* start) const noexcept {
+    munmap(start, size);
 }
 
 Segment::Segment(const Settings& settings) {
@@ -83,7 +83,8 @@ Segment::Segment(const Settings& settings) {
                              spare.bytes() + settings.bounce_slots() * slot_stride;
 
     const int segment = shmget(IPC_PRIVATE, size, SHM_NORESERVE | S_IRUSR | S_IWUSR);
-    base_.reset(segment >= 0 ? attach(segment) : nullptr);
+    size_ = size;
+    base_ = {segment >= 0 ? attach(segment) : nullptr, {size}};
     const int cause = errno;
     if (segment >= 0) {
         shmctl(segment, IPC_RMID, nullptr);
@@ -99,7 +100,12 @@ Segment::Segment(const Settings& settings) {
         Header{card_.secret, first, spare, settings.bounce_slots(), slot_stride, {}, {}};
 }
 
-Segment::Segment(const Card& card) : card_(card), base_(attach(card.segment)) {
+Segment::Segment(const Card& card) : card_(card) {
+    shmid_ds status{};
+    if (shmctl(card.segment, IPC_STAT, &status) == 0) {
+        size_ = whole_pages(status.shm_segsz);
+        base_ = {attach(card.segment), {size_}};
+    }
     if (!base_) {
         throw std::system_error(errno, std::generic_category(), "shmat");
     }
@@ -107,14 +113,27 @@ Segment::Segment(const Card& card) : card_(card), base_(attach(card.segment)) {
         throw std::system_error(EIDRM, std::generic_category(), "shmat");
     }
     const Header& layout = header();
-    shmid_ds status{};
-    shmctl(card.segment, IPC_STAT, &status);
     const std::uint64_t most = status.shm_segsz;  // so that nothing below overflows
     if (!could_fit(layout.first, most) || !could_fit(layout.spare, most) ||
         layout.slot_count > UINT16_MAX || layout.slot_stride == 0 || layout.slot_stride > most ||
         to_wire(slots()) + layout.slot_count * layout.slot_stride > to_wire(base_.get()) + most) {
         throw std::system_error(EBADMSG, std::generic_category(), "its header");
     }
+    const std::size_t kept = rings_offset(doors().size());
+    munmap(base_.get() + kept, size_ - kept);
+    base_.get_deleter().size = kept;
+}
+
+Segment::Mapping Segment::map(const std::byte* start, std::size_t size) const {
+    const std::size_t offset = to_wire(start) - to_wire(base_.get());
+    assert(offset > 0 && offset + size <= size_);
+    std::byte* whole = attach(card_.segment);  // System V has no way to attach a part
+    if (whole == nullptr) {
+        throw std::system_error(errno, std::generic_category(), "shmat");
+    }
+    munmap(whole, offset);
+    munmap(whole + offset + size, size_ - offset - size);
+    return {whole + offset, {size}};
 }
 
 std::span<Door> Segment::doors() const noexcept {
@@ -122,9 +141,9 @@ std::span<Door> Segment::doors() const noexcept {
             header().first.count + header().spare.count};
 }
 
-void Segment::populate(std::size_t door) const noexcept {
+void Segment::populate(std::byte* ring, std::size_t capacity) noexcept {
     constexpr int populate_write = 23;  // Linux 5.14 on; older kernels decline, and fault instead
-    madvise(ring(door), whole_pages(RingLayout::control + rings(door).capacity), populate_write);
+    madvise(ring, whole_pages(RingLayout::control + capacity), populate_write);
 }
 
 void Segment::vacate(std::size_t door) const noexcept {

@@ -57,10 +57,17 @@ struct Header {  // NOLINT(clang-analyzer-optin.performance.Padding): on purpose
 };
 
 class Segment {
+    struct Unmap {
+        std::size_t size;
+        void operator()(std::byte* start) const noexcept;
+    };
+
   public:
+    using Mapping = std::unique_ptr<std::byte, Unmap>;
+
     /// Makes this rank's own. Throws Error.
     explicit Segment(const Settings& settings);
-    /// Attaches a peer's. Throws std::system_error.
+    /// Maps the header and the doors of a peer's, and no more. Throws std::system_error.
     explicit Segment(const Card& card);
 
     [[nodiscard]] const Card& card() const noexcept { return card_; }
@@ -74,8 +81,11 @@ class Segment {
         return door < header().first.count ? header().first : header().spare;
     }
     [[nodiscard]] std::byte* slots() const noexcept { return ring(doors().size()); }
+    /// Maps whole pages of a peer's, from where ring() or translate() has them start.
+    /// Throws std::system_error.
+    [[nodiscard]] Mapping map(const std::byte* start, std::size_t size) const;
     /// Maps a ring's pages in one go. Page faults would double the latency of its first lap.
-    void populate(std::size_t door) const noexcept;
+    static void populate(std::byte* ring, std::size_t capacity) noexcept;
     /// Frees a ring's memory and its door, once its sender has gone.
     void vacate(std::size_t door) const noexcept;
     /// An address of the owner's as we see it.
@@ -84,11 +94,9 @@ class Segment {
     }
 
   private:
-    struct Detach {
-        void operator()(std::byte* base) const noexcept;
-    };
     Card card_{};
-    std::unique_ptr<std::byte, Detach> base_;
+    Mapping base_{nullptr, {0}};
+    std::size_t size_ = 0;
 };
 
 }  // namespace vrdma::shm

@@ -65,6 +65,17 @@ bool ShmLane::attach(Neighbour& peer) noexcept {
     return peer.segment.has_value();
 }
 
+Segment::Mapping ShmLane::map_part(Neighbour& peer, const std::byte* start,
+                                   std::size_t size) noexcept {
+    try {
+        return peer.segment->map(start, size);
+    } catch (const std::system_error& error) {
+        lose(peer, std::string("its shared memory cannot be mapped; see ulimit -v (") +
+                       error.what() + ")");
+        return {nullptr, {0}};
+    }
+}
+
 bool ShmLane::open_ring(Neighbour& peer) noexcept {
     if (!attach(peer)) {
         return false;
@@ -74,9 +85,15 @@ bool ShmLane::open_ring(Neighbour& peer) noexcept {
         Door& door = doors[number];
         Door::State expected = Door::vacant;
         if (door.state.compare_exchange_strong(expected, Door::claimed)) {
+            auto part =
+                map_part(peer, peer.segment->ring(number), peer.segment->rings(number).stride);
+            if (!part) {
+                door.state = Door::vacant;
+                return false;
+            }
             door.sender = services_.me;
             door.card = card();
-            peer.out.emplace(services_.registry, *peer.segment, number);
+            peer.out.emplace(services_.registry, *peer.segment, number, std::move(part));
             peer.ring = peer.lost ? nullptr : &peer.out->end;
             door.state = Door::open;
             ++peer.segment->header().knocks;
@@ -171,8 +188,14 @@ const std::byte* ShmLane::view(Peer& peer, std::uint64_t address, std::size_t si
         lose(owner, "it named a bounce buffer that it does not have");
         return nullptr;
     }
-    owner.slots.try_emplace(number, services_.registry, header.slot_stride, Access::none, slot);
-    return slot;
+    if (!owner.slots.contains(number)) {
+        auto part = map_part(owner, slot, header.slot_stride);
+        if (!part) {
+            return nullptr;
+        }
+        owner.slots.try_emplace(number, services_.registry, std::move(part), header.slot_stride);
+    }
+    return owner.slots.at(number).part.get();
 }
 
 void ShmLane::look_into(Neighbour& peer, Bytes message) noexcept {

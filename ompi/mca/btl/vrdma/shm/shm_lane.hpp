@@ -35,6 +35,8 @@ class ShmLane final : public Lane {
     /// Throws std::system_error.
     void map_segment(Neighbour& peer);
     bool attach(Neighbour& peer) noexcept;
+    /// Null, with the peer lost, if it cannot be done.
+    Segment::Mapping map_part(Neighbour& peer, const std::byte* start, std::size_t size) noexcept;
     bool open_ring(Neighbour& peer) noexcept;
     [[gnu::noinline]] void answer_knocks() noexcept;
     void let_go(Neighbour& peer) noexcept;
