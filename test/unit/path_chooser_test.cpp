@@ -35,6 +35,13 @@ TEST(PathChooser, SettlesOnWhicheverPathIsFasterAndSpendsLittleOnTrials) {
     }
 }
 
+TEST(PathChooser, LeavesAShortExchangeOnCrossMemoryAttach) {
+    PathChooser chooser(2 * mib, mib, ShmPath::cma);
+    for (int i = 0; i < 100; ++i) {
+        ASSERT_EQ(chooser.choose(2 * mib, PathChooser::Time(i * 300us)), ShmPath::cma) << i;
+    }
+}
+
 TEST(PathChooser, FollowsSoonWhenItsPathBecomesTheSlowerOne) {
     Program program;
     program.run(1000, 10us, 50us);

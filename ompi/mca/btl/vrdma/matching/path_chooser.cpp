@@ -5,6 +5,10 @@
 namespace vrdma::matching {
 namespace {
 
+// The ring can be four times as slow, so a guess of it is soon tried. Cross-memory attach is never
+// far behind, and an early trial would cost a short program more than it could gain.
+constexpr unsigned first_rounds_on_ring = 2;
+constexpr unsigned first_rounds_on_cma = 32;
 // Trials are so far apart that they cost about this share of the time.
 constexpr double trials_share = 0.01;
 constexpr double fewest_rounds = 8;
@@ -20,7 +24,9 @@ ShmPath other(ShmPath path) {
 }  // namespace
 
 PathChooser::PathChooser(std::size_t size, std::size_t lap, ShmPath guess)
-    : half_(2 * (lap / (2 * size + 1) + 1)), best_(guess) {}
+    : half_(2 * (lap / (2 * size + 1) + 1)),
+      best_(guess),
+      rounds_to_trial_(guess == ShmPath::ring ? first_rounds_on_ring : first_rounds_on_cma) {}
 
 ShmPath PathChooser::choose(std::size_t size, Time time) noexcept {
     if (sent_ == 2 * half_) {
@@ -39,7 +45,8 @@ ShmPath PathChooser::choose(std::size_t size, Time time) noexcept {
 void PathChooser::end_round(double cost) noexcept {
     if (!in_trial_) {
         costs_ = {costs_[1], cost};
-        const bool changed = cost > cost_at_trial_ * change || cost * change < cost_at_trial_;
+        const bool changed = cost_at_trial_ > 0 &&
+                             (cost > cost_at_trial_ * change || cost * change < cost_at_trial_);
         rounds_changed_ = changed ? rounds_changed_ + 1 : 0;
         in_trial_ = --rounds_to_trial_ == 0 || rounds_changed_ == rounds_to_believe;
         return;

@@ -35,9 +35,9 @@ class PathChooser {
     Time started_{};
     std::size_t bytes_ = 0;
     std::array<double, 2> costs_{};  // of the last rounds on the best path
-    double cost_at_trial_ = 0;       // of that path, when it last won
+    double cost_at_trial_ = 0;       // of that path, when it last won; 0 before any trial
     unsigned rounds_changed_ = 0;
-    unsigned rounds_to_trial_ = 2;
+    unsigned rounds_to_trial_;
 };
 
 }  // namespace vrdma::matching
