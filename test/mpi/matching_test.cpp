@@ -82,6 +82,17 @@ TEST(Matching, AWildcardLeavesCollectivesAloneAndCanBeCancelled) {
     EXPECT_EQ(cancelled, 1);
 }
 
+/// Half of rank 0's words go to rank 1, whose receive starts first.
+void run_three_times(MPI_Request& request, std::vector<int>& words) {
+    for (int round = 1; round <= 3; ++round) {
+        std::ranges::fill(words, rank() == 0 ? round : 0);
+        rank() == 0 ? MPI_Barrier(MPI_COMM_WORLD) : MPI_Start(&request);
+        rank() == 0 ? MPI_Start(&request) : MPI_Barrier(MPI_COMM_WORLD);
+        MPI_Wait(&request, MPI_STATUS_IGNORE);
+        EXPECT_TRUE(rank() != 1 || 2 * std::ranges::count(words, round) == std::ssize(words));
+    }
+}
+
 TEST(Matching, PersistentRequestsRunAgainInEveryModeAndOutliveTheirDatatype) {
     std::vector<std::byte> attached(mib);
     MPI_Buffer_attach(attached.data(), static_cast<int>(attached.size()));
@@ -101,13 +112,7 @@ TEST(Matching, PersistentRequestsRunAgainInEveryModeAndOutliveTheirDatatype) {
                               MPI_COMM_WORLD, &request);
             }
             MPI_Type_free(&every_other);
-            for (int round = 1; round <= 3; ++round) {
-                std::ranges::fill(words, rank() == 0 ? round : 0);
-                rank() == 0 ? MPI_Barrier(MPI_COMM_WORLD) : MPI_Start(&request);
-                rank() == 0 ? MPI_Start(&request) : MPI_Barrier(MPI_COMM_WORLD);
-                MPI_Wait(&request, MPI_STATUS_IGNORE);
-                EXPECT_TRUE(rank() != 1 || std::ranges::count(words, round) == count);
-            }
+            run_three_times(request, words);
             MPI_Request_free(&request);
         }
     }
@@ -168,23 +173,23 @@ TEST(Matching, AMessageBehindAFloodOfUnmatchedOnesArrives) {
 
 #if OMPI_MAJOR_VERSION >= 5
 TEST(Matching, PartitionsArriveInAnyOrder) {
-    constexpr int parts = 4;
-    constexpr int part = 30'000;
-    Buffer buffer(host, std::size_t{parts} * part);
+    constexpr int partitions = 4;
+    constexpr int count = 30'000;
+    Buffer buffer(host, std::size_t{partitions} * count);
     MPI_Request request = MPI_REQUEST_NULL;
     if (rank() > 1) {
         return;
     }
     if (rank() == 0) {
         buffer.fill(0, buffer.size(), 1);
-        MPI_Psend_init(buffer.data(), parts, part, MPI_BYTE, 1, 0, MPI_COMM_WORLD, MPI_INFO_NULL,
-                       &request);
+        MPI_Psend_init(buffer.data(), partitions, count, MPI_BYTE, 1, 0, MPI_COMM_WORLD,
+                       MPI_INFO_NULL, &request);
     } else {
-        MPI_Precv_init(buffer.data(), parts, part, MPI_BYTE, 0, 0, MPI_COMM_WORLD, MPI_INFO_NULL,
-                       &request);
+        MPI_Precv_init(buffer.data(), partitions, count, MPI_BYTE, 0, 0, MPI_COMM_WORLD,
+                       MPI_INFO_NULL, &request);
     }
     MPI_Start(&request);
-    for (int i = parts - 1; rank() == 0 && i >= 0; --i) {
+    for (int i = partitions - 1; rank() == 0 && i >= 0; --i) {
         MPI_Pready(i, request);
     }
     MPI_Wait(&request, MPI_STATUS_IGNORE);

@@ -10,7 +10,7 @@ using matching::Outcome;
 using matching::Pattern;
 
 /// A request with a buffer of its own, which guard bytes follow.
-class Post : public matching::Request, matching::Packer {
+class Post final : public matching::Request, matching::Packer {
   public:
     /// A packed one goes through a Packer that stops only between elements of 7 bytes.
     Post(std::size_t size, bool packed);

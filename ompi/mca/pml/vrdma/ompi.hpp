@@ -29,6 +29,13 @@ extern "C" {
 #include "ompi/message/message.h"
 #include "ompi/request/request.h"
 #include "ompi/runtime/mpiruntime.h"
+#if OPAL_MAJOR_VERSION >= 5
+// 4.1 lacks these, and must get as far as our message.
+#pragma weak ompi_ftmpi_enabled
+#pragma weak ompi_ftmpi_output_handle
+#pragma weak opal_threads_base_wait_sync_list
+#pragma weak opal_threads_pthreads_yield_fn
+#endif
 }
 
 namespace vrdma::ompi {

@@ -46,6 +46,7 @@ Request* Request::persist() noexcept {
 Request* Request::lock_and_take_spare(ompi_communicator_t* comm) noexcept {
     ompi::retain(comm);
     const std::scoped_lock guard(spares_lock_);
+    // NOLINTNEXTLINE(bugprone-unhandled-exception-at-new): as anywhere on the data path
     return spares_ != nullptr ? std::exchange(spares_, spares_->next_spare_) : new Request;
 }
 
@@ -177,7 +178,8 @@ int Request::send_buffered() noexcept {
     Request& carrier =
         make(Kind::send, {copy, size, &ompi_mpi_packed.dt}, rank, tag, req_mpi_object.comm);
     carrier.attached_ = copy;
-    carrier.send();
+    carrier.activate();
+    matcher->send(carrier);
     carrier.let_go();
     outcome = Outcome::done;
     finish(*this);

@@ -39,7 +39,7 @@ class Request final : public ompi_request_t, public matching::Request {
     /// Starts a receive of a message that a probe has claimed.
     void post(matching::Message::Owner message) noexcept;
     /// Waits for its end, and frees it. Returns its error code.
-    int wait(ompi_status_public_t* status) noexcept;
+    int wait(ompi_status_public_t* result) noexcept;
     void let_go() noexcept;
 
     static int start_all(std::size_t count, ompi_request_t** requests) noexcept;
