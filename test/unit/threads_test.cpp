@@ -90,6 +90,7 @@ TEST_P(MatchingThreads, EachGetsItsOwnMessagesInOrder) {
     World world(2, settings);
     world[0].rank.threaded = world[1].rank.threaded = true;
     std::vector<std::jthread> running;
+    running.reserve(threads);
     for (int thread = 0; thread < static_cast<int>(threads); ++thread) {
         running.emplace_back([&world, me = thread % 2, tag = thread / 2] {
             const Style style{.communicator = 2UL * tag, .synchronous = me == 0};

@@ -46,7 +46,7 @@ bool Sender::is_short(const Payload& payload) const noexcept {
 }
 
 Piece Sender::next_piece(const Endpoint& to, const Payload& payload, std::size_t offset,
-                         std::size_t end) const noexcept {
+                         std::size_t end) noexcept {
     constexpr std::size_t line = RingLayout::line;
     std::size_t most = to.peer.max_message - sizeof(Head);
     if (to.peer.ring != nullptr && !payload.on_device) {

@@ -48,8 +48,8 @@ class Sender {
         return to.held.empty() && to.credit > 0 && size < whole_below_;
     }
     /// The next piece of a payload that is cut up, of which `end` bytes are to go.
-    [[nodiscard]] Piece next_piece(const Endpoint& to, const Payload& payload, std::size_t offset,
-                                   std::size_t end) const noexcept;
+    static Piece next_piece(const Endpoint& to, const Payload& payload, std::size_t offset,
+                            std::size_t end) noexcept;
     /// These four return whether the send needs no more place in the queue of held ones.
     bool advance(Endpoint& to, Request& send) noexcept;
     bool send_eager(Endpoint& to, Request& send) noexcept;
