@@ -118,7 +118,7 @@ repeated() {
 # separate_jobs CLIENTS [MPIRUN OPTION...]: a server, and one client after another, which find each
 # other through Open MPI's name server.
 separate_jobs() {
-    local client meeting server status=0 options=(-np 1 --mca btl vrdma --mca pml "$pml" "${@:2}")
+    local client limits meeting server status=0 options=(-np 1 --mca btl vrdma --mca pml "$pml" "${@:2}")
     local launcher=(timeout -k 10 "$limit" "${mpirun[@]}" --bind-to none)
     rm -f "$scratch/uri" "$scratch/port"
     if [[ $ompi_version == 4.* ]]; then
@@ -134,7 +134,9 @@ separate_jobs() {
     server=$!
     until [ -s "$scratch/port" ] || ! kill -0 $server; do sleep 0.1; done
     for ((client = 0; client < $1 && status == 0; client++)); do
-        "${launcher[@]}" "${options[@]}" "$build/test/lifetimes" visit "$scratch/port" $client || status=1
+        # Every other client takes only short messages.
+        ((client % 2 == 0)) && limits=() || limits=(--mca btl_vrdma_eager_limit 1k --mca btl_vrdma_max_send_size 1k)
+        "${launcher[@]}" "${options[@]}" "${limits[@]}" "$build/test/lifetimes" visit "$scratch/port" $client || status=1
     done
     wait $server || status=1
     kill $meeting

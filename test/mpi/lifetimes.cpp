@@ -1,6 +1,7 @@
 // Programs that start, join or end MPI in their own way, which GoogleTest's main() cannot.
 //
 //   lifetimes barrier | alone | spawn | serve FILE CLIENTS | visit FILE CLIENT | sessions | survive
+//             | unreachable
 //
 // Each prints "ok" and the messages that vrdma carried, or says what is wrong and aborts.
 #include <mpi.h>
@@ -175,6 +176,19 @@ void survive(const Arguments& /*arguments*/) {
     exchange(others);
 }
 
+/// For two ranks with no lane between them.
+void unreachable(const Arguments& /*arguments*/) {
+    MPI_Comm world = MPI_COMM_WORLD;
+    const int other = 1 - rank_in(world);
+    MPI_Comm_set_errhandler(world, MPI_ERRORS_RETURN);
+    require(MPI_Recv(nullptr, 0, MPI_BYTE, other, 0, world, MPI_STATUS_IGNORE) != MPI_SUCCESS,
+            "a receive from it fails");
+    require(MPI_Probe(other, 0, world, MPI_STATUS_IGNORE) != MPI_SUCCESS, "a probe of it fails");
+    require(MPI_Send(nullptr, 0, MPI_BYTE, other, 0, world) != MPI_SUCCESS, "a send to it fails");
+    require(MPI_Barrier(world) != MPI_SUCCESS, "a barrier with it fails");
+    exchange(MPI_COMM_SELF);
+}
+
 #if OMPI_MAJOR_VERSION >= 5
 /// The last of them asks for threads.
 void open_sessions() {
@@ -222,7 +236,8 @@ int main(int argc, char** argv) {
         {"spawn", spawn},
         {"serve", serve},
         {"visit", visit},
-        {"survive", survive}};
+        {"survive", survive},
+        {"unreachable", unreachable}};
     int level = 0;
     MPI_Init(&argc, &argv);
     MPI_T_init_thread(MPI_THREAD_SINGLE, &level);

@@ -108,6 +108,8 @@ TEST_P(Matching, ALostPeerFailsJustTheRequestsThatInvolveIt) {
     EXPECT_EQ(receive.outcome, Outcome::failed);
     EXPECT_EQ(send.outcome, Outcome::failed);
     EXPECT_EQ(world[0].send(1, 0, 8, 1).outcome, Outcome::failed);
+    EXPECT_EQ(world[0].receive({1, 0}, 8).outcome, Outcome::failed);
+    EXPECT_FALSE(world[0].matcher.can_hear_from(*world[0].contexts[0], 1));
     world[2].send(0, 0, 8, 2);
     ASSERT_TRUE(world.finish(wildcard));
     EXPECT_TRUE(wildcard.holds(8, 2));

@@ -68,21 +68,28 @@ auto look_twice(Look look) {
     return found;
 }
 
+/// The result of a probe that found nothing.
+int result_of_miss(int rank, const ompi_communicator_t* comm) {
+    return matcher->can_hear_from(context_of(comm), rank) ? OMPI_SUCCESS : OMPI_ERR_UNREACH;
+}
+
 int iprobe(int rank, int tag, ompi_communicator_t* comm, int* matched,
            ompi_status_public_t* status) noexcept {
     const auto found = look_twice([&] { return matcher->probe(context_of(comm), {rank, tag}); });
     *matched = found ? 1 : 0;
-    if (found) {
-        set_status(status, *found);
+    if (!found) {
+        return result_of_miss(rank, comm);
     }
+    set_status(status, *found);
     return OMPI_SUCCESS;
 }
 
 int probe(int rank, int tag, ompi_communicator_t* comm, ompi_status_public_t* status) noexcept {
-    for (int matched = 0; matched == 0;) {
-        iprobe(rank, tag, comm, &matched, status);
+    int result = OMPI_SUCCESS;
+    for (int matched = 0; matched == 0 && result == OMPI_SUCCESS;) {
+        result = iprobe(rank, tag, comm, &matched, status);
     }
-    return OMPI_SUCCESS;
+    return result;
 }
 
 int improbe(int rank, int tag, ompi_communicator_t* comm, int* matched, ompi_message_t** handle,
@@ -96,7 +103,7 @@ int improbe(int rank, int tag, ompi_communicator_t* comm, int* matched, ompi_mes
     if (!found) {
         ompi_message_return(message);
         *handle = &ompi_message_null.message;
-        return OMPI_SUCCESS;
+        return result_of_miss(rank, comm);
     }
     set_status(status, found->status());
     ompi::retain(comm);

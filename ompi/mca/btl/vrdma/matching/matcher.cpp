@@ -77,9 +77,31 @@ bool Matcher::send_now(Context& context, int rank, int tag, Bytes data) noexcept
            (sender_.send_short(*to, envelope, data) || sender_.send_now(*to, envelope, data));
 }
 
+bool Matcher::try_connect(Context& context, int rank) noexcept {
+    if (rank != any_source && context.endpoints.find(rank) == nullptr) {
+        connect(context, rank);
+    }
+    return is_connected(context, rank);
+}
+
+bool Matcher::can_hear_from(Context& context, int rank) noexcept {
+    const std::scoped_lock guard(lock_);
+    return try_connect(context, rank);
+}
+
+void Matcher::withdraw(Request& receive, Outcome outcome) noexcept {
+    receive.context->posted.remove(receive);
+    receive.status = {};
+    channel_.finish(receive, outcome);
+}
+
 void Matcher::lock_and_post(Request& receive) noexcept {
     const std::scoped_lock guard(lock_);
+    const bool connected = try_connect(*receive.context, receive.rank);
     receiver_.post(receive);
+    if (!connected && receive.is_linked()) [[unlikely]] {
+        withdraw(receive, Outcome::failed);
+    }
     transport_.report();
 }
 
@@ -98,9 +120,7 @@ void Matcher::send(Request& send) noexcept {
 void Matcher::cancel(Request& receive) noexcept {
     const std::scoped_lock guard(lock_);
     if (receive.is_linked()) {
-        receive.context->posted.remove(receive);
-        receive.status = {};
-        channel_.finish(receive, Outcome::cancelled);
+        withdraw(receive, Outcome::cancelled);
         transport_.report();
     }
 }
@@ -289,9 +309,7 @@ void Matcher::abandon(Peer& peer) noexcept {
             return rank != any_source && context.group->peer_id(rank) == peer.id;
         };
         while (Request* receive = context.posted.find_by_rank(is_it)) {
-            context.posted.remove(*receive);
-            receive->status = {};
-            channel_.finish(*receive, Outcome::failed);
+            withdraw(*receive, Outcome::failed);
         }
     });
 }

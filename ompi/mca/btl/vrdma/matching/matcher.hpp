@@ -45,8 +45,10 @@ class Matcher final : Protocol {
                                             std::span<std::byte> room, unsigned spins,
                                             Status& status) noexcept;
     void receive(Request& receive) noexcept {
-        if (!threaded_ && receive.context->unexpected.empty()) [[likely]] {
-            receive.context->posted.push(receive);
+        Context& context = *receive.context;
+        if (!threaded_ && context.unexpected.empty() && is_connected(context, receive.rank))
+            [[likely]] {
+            context.posted.push(receive);
         } else {
             lock_and_post(receive);
         }
@@ -54,6 +56,8 @@ class Matcher final : Protocol {
     /// Ends the receive as cancelled, unless it has been matched.
     void cancel(Request& receive) noexcept;
 
+    /// False if no further message can come from that rank: no lane reaches it, or it was lost.
+    bool can_hear_from(Context& context, int rank) noexcept;
     std::optional<Status> probe(Context& context, Pattern pattern) noexcept;
     /// As probe(), but no receive can match the message other than one that is given it.
     Message::Owner claim(Context& context, Pattern pattern) noexcept;
@@ -69,7 +73,17 @@ class Matcher final : Protocol {
     void list_peers(std::vector<Peer*>& peers) noexcept override;
     void on_loss(Peer& peer) noexcept override;
 
+    static bool is_connected(const Context& context, int rank) noexcept {
+        if (rank == any_source) {
+            return true;
+        }
+        const Endpoint* from = context.endpoints.find(rank);
+        return from != nullptr && !from->peer.lost;
+    }
+    /// As can_hear_from(). The lock is held once, and may be dropped for a while.
+    bool try_connect(Context& context, int rank) noexcept;
     void lock_and_post(Request& receive) noexcept;
+    void withdraw(Request& receive, Outcome outcome) noexcept;
     Endpoint& endpoint_for(Peer& peer) noexcept;
     /// Null if no lane reaches that rank. The lock is held once, and dropped for a while.
     [[gnu::noinline]] Endpoint* connect(Context& context, int rank) noexcept;
