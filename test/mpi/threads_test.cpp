@@ -35,6 +35,22 @@ TEST(Threads, EachExchangesItsOwnMessagesInOrder) {
     });
 }
 
+TEST(Threads, EachMessageGoesToOneOfThoseThatProbeForIt) {
+    constexpr int each = 50;
+    std::atomic<int> sum = 0;
+    in_each_thread([&](int thread) {
+        for (int i = 0, number = 0; i < each; ++i) {
+            MPI_Send(&(number = thread * each + i), 1, MPI_INT, (rank() + 1) % ranks(), 9,
+                     MPI_COMM_WORLD);
+            MPI_Message message = MPI_MESSAGE_NULL;
+            MPI_Mprobe(MPI_ANY_SOURCE, 9, MPI_COMM_WORLD, &message, MPI_STATUS_IGNORE);
+            MPI_Mrecv(&number, 1, MPI_INT, &message, MPI_STATUS_IGNORE);
+            sum += number;
+        }
+    });
+    EXPECT_EQ(sum, threads * each * (threads * each - 1) / 2);
+}
+
 TEST(Threads, AllAddToOneCounter) {
     constexpr int hits = 20;
     std::int64_t counter = 0;

@@ -89,6 +89,19 @@ void release(T* object) {
     OBJ_RELEASE(object);
 }
 
+/// Not from Open MPI's free list, whose inlined code would have to be compiled as Open MPI's own
+/// was.
+inline ompi_message_t* make_message() {
+    return OBJ_NEW(ompi_message_t);
+}
+
+inline void free_message(ompi_message_t* message) {
+    if (message->m_f_to_c_index != MPI_UNDEFINED) {
+        opal_pointer_array_set_item(&ompi_message_f_to_c_table, message->m_f_to_c_index, nullptr);
+    }
+    OBJ_RELEASE(message);
+}
+
 // NOLINTEND
 
 }  // namespace vrdma::ompi

@@ -94,19 +94,15 @@ int probe(int rank, int tag, ompi_communicator_t* comm, ompi_status_public_t* st
 
 int improbe(int rank, int tag, ompi_communicator_t* comm, int* matched, ompi_message_t** handle,
             ompi_status_public_t* status) noexcept {
-    ompi_message_t* message = ompi_message_alloc();
-    if (message == nullptr) {
-        return OMPI_ERR_OUT_OF_RESOURCE;
-    }
     auto found = look_twice([&] { return matcher->claim(context_of(comm), {rank, tag}); });
     *matched = found ? 1 : 0;
     if (!found) {
-        ompi_message_return(message);
         *handle = &ompi_message_null.message;
         return result_of_miss(rank, comm);
     }
     set_status(status, found->status());
     ompi::retain(comm);
+    ompi_message_t* message = ompi::make_message();
     message->comm = comm;
     message->peer = found->envelope.source;
     message->count = found->size;
@@ -130,7 +126,7 @@ Request& receive_claimed(const Buffer& buffer, ompi_message_t** handle) {
     Request& request =
         Request::make(Kind::receive, buffer, message->peer, claimed->envelope.tag, message->comm);
     ompi::release(message->comm);
-    ompi_message_return(message);
+    ompi::free_message(message);
     request.post(std::move(claimed));
     return request;
 }
