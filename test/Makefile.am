@@ -70,6 +70,7 @@ check_LTLIBRARIES += %D%/doubles/libfabric-standin.la
     %D%/doubles/libibverbs/fabric.hpp \
     %D%/doubles/libibverbs/model.hpp \
     %D%/doubles/libibverbs/objects.cpp \
+    %D%/doubles/libibverbs/profiles.cpp \
     %D%/doubles/libibverbs/wire.cpp
 
 UNIT_LIBS = libvrdma.la libcuda_reg.la libbuffer.la %D%/doubles/libcuda.la -lgtest
@@ -106,11 +107,14 @@ check_PROGRAMS += %D%/fabric-tests
 %C%_fabric_tests_LDADD = %D%/doubles/libfabric-standin.la $(%C%_unit_tests_LDADD)
 %C%_fabric_tests_SOURCES = $(%C%_unit_tests_SOURCES) \
     %D%/doubles/gpudirect.cpp \
+    %D%/fabric/bare_rail.hpp \
+    %D%/fabric/changes_test.cpp \
     %D%/fabric/cluster.hpp \
     %D%/fabric/failover_test.cpp \
     %D%/fabric/gpudirect_test.cpp \
     %D%/fabric/limits_test.cpp \
     %D%/fabric/ports_test.cpp \
+    %D%/fabric/scale_test.cpp \
     %D%/fabric/stripes_test.cpp \
     %D%/fabric/sysfs.hpp
 
@@ -123,8 +127,8 @@ check_PROGRAMS += %D%/short-path-tests
 EXTRA_PROGRAMS = %D%/thread-tests %D%/fuzz-decoders
 %C%_thread_tests_LDFLAGS = -no-install
 %C%_thread_tests_LDADD = $(%C%_fabric_tests_LDADD)
-%C%_thread_tests_SOURCES = $(RANK_SOURCES) %D%/doubles/verbs_spy.cpp %D%/fabric/failover_test.cpp \
-    %D%/unit/threads_test.cpp
+%C%_thread_tests_SOURCES = $(RANK_SOURCES) %D%/doubles/verbs_spy.cpp %D%/fabric/changes_test.cpp \
+    %D%/fabric/failover_test.cpp %D%/fabric/scale_test.cpp %D%/unit/threads_test.cpp
 %C%_fuzz_decoders_LDFLAGS = -no-install -fsanitize=fuzzer
 %C%_fuzz_decoders_LDADD = %D%/doubles/libfabric-standin.la $(UNIT_LIBS)
 %C%_fuzz_decoders_SOURCES = $(RANK_SOURCES) %D%/fuzz/decoders.cpp

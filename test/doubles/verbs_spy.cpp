@@ -3,15 +3,17 @@
 #include <dlfcn.h>
 #include <infiniband/verbs.h>
 
+#include <algorithm>
 #include <atomic>
 #include <mutex>
+#include <set>
 #include <vector>
 
 namespace vrdma::test {
 namespace {
 
 std::mutex mutex;
-std::vector<ibv_qp*> queue_pairs;
+std::set<ibv_qp*> queue_pairs;
 VerbsCounts counts;
 std::atomic<bool> dropping_datagrams;
 ibv_context_ops real_ops;
@@ -38,13 +40,24 @@ int post_send(ibv_qp* qp, ibv_send_wr* request, ibv_send_wr** refused) {
     return real_ops.post_send(qp, request, refused);
 }
 
-int post_srq_recv(ibv_srq* queue, ibv_recv_wr* first, ibv_recv_wr** refused) {
+void count_receives(const ibv_recv_wr* first) {
     const std::scoped_lock lock(mutex);
     ++counts.receive_posts;
     for (const ibv_recv_wr* request = first; request != nullptr; request = request->next) {
         ++counts.receives_posted;
     }
+}
+
+int post_srq_recv(ibv_srq* queue, ibv_recv_wr* first, ibv_recv_wr** refused) {
+    count_receives(first);
     return real_ops.post_srq_recv(queue, first, refused);
+}
+
+int post_recv(ibv_qp* qp, ibv_recv_wr* first, ibv_recv_wr** refused) {
+    if (qp->qp_type == IBV_QPT_RC) {
+        count_receives(first);
+    }
+    return real_ops.post_recv(qp, first, refused);
 }
 
 int query_port(ibv_context* context, std::uint8_t port, ibv_port_attr* attributes,
@@ -66,8 +79,9 @@ VerbsCounts verbs_counts() {
 
 void break_a_queue_pair(std::mt19937_64& random) {
     const std::scoped_lock lock(mutex);
-    std::vector<ibv_qp*> ready = queue_pairs;
+    std::vector<ibv_qp*> ready(queue_pairs.begin(), queue_pairs.end());
     std::erase_if(ready, [](const ibv_qp* qp) { return qp->state != IBV_QPS_RTS; });
+    std::ranges::sort(ready, {}, &ibv_qp::qp_num);
     if (!ready.empty()) {
         ibv_qp_attr attributes{};
         attributes.qp_state = IBV_QPS_ERR;
@@ -97,6 +111,7 @@ ibv_context* ibv_open_device(ibv_device* device) {
         verbs_get_ctx(context)->query_port = query_port;
         context->ops.post_send = post_send;
         context->ops.post_srq_recv = post_srq_recv;
+        context->ops.post_recv = post_recv;
     }
     return context;
 }
@@ -105,7 +120,7 @@ ibv_qp* ibv_create_qp(ibv_pd* pd, ibv_qp_init_attr* shape) {
     ibv_qp* qp = real(ibv_create_qp, "ibv_create_qp")(pd, shape);
     if (qp != nullptr && qp->qp_type == IBV_QPT_RC) {
         const std::scoped_lock lock(mutex);
-        queue_pairs.push_back(qp);
+        queue_pairs.insert(qp);
     }
     return qp;
 }
@@ -113,7 +128,7 @@ ibv_qp* ibv_create_qp(ibv_pd* pd, ibv_qp_init_attr* shape) {
 int ibv_destroy_qp(ibv_qp* qp) {
     {
         const std::scoped_lock lock(mutex);
-        std::erase(queue_pairs, qp);
+        queue_pairs.erase(qp);
     }
     return real(ibv_destroy_qp, "ibv_destroy_qp")(qp);
 }

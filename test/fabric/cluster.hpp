@@ -10,10 +10,32 @@ using namespace std::chrono_literals;
 using fabric::Link;
 using fabric::Nic;
 
+inline bool is_infiniband() {
+    return fabric::usual_profile() == fabric::Profile::mlx5_infiniband;
+}
+
 /// A node's RoCE device on the network and subnet of that number.
-inline Nic rail(int number, int node) {
+inline Nic roce_rail(int number, int node) {
     return fabric::roce("nic" + std::to_string(number), number,
                         "10.0." + std::to_string(number) + '.' + std::to_string(node));
+}
+
+/// The same, or on InfiniBand if the profile is.
+inline Nic rail(int number, int node) {
+    if (!is_infiniband()) {
+        return roce_rail(number, node);
+    }
+    Nic nic = fabric::infiniband("nic" + std::to_string(number), number, 100 * number + node);
+    nic.gids = {fabric::gid(0, "fec0:0:0:" + std::to_string(number) + "::" + std::to_string(node),
+                            IBV_GID_TYPE_IB)};
+    return nic;
+}
+
+/// How messages name the way to that device from the other node.
+inline std::string route_to(int number, int node) {
+    return "nic" + std::to_string(number) + ":1 to " +
+           (is_infiniband() ? "LID " + std::to_string(100 * number + node)
+                            : "10.0." + std::to_string(number) + '.' + std::to_string(node));
 }
 
 class Cluster : public testing::Test {
@@ -27,16 +49,16 @@ class Cluster : public testing::Test {
     /// Starts rank `a` on the first node and `b` on the second.
     Pair& start(const std::vector<Nic>& first, const std::vector<Nic>& second) {
         end();
+        fabric::set_memlock(memlock);
         of_a = fabric::add_node(first);
         of_b = fabric::add_node(second);
         return pair_.emplace(settings);
     }
-    /// With two equal rails, both connected.
+    /// With two equal rails, after messages and RDMA have gone both ways.
     Pair& start_two_rails() {
         Pair& pair = start({rail(0, 1), rail(1, 1)}, {rail(0, 2), rail(1, 2)});
         pair.connect();
-        EXPECT_TRUE(pair.run(
-            [&] { return pair.a.counters.connections + pair.b.counters.connections == 4; }));
+        shares(256 * kib);
         return pair;
     }
     void end() {
@@ -62,12 +84,18 @@ class Cluster : public testing::Test {
         }
         return parts;
     }
+    /// Moves data until that device of a's carries about that part.
+    testing::AssertionResult comes_to_carry(std::size_t device, double part) {
+        return pair_->run(
+            [&] { return idle_for(20ms) && std::abs(shares(256 * kib)[device] - part) < 0.05; });
+    }
     testing::AssertionResult idle_for(Millis time) {
         const Millis until = now() + time;
         return pair_->run([&] { return now() > until; });
     }
 
     Settings settings = settings_for("verbs");
+    std::size_t memlock = SIZE_MAX;
     std::vector<fabric::Device*> of_a;
     std::vector<fabric::Device*> of_b;
 

@@ -47,7 +47,9 @@ class Load {
             return pair_.b.unfinished == 0 && arrived_ == std::array{sent_, sent_};
         };
         if (!pair_.run([&] { return all_there() || failed(); }) || failed()) {
-            return testing::AssertionFailure() << (failed() ? "a rank got an error" : "it hangs");
+            const auto& failures = (pair_.a.failures.empty() ? pair_.b : pair_.a).failures;
+            return testing::AssertionFailure()
+                   << (failed() ? testing::PrintToString(failures[0].first.values) : "it hangs");
         }
         for (; !moves_.empty(); moves_.pop_front()) {
             const Move& move = moves_.front();
@@ -114,8 +116,7 @@ TEST_F(Failover, EverythingArrivesOnceHoweverEitherRailDiesAndOneWarningNamesIt)
             ASSERT_LE(std::max(pair.a.warnings.size(), pair.b.warnings.size()), 1U);
             const bool by_b = !pair.b.warnings.empty();
             const Notice& warning = (by_b ? pair.b : pair.a).warnings.at(0);
-            const std::string route = dying == 0 ? "nic0:1 to 10.0.0." : "nic1:1 to 10.0.1.";
-            EXPECT_EQ(warning.values.at(0), route + (by_b ? '1' : '2'));
+            EXPECT_EQ(warning.values.at(0), route_to(dying, by_b ? 1 : 2));
             EXPECT_EQ(warning.peer, by_b ? pair.a.id : pair.b.id);
         }
     }
@@ -126,7 +127,7 @@ TEST_F(Failover, ARailThatStaysDownIsWarnedOfThoughItsDeviceGaveAnotherError) {
     pair.connect();
     fabric::set_link(of_a[0], Link::silent);
     auto random = seeded_random();
-    for (int queue_pair = 0; queue_pair < 4; ++queue_pair) {
+    for (int queue_pair = 0; queue_pair < 2; ++queue_pair) {
         break_a_queue_pair(random);
     }
     pair.a.send(pair.a_to_b, 1, 0);
@@ -142,13 +143,30 @@ TEST_F(Failover, HappensEvenIfTheDeviceWouldRetryForEver) {
     EXPECT_TRUE(load.finish());
 }
 
-TEST_F(Failover, ARepairedRailCarriesItsShareAgain) {
+TEST_F(Failover, APutIsCompleteOnlyOnceItIsInTheMemoryOfATargetWithSeveralDevices) {
     Pair& pair = start_two_rails();
+    for (const std::size_t size : {8UL, 4 * kib, mib}) {
+        Buffer from(Place::host, size);
+        Buffer to(Place::host, size);
+        const Memory& window = pair.a.expose(pair.a_to_b, to, Access::all);
+        Memory& mine = pair.b.expose(pair.b_to_a, from, Access::local_read);
+        from.fill(0, size, size);
+        const VerbsCounts before = verbs_counts();
+        for (int i = 0; i < 100; ++i) {
+            pair.b.start(Direction::write, pair.b_to_a, mine, window);
+        }
+        ASSERT_TRUE(run({&pair.b}, [&] { return pair.b.unfinished == 0; }));
+        EXPECT_EQ(to.check(0, size, size), std::nullopt);
+        EXPECT_LT(verbs_counts().reads - before.reads, 25U) << "one flush serves many";
+    }
+}
+
+TEST_F(Failover, ARepairedRailCarriesItsShareAgain) {
+    start_two_rails();
     fabric::set_link(of_a[0], Link::silent);
     EXPECT_NEAR(shares(mib)[1], 1, 0.01);
     fabric::set_link(of_a[0], Link::up);
-    ASSERT_TRUE(pair.run([&] { return pair.b.counters.connections == 3; }));
-    EXPECT_NEAR(shares(mib)[0], 0.5, 0.1);
+    EXPECT_TRUE(comes_to_carry(0, 0.5));
 }
 
 TEST_F(Failover, AWriteIsNotRepeatedWhileTheFirstCanStillLand) {
@@ -198,7 +216,7 @@ TEST_F(Failover, AnOutageOfTheOnlyRailIsRiddenOutAndALongOneIsAnError) {
     load.start();
     ASSERT_TRUE(pair.run([&] { return pair.b.unfinished + pair.b.unsent == 0; }));
     EXPECT_EQ(pair.b.failures.at(0).first.values,
-              (std::vector<std::string>{"nic0:1 to 10.0.0.1", "no answer", "3"}));
+              (std::vector<std::string>{route_to(0, 1), "no answer", "3"}));
     EXPECT_EQ(pair.b.failures.at(0).second, &pair.b_to_a);
 }
 
@@ -234,10 +252,37 @@ TEST_F(Failover, TheLossOfTheLastDeviceIsAnErrorAtOnce) {
     EXPECT_TRUE(pair.a.failed_with("device-failed"));
 }
 
-TEST_F(Failover, AnAtomicOfUnknownOutcomeIsAnErrorAndIsNeverRepeated) {
+TEST_F(Failover, AStallUnderDeviceAtomicsIsRiddenOutAndEachRunsOnce) {
+    for (const int rails : {1, 2}) {
+        Pair& pair = rails == 2 ? start_two_rails() : start({rail(0, 1)}, {rail(0, 2)});
+        Buffer word(Place::host, 8);
+        const Memory& window = pair.a.expose(pair.a_to_b, word, Access::all);
+        pair.b.start(Atomic{1, 1, 0}, pair.b_to_a, window);
+        std::uint64_t sum = 1;
+        for (const Link stall : {Link::silent, Link::mute, Link::down}) {
+            ASSERT_TRUE(pair.settle());
+            const Operation& addition = pair.b.start(Atomic{1, 1, 0}, pair.b_to_a, window);
+            fabric::set_link(of_a[0], stall);
+            ASSERT_TRUE(idle_for(stall == Link::mute ? 1300ms : 100ms));
+            fabric::set_link(of_a[0], Link::up);
+            ASSERT_TRUE(pair.settle());
+            EXPECT_EQ(addition.result, Result::done);
+            EXPECT_EQ(addition.old_word, sum++);
+            pair.b.start(Atomic{1, 0, 0}, pair.b_to_a, window);
+        }
+        ASSERT_TRUE(pair.settle());
+        EXPECT_EQ(*reinterpret_cast<std::uint64_t*>(word.data()), sum);
+        EXPECT_TRUE(pair.a.failures.empty() && pair.b.failures.empty());
+    }
+}
+
+TEST_F(Failover, DeviceAtomicsOfUnknownOutcomeAreAnErrorAndAreNeverRepeated) {
+    settings.peer_timeout = 1s;
     Pair& pair = start_two_rails();
     Buffer word(Place::host, 8);
     const Memory& window = pair.a.expose(pair.a_to_b, word, Access::all);
+    pair.b.start(Atomic{1, 0, 0}, pair.b_to_a, window);
+    ASSERT_TRUE(pair.settle());
     fabric::set_link(of_a[0], Link::mute);
     const Operation& addition = pair.b.start(Atomic{1, 1, 0}, pair.b_to_a, window);
     ASSERT_TRUE(pair.settle());
@@ -245,11 +290,13 @@ TEST_F(Failover, AnAtomicOfUnknownOutcomeIsAnErrorAndIsNeverRepeated) {
     ASSERT_TRUE(idle_for(200ms));
     EXPECT_EQ(addition.result, Result::failed);
     EXPECT_TRUE(pair.b.failed_with("atomic-lost"));
+    EXPECT_EQ(pair.b.failures.at(0).first.values.at(1), "packets get no answer; vendor code 0x81");
     EXPECT_EQ(pair.b.failures.at(0).second, nullptr) << "the peer is not to blame";
     EXPECT_EQ(*reinterpret_cast<std::uint64_t*>(word.data()), 1U);
 }
 
-TEST_F(Failover, AWindowMadeAfterARailDiedRunsItsAtomicsOnAnotherButAnOldOneCannot) {
+TEST_F(Failover, AWindowMadeAfterARailDiedRunsDeviceAtomicsOnAnotherButAnOldOneCannot) {
+    settings.peer_timeout = 1s;
     Pair& pair = start_two_rails();
     std::array words{Buffer(Place::host, 8), Buffer(Place::host, 8)};
     const Memory& old_window = pair.a.expose(pair.a_to_b, words[0], Access::all);

@@ -1,4 +1,7 @@
 // Choosing ports and addresses with no flags, and the parameters for fabrics that need some.
+#include <list>
+#include <set>
+
 #include "bench/cuda.hpp"
 #include "fabric/sysfs.hpp"
 
@@ -10,11 +13,11 @@ using fabric::infiniband;
 using Ports = Cluster;
 
 TEST_F(Ports, GetTheRoutableRoceV2GidWhateverHolesTheirTablesHave) {
-    Nic first = rail(0, 1);
+    Nic first = roce_rail(0, 1);
     first.gids = {gid(0, "fe80::1", IBV_GID_TYPE_ROCE_V1), gid(1, "fe80::1"),
                   gid(4, "10.0.0.1", IBV_GID_TYPE_ROCE_V1), gid(5, "2001:db8::1"),
                   gid(9, "10.0.0.1")};
-    Nic second = rail(0, 2);
+    Nic second = roce_rail(0, 2);
     second.gids = {gid(2, "169.254.0.2"), gid(3, "10.0.0.2")};
     start({first}, {second}).connect();
     EXPECT_EQ(fabric::traffic(of_a[0]).last_connection.ah_attr.grh.sgid_index, 9);
@@ -54,7 +57,7 @@ TEST_F(Ports, OfAnUnknownKindWithTinyQueuesCarryEverything) {
         nic.port.active_width = 128;
         nic.port.max_msg_sz = 4096;
         nic.limits.max_qp_wr = 8;
-        nic.limits.max_srq_wr = 10;
+        nic.limits.max_srq = nic.limits.max_srq_wr = 10;
         nic.limits.max_cqe = 64;
         nic.limits.max_qp_rd_atom = nic.limits.max_qp_init_rd_atom = 1;
         nic.limits.atomic_cap = IBV_ATOMIC_NONE;
@@ -87,6 +90,59 @@ TEST_F(Ports, JoinTheInfinibandPartitionOfThatKeyWhereverTheirTablesHaveIt) {
               "ib:1 is in other partitions (0x7fff, 0x8011, 0x12)");
 }
 
+TEST_F(Ports, JoinByThemselvesAPartitionOfWhichTheyAreFullMembers) {
+    std::array nics{infiniband("ib", 0, 1), infiniband("ib", 0, 2)};
+    nics[0].pkeys = {0x7fff, 0x8013, 0x8012};
+    nics[1].pkeys = {0x7fff, 0x8012, 0x0011, 0x8014};
+    start({nics[0]}, {nics[1]}).connect();
+    EXPECT_EQ(fabric::traffic(of_a[0]).last_connection.pkey_index, 2);
+    EXPECT_EQ(fabric::traffic(of_b[0]).last_connection.pkey_index, 1);
+}
+
+TEST_F(Ports, SendAGlobalRouteHeaderToAndFromAVirtualFunction) {
+    Nic function = infiniband("ib", 0, 2);
+    function.port.flags = IBV_QPF_GRH_REQUIRED;
+    start({infiniband("ib", 0, 1)}, {function}).connect();
+    EXPECT_EQ(fabric::traffic(of_a[0]).last_connection.ah_attr.is_global, 1);
+}
+
+TEST_F(Ports, ThatAreFastAndRoutedCarryEverythingBesideASlowLinkLocalOne) {
+    std::array slow{fabric::roce("eth", 0, "169.254.0.1"), fabric::roce("eth", 0, "169.254.0.2")};
+    slow[0].port.active_speed = slow[1].port.active_speed = 1;  // 10 Gb/s
+    start({slow[0], fabric::roce("nic", 1, "10.1.0.1")},
+          {slow[1], fabric::roce("nic", 1, "10.2.0.1")})
+        .connect();
+    EXPECT_NEAR(shares(mib)[1], 1, 0.01);
+    EXPECT_EQ(fabric::traffic(of_a[0]).bytes + fabric::traffic(of_b[0]).bytes, 0U);
+}
+
+TEST_F(Ports, ThatCannotReachEachOtherAreTriedWithTheFirstPeerAlone) {
+    // By their addresses all are on one subnet, but they are cabled crosswise.
+    const auto node = [](int number, int first_network) {
+        const std::string host = std::to_string(number);
+        return fabric::add_node({fabric::roce("nic0", first_network, "10.0.0.1" + host),
+                                 fabric::roce("nic1", 1 - first_network, "10.0.0.2" + host)});
+    };
+    const std::vector<fabric::Device*> mine = node(0, 0);
+    Rank rank(1, settings);
+    std::list<Rank> peers;
+    const auto failed_lookups = [&] {
+        return fabric::traffic(mine[0]).failed_lookups + fabric::traffic(mine[1]).failed_lookups;
+    };
+    std::uint64_t with_first = 0;
+    for (int number = 1; number < 9; ++number) {
+        fabric::stay_on(node(number, 1));
+        Rank& peer = peers.emplace_back(1 + number, settings);
+        rank.send(rank.meet(peer), 8, 0);
+        ASSERT_TRUE(run({&rank, &peer}, [&] { return !peer.inbox.empty(); }));
+        with_first = number == 1 ? failed_lookups() : with_first;
+    }
+    EXPECT_GT(with_first, 0U);
+    EXPECT_LE(failed_lookups(), with_first + 2) << "but for one test of whether they are repaired";
+    EXPECT_LE(fabric::traffic(mine[0]).queue_pairs_made + fabric::traffic(mine[1]).queue_pairs_made,
+              8U + 5);
+}
+
 TEST_F(Ports, PassOnServiceLevelTrafficClassTimeoutAndRetries) {
     settings.service_level = 3;
     settings.traffic_class = 106;
@@ -96,18 +152,19 @@ TEST_F(Ports, PassOnServiceLevelTrafficClassTimeoutAndRetries) {
     const ibv_qp_attr used = fabric::traffic(of_a[0]).last_connection;
     EXPECT_EQ(
         std::tuple(used.ah_attr.sl, used.ah_attr.grh.traffic_class, used.timeout, used.retry_cnt),
-        std::tuple(3, 106, 20, 2));
+        std::tuple(3, is_infiniband() ? 0 : 106, 20, 2));
 }
 
 TEST_F(Ports, OnTwoInfinibandFabricsWithOnePrefixFindEachOtherThoughCabledCrosswise) {
     start({infiniband("ib0", 0, 1), infiniband("ib1", 1, 3)},
           {infiniband("ib0", 1, 4), infiniband("ib1", 0, 2)});
     const std::vector<double> parts = shares(mib);
-    EXPECT_NEAR(parts[0] + parts[1], 1, 0.01);
+    EXPECT_NEAR(parts[0], 0.5, 0.01);
+    EXPECT_NEAR(parts[1], 0.5, 0.01);
 }
 
 TEST_F(Ports, OfAPeerThatCannotBeReachedGiveTheReason) {
-    fabric::add_node({rail(0, 1)});
+    fabric::add_node({roce_rail(0, 1)});
     Rank rank(1, settings);
     fabric::add_node({infiniband("ib", 0, 2)});
     fabric::add_node({});
@@ -161,6 +218,57 @@ TEST_F(Topology, OfMorePortsThanCanBeUsedTheNearOnesAre) {
     const std::vector<double> parts = shares(mib);
     EXPECT_NEAR(parts[0], 0.5, 0.1);
     EXPECT_NEAR(parts[5], 0.5, 0.1);
+}
+
+TEST_F(Topology, TheRanksOfANodeUseAllEightPortsEachItsNearestAndAnyTwoRanksShareANetwork) {
+    std::vector<Nic> far_node;
+    for (int number = 0; number < 8; ++number) {
+        far_node.push_back(rail(number, 2));
+    }
+    fabric::stay_on(fabric::add_node(far_node));
+    std::list<Rank> others;
+    for (settings.local_rank = 0; settings.local_rank < 8; ++settings.local_rank) {
+        others.emplace_back(100 + settings.local_rank, settings);
+    }
+    std::set<std::string> used;
+    for (settings.local_rank = 0; settings.local_rank < 8; ++settings.local_rank) {
+        const std::size_t socket = settings.local_rank / 4;
+        std::vector<Nic> nics;
+        for (int number = 0; number < 8; ++number) {
+            nics.push_back(placed(number, "pci" + std::to_string(number), number / 4UL == socket,
+                                  10 + settings.local_rank));
+        }
+        fabric::stay_on(fabric::add_node(nics));
+        Rank rank(1 + settings.local_rank, settings);
+        std::size_t near = 0;
+        for (const RailCounters& rail : rank.counters.rails) {
+            used.insert(rail.port);
+            near += (rail.port.at(3) - '0') / 4UL == socket ? 1 : 0;
+        }
+        EXPECT_GE(near, 3U);
+        for (Rank& other : others) {
+            rank.send(rank.meet(other), 8, 0);
+            ASSERT_TRUE(
+                run({&rank, &other}, [&] { return other.inbox.size() > settings.local_rank; }));
+        }
+    }
+    EXPECT_EQ(used.size(), 8U);
+}
+
+TEST_F(Topology, RdmaOverABondedPortSpreadsOverItsMembers) {
+    Nic bond = placed(0, "pci0/root", true);
+    bond.members = 2;
+    const fs::path bonding = bond.sysfs + "/device/net/eth0/master/bonding";
+    fs::create_directories(bonding);
+    std::ofstream(bonding / "mode") << "802.3ad 4\n";
+    std::ofstream(bonding / "slaves") << "eth0 eth1\n";
+    const Nic address = roce_rail(0, 1);
+    bond.port = address.port;
+    bond.gids = address.gids;
+    start({bond}, {roce_rail(0, 2)});
+    shares(mib);
+    const auto by_member = fabric::traffic(of_a[0]).bytes_by_member;
+    EXPECT_EQ(std::pair(by_member[0], by_member[1]), std::pair(mib / 2, mib / 2));
 }
 
 }  // namespace

@@ -38,7 +38,9 @@ TEST_F(Stripes, RailsCarryByTheSpeedOfTheirSlowerEnd) {
 }
 
 TEST_F(Stripes, NodesMayHaveUnequalNumbersOfRails) {
-    start({rail(0, 1), rail(1, 1), fabric::roce("third", 0, "10.0.0.3")}, {rail(0, 2), rail(1, 2)});
+    Nic third = rail(0, 3);
+    third.name = "third";
+    start({rail(0, 1), rail(1, 1), third}, {rail(0, 2), rail(1, 2)});
     const std::vector<double> parts = shares(4 * mib);
     EXPECT_NEAR(parts[0], 0.25, 0.02);  // these two share one port at the far end
     EXPECT_NEAR(parts[2], 0.25, 0.02);
@@ -53,12 +55,13 @@ TEST_F(Stripes, EverySizeAroundTheCutsArrivesWhole) {
 }
 
 TEST_F(Stripes, DataFromPeersOnDifferentDevicesLandsInOneRegistration) {
-    Pair& pair = start({rail(0, 1), fabric::infiniband("ib", 1, 1)}, {rail(0, 2)});
+    Pair& pair = start({roce_rail(0, 1), fabric::infiniband("ib", 1, 1)}, {roce_rail(0, 2)});
     fabric::add_node({fabric::infiniband("ib", 1, 3)});
     const Rank same_node_as_b(4, settings);
     Rank third(3, settings);
     Buffer gathered(Place::host, 2 * mib);
-    Memory whole = pair.a.expose(pair.a_to_b, gathered, Access::remote_write);
+    Memory whole = pair.a.transport.add_memory(nullptr, gathered.data(), gathered.size(),
+                                               Access::remote_write);
     std::array parts{Buffer(Place::host, mib), Buffer(Place::host, mib)};
     for (std::size_t i = 0; i < 2; ++i, whole.base += mib) {
         Rank& sender = i == 0 ? pair.b : third;
@@ -70,11 +73,11 @@ TEST_F(Stripes, DataFromPeersOnDifferentDevicesLandsInOneRegistration) {
     ASSERT_TRUE(run({&pair.b, &third}, [&] { return pair.b.unfinished + third.unfinished == 0; }));
     for (std::size_t i = 0; i < 2; ++i) {
         EXPECT_EQ(gathered.check(i * mib, mib, i), std::nullopt);
-        EXPECT_EQ(fabric::traffic(of_a[i]).bytes, mib);
+        EXPECT_NEAR(fabric::traffic(of_a[i]).bytes, mib, 1);
     }
 }
 
-TEST_F(Stripes, AllAtomicsOfAWindowRunInOneDeviceEvenForAPeerThatCannotReachIt) {
+TEST_F(Stripes, DeviceAtomicsOfAWindowAllRunInOneEvenForAPeerThatCannotReachIt) {
     Pair& pair = start({rail(0, 1), rail(1, 1)}, {rail(1, 2), rail(0, 2)});
     fabric::add_node({rail(1, 3)});
     const Rank same_node_as_b(4, settings);

@@ -23,12 +23,13 @@ class Sysfs : public Cluster {
     }
     ~Sysfs() override { fs::remove_all(root_); }
 
-    Nic placed(int number, const std::string& under, bool near_us) {
-        Nic nic = rail(number, 1);
+    Nic placed(int number, const std::string& under, bool near_us, int node = 1) {
+        Nic nic = rail(number, node);
         nic.sysfs = root_ / "class/infiniband" / nic.name;
         const fs::path device = root_ / "devices" / under / nic.name;
         fs::create_directories(nic.sysfs);
         fs::create_directories(device);
+        fs::remove(nic.sysfs + "/device");
         fs::create_symlink(device, nic.sysfs + "/device");
         std::ofstream(device / "local_cpulist") << "1020-1023" << (near_us ? ",0-1000\n" : "\n");
         return nic;

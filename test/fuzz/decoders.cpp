@@ -7,6 +7,7 @@
 
 #include "device/messages.hpp"
 #include "doubles/libibverbs/fabric.hpp"
+#include "fabric/bare_rail.hpp"
 #include "unit/world.hpp"
 
 namespace vrdma::test {
@@ -159,14 +160,12 @@ void cards_and_hellos(Pair& pair, Input& input) {
         return;  // which is what a rank of another release gets
     }
     const Settings settings = small_settings();
-    RailCounters counted;
-    verbs::Rail rail(std::move(verbs::survey_ports(settings, "").usable[0]), 0, settings, counted);
-    cuda_reg::Registry registry;
-    registry.set_domains({rail.pd.get()});
-    verbs::DatagramPort port(registry, rail);
+    BareRail bare(settings);
+    verbs::DatagramPort& port = bare.port;
     const verbs::Card target = pair.a.transport.lanes().card().verbs;
-    const verbs::Hello hello{target.secret, pair.b.id,         wire_version, 0, 1, 1, 0,
-                             {1},           {1, 2, 3, 4, mib}, card.verbs};
+    const verbs::ControlMessage hello{
+        target.secret,           pair.b.id, wire_version, 1, 0, {}, {}, {}, {},
+        {1, 2, 3, 4, mib, 1, 8}, card.verbs};
     for (int i = 0; i < 8 && input.remaining_bytes() > 0; ++i) {
         port.send(target.ports[0], mangled(hello, input));
         std::this_thread::sleep_for(std::chrono::microseconds(100));  // for the control thread
@@ -175,16 +174,21 @@ void cards_and_hellos(Pair& pair, Input& input) {
 }
 
 void packets(Input& input) {
-    cuda_reg::Registry registry;
-    cuda_reg::Pool pool(registry, {64, verbs::MessageQueue::window, 1, Access::none});
+    const Settings settings = small_settings();
+    BareRail bare(settings);
+    cuda_reg::Pool pool(bare.registry, {64, 8, 1, Access::local_read});
+    verbs::Connection connection(bare.rail, {}, 1);
+    connection.arm(bare.port.address(), connection.end());
     verbs::MessageQueue queue;
-    for (int i = input.ConsumeIntegralInRange<int>(0, verbs::MessageQueue::window); i > 0; --i) {
+    queue.attach(connection);
+    for (int i = input.ConsumeIntegralInRange(0, 8); i > 0 && queue.has_room(); --i) {
         queue.send(*pool.take(), user_tag, 0);
     }
+    queue.detach(false);  // so that it posts nothing more
     while (input.remaining_bytes() > 0) {
         const auto immediate = input.ConsumeIntegral<std::uint32_t>();
         const auto packet = input.ConsumeBytes<std::byte>(input.ConsumeIntegralInRange(0, 16));
-        queue.on_packet(immediate, packet);
+        queue.on_packet(bare.rail, immediate, packet);
     }
 }
 

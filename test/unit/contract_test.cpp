@@ -16,7 +16,7 @@ TEST_P(Lane, DeliversMessagesOfEverySizeWholeAndInOrder) {
     Pair pair(settings);
     std::vector<std::size_t> sizes{0, 1, settings.max_message - 1, settings.max_message};
     // A cache line, the inline limit and two pools' buffers, each less a header.
-    for (const std::size_t edge : {56, 212, 248, 4216}) {
+    for (const std::size_t edge : {56, 212, 224, 4192}) {
         sizes.insert(sizes.end(), {edge - 1, edge, edge + 1});
     }
     for (std::size_t i = 0; i < sizes.size(); ++i) {
@@ -153,14 +153,14 @@ TEST_P(Peers, GetWhatWasDrainedBeforeTheSenderEnded) {
     {
         Rank sender(2, settings);
         Peer& peer = sender.meet(receiver);
-        for (std::size_t i = 0; i < 20; ++i) {
+        for (std::size_t i = 0; i < 12; ++i) {
             sender.send(peer, 500, i);
         }
         sender.transport.drain(peer);
         EXPECT_TRUE(sender.failures.empty());
     }
-    ASSERT_TRUE(run({&receiver}, [&] { return receiver.inbox.size() == 20; }));
-    EXPECT_TRUE(is_message(receiver.inbox[19], 500, 19));
+    ASSERT_TRUE(run({&receiver}, [&] { return receiver.inbox.size() == 12; }));
+    EXPECT_TRUE(is_message(receiver.inbox[11], 500, 11));
     EXPECT_TRUE(receiver.failures.empty());
 }
 

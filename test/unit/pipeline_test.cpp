@@ -87,7 +87,8 @@ void start_somehow(Pair& pair, Buffer& from, Buffer& to, std::mt19937_64& random
     pair.b.can_pin = random() % 2 == 0;
     origin.start(get ? Direction::read : Direction::write, target,
                  origin.expose(target, get ? to : from, Access::all),
-                 (by_a ? pair.b : pair.a).expose(target, get ? from : to, Access::all));
+                 (by_a ? pair.b : pair.a)
+                     .expose(by_a ? pair.b_to_a : pair.a_to_b, get ? from : to, Access::all));
     for (std::size_t turns = random() % 4; turns > 0; --turns) {
         (random() % 2 == 0 ? pair.a : pair.b).transport.progress();
     }

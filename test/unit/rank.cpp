@@ -85,10 +85,10 @@ bool Rank::failed_with(std::string_view topic) const {
                                [&](const auto& failure) { return failure.first.topic == topic; });
 }
 
-PinCache::Entry Rank::acquire(void* base, std::size_t size, Access access) noexcept {
+PinCache::Entry Rank::acquire(void* base, std::size_t size, Access access, RailSet rails) noexcept {
     cuda_reg::Pin& pin = pins_.emplace_back();
     if (can_pin) {
-        pin = registry.pin(base, size, access);
+        pin = registry.pin(base, size, access, rails);
     }
     return {pin ? &pin : nullptr, &pin};
 }

@@ -65,7 +65,7 @@ class Rank final : public Host {
     void warn(const Notice& notice) noexcept override { warnings.push_back(notice); }
     void log(const std::string& /*line*/) noexcept override {}
     void trace(const Peer& /*peer*/, const std::string& /*step*/) noexcept override {}
-    Entry acquire(void* base, std::size_t size, Access access) noexcept override;
+    Entry acquire(void* base, std::size_t size, Access access, RailSet rails) noexcept override;
     void release(Entry entry) noexcept override { *static_cast<cuda_reg::Pin*>(entry.token) = {}; }
 
     Operation& prepare(Direction direction, Peer& peer, const Memory& theirs);

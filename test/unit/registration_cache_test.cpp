@@ -15,7 +15,8 @@ class Registrations : public testing::Test {
     Registrations() { cache.start_keeping(); }
 
     PinCache::Entry acquire(std::size_t first, std::size_t count) {
-        return cache.acquire(memory.data() + first * page, count * page, Access::remote_read);
+        return cache.acquire(memory.data() + first * page, count * page, Access::remote_read,
+                             all_rails);
     }
     /// Returns whether it was a hit.
     bool use(std::size_t first, std::size_t count) {
@@ -40,7 +41,7 @@ TEST_F(Registrations, OneServesAnyPartOfItselfAndOnlyItsKindOfAccess) {
     EXPECT_TRUE(use(3, 2));
     EXPECT_FALSE(use(5, 2));
     EXPECT_TRUE(use(2, 4));
-    cache.release(cache.acquire(memory.data() + 2 * page, page, Access::remote_write));
+    cache.release(cache.acquire(memory.data() + 2 * page, page, Access::remote_write, all_rails));
     EXPECT_EQ(rank.counters.host_cache.misses, 3);
 }
 

@@ -1,5 +1,7 @@
 // Parameters, and what ranks check of each other's cards.
+#include <set>
 #include "cuda_reg/text.hpp"
+
 #include "unit/rank.hpp"
 
 namespace vrdma::test {
@@ -92,49 +94,110 @@ TEST(Card, OfAnotherWireVersionIsRefusedAndOfAnotherMessageSizeIsNot) {
     EXPECT_EQ(complaint_about(encode(card)), "wire-version");
 }
 
-verbs::PortAddress roce(std::uint8_t subnet, std::uint8_t host) {
-    return {
-        {0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0xff, 0xff, 10, 0, subnet, host}, 0, 0, 100, 0, 1, 120, 0};
+verbs::PortAddress roce(std::uint8_t subnet, std::uint8_t host, std::uint16_t speed = 100) {
+    return {{0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0xff, 0xff, 10, 0, subnet, host},
+            0,
+            0,
+            speed,
+            0,
+            1,
+            120,
+            0,
+            1,
+            0,
+            0,
+            0};
 }
 
 verbs::PortAddress infiniband(std::uint8_t subnet, std::uint8_t host) {
-    return {{0xfe, 0x80, 0, 0, 0, 0, 0, subnet, host}, 0, 1, 100, 0, 0, 64, 0};
+    return {{0xfe, 0x80, 0, 0, 0, 0, 0, subnet, host}, 0, 1, 100, 0, 0, 64, 0, 1, 0, 0, 0};
 }
 
-void expect_routes(const verbs::Card& a, const verbs::Card& b,
-                   const std::vector<verbs::Route>& expected) {
-    EXPECT_EQ(routes_between(a, b, true), expected);
-    std::vector<verbs::Route> mirrored = routes_between(b, a, false);
-    for (verbs::Route& route : mirrored) {
-        std::swap(route.mine, route.theirs);
+using Pairs = std::set<std::pair<int, int>>;
+
+/// The pairs that are chosen, and the others that could be.
+void expect_pairs(const std::vector<verbs::PortAddress>& first,
+                  const std::vector<verbs::PortAddress>& second, const Pairs& chosen,
+                  const Pairs& spare = {}) {
+    const auto card_of = [](const std::vector<verbs::PortAddress>& ports) {
+        verbs::Card card{};
+        for (const verbs::PortAddress& port : ports) {
+            (card.ports.at(card.port_count) = port).ordinal = card.port_count;
+            ++card.port_count;
+        }
+        return card;
+    };
+    for (const bool mirrored : {false, true}) {
+        const verbs::Card mine = card_of(mirrored ? second : first);
+        const verbs::Card theirs = card_of(mirrored ? first : second);
+        const verbs::PairSet possible = possible_pairs(mine, theirs);
+        const verbs::PairSet taken = choose_pairs(mine, theirs, possible, !mirrored);
+        std::array<Pairs, 2> found;
+        for (const auto [i, j] : possible) {
+            found.at(taken.has({i, j}) ? 0 : 1).emplace(mirrored ? j : i, mirrored ? i : j);
+        }
+        EXPECT_EQ(found, (std::array{chosen, spare})) << (mirrored ? "at the other end" : "");
     }
-    EXPECT_EQ(mirrored, expected) << "at the other end";
 }
 
-TEST(Routes, PairPortsByLinkLayerAndSubnetNotByIndex) {
-    expect_routes({0, 3, {roce(1, 1), roce(2, 1), infiniband(1, 1)}},
-                  {0, 4, {infiniband(2, 2), roce(2, 2), infiniband(1, 2), roce(1, 2)}},
-                  {{2, 2, false}, {1, 1, false}, {0, 3, false}});
+TEST(Pairing, IsByLinkLayerAndSubnetNotByIndex) {
+    expect_pairs({roce(1, 1), roce(2, 1), infiniband(1, 1)},
+                 {infiniband(2, 2), roce(2, 2), infiniband(1, 2), roce(1, 2)},
+                 {{2, 2}, {1, 1}, {0, 3}});
 }
 
-TEST(Routes, LetPortsShareAPartnerWhereNumbersDifferAndKeepTheRestAsSpares) {
-    expect_routes({0, 2, {roce(1, 1), roce(1, 2)}}, {0, 1, {roce(1, 3)}},
-                  {{0, 0, false}, {1, 0, false}});
-    expect_routes({0, 2, {roce(1, 1), roce(1, 2)}}, {0, 2, {roce(1, 3), roce(1, 4)}},
-                  {{0, 0, false}, {1, 1, false}, {0, 1, true}, {1, 0, true}});
+TEST(Pairing, LetsPortsShareAPartnerWhereNumbersDifferAndKeepsTheRestAsSpares) {
+    expect_pairs({roce(1, 1), roce(1, 2)}, {roce(1, 3)}, {{0, 0}, {1, 0}});
+    expect_pairs({roce(1, 1), roce(1, 2)}, {roce(1, 3), roce(1, 4)}, {{0, 0}, {1, 1}},
+                 {{0, 1}, {1, 0}});
 }
 
-TEST(Routes, CrossARouterOnlyWhereNoSubnetIsShared) {
-    expect_routes({0, 2, {roce(1, 1), roce(129, 1)}}, {0, 2, {roce(130, 2), roce(2, 2)}},
-                  {{0, 1, false}, {1, 0, false}, {0, 0, true}, {1, 1, true}});
-    expect_routes({0, 2, {roce(1, 1), roce(2, 1)}}, {0, 2, {roce(1, 2), roce(3, 2)}},
-                  {{0, 0, false}, {1, 1, true}});
-    expect_routes({0, 1, {infiniband(1, 1)}}, {0, 1, {infiniband(2, 2)}}, {});
+TEST(Pairing, CrossesARouterOnlyWhereNoSubnetIsShared) {
+    expect_pairs({roce(1, 1), roce(129, 1)}, {roce(130, 2), roce(2, 2)}, {{0, 1}, {1, 0}},
+                 {{0, 0}, {1, 1}});
+    expect_pairs({roce(1, 1), roce(2, 1)}, {roce(1, 2), roce(3, 2)}, {{0, 0}}, {{1, 1}});
+    expect_pairs({infiniband(1, 1)}, {infiniband(2, 2)}, {});
+}
+
+TEST(Pairing, NeverLetsASlowSharedSubnetDisplaceFasterRoutedPorts) {
+    expect_pairs({roce(1, 1, 25), roce(2, 1, 400)}, {roce(1, 2, 25), roce(3, 2, 400)}, {{1, 1}},
+                 {{0, 0}});
+    expect_pairs({roce(1, 1, 25), roce(2, 1)}, {roce(1, 2, 25), roce(3, 2)}, {{0, 0}, {1, 1}});
+}
+
+TEST(RouteStates, CanAllBeReachedAndLeftAndHaveOneAnswerToEachEvent) {
+    using verbs::RouteState;
+    std::set<std::pair<RouteState, verbs::RouteEvent>> seen;
+    std::set reached{RouteState::idle};
+    std::set returning{RouteState::idle};
+    for (const verbs::Transition& transition : verbs::transitions) {
+        EXPECT_TRUE(seen.emplace(transition.from, transition.event).second);
+        for (const auto [from, event, to] : verbs::transitions) {
+            reached.insert(reached.contains(from) ? to : RouteState::idle);
+            returning.insert(returning.contains(to) ? from : RouteState::idle);
+        }
+    }
+    EXPECT_EQ(reached.size(), static_cast<std::size_t>(RouteState::resetting) + 1);
+    EXPECT_EQ(returning, reached);
+}
+
+TEST(Retries, DoubleTheirPausesWithJitter) {
+    std::set<Millis> third_pauses;
+    for (int i = 0; i < 100; ++i) {
+        verbs::Retry retry;
+        for (int tries = 0; tries < 3; ++tries) {
+            retry.note_try(Millis(0), Millis(100), Millis(1000));
+        }
+        third_pauses.insert(retry.due);
+    }
+    EXPECT_GT(third_pauses.size(), 30U);
+    EXPECT_GE(*third_pauses.begin(), Millis(300));
+    EXPECT_LE(*third_pauses.rbegin(), Millis(500));
 }
 
 TEST(Sizes, OfWhatEachPeerCostsStayPut) {
-    EXPECT_LE(sizeof(verbs::Remote), 208U);
-    EXPECT_LE(sizeof(verbs::Conversation), 3 * kib);
+    EXPECT_LE(sizeof(verbs::RemotePeer), 224U);
+    EXPECT_LE(sizeof(verbs::Endpoint), 320U);
     EXPECT_EQ(sizeof(verbs::PacketHeader), 8U);
 }
 

@@ -39,7 +39,9 @@ TEST(Wire, ItsVersionChangesWithItsStructures) {
         {"btl/vrdma/shm/segment.hpp", {"Card", "Door", "Rings", "Header"}},
         {"btl/vrdma/verbs/address.hpp", {"PortAddress", "Card"}},
         {"btl/vrdma/verbs/connection.hpp", {"ConnectionEnd"}},
-        {"btl/vrdma/verbs/handshake.hpp", {"Hello"}},
+        {"btl/vrdma/verbs/control.hpp", {"ControlMessage"}},
+        {"btl/vrdma/verbs/pairing.hpp", {"PortPair"}},
+        {"btl/vrdma/verbs/route_state.hpp", {"RouteKey"}},
         {"btl/vrdma/verbs/message_queue.hpp", {"PacketHeader"}},
         {"common/cuda_reg/cuda_reg.hpp", {"Access"}},
         {"common/cuda_reg/gpu.hpp", {"Allocation"}}};
@@ -52,7 +54,7 @@ TEST(Wire, ItsVersionChangesWithItsStructures) {
         }
     }
     // One for each version from 2 on. If the last is wrong, raise wire_version and add another.
-    const std::vector<std::uint64_t> sums{6342062131770874409U};
+    const std::vector<std::uint64_t> sums{6342062131770874409U, 8652835429150748401U};
     ASSERT_EQ(sums.size() + 1, wire_version);
     EXPECT_EQ(sum, sums.back());
 }

@@ -1,7 +1,6 @@
 #include "info/host.hpp"
 
 #include <arpa/inet.h>
-#include <sys/resource.h>
 #include <sys/statvfs.h>
 
 #include <filesystem>
@@ -116,7 +115,8 @@ void inspect_gpus(Findings& findings, const verbs::Survey& survey, const Setting
     for (const auto& gpu : gpus.value_or(std::vector<cuda_reg::GpuDescription>{})) {
         string near;
         for (const verbs::Port& port : survey.usable) {
-            near += verbs::is_far_from(*port.context->device, gpu.pci_address)
+            near += !settings.cuda_gdr_across_bridges &&
+                            verbs::is_far_from(*port.context->device, gpu.pci_address)
                         ? ""
                         : (near.empty() ? "" : ", ") + port.name;
         }
@@ -138,27 +138,24 @@ void inspect_gpus(Findings& findings, const verbs::Survey& survey, const Setting
     findings.sections.push_back(section);
 }
 
-Record inspect_memlock(Findings& findings, std::size_t rails, const Settings& settings) {
-    rlimit limit{};
-    getrlimit(RLIMIT_MEMLOCK, &limit);
-    const Number need = rails > 0 ? verbs::Budget(settings, rails).need() : 0;
+Record inspect_memlock(Findings& findings, const verbs::Survey& survey, const Settings& settings) {
+    const Number limit = verbs::claim_lockable_memory(SIZE_MAX);
+    const Number need = survey.usable.empty() ? 0 : verbs::Budget(settings, survey.usable).need();
     // Of any less, a few large messages would use up all.
     constexpr Number ample = Number{1} << 30U;
-    if (rails > 0 && limit.rlim_cur < ample) {
+    if (need > 0 && limit < ample) {
         findings.problems.push_back(
-            {"ulimit -l is " + in_units(limit.rlim_cur) +
-                 (limit.rlim_cur < need
-                      ? ", and the verbs lane needs " + in_units(need) + " to open"
-                      : ", so large messages will be copied and not pinned"),
+            {"ulimit -l is " + in_units(limit) +
+                 (limit < need ? ", and the verbs lane needs " + in_units(need) + " to open"
+                               : ", so large messages will be copied and not pinned"),
              "set memlock to unlimited in /etc/security/limits.conf, as LimitMEMLOCK of the batch "
              "system's daemon, or with --ulimit memlock=-1 for a container"});
     }
-    return {
-        {"name", string("memlock")}, {"limit_bytes", Number{limit.rlim_cur}}, {"need_bytes", need}};
+    return {{"name", string("memlock")}, {"limit_bytes", limit}, {"need_bytes", need}};
 }
 
-void inspect_limits(Findings& findings, std::size_t rails, const Settings& settings) {
-    Section section{"limits", "Limits", {inspect_memlock(findings, rails, settings)}};
+void inspect_limits(Findings& findings, const verbs::Survey& survey, const Settings& settings) {
+    Section section{"limits", "Limits", {inspect_memlock(findings, survey, settings)}};
     struct statvfs space {};
     statvfs("/dev/shm", &space);
     section.records.push_back({{"name", string("/dev/shm")},
@@ -230,7 +227,7 @@ Findings inspect_host() {
     inspect_ports(findings, survey, settings);
     inspect_gpus(findings, survey, settings);
     const bool has_gpus = !findings.sections.back().records.empty();
-    inspect_limits(findings, survey.usable.size(), settings);
+    inspect_limits(findings, survey, settings);
     findings.command = "mpirun --mca btl vrdma";
     findings.command += survey.usable.empty() ? ",tcp" : "";
     inspect_open_mpi(findings, has_gpus);

@@ -32,7 +32,7 @@ struct Node {
 
     /// As the plugin's would be, with all the ports together.
     [[nodiscard]] verbs::Card whole_card() const {
-        verbs::Card card{0, port_count, {}};
+        verbs::Card card{0, 0, static_cast<std::uint32_t>(port_count), {}};
         for (std::size_t i = 0; i < port_count; ++i) {
             card.ports.at(i) = cards.at(i).verbs.ports[0];
         }
@@ -86,13 +86,22 @@ class Checker {
     void check_pair(int other) {
         const Node& mine = nodes_[me_];
         const Node& theirs = nodes_[other];
-        auto routes = verbs::routes_between(mine.whole_card(), theirs.whole_card(), me_ < other);
-        std::erase_if(routes, [](const verbs::Route& route) { return route.spare; });
+        const verbs::Card ours = mine.whole_card();
+        const verbs::Card others = theirs.whole_card();
+        std::vector<verbs::PortPair> routes;
+        for (const verbs::PortPair pair :
+             choose_pairs(ours, others, possible_pairs(ours, others), me_ < other)) {
+            routes.push_back(pair);
+        }
+        if (me_ > other) {  // both go through them in one order
+            std::ranges::sort(
+                routes, {}, [](verbs::PortPair pair) { return std::pair(pair.theirs, pair.mine); });
+        }
         if (routes.empty()) {
             links_.push_back({theirs.host, mine.host,
                               to_name("the two have no active ports on one network"), 0});
         }
-        for (const verbs::Route& route : routes) {
+        for (const verbs::PortPair route : routes) {
             Link link{to_name(theirs.name(route.theirs)), to_name(mine.name(route.mine)), {}, 0};
             Probe& probe = probes_[route.mine];
             check_route(probe,

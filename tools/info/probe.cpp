@@ -45,8 +45,9 @@ void Probe::fail(const Notice& why, Peer* /*culprit*/) noexcept {
     trouble = why.topic == std::string_view("remote-lost") ? why.values[1] : why.topic;
 }
 
-PinCache::Entry Probe::acquire(void* base, std::size_t size, Access access) noexcept {
-    cuda_reg::Pin& pin = pins_.emplace_back(registry_.pin(base, size, access));
+PinCache::Entry Probe::acquire(void* base, std::size_t size, Access access,
+                               RailSet rails) noexcept {
+    cuda_reg::Pin& pin = pins_.emplace_back(registry_.pin(base, size, access, rails));
     return {pin ? &pin : nullptr, &pin};
 }
 

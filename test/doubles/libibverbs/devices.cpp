@@ -5,14 +5,20 @@
 
 #include <cstdio>
 #include <cstdlib>
+#include <utility>
 
 #include "doubles/libibverbs/model.hpp"
 
 namespace fabric {
 namespace {
 
-Nic usual(const std::string& name, int network) {
+// Of the calling thread.
+thread_local Process* current_process = nullptr;
+thread_local const std::vector<ibv_device*>* own_node = nullptr;
+
+Nic usual(const std::string& name, int network, Profile profile) {
     Nic nic;
+    apply_profile(nic, profile);
     nic.name = name;
     nic.network = network;
     nic.port.state = IBV_PORT_ACTIVE;
@@ -22,9 +28,6 @@ Nic usual(const std::string& name, int network) {
     nic.port.active_width = 2;   // four lanes
     nic.port.active_speed = 32;  // of 25 Gb/s
     nic.limits.phys_port_cnt = 1;
-    nic.limits.max_srq = nic.limits.max_srq_wr = nic.limits.max_qp_wr = nic.limits.max_cqe = 32767;
-    nic.limits.max_qp_rd_atom = nic.limits.max_qp_init_rd_atom = 16;
-    nic.limits.atomic_cap = IBV_ATOMIC_HCA;
     return nic;
 }
 
@@ -40,10 +43,10 @@ int query_port(ibv_context* context, std::uint8_t number, ibv_port_attr* attribu
 
 void raise(Device& device, ibv_event_type type) {
     for (Context* context : device.contexts) {
-        ibv_async_event& event = context->events.emplace_back();
+        ibv_async_event event{};
         event.event_type = type;
         event.element.port_num = 1;
-        eventfd_write(context->context.async_fd, 1);
+        fabric::raise(*context, event);
     }
 }
 
@@ -58,9 +61,17 @@ void require(bool kept, const char* rule) {
     }
 }
 
+void raise(Context& context, const ibv_async_event& event) {
+    if (!context.dead) {
+        context.events.push_back(event);
+        context.is_readable = true;
+        eventfd_write(context.context.async_fd, 1);
+    }
+}
+
 Call::Call(ibv_context* context)
     : fails_((model.calls_to_failure > 0 && --model.calls_to_failure == 0) ||
-             (context != nullptr && context_of(context).device->link == Link::removed)) {
+             (context != nullptr && context_of(context).dead)) {
     errno = fails_ ? EIO : errno;
 }
 
@@ -71,15 +82,15 @@ ibv_gid_entry gid(std::uint32_t index, const std::string& address, ibv_gid_type 
     return entry;
 }
 
-Nic roce(const std::string& name, int network, const std::string& address) {
-    Nic nic = usual(name, network);
+Nic roce(const std::string& name, int network, const std::string& address, Profile profile) {
+    Nic nic = usual(name, network, profile);
     nic.port.link_layer = IBV_LINK_LAYER_ETHERNET;
     nic.gids = {gid(0, address)};
     return nic;
 }
 
 Nic infiniband(const std::string& name, int network, std::uint16_t lid) {
-    Nic nic = usual(name, network);
+    Nic nic = usual(name, network, Profile::mlx5_infiniband);
     nic.port.link_layer = IBV_LINK_LAYER_INFINIBAND;
     nic.port.lid = lid;
     nic.gids = {
@@ -93,12 +104,32 @@ std::vector<Device*> add_node(const std::vector<Nic>& nics) {
     for (const Nic& nic : nics) {
         Device& device = model.devices.emplace_back();
         device.nic = nic;
+        device.link = nic.port.state == IBV_PORT_ACTIVE ? Link::up : Link::down;
         device.transport_type = IBV_TRANSPORT_IB;
         nic.sysfs.copy(device.ibdev_path, sizeof device.ibdev_path - 1);
+        device.posts_writes = nics.size() > 1;
         added.push_back(&device);
     }
     model.nodes.emplace_back(added.begin(), added.end());
+    for (Device* device : added) {
+        device->node = model.nodes.back();
+    }
     return added;
+}
+
+void stay_on(const std::vector<Device*>& node) {
+    const std::scoped_lock lock(model.mutex);
+    model.nodes = {{node.begin(), node.end()}};
+}
+
+void set_memlock(std::size_t bytes) {
+    const std::scoped_lock lock(model.mutex);
+    model.memlock = bytes;
+}
+
+Process process(std::size_t number) {
+    const std::scoped_lock lock(model.mutex);
+    return model.processes.at(number);
 }
 
 void reset() {
@@ -108,6 +139,8 @@ void reset() {
     }
     model.stragglers.clear();
     model.nodes.clear();
+    model.processes.clear();
+    model.memlock = SIZE_MAX;
     model.devices.clear();
     model.calls_to_failure = 0;
 }
@@ -116,11 +149,36 @@ void set_link(Device* device, Link link) {
     const std::scoped_lock lock(model.mutex);
     if (link == Link::removed) {
         raise(*device, IBV_EVENT_DEVICE_FATAL);
+        for (Context* context : device->contexts) {
+            context->dead = true;
+        }
+        for (const auto& [number, qp] : device->qps) {
+            qp->state = IBV_QPS_ERR;
+        }
     } else if ((link == Link::down) != (device->link == Link::down)) {
         raise(*device, link == Link::down ? IBV_EVENT_PORT_ERR : IBV_EVENT_PORT_ACTIVE);
     }
     device->link = link;
+    device->nic.port.state = link == Link::down ? IBV_PORT_DOWN : IBV_PORT_ACTIVE;
     release_stragglers();
+}
+
+void set_gids(Device* device, const std::vector<ibv_gid_entry>& gids) {
+    const std::scoped_lock lock(model.mutex);
+    device->nic.gids = gids;
+    raise(*device, IBV_EVENT_GID_CHANGE);
+}
+
+void set_lid(Device* device, std::uint16_t lid) {
+    const std::scoped_lock lock(model.mutex);
+    device->nic.port.lid = lid;
+    raise(*device, IBV_EVENT_LID_CHANGE);
+}
+
+void set_pkeys(Device* device, const std::vector<std::uint16_t>& pkeys) {
+    const std::scoped_lock lock(model.mutex);
+    device->nic.pkeys = pkeys;
+    raise(*device, IBV_EVENT_PKEY_CHANGE);
 }
 
 Traffic traffic(const Device* device) {
@@ -149,12 +207,19 @@ ibv_fork_status ibv_is_fork_initialized() {
 ibv_device** ibv_get_device_list(int* /*num_devices*/) {
     const std::scoped_lock lock(model.mutex);
     if (model.nodes.empty()) {
-        add_node({roce("roce0", 0, "192.0.2.1")});
+        add_node({usual_profile() == Profile::mlx5_infiniband ? infiniband("ib0", 0, 1)
+                                                              : roce("roce0", 0, "192.0.2.1")});
     }
-    const std::vector<ibv_device*> devices = model.nodes.front();
-    if (model.nodes.size() > 1) {
-        model.nodes.pop_front();
+    std::vector<ibv_device*> devices = own_node != nullptr ? *own_node : model.nodes.front();
+    if (own_node == nullptr) {
+        current_process = &model.processes.emplace_back(Process{model.memlock});
+        if (model.nodes.size() > 1) {
+            model.nodes.pop_front();
+        }
     }
+    std::erase_if(devices, [](ibv_device* device) {
+        return static_cast<Device*>(device)->link == Link::removed;
+    });
     auto** list = new ibv_device*[devices.size() + 1]();
     std::copy(devices.begin(), devices.end(), list);
     return list;
@@ -176,11 +241,12 @@ ibv_context* ibv_open_device(ibv_device* device) {
     auto* opened = new Context{};
     opened->device = static_cast<Device*>(device);
     opened->device->contexts.insert(opened);
+    opened->process = current_process;
     opened->sz = sizeof(verbs_context);
     opened->query_port = query_port;
     opened->context.device = device;
     opened->context.abi_compat = __VERBS_ABI_IS_EXTENDED;  // NOLINT(performance-no-int-to-ptr)
-    opened->context.async_fd = eventfd(0, EFD_SEMAPHORE);
+    opened->context.async_fd = eventfd(0, 0);
     install_data_path(opened->context.ops);
     return &opened->context;
 }
@@ -206,6 +272,7 @@ int ibv_query_device(ibv_context* context, ibv_device_attr* device_attr) {
 // NOLINTNEXTLINE(bugprone-reserved-identifier): the library's name
 int _ibv_query_gid_ex(ibv_context* context, std::uint32_t /*port_num*/, std::uint32_t gid_index,
                       ibv_gid_entry* entry, std::uint32_t /*flags*/, std::size_t /*entry_size*/) {
+    const std::scoped_lock lock(model.mutex);
     for (const ibv_gid_entry& present : context_of(context).device->nic.gids) {
         if (present.gid_index == gid_index) {
             *entry = present;
@@ -216,19 +283,34 @@ int _ibv_query_gid_ex(ibv_context* context, std::uint32_t /*port_num*/, std::uin
 }
 
 int ibv_query_pkey(ibv_context* context, std::uint8_t /*port_num*/, int index, __be16* pkey) {
+    const std::scoped_lock lock(model.mutex);
     *pkey = htons(context_of(context).device->nic.pkeys.at(index));
     return 0;
 }
 
 int ibv_get_async_event(ibv_context* context, ibv_async_event* event) {
-    eventfd_t one = 0;
-    if (eventfd_read(context->async_fd, &one) != 0) {
+    const std::scoped_lock lock(model.mutex);
+    Context& opened = context_of(context);
+    current_process = opened.process;
+    own_node = &opened.device->node;
+    if (opened.events.empty()) {
+        if (eventfd_t count = 0; std::exchange(opened.is_readable, false)) {
+            eventfd_read(context->async_fd, &count);
+        }
+        errno = EAGAIN;
         return -1;
     }
-    const std::scoped_lock lock(model.mutex);
-    *event = context_of(context).events.front();
-    context_of(context).events.pop_front();
+    *event = opened.events.front();
+    opened.events.pop_front();
+    if (event->event_type == IBV_EVENT_QP_LAST_WQE_REACHED) {
+        ++static_cast<Qp*>(event->element.qp)->unacknowledged_events;
+    }
     return 0;
 }
 
-void ibv_ack_async_event(ibv_async_event* /*event*/) {}
+void ibv_ack_async_event(ibv_async_event* event) {
+    const std::scoped_lock lock(model.mutex);
+    if (event->event_type == IBV_EVENT_QP_LAST_WQE_REACHED) {
+        --static_cast<Qp*>(event->element.qp)->unacknowledged_events;
+    }
+}

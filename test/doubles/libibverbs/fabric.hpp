@@ -4,10 +4,18 @@
 
 #include <infiniband/verbs.h>
 
+#include <array>
 #include <string>
+#include <string_view>
 #include <vector>
 
 namespace fabric {
+
+enum class Profile : std::uint8_t { mlx5_roce, mlx5_infiniband, bnxt_re, irdma };
+inline constexpr std::array<std::string_view, 4> profile_names{"mlx5_roce", "mlx5_infiniband",
+                                                               "bnxt_re", "irdma"};
+/// The one that VRDMA_TEST_PROFILE names, or else the first.
+Profile usual_profile();
 
 /// A device with one port.
 struct Nic {
@@ -17,6 +25,9 @@ struct Nic {
     std::vector<std::uint16_t> pkeys{0xffff};
     ibv_port_attr port{};
     ibv_device_attr limits{};
+    Profile profile{};
+    std::uint32_t max_inline = 0;
+    unsigned members = 1;                 // of its bond, which its queue pairs take in turn
     std::uint32_t largest_packet = 4096;  // that its switch lets through
     std::string sysfs;                    // as ibv_device::ibdev_path
 };
@@ -24,13 +35,29 @@ struct Nic {
 ibv_gid_entry gid(std::uint32_t index, const std::string& address,
                   ibv_gid_type type = IBV_GID_TYPE_ROCE_V2);
 /// These run at 100 Gb/s.
-Nic roce(const std::string& name, int network, const std::string& address);
+Nic roce(const std::string& name, int network, const std::string& address,
+         Profile profile = usual_profile());
 Nic infiniband(const std::string& name, int network, std::uint16_t lid);
 
 struct Device;
 /// Each call of ibv_get_device_list shows the next node, and then the last one again. With no node
 /// added, there is one with one RoCE device.
 std::vector<Device*> add_node(const std::vector<Nic>& nics);
+/// From now on those calls show this node.
+void stay_on(const std::vector<Device*>& node);
+
+/// Each of those calls starts a process, unless the thread has read a process's events.
+struct Process {
+    std::size_t memlock;
+    std::size_t pinned = 0;  // registrations and queues
+    std::size_t peak = 0;
+    std::size_t queue_pairs = 0;  // RC ones
+};
+/// For those that start from now on.
+void set_memlock(std::size_t bytes);
+/// By the order of their starts.
+Process process(std::size_t number);
+
 /// Forgets all nodes. Aborts if an object is left on one.
 void reset();
 
@@ -39,13 +66,23 @@ enum class Link : std::uint8_t {
     silent,   // loses all packets; writes among them turn up after the repair
     mute,     // loses those that it sends, acknowledgements too
     down,     // with a port event
-    removed,  // every call fails, and nothing completes
+    removed,  // every call fails, and nothing completes. It can come back, to be opened anew
 };
 void set_link(Device* device, Link link);
+/// Each of these raises its event. Queue pairs and address handles with the old address are dead.
+void set_gids(Device* device, const std::vector<ibv_gid_entry>& gids);
+void set_lid(Device* device, std::uint16_t lid);
+void set_pkeys(Device* device, const std::vector<std::uint16_t>& pkeys);
 
 struct Traffic {
     std::uint64_t bytes;    // of the requests that it has carried out for others
     std::uint64_t atomics;  // among them
+    std::array<std::uint64_t, 4> bytes_by_member;
+    std::uint64_t sends;      // that it has received on connections
+    std::uint64_t not_ready;  // sends that found no receive buffer, at least once
+    std::uint64_t queue_pairs_made;
+    std::uint64_t failed_lookups;         // of a RoCE address, each of which takes time
+    std::vector<unsigned> registrations;  // the flags of each that was made
     ibv_qp_attr last_connection;
 };
 Traffic traffic(const Device* device);

@@ -9,6 +9,7 @@
 #include <mutex>
 #include <optional>
 #include <set>
+#include <unordered_map>
 
 #include "doubles/libibverbs/fabric.hpp"
 
@@ -19,23 +20,54 @@ using Clock = std::chrono::steady_clock;
 struct Context;
 struct Qp;
 
+/// Memory that counts against a process's limit while this lives.
+class Charge {
+  public:
+    Charge() = default;
+    Charge(const Charge&) = delete;
+    Charge& operator=(const Charge&) = delete;
+    ~Charge();
+
+    /// False if it is too much.
+    bool take(ibv_context* context, std::size_t bytes);
+
+  private:
+    Process* process_ = nullptr;
+    std::size_t bytes_ = 0;
+};
+
+/// A write that the device has acknowledged, and that is still on its way to memory.
+struct PostedWrite {
+    std::byte* to;
+    std::vector<std::byte> data;
+};
+
 struct Mr : ibv_mr {
+    Charge charge;
     unsigned access;
     std::uint64_t iova;
 };
 
 struct Device : ibv_device {
     Nic nic;
+    std::vector<ibv_device*> node;
     Link link = Link::up;
     Traffic traffic{};
     std::set<Context*> contexts;
-    std::map<std::uint32_t, Qp*> qps;
-    std::map<std::uint32_t, Mr*> mrs;
+    std::unordered_map<std::uint32_t, Qp*> qps;
+    std::unordered_map<std::uint32_t, Mr*> mrs;
+    /// Only on a node with several devices, where something else could overtake them.
+    bool posts_writes = false;
+    std::vector<PostedWrite> posted_writes;
 };
 
 struct Context : verbs_context {
     Device* device;
+    Process* process;
     std::deque<ibv_async_event> events;
+    bool is_readable = false;
+    bool dead = false;
+    unsigned queue_pairs_made = 0;
     int users = 0;
 };
 
@@ -48,6 +80,7 @@ struct Channel : ibv_comp_channel {
 };
 
 struct Cq : ibv_cq {
+    Charge charge;
     struct Entry {
         ibv_wc completion;
         Qp* qp;
@@ -65,13 +98,21 @@ struct Receive {
 };
 
 struct Srq : ibv_srq {
+    Charge charge;
     std::size_t capacity;
     std::list<Receive> receives;
     int users = 0;
 };
 
+/// A path, with the address that its port had when it was made.
+struct Path {
+    ibv_ah_attr to;
+    ibv_gid source_gid;
+    std::uint16_t source_lid;
+};
+
 struct Ah : ibv_ah {
-    ibv_ah_attr path;
+    Path path;
 };
 
 struct Request {
@@ -79,6 +120,8 @@ struct Request {
     ibv_sge piece;
     std::vector<std::byte> copy;  // of inline data
     bool executed = false;
+    bool met_not_ready = false;
+    std::uint64_t old_word = 0;  // which the responder keeps, in case its answer is lost
     std::optional<Clock::time_point> unanswered_since{};
 };
 
@@ -86,6 +129,11 @@ struct Qp : ibv_qp {
     Device* device;
     ibv_qp_init_attr shape;
     ibv_qp_attr attributes{};
+    Path path{};
+    Charge charge;
+    unsigned member = 0;
+    unsigned unacknowledged_events = 0;
+    bool is_busy = false;
     std::list<Request> requests;
     std::list<Receive> receives;
     unsigned occupied = 0;
@@ -104,7 +152,9 @@ struct Model {
     std::recursive_mutex mutex;
     std::deque<Device> devices;
     std::deque<std::vector<ibv_device*>> nodes;
-    std::set<Qp*> busy;
+    std::deque<Process> processes;
+    std::size_t memlock = SIZE_MAX;
+    std::deque<Qp*> busy;
     std::list<Straggler> stragglers;
     std::uint32_t numbers = 1;  // for keys and queue pairs
     unsigned calls_to_failure = 0;
@@ -133,6 +183,16 @@ void install_data_path(ibv_context_ops& ops);
 /// Into the error state, flushing what it holds.
 void break_down(Qp& qp);
 void release_stragglers();
-void check_path(const Device& device, const ibv_ah_attr& path);
+void land_posted_writes(Device& device);
+/// Null if there is none, or the path's own end is no longer what it was.
+Device* addressee(const Device& from, const Path& path);
+void raise(Context& context, const ibv_async_event& event);
+
+std::size_t whole_pages(std::size_t size);
+void apply_profile(Nic& nic, Profile profile);
+/// What the profile's provider has the kernel pin.
+std::size_t queue_pair_bytes(Profile profile, const ibv_qp_init_attr& shape);
+std::size_t completion_queue_bytes(Profile profile, std::size_t entries);
+std::size_t shared_queue_bytes(Profile profile, std::size_t entries);
 
 }  // namespace fabric

@@ -3,6 +3,8 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <thread>
+#include <utility>
 
 #include "doubles/libibverbs/model.hpp"
 
@@ -42,6 +44,35 @@ int destroy(Object* object) {
     return 0;
 }
 
+/// Null, with the object gone, if the process may not pin that much.
+template <typename Object>
+Object* charged(Object* object, std::size_t bytes) {
+    if (object->charge.take(object->context, bytes)) {
+        return object;
+    }
+    destroy(object);
+    errno = ENOMEM;
+    return nullptr;
+}
+
+/// Returns 0, or an errno. On RoCE the kernel looks for the other end, as with ARP.
+int resolve(Device& device, const ibv_ah_attr& to, Path& path) {
+    const Nic& nic = device.nic;
+    const bool is_roce = nic.port.link_layer == IBV_LINK_LAYER_ETHERNET;
+    require(to.is_global != 0 || !is_roce, "RoCE needs a routing header");
+    const auto source = std::ranges::find(nic.gids, to.grh.sgid_index, &ibv_gid_entry::gid_index);
+    if (source == nic.gids.end() ||
+        (to.is_global == 0 && (nic.port.flags & IBV_QPF_GRH_REQUIRED) != 0)) {
+        return EINVAL;
+    }
+    path = {to, source->gid, nic.port.lid};
+    if (is_roce && addressee(device, path) == nullptr) {
+        ++device.traffic.failed_lookups;
+        return ETIMEDOUT;
+    }
+    return 0;
+}
+
 Device& device_of(const ibv_pd* pd) {
     return *context_of(pd->context).device;
 }
@@ -51,7 +82,9 @@ void forget_work(Qp& qp) {
         std::erase_if(static_cast<Cq*>(queue)->entries,
                       [&](const Cq::Entry& entry) { return entry.qp == &qp; });
     }
-    model.busy.erase(&qp);
+    if (std::exchange(qp.is_busy, false)) {
+        std::erase(model.busy, &qp);
+    }
     qp.requests.clear();
     qp.receives.clear();
     qp.occupied = qp.unsignalled = 0;
@@ -89,8 +122,8 @@ void take_attributes(Qp& qp, const ibv_qp_attr& given) {
                     nic.limits.atomic_cap != IBV_ATOMIC_NONE,
                 "atomic access needs a device that has it");
         kept = given;
+        qp.member = context_of(qp.context).queue_pairs_made++ % nic.members;
     } else if (qp.qp_type == IBV_QPT_RC && given.qp_state == IBV_QPS_RTR) {
-        check_path(*qp.device, given.ah_attr);
         require(given.path_mtu <= nic.port.active_mtu, "the MTU is within the port's");
         require(given.max_dest_rd_atomic <= nic.limits.max_qp_rd_atom,
                 "reads are within the limit");
@@ -110,13 +143,22 @@ void take_attributes(Qp& qp, const ibv_qp_attr& given) {
 
 }  // namespace
 
-void fabric::check_path(const Device& device, const ibv_ah_attr& path) {
-    const Nic& nic = device.nic;
-    require(path.is_global != 0 || nic.port.link_layer == IBV_LINK_LAYER_INFINIBAND,
-            "RoCE needs a routing header");
-    require(path.is_global == 0 ||
-                std::ranges::count(nic.gids, path.grh.sgid_index, &ibv_gid_entry::gid_index) == 1,
-            "the source GID exists");
+Charge::~Charge() {
+    if (process_ != nullptr) {
+        process_->pinned -= bytes_;
+    }
+}
+
+bool Charge::take(ibv_context* context, std::size_t bytes) {
+    Process& process = *context_of(context).process;
+    if (bytes > process.memlock - process.pinned) {
+        return false;
+    }
+    process_ = &process;
+    bytes_ = bytes;
+    process.pinned += bytes;
+    process.peak = std::max(process.peak, process.pinned);
+    return true;
 }
 
 ibv_pd* ibv_alloc_pd(ibv_context* context) {
@@ -137,7 +179,18 @@ ibv_mr* ibv_reg_mr_iova2(ibv_pd* pd, void* addr, std::size_t length, std::uint64
     if (call.fails()) {
         return nullptr;
     }
-    auto* mr = make_on<Mr>(pd);
+    if (length > device_of(pd).nic.limits.max_mr_size) {
+        errno = EINVAL;
+        return nullptr;
+    }
+    const auto address = reinterpret_cast<std::uintptr_t>(addr);
+    const bool is_host_memory = iova == address;
+    auto* mr = charged(make_on<Mr>(pd),
+                       is_host_memory ? whole_pages(address % whole_pages(1) + length) : 0);
+    if (mr == nullptr) {
+        return nullptr;
+    }
+    device_of(pd).traffic.registrations.push_back(access);
     mr->addr = addr;
     mr->length = length;
     mr->access = access;
@@ -148,6 +201,7 @@ ibv_mr* ibv_reg_mr_iova2(ibv_pd* pd, void* addr, std::size_t length, std::uint64
 
 int ibv_dereg_mr(ibv_mr* mr) {
     const std::scoped_lock lock(model.mutex);
+    land_posted_writes(device_of(mr->pd));
     device_of(mr->pd).mrs.erase(mr->lkey);
     return destroy(static_cast<Mr*>(mr));
 }
@@ -183,7 +237,11 @@ ibv_cq* ibv_create_cq(ibv_context* context, int cqe, void* /*cq_context*/,
     if (call.fails()) {
         return nullptr;
     }
-    auto* queue = make_on<Cq>(context);
+    auto* queue = charged(make_on<Cq>(context),
+                          completion_queue_bytes(context_of(context).device->nic.profile, cqe));
+    if (queue == nullptr) {
+        return nullptr;
+    }
     queue->cqe = cqe;
     queue->channel = channel;
     if (channel != nullptr) {
@@ -203,8 +261,11 @@ ibv_srq* ibv_create_srq(ibv_pd* pd, ibv_srq_init_attr* srq_init_attr) {
     if (call.fails()) {
         return nullptr;
     }
-    auto* queue = make_on<Srq>(pd);
-    queue->capacity = capacity;
+    auto* queue =
+        charged(make_on<Srq>(pd), shared_queue_bytes(device_of(pd).nic.profile, capacity));
+    if (queue != nullptr) {
+        queue->capacity = capacity;
+    }
     return queue;
 }
 
@@ -213,14 +274,21 @@ int ibv_destroy_srq(ibv_srq* srq) {
 }
 
 ibv_ah* ibv_create_ah(ibv_pd* pd, ibv_ah_attr* attr) {
-    const Call call(pd->context);
-    check_path(device_of(pd), *attr);
-    if (call.fails()) {
-        return nullptr;
+    int error = 0;
+    {
+        const Call call(pd->context);
+        Path path{};
+        error = call.fails() ? errno : resolve(device_of(pd), *attr, path);
+        if (error == 0) {
+            auto* handle = make_on<Ah>(pd);
+            handle->path = path;
+            return handle;
+        }
     }
-    auto* handle = make_on<Ah>(pd);
-    handle->path = *attr;
-    return handle;
+    // The kernel waits for a whole second.
+    std::this_thread::sleep_for(std::chrono::milliseconds(error == ETIMEDOUT ? 50 : 0));
+    errno = error;
+    return nullptr;
 }
 
 int ibv_destroy_ah(ibv_ah* ah) {
@@ -230,6 +298,7 @@ int ibv_destroy_ah(ibv_ah* ah) {
 namespace {
 
 void count_users(const Qp& qp, int change) {
+    context_of(qp.context).process->queue_pairs += qp.qp_type == IBV_QPT_RC ? change : 0;
     static_cast<Cq*>(qp.send_cq)->users += change;
     static_cast<Cq*>(qp.recv_cq)->users += change;
     if (qp.srq != nullptr) {
@@ -249,7 +318,17 @@ ibv_qp* ibv_create_qp(ibv_pd* pd, ibv_qp_init_attr* qp_init_attr) {
     if (call.fails()) {
         return nullptr;
     }
-    auto* qp = make_on<Qp>(pd);
+    if (shape.cap.max_inline_data > device.nic.max_inline ||
+        std::ssize(device.qps) >= device.nic.limits.max_qp) {
+        errno = shape.cap.max_inline_data > device.nic.max_inline ? EINVAL : ENOMEM;
+        return nullptr;
+    }
+    auto* qp = charged(make_on<Qp>(pd), queue_pair_bytes(device.nic.profile, shape));
+    if (qp == nullptr) {
+        return nullptr;
+    }
+    ++device.traffic.queue_pairs_made;
+    qp->qp_context = shape.qp_context;
     qp->device = &device;
     qp->shape = shape;
     qp->send_cq = shape.send_cq;
@@ -263,8 +342,15 @@ ibv_qp* ibv_create_qp(ibv_pd* pd, ibv_qp_init_attr* qp_init_attr) {
 }
 
 int ibv_destroy_qp(ibv_qp* qp) {
-    const std::scoped_lock lock(model.mutex);
+    std::unique_lock lock(model.mutex);
     auto* ours = static_cast<Qp*>(qp);
+    std::erase_if(context_of(qp->context).events,
+                  [qp](const ibv_async_event& event) { return event.element.qp == qp; });
+    while (ours->unacknowledged_events > 0) {
+        lock.unlock();
+        std::this_thread::yield();
+        lock.lock();
+    }
     forget_work(*ours);
     count_users(*ours, -1);
     ours->device->qps.erase(qp->qp_num);
@@ -284,6 +370,11 @@ int ibv_modify_qp(ibv_qp* qp, ibv_qp_attr* attr, int attr_mask) {
     }
     require(attr_mask == mask_for(ours, attr->qp_state),
             "a queue pair takes its steps in order, each with its attributes");
+    if (qp->qp_type == IBV_QPT_RC && attr->qp_state == IBV_QPS_RTR) {
+        if (const int error = resolve(*ours.device, attr->ah_attr, ours.path); error != 0) {
+            return error;
+        }
+    }
     take_attributes(ours, *attr);
     if (attr->qp_state == IBV_QPS_RESET) {
         forget_work(ours);

@@ -54,24 +54,10 @@ void finish_first(Qp& qp, ibv_wc_status status) {
         ibv_wc completion{};
         completion.wr_id = work.wr_id;
         completion.status = status;
+        completion.vendor_err = status == IBV_WC_SUCCESS ? 0 : 0x81;
         complete(qp.send_cq, qp, completion, std::exchange(qp.unsignalled, 0));
     }
     qp.requests.pop_front();
-}
-
-Device* addressee(const Device& from, const ibv_ah_attr& path) {
-    for (Device& device : model.devices) {
-        const Nic& nic = device.nic;
-        const auto is_wanted = [&](const ibv_gid_entry& entry) {
-            return std::memcmp(&entry.gid, &path.grh.dgid, sizeof entry.gid) == 0;
-        };
-        if (nic.network == from.nic.network && (nic.port.link_layer == IBV_LINK_LAYER_INFINIBAND
-                                                    ? nic.port.lid == path.dlid
-                                                    : std::ranges::any_of(nic.gids, is_wanted))) {
-            return &device;
-        }
-    }
-    return nullptr;
 }
 
 bool carries(const Device& from, const Device& to) {
@@ -86,8 +72,8 @@ Qp* responder(const Qp& from, Device* device, std::uint32_t number) {
         (to->state != IBV_QPS_RTR && to->state != IBV_QPS_RTS)) {
         return nullptr;
     }
-    const unsigned ours = from.device->nic.pkeys[from.attributes.pkey_index];
-    const unsigned theirs = device->nic.pkeys[to->attributes.pkey_index];
+    const unsigned ours = from.device->nic.pkeys.at(from.attributes.pkey_index);
+    const unsigned theirs = device->nic.pkeys.at(to->attributes.pkey_index);
     const bool one_partition = ((ours ^ theirs) & 0x7fffU) == 0 && ((ours | theirs) & 0x8000U) != 0;
     return one_partition ? to : nullptr;
 }
@@ -98,6 +84,7 @@ bool receive(const Qp& from, Qp& to, const Request& request, std::size_t gap) {
     if (posted.empty()) {
         return false;
     }
+    land_posted_writes(*to.device);
     const Receive& buffer = posted.front();
     require(gap + request.piece.length <= buffer.piece.length, "a message fits its receive buffer");
     std::copy_n(payload(from, request), request.piece.length,
@@ -112,7 +99,7 @@ bool receive(const Qp& from, Qp& to, const Request& request, std::size_t gap) {
 }
 
 /// False if the responder denies access. A read's data goes back only if `answered`.
-bool access_memory(const Qp& from, Qp& to, const Request& request, bool answered) {
+bool access_memory(const Qp& from, Qp& to, Request& request, bool answered) {
     const ibv_send_wr& work = request.work;
     const std::size_t size = request.piece.length;
     const bool writes = work.opcode == IBV_WR_RDMA_WRITE;
@@ -124,14 +111,23 @@ bool access_memory(const Qp& from, Qp& to, const Request& request, bool answered
     if (remote == nullptr || (to.attributes.qp_access_flags & access) == 0) {
         return false;
     }
+    if (writes && to.device->posts_writes) {
+        const std::byte* data = payload(from, request);
+        to.device->posted_writes.push_back({remote, {data, data + size}});
+        return true;
+    }
+    land_posted_writes(*to.device);
     if (writes) {
         std::memmove(remote, payload(from, request), size);
     } else if (answered) {
-        std::memmove(local(from, request.piece, IBV_ACCESS_LOCAL_WRITE), remote, size);
+        const bool is_repeat = atomic && request.executed;
+        std::memmove(local(from, request.piece, IBV_ACCESS_LOCAL_WRITE),
+                     is_repeat ? static_cast<void*>(&request.old_word) : remote, size);
     }
-    if (atomic) {
+    if (atomic && !request.executed) {
         require(size == 8 && work.wr.atomic.remote_addr % 8 == 0, "an atomic word is aligned");
         auto& word = *reinterpret_cast<std::uint64_t*>(remote);
+        request.old_word = word;
         if (work.opcode == IBV_WR_ATOMIC_FETCH_AND_ADD) {
             word += work.wr.atomic.compare_add;
         } else if (word == work.wr.atomic.compare_add) {
@@ -167,9 +163,20 @@ void go_unanswered(Qp& qp, Device* device) {
     fail_first(qp, IBV_WC_RETRY_EXC_ERR);
 }
 
+void count(const Qp& to, Request& request, bool sends) {
+    Traffic& traffic = to.device->traffic;
+    if (request.executed) {
+        traffic.bytes += request.piece.length;
+        traffic.bytes_by_member.at(to.member) += request.piece.length;
+        traffic.sends += sends ? 1 : 0;
+    } else if (!std::exchange(request.met_not_ready, true)) {
+        ++traffic.not_ready;
+    }
+}
+
 void try_first(Qp& qp) {
     Request& request = qp.requests.front();
-    Device* device = addressee(*qp.device, qp.attributes.ah_attr);
+    Device* device = addressee(*qp.device, qp.path);
     Qp* to = responder(qp, device, qp.attributes.dest_qp_num);
     const std::uint32_t packet = std::min(request.piece.length, 128U << qp.attributes.path_mtu);
     if (to == nullptr || !carries(*qp.device, *device) || to->attributes.dest_qp_num != qp.qp_num ||
@@ -182,11 +189,8 @@ void try_first(Qp& qp) {
     const bool answered = carries(*device, *qp.device);
     const bool sends = request.work.opcode == IBV_WR_SEND_WITH_IMM;
     const bool fetches = !sends && request.work.opcode != IBV_WR_RDMA_WRITE;
-    if (request.executed && fetches) {  // its answer is lost for good
-        go_unanswered(qp, device);
-        return;
-    }
-    if (!request.executed && !sends && !access_memory(qp, *to, request, answered)) {
+    if ((!request.executed || (fetches && answered)) && !sends &&
+        !access_memory(qp, *to, request, answered)) {
         break_down(*to);
         if (to != &qp) {
             fail_first(qp, IBV_WC_REM_ACCESS_ERR);
@@ -195,7 +199,7 @@ void try_first(Qp& qp) {
     }
     if (!request.executed) {
         request.executed = !sends || receive(qp, *to, request, 0);
-        device->traffic.bytes += request.executed ? request.piece.length : 0;
+        count(*to, request, sends);
     }
     if (!answered) {
         go_unanswered(qp, device);
@@ -243,8 +247,8 @@ int post_send(ibv_qp* handle, ibv_send_wr* work, ibv_send_wr** /*refused*/) {
         break_down(qp);
     } else if (qp.qp_type == IBV_QPT_UD) {
         send_datagram(qp);
-    } else {
-        model.busy.insert(&qp);
+    } else if (!std::exchange(qp.is_busy, true)) {
+        model.busy.push_back(&qp);
     }
     return 0;
 }
@@ -262,14 +266,21 @@ int post_receives(ibv_context* context, std::list<Receive>& posted, std::size_t 
 int poll_cq(ibv_cq* handle, int most, ibv_wc* completions) {
     const std::scoped_lock lock(model.mutex);
     auto& queue = static_cast<Cq&>(*handle);
-    if (context_of(handle->context).device->link == Link::removed) {
+    if (context_of(handle->context).dead) {
         return 0;
     }
-    for (auto qp = model.busy.begin(); queue.moves_the_wire && qp != model.busy.end();) {
-        if (!(*qp)->requests.empty()) {
-            try_first(**qp);
+    for (std::size_t turns = queue.moves_the_wire ? std::min<std::size_t>(model.busy.size(), 64)
+                                                  : 0;
+         turns > 0; --turns) {
+        Qp& qp = *model.busy.front();
+        model.busy.pop_front();
+        if (!qp.requests.empty() && qp.state == IBV_QPS_RTS) {
+            try_first(qp);
         }
-        qp = (*qp)->requests.empty() ? model.busy.erase(qp) : std::next(qp);
+        qp.is_busy = !qp.requests.empty() && qp.state == IBV_QPS_RTS;
+        if (qp.is_busy) {
+            model.busy.push_back(&qp);
+        }
     }
     int count = 0;
     for (; count < most && !queue.entries.empty(); queue.entries.pop_front()) {
@@ -282,21 +293,62 @@ int poll_cq(ibv_cq* handle, int most, ibv_wc* completions) {
 
 }  // namespace
 
+Device* addressee(const Device& from, const Path& path) {
+    const auto has = [](const Nic& nic, const ibv_gid& gid, std::optional<std::uint32_t> index) {
+        return std::ranges::any_of(nic.gids, [&](const ibv_gid_entry& entry) {
+            return std::memcmp(&entry.gid, &gid, sizeof gid) == 0 &&
+                   index.value_or(entry.gid_index) == entry.gid_index;
+        });
+    };
+    if (!has(from.nic, path.source_gid, path.to.grh.sgid_index) ||
+        from.nic.port.lid != path.source_lid) {
+        return nullptr;
+    }
+    for (Device& device : model.devices) {
+        const Nic& nic = device.nic;
+        if (nic.network == from.nic.network && nic.port.lid == path.to.dlid &&
+            (path.to.is_global != 0 ? has(nic, path.to.grh.dgid, {})
+                                    : (nic.port.flags & IBV_QPF_GRH_REQUIRED) == 0)) {
+            return &device;
+        }
+    }
+    return nullptr;
+}
+
+void land_posted_writes(Device& device) {
+    for (const PostedWrite& write : std::exchange(device.posted_writes, {})) {
+        std::ranges::copy(write.data, write.to);
+    }
+}
+
 void break_down(Qp& qp) {
-    qp.state = IBV_QPS_ERR;
+    land_posted_writes(*qp.device);
+    if (std::exchange(qp.state, IBV_QPS_ERR) != IBV_QPS_ERR && qp.srq != nullptr) {
+        ibv_async_event event{};
+        event.event_type = IBV_EVENT_QP_LAST_WQE_REACHED;
+        event.element.qp = &qp;
+        raise(context_of(qp.context), event);
+    }
+    for (; !qp.receives.empty(); qp.receives.pop_front()) {
+        ibv_wc completion{};
+        completion.wr_id = qp.receives.front().id;
+        completion.status = IBV_WC_WR_FLUSH_ERR;
+        complete(qp.recv_cq, qp, completion, 0);
+    }
     while (!qp.requests.empty()) {
         finish_first(qp, IBV_WC_WR_FLUSH_ERR);
     }
 }
 
 void release_stragglers() {
-    model.stragglers.remove_if([](const Straggler& write) {
+    model.stragglers.remove_if([](Straggler& write) {
         if (!carries(*write.from, *write.to)) {
             return false;
         }
         const auto to = write.to->qps.find(write.qp);
         if (to != write.to->qps.end() && to->second->state == IBV_QPS_RTS) {
             access_memory(*to->second, *to->second, write.request, false);
+            land_posted_writes(*write.to);
         }
         return true;
     });
@@ -307,7 +359,13 @@ void install_data_path(ibv_context_ops& ops) {
     ops.poll_cq = poll_cq;
     ops.post_recv = [](ibv_qp* qp, ibv_recv_wr* work, ibv_recv_wr** /*refused*/) {
         auto& ours = static_cast<Qp&>(*qp);
-        return post_receives(qp->context, ours.receives, ours.shape.cap.max_recv_wr, work);
+        const std::scoped_lock lock(model.mutex);
+        const int result =
+            post_receives(qp->context, ours.receives, ours.shape.cap.max_recv_wr, work);
+        if (qp->state == IBV_QPS_ERR) {
+            break_down(ours);
+        }
+        return result;
     };
     ops.post_srq_recv = [](ibv_srq* srq, ibv_recv_wr* work, ibv_recv_wr** /*refused*/) {
         auto& ours = static_cast<Srq&>(*srq);

@@ -91,12 +91,19 @@ libvrdma_la_SOURCES = \
     %D%/verbs/affinity.hpp \
     %D%/verbs/budget.cpp \
     %D%/verbs/budget.hpp \
+    %D%/verbs/capabilities.cpp \
+    %D%/verbs/capabilities.hpp \
     %D%/verbs/connection.cpp \
     %D%/verbs/connection.hpp \
+    %D%/verbs/connection_table.cpp \
+    %D%/verbs/connection_table.hpp \
     %D%/verbs/connector.cpp \
     %D%/verbs/connector.hpp \
+    %D%/verbs/control.hpp \
     %D%/verbs/datagram_port.cpp \
     %D%/verbs/datagram_port.hpp \
+    %D%/verbs/endpoint.cpp \
+    %D%/verbs/endpoint.hpp \
     %D%/verbs/failover.cpp \
     %D%/verbs/gid.cpp \
     %D%/verbs/gid.hpp \
@@ -105,18 +112,25 @@ libvrdma_la_SOURCES = \
     %D%/verbs/handshake.hpp \
     %D%/verbs/message_queue.cpp \
     %D%/verbs/message_queue.hpp \
-    %D%/verbs/paths.cpp \
-    %D%/verbs/paths.hpp \
+    %D%/verbs/pairing.cpp \
+    %D%/verbs/pairing.hpp \
+    %D%/verbs/port_monitor.cpp \
+    %D%/verbs/port_monitor.hpp \
     %D%/verbs/ports.cpp \
     %D%/verbs/ports.hpp \
+    %D%/verbs/probing.cpp \
     %D%/verbs/rail.cpp \
     %D%/verbs/rail.hpp \
+    %D%/verbs/rails.cpp \
+    %D%/verbs/rails.hpp \
     %D%/verbs/rdma_queue.cpp \
     %D%/verbs/rdma_queue.hpp \
     %D%/verbs/receive_queue.cpp \
     %D%/verbs/receive_queue.hpp \
-    %D%/verbs/remote.hpp \
-    %D%/verbs/upkeep.cpp \
+    %D%/verbs/retry.hpp \
+    %D%/verbs/route_state.hpp \
+    %D%/verbs/routes.cpp \
+    %D%/verbs/routes.hpp \
     %D%/verbs/verbs_lane.cpp \
     %D%/verbs/verbs_lane.hpp \
     %D%/verbs/work.hpp

@@ -23,10 +23,14 @@ class Region;
 /// Keys travel in handles of one size, so there is a cap on protection domains.
 inline constexpr std::size_t max_domains = 4;
 
+/// A bit for each protection domain, by its index.
+using Domains = std::uint8_t;
+inline constexpr Domains all_domains = (1U << max_domains) - 1;
+
 /// What an RDMA device may do with a range. With `none` the range is not shown to verbs at all.
 enum class Access : std::uint8_t { none, local_read, local_write, remote_read, remote_write, all };
 
-/// A range registered with each protection domain of a Registry. False if it is not.
+/// A range registered with protection domains of a Registry. False if it is not.
 class Pin {
   public:
     explicit operator bool() const noexcept { return counted_ != nullptr; }
@@ -34,6 +38,8 @@ class Pin {
         return local_keys_[domain];
     }
     [[nodiscard]] const auto& remote_keys() const noexcept { return remote_keys_; }
+    /// Those for which it has keys.
+    [[nodiscard]] Domains domains() const noexcept;
 
   private:
     friend class Registry;
@@ -73,6 +79,15 @@ class Registry {
     void set_domains(const std::vector<ibv_pd*>& domains);
     /// Later Pins leave out this domain, whose device has failed.
     void drop_domain(std::size_t index) noexcept { domains_[index].pd = nullptr; }
+    /// Puts a domain at `index`, which is the next free one or was dropped, and registers the
+    /// Regions with it. Other Pins stay without it. If that fails, it is left out and errno says
+    /// why.
+    bool add_domain(std::size_t index, ibv_pd* pd) noexcept;
+    /// Those of the Pin's domains that have not been dropped.
+    [[nodiscard]] Domains live_domains(const Pin& pin) const noexcept;
+    /// Lets devices reorder their accesses to later Pins of host memory that no peer may write to.
+    /// The data is then whole only once its completion has been seen.
+    void set_relaxed_ordering(bool relaxed) noexcept { relaxed_ = relaxed; }
     /// Caps pinned().
     void set_limit(std::size_t bytes) noexcept { limit_ = bytes; }
     /// The bytes that Pins hold, counted as the kernel does: whole pages, once for each domain.
@@ -80,10 +95,16 @@ class Registry {
     /// `evict` is asked to give up one Pin when locked memory runs out, and says if it could.
     void set_evictor(std::function<bool()> evict) { evict_ = std::move(evict); }
 
+    /// Has the evictor give up all that it can.
+    void evict_all() noexcept;
+
     /// Registers a range with every domain or with none; errno then says why.
     Pin pin(void* base, std::size_t size, Access access) noexcept;
-    /// The same for whole pages of device memory, which do not count as pinned(). Each domain takes
-    /// them through the descriptor `dma_buf` if it can, and else through the peermem module.
+    /// The same for some domains. One that refuses for another reason than memory is left out.
+    Pin pin(void* base, std::size_t size, Access access, Domains wanted) noexcept;
+    /// Registers whole pages of device memory, which do not count as pinned(), with each domain
+    /// that takes them: through the descriptor `dma_buf` if it can, and else through the peermem
+    /// module.
     Pin pin_device(void* base, std::size_t size, Access access, int dma_buf = -1) noexcept;
 
     /// Registers with CUDA the regions that still wait for it, in `context` or else the calling
@@ -110,6 +131,9 @@ class Registry {
 
     static unsigned flags_for(const Domain& domain, Access access) noexcept;
     bool make_room(std::size_t bytes) noexcept;
+    bool extend(Pin& pin, std::size_t index, void* base, std::size_t size, Access access) noexcept;
+    Pin pin_on(Domains wanted, bool needs_all, void* base, std::size_t size,
+               Access access) noexcept;
     void register_waiting(GpuContext* context) noexcept;
 
     Options options_;
@@ -122,6 +146,7 @@ class Registry {
     std::uint64_t contexts_seen_ = 0;
     bool waiting_ = false;
     bool warned_ = false;
+    bool relaxed_ = false;
 };
 
 /// Whole pages, registered with verbs at once and with CUDA as soon as there is a context.
@@ -130,6 +155,8 @@ class Region {
     /// Maps zeroed memory, or with a page-aligned `base` adopts memory that outlives the Region.
     /// Throws std::system_error if it cannot be mapped or registered with verbs.
     Region(Registry& registry, std::size_t size, Access access, std::byte* base = nullptr);
+    /// The same, for those domains alone.
+    Region(Registry& registry, std::size_t size, Access access, std::byte* base, Domains domains);
     Region(const Region&) = delete;
     Region& operator=(const Region&) = delete;
     ~Region();
@@ -151,6 +178,8 @@ class Region {
     std::unique_ptr<std::byte, Unmap> memory_;
     Pin pin_;
     Cuda cuda_ = Cuda::waiting;
+    /// What a domain that is added later gets. With `none` it is not shown the Region.
+    Access later_access_;
 };
 
 class Pool;

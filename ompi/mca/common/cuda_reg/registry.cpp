@@ -4,6 +4,7 @@
 #include <sys/resource.h>
 #include <unistd.h>
 
+#include <bitset>
 #include <cerrno>
 #include <stdexcept>
 #include <system_error>
@@ -30,6 +31,16 @@ unsigned verbs_flags(Access access) {
             return IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ;
     }
     return 0;
+}
+
+bool has(Domains domains, std::size_t index) {
+    return (domains >> index & 1U) != 0;
+}
+
+bool has_atomics(ibv_pd* pd) {
+    ibv_device_attr limits{};
+    ibv_query_device(pd->context, &limits);
+    return limits.atomic_cap != IBV_ATOMIC_NONE;
 }
 
 bool could_ever_lock(std::size_t size) {
@@ -64,6 +75,14 @@ void Pin::add(std::size_t domain, ibv_mr* registration) noexcept {
     remote_keys_[domain] = registration->rkey;
 }
 
+Domains Pin::domains() const noexcept {
+    unsigned keyed = 0;
+    for (std::size_t i = 0; i < max_domains; ++i) {
+        keyed |= registrations_[i] ? 1U << i : 0;
+    }
+    return keyed;
+}
+
 Registry::Registry(Options options)
     : options_(std::move(options)), gpu_(options_.load_cuda ? Gpu::load() : nullptr) {
     options_.register_with_cuda = options_.register_with_cuda && gpu_ != nullptr;
@@ -77,10 +96,29 @@ void Registry::set_domains(const std::vector<ibv_pd*>& domains) {
     }
     domains_.clear();
     for (ibv_pd* pd : domains) {
-        ibv_device_attr limits{};
-        ibv_query_device(pd->context, &limits);
-        domains_.push_back({pd, limits.atomic_cap != IBV_ATOMIC_NONE});
+        domains_.push_back({pd, has_atomics(pd)});
     }
+}
+
+bool Registry::add_domain(std::size_t index, ibv_pd* pd) noexcept {
+    domains_.resize(std::max(domains_.size(), index + 1));
+    domains_[index] = {pd, has_atomics(pd)};
+    for (Region* region : regions_) {
+        if (region->pin_ && region->later_access_ != Access::none &&
+            !extend(region->pin_, index, region->data(), region->size(), region->later_access_)) {
+            drop_domain(index);
+            return false;
+        }
+    }
+    return true;
+}
+
+Domains Registry::live_domains(const Pin& pin) const noexcept {
+    unsigned live = 0;
+    for (std::size_t i = 0; i < domains_.size(); ++i) {
+        live |= pin.registrations_[i] && pin.registrations_[i]->pd == domains_[i].pd ? 1U << i : 0;
+    }
+    return live;
 }
 
 unsigned Registry::flags_for(const Domain& domain, Access access) noexcept {
@@ -94,32 +132,75 @@ bool Registry::make_room(std::size_t bytes) noexcept {
     return bytes <= limit_ && pinned_ <= limit_ - bytes;
 }
 
-Pin Registry::pin(void* base, std::size_t size, Access access) noexcept {
+void Registry::evict_all() noexcept {
+    while (evict_ && evict_()) {
+    }
+}
+
+bool Registry::extend(Pin& pin, std::size_t index, void* base, std::size_t size,
+                      Access access) noexcept {
     const auto address = reinterpret_cast<std::uintptr_t>(base);
-    const std::size_t bytes = whole_pages(address % whole_pages(1) + size) * domains_.size();
-    if (access == Access::none || domains_.empty() || !make_room(bytes)) {
+    const std::size_t bytes = whole_pages(address % whole_pages(1) + size);
+    // Two writes of a peer's to one place could land in either order.
+    const bool relaxed = relaxed_ && access != Access::remote_write && access != Access::all;
+    const unsigned flags =
+        flags_for(domains_[index], access) | (relaxed ? IBV_ACCESS_RELAXED_ORDERING : 0);
+    const std::size_t more = pin.registrations_[index] ? 0 : bytes;
+    if (!make_room(more)) {
+        errno = ENOMEM;
+        return false;
+    }
+    ibv_mr* registration = nullptr;
+    while ((registration = ibv_reg_mr_iova2(domains_[index].pd, base, size, address, flags)) ==
+           nullptr) {
+        const int cause = errno;
+        if (cause != ENOMEM || !could_ever_lock(bytes) || !evict_ || !evict_()) {
+            errno = cause;
+            return false;
+        }
+    }
+    pin.add(index, registration);
+    pin.counted_.get_deleter().bytes += more;
+    pinned_ += more;
+    return true;
+}
+
+Pin Registry::pin_on(Domains wanted, bool needs_all, void* base, std::size_t size,
+                     Access access) noexcept {
+    std::bitset<max_domains> chosen;
+    for (std::size_t i = 0; i < domains_.size(); ++i) {
+        chosen[i] = domains_[i].pd != nullptr && has(wanted, i);
+    }
+    // What can never fit evicts nothing.
+    if (access == Access::none || chosen.none() || whole_pages(size) * chosen.count() > limit_) {
         errno = ENOMEM;
         return {};
     }
     Pin pin;
+    pin.counted_ = {&pinned_, Pin::Uncount{0}};
+    int cause = 0;
     for (std::size_t i = 0; i < domains_.size(); ++i) {
-        const Domain& domain = domains_[i];
-        const unsigned flags = flags_for(domain, access);
-        while (domain.pd != nullptr && !pin.registrations_[i]) {
-            ibv_mr* registration = ibv_reg_mr_iova2(domain.pd, base, size, address, flags);
-            const int cause = errno;
-            if (registration != nullptr) {
-                pin.add(i, registration);
-            } else if (cause != ENOMEM || !could_ever_lock(bytes) || !evict_ || !evict_()) {
+        if (chosen[i] && !extend(pin, i, base, size, access)) {
+            cause = errno;
+            if (needs_all || cause == ENOMEM) {
                 pin = {};
-                errno = cause;
-                return pin;
+                break;
             }
         }
     }
-    pinned_ += bytes;
-    pin.counted_ = {&pinned_, Pin::Uncount{bytes}};
+    if (pin.domains() == 0) {
+        pin = {};
+        errno = cause;
+    }
     return pin;
+}
+
+Pin Registry::pin(void* base, std::size_t size, Access access) noexcept {
+    return pin_on(all_domains, true, base, size, access);
+}
+
+Pin Registry::pin(void* base, std::size_t size, Access access, Domains wanted) noexcept {
+    return pin_on(wanted, false, base, size, access);
 }
 
 Pin Registry::pin_device(void* base, std::size_t size, Access access, int dma_buf) noexcept {
@@ -137,15 +218,17 @@ Pin Registry::pin_device(void* base, std::size_t size, Access access, int dma_bu
         if (registration == nullptr) {
             registration = ibv_reg_mr_iova2(pd, base, size, address, flags);
         }
-        if (registration == nullptr) {
-            const int cause = errno;
+        if (registration != nullptr) {
+            pin.add(i, registration);
+        } else if (errno == ENOMEM) {
             pin = {};
-            errno = cause;
+            errno = ENOMEM;
             return pin;
         }
-        pin.add(i, registration);
     }
-    pin.counted_ = {&pinned_, Pin::Uncount{0}};
+    if (pin.domains() != 0) {
+        pin.counted_ = {&pinned_, Pin::Uncount{0}};
+    }
     return pin;
 }
 
@@ -194,15 +277,20 @@ void Region::Unmap::operator()(std::byte* base) const noexcept {
 }
 
 Region::Region(Registry& registry, std::size_t size, Access access, std::byte* base)
+    : Region(registry, size, access, base, all_domains) {}
+
+Region::Region(Registry& registry, std::size_t size, Access access, std::byte* base,
+               Domains domains)
     : registry_(registry),
       size_(whole_pages(size)),
       memory_(base != nullptr ? base : map_pages(size_), Unmap{base != nullptr ? 0 : size_}),
-      pin_(registry.pin(data(), size_, access)) {
+      pin_(registry.pin_on(domains, true, data(), size_, access)),
+      later_access_(domains == all_domains ? access : Access::none) {
     if (!pin_ && access != Access::none && !registry.domains_.empty()) {
         throw std::system_error(errno, std::generic_category(), "ibv_reg_mr");
     }
+    registry.regions_.push_back(this);
     if (registry.options_.register_with_cuda) {
-        registry.regions_.push_back(this);
         registry.waiting_ = true;
         registry.catch_up();
     }

@@ -62,6 +62,8 @@ struct Counters {
     std::uint64_t bounce_bytes = 0;
     std::uint64_t bounce_peak = 0;
     std::uint64_t connections = 0;
+    std::uint64_t queue_pairs = 0;
+    std::uint64_t idle_closes = 0;
     std::uint64_t failures = 0;
     std::uint64_t replays = 0;
     std::uint64_t duplicates = 0;

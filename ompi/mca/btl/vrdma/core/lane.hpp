@@ -59,12 +59,14 @@ struct Copy {
     Handle handle{};  // covers `remote`
     std::size_t size = 0;
     Atomic atomic{};
-    bool chunk = false;     // one of several that make up a transfer
-    bool crossing = false;  // peers are to read from us meanwhile, so they have work of their own
-    std::uint8_t far_rails = 0;  // as the handle's, for a `local` that is device memory
+    bool on_device = false;  // `local` is, so the CPU cannot read it
+    bool chunk = false;      // one of several that make up a transfer
+    bool crossing = false;   // peers are to read from us meanwhile, so they have work of their own
+    RailSet far_rails = 0;   // those too far from a `local` that is device memory
 
     // For a lane that cuts it into pieces: the bytes still out, and the worst end that any has met.
     std::size_t unsettled = 0;
+    RailSet barred_rails = 0;  // the far ones, and those for which `pin` has no key
     Result verdict = Result::done;
 
     Result result = Result::pending;
@@ -135,9 +137,9 @@ class Lane {
     /// Atomic operations go only to a Peer::over_verbs.
     virtual void start(Peer& peer, Copy& copy) noexcept = 0;
 
-    /// A bit for each rail that is too far for GPUDirect RDMA from the GPU at that PCI address.
-    /// Empty if all are.
-    virtual std::optional<std::uint8_t> far_rails(const std::string& /*gpu*/) { return 0; }
+    /// The rails that are too far for GPUDirect RDMA from the GPU at that PCI address. Empty if all
+    /// are.
+    virtual std::optional<RailSet> far_rails(const std::string& /*gpu*/) { return 0; }
 
     /// Bounce buffers that peers fetch from, and ones that we fetch into. They are apart so that
     /// what waits for a peer can never starve what the peer is waiting for.

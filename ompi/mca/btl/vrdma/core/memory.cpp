@@ -12,6 +12,7 @@ Handle host_handle(const cuda_reg::Pin* pin, Access access) noexcept {
     if (pin != nullptr && *pin && access != Access::local_read && access != Access::local_write) {
         handle.keys = pin->remote_keys();
         handle.has_keys = 1;
+        handle.barred_rails = all_rails & ~pin->domains();
     }
     return handle;
 }
@@ -19,7 +20,7 @@ Handle host_handle(const cuda_reg::Pin* pin, Access access) noexcept {
 MemoryTable::MemoryTable(const Services& services, PinCache& cache)
     : services_(services), cache_(cache) {}
 
-Memory& MemoryTable::add(void* base, std::size_t size, Access access, bool want_keys) noexcept {
+Memory& MemoryTable::add(void* base, std::size_t size, Access access, RailSet rails) noexcept {
     if (free_.empty()) {
         free_.push_back(&entries_.emplace_back());
         entries_.back().handle.id = (std::uint64_t{1} << 32U) + entries_.size() - 1;
@@ -34,8 +35,8 @@ Memory& MemoryTable::add(void* base, std::size_t size, Access access, bool want_
     memory.device = size > 0 ? services_.registry.locate(base) : nullptr;
     if (memory.device != nullptr) {
         fence(memory, access == Access::all);
-    } else if (want_keys && size > 0) {
-        memory.pinned = cache_.acquire(base, size, access);
+    } else if (rails != 0 && size > 0) {
+        memory.pinned = cache_.acquire(base, size, access, rails);
         if (memory.pinned.pin != nullptr) {
             ++services_.counters.host_cache.lookups;
         } else {

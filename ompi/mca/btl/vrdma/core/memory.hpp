@@ -17,7 +17,7 @@ class PinCache {
         const cuda_reg::Pin* pin = nullptr;  // null if the range cannot be pinned
         void* token = nullptr;
     };
-    virtual Entry acquire(void* base, std::size_t size, Access access) noexcept = 0;
+    virtual Entry acquire(void* base, std::size_t size, Access access, RailSet rails) noexcept = 0;
     virtual void release(Entry entry) noexcept = 0;
 
   protected:
@@ -27,7 +27,7 @@ class PinCache {
 /// Device memory that is registered with verbs.
 struct DevicePin {
     cuda_reg::Pin pin;
-    std::uint8_t far_rails = 0;
+    RailSet far_rails = 0;
 };
 
 struct Memory {
@@ -59,8 +59,9 @@ class MemoryTable {
   public:
     MemoryTable(const Services& services, PinCache& cache);
 
-    /// Never fails: what cannot be pinned gets a handle without keys, and is staged.
-    Memory& add(void* base, std::size_t size, Access access, bool want_keys) noexcept;
+    /// Pins host memory for `rails`. Never fails: what cannot be pinned gets a handle without keys,
+    /// and is staged.
+    Memory& add(void* base, std::size_t size, Access access, RailSet rails) noexcept;
     /// Removes it, if this was its last user.
     void release(Memory& memory) noexcept;
 

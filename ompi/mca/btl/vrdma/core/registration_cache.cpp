@@ -21,10 +21,16 @@ RegistrationCache::Registration* RegistrationCache::find(AddressRange pages,
     return last != nullptr && last->pages.contains(pages) ? last : nullptr;
 }
 
-PinCache::Entry RegistrationCache::acquire(void* base, std::size_t size, Access access) noexcept {
+PinCache::Entry RegistrationCache::acquire(void* base, std::size_t size, Access access,
+                                           RailSet rails) noexcept {
     sweep();
     const AddressRange bytes{to_wire(base), to_wire(base) + size};
-    if (Registration* found = find(bytes, access)) {
+    Registration* found = find(bytes, access);
+    for (; found != nullptr && (rails & ~found->rails) != 0; found = find(bytes, access)) {
+        rails |= found->rails;
+        drop(*found);
+    }
+    if (found != nullptr) {
         if (found->users++ == 0) {
             in_use_.splice(in_use_.end(), idle_, found->place);
         }
@@ -32,12 +38,14 @@ PinCache::Entry RegistrationCache::acquire(void* base, std::size_t size, Access 
     }
     const AddressRange pages{bytes.start - bytes.start % cuda_reg::whole_pages(1),
                              cuda_reg::whole_pages(bytes.end)};
-    cuda_reg::Pin pin = registry_.pin(from_wire(pages.start), pages.end - pages.start, access);
+    cuda_reg::Pin pin =
+        registry_.pin(from_wire(pages.start), pages.end - pages.start, access, rails);
     if (!pin) {
         return {};  // the registry has already evicted all that would help
     }
     ++counters_.host_cache.misses;
-    Registration& made = in_use_.emplace_back(Registration{pages, access, std::move(pin), 1});
+    Registration& made =
+        in_use_.emplace_back(Registration{pages, access, rails, std::move(pin), 1});
     made.place = std::prev(in_use_.end());
     if (keeps_ && is_private_memory(bytes)) {
         keep(made);

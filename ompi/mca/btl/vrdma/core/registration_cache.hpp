@@ -24,7 +24,7 @@ class RegistrationCache final : public PinCache {
     /// To be called once invalidate() is sure to be.
     void start_keeping() noexcept { keeps_ = true; }
 
-    Entry acquire(void* base, std::size_t size, Access access) noexcept override;
+    Entry acquire(void* base, std::size_t size, Access access, RailSet rails) noexcept override;
     void release(Entry entry) noexcept override;
 
     /// These pages are about to go. It is called from within munmap() and free(), on any thread and
@@ -39,6 +39,7 @@ class RegistrationCache final : public PinCache {
     struct Registration {
         AddressRange pages;
         Access access;
+        RailSet rails;  // that were asked for
         cuda_reg::Pin pin;
         unsigned users = 0;
         bool kept = false;  // it is in the index

@@ -96,23 +96,32 @@ constexpr std::array table{
               [](Settings& s, Text text) { return store_or_auto(s.gid_index, text, 0, 255); }},
     Parameter{
         "receive_buffers", "auto", 4,
-        "Receive buffers pre-posted on each port's shared receive queue. auto is 512, or as "
-        "many as fit in a quarter of the memory that may be pinned. More than the device holds "
-        "gets a warning",
+        "Receive buffers pre-posted on each port's shared receive queue. auto starts with 2 MiB "
+        "for "
+        "all ports, and grows on demand to 512 each, or as many as fit in a quarter of the memory "
+        "that may be pinned. More than the device holds gets a warning",
         "auto, or a count from 4 to 65536",
         [](Settings& s, Text text) { return store_or_auto(s.receive_buffers, text, 4, 64 * kib); }},
     Parameter{
         "max_registered", "auto", 4,
         "The most memory that a rank pins with verbs, counted once for each port as ulimit -l "
-        "counts it. What does not fit is staged. auto leaves the limit to ulimit -l",
+        "counts it, queues included. What does not fit is staged. auto is the hard limit of "
+        "ulimit -l, or none with CAP_IPC_LOCK",
         "auto, or a size such as 512M or 4G",
         [](Settings& s, Text text) { return store_or_auto(s.max_registered, text, 1, SIZE_MAX); }},
     Parameter{"pkey", "auto", 3,
               "The InfiniBand partition, by its key; the membership bit does not matter. Ports "
-              "outside it are left alone. auto is the first in each port's table",
+              "outside it are left alone. auto is the default partition if the port is a full "
+              "member of it, and else the lowest of which it is",
               "auto, or a key from 0x0001 to 0xffff other than 0x8000",
               [](Settings& s, Text text) {
                   return store_or_auto(s.pkey, text, 1, UINT16_MAX) && s.pkey != 0x8000;
+              }},
+    Parameter{"relaxed_ordering", "1", 6,
+              "Whether host memory that no peer writes to is registered with PCIe relaxed ordering",
+              cuda_reg::switch_values,
+              [](Settings& s, Text text) {
+                  return store(s.relaxed_ordering, cuda_reg::parse_switch(text));
               }},
     Parameter{
         "service_level", "0", 5,
@@ -124,7 +133,7 @@ constexpr std::array table{
         "The traffic class of every RoCE packet: four times the DSCP value, plus the ECN bits",
         "a class from 0 to 255",
         [](Settings& s, Text text) { return store(s.traffic_class, parse_size(text, 0, 255)); }},
-    // A silent link shows in about two seconds. Giving up too soon costs only a replay.
+    // A port gives up in about two seconds. Doing so too soon costs only a replay.
     Parameter{"ack_timeout", "16", 6,
               "How long a port waits for each acknowledgement: 4.096 microseconds times two to "
               "this power",
@@ -212,6 +221,14 @@ constexpr std::array table{
         "Where that is off or unavailable, it is staged. It has not yet run on hardware",
         cuda_reg::switch_values,
         [](Settings& s, Text text) { return store(s.cuda_gdr, cuda_reg::parse_switch(text)); }},
+    Parameter{
+        "cuda_gdr_across_bridges", "0", 5,
+        "Whether GPUDirect RDMA also uses ports under another PCIe host bridge than the GPU's. "
+        "On many hosts that is slow, or fails",
+        cuda_reg::switch_values,
+        [](Settings& s, Text text) {
+            return store(s.cuda_gdr_across_bridges, cuda_reg::parse_switch(text));
+        }},
     Parameter{"report", "0", 2,
               "Whether each rank prints at finalize which paths its data took, and why any fast "
               "path was missed",

@@ -39,6 +39,7 @@ struct Settings {  // NOLINT(clang-analyzer-optin.performance.Padding): one a pr
     std::optional<std::size_t> receive_buffers;
     std::optional<std::size_t> max_registered;
     std::optional<std::size_t> pkey;
+    bool relaxed_ordering = false;
     std::uint8_t service_level = 0;
     std::uint8_t traffic_class = 0;
     std::uint8_t ack_timeout = 0;
@@ -55,6 +56,7 @@ struct Settings {  // NOLINT(clang-analyzer-optin.performance.Padding): one a pr
     bool cuda_ipc = false;
     std::size_t cuda_ipc_handles = 0;
     bool cuda_gdr = false;
+    bool cuda_gdr_across_bridges = false;
     bool report = false;
 
     /// The largest message that Open MPI may hand over, from its standard parameters. The default
@@ -69,6 +71,9 @@ struct Settings {  // NOLINT(clang-analyzer-optin.performance.Padding): one a pr
     bool device_gets = true;
     /// The job's ranks on this node, this one included.
     std::size_t local_ranks = 1;
+    /// This rank's place among those, and the size of the whole job.
+    std::size_t local_rank = 0;
+    std::size_t job_ranks = 1;
     /// Whether btl_base_verbose asks for each step of each protocol.
     bool trace = false;
 

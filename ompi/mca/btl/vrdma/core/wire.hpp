@@ -16,10 +16,13 @@
 
 namespace vrdma {
 
-inline constexpr std::uint32_t wire_version = 2;
+inline constexpr std::uint32_t wire_version = 3;
 inline constexpr std::size_t max_rails = cuda_reg::max_domains;
 
 using cuda_reg::Access;
+/// A bit for each rail.
+using RailSet = cuda_reg::Domains;
+inline constexpr RailSet all_rails = cuda_reg::all_domains;
 using Bytes = std::span<const std::byte>;
 
 /// The job in the upper half and the rank in the lower.
@@ -84,7 +87,7 @@ struct Handle {
     std::uint8_t atomic_rail;
     /// No kernel was still to run on this device memory, so its owner need not be asked.
     std::uint8_t settled;
-    std::uint8_t far_rails;  // a bit for each rail that is too far from this device memory
+    RailSet barred_rails;  // those with no key, or too far from this device memory
     std::array<std::uint8_t, 2> reserved;
 };
 static_assert(sizeof(Handle) == 40);

@@ -49,7 +49,7 @@ void GdrCache::pin(Lane& verbs, Memory& memory, const cuda_reg::Allocation& allo
     const Handle keyed = host_handle(&entry->pin, access);
     memory.handle.keys = keyed.keys;
     memory.handle.has_keys = keyed.has_keys;
-    memory.handle.far_rails = entry->far_rails;
+    memory.handle.barred_rails = keyed.barred_rails | entry->far_rails;
 }
 
 std::string GdrCache::try_to_pin(Lane& verbs, cuda_reg::GpuContext& context,

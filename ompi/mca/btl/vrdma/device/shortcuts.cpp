@@ -137,6 +137,7 @@ Result Shortcuts::launch(Trip& trip) noexcept {
         trip.wire.report_to = nullptr;
         if (mine.device_pin) {
             trip.wire.pin = &mine.device_pin->pin;
+            trip.wire.on_device = true;
             trip.wire.far_rails = mine.device_pin->far_rails;
         }
         trip.stage = Trip::Stage::on_wire;

@@ -35,7 +35,7 @@ void Lanes::open_verbs() {
         return;
     }
     try {
-        verbs_ = verbs::VerbsLane::open(services_, std::move(survey.usable));
+        verbs_ = verbs::VerbsLane::open(services_, std::move(survey));
     } catch (const BadParameter&) {
         throw;
     } catch (const Error& error) {

@@ -23,7 +23,9 @@ class Lanes {
     [[nodiscard]] bool uses_verbs() const noexcept { return uses_verbs_; }
     /// This process on the verbs lane, or null.
     Peer* loopback() { return verbs_ ? verbs_->peer(services_.me, verbs_->card()) : nullptr; }
-    std::uint8_t atomic_rail() noexcept { return verbs_->atomic_rail(); }
+    /// These two are VerbsLane's.
+    RailSet prepare_rdma(Peer* peer) noexcept { return verbs_->prepare_rdma(peer); }
+    std::uint8_t atomic_rail(RailSet barred) noexcept { return verbs_->atomic_rail(barred); }
 
     /// The peer on the first lane that reaches it, or null.
     /// Throws Error if the two ranks could not understand each other.

@@ -49,6 +49,8 @@ std::string report(const Counters& counters, std::size_t pinned_bytes) {
         << counters.bounce_peak << '\n'
         << "  Stalls          " << counters.backlogged
         << " messages waited for room or a connection\n"
+        << "  Connections     " << counters.connections << " made, " << counters.idle_closes
+        << " closed to make room\n"
         << "  Failovers       " << counters.failures << " connections failed, " << counters.replays
         << " packets were replayed\n"
         << "  Fallbacks       " << counters.fallbacks << '\n';

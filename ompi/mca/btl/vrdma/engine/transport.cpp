@@ -69,11 +69,11 @@ void Transport::give_scratch(cuda_reg::Buffer& scratch) noexcept {
 Memory& Transport::add_memory(Peer* peer, void* base, std::size_t size, Access access) noexcept {
     const std::scoped_lock guard(lock_);
     const bool for_verbs = peer != nullptr ? peer->lane.needs_keys : lanes_.uses_verbs();
-    Memory& memory = memories_.add(base, size, access, for_verbs);
+    Memory& memory = memories_.add(base, size, access, for_verbs ? lanes_.prepare_rdma(peer) : 0);
     if (memory.device != nullptr) {
         pipeline_.prepare(memory, peer == nullptr || !for_verbs, for_verbs);
     } else if (access == Access::all && memory.handle.has_keys != 0) {
-        memory.handle.atomic_rail = lanes_.atomic_rail();
+        memory.handle.atomic_rail = lanes_.atomic_rail(memory.handle.barred_rails);
     }
     return memory;
 }

@@ -71,8 +71,8 @@ class Runtime final : public Host {
     void warn(const Notice& notice) noexcept override;
     void log(const std::string& line) noexcept override;
     void trace(const Peer& peer, const std::string& step) noexcept override;
-    Entry acquire(void* base, std::size_t size, Access access) noexcept override {
-        return registrations_.acquire(base, size, access);
+    Entry acquire(void* base, std::size_t size, Access access, RailSet rails) noexcept override {
+        return registrations_.acquire(base, size, access, rails);
     }
     void release(Entry entry) noexcept override { registrations_.release(entry); }
 

@@ -83,6 +83,9 @@ void list_variables(Counters& counters) {
     add("bounce_bytes", counters.bounce_bytes, "Bounce memory that transfers hold now");
     add("bounce_peak", counters.bounce_peak, "The most bounce memory that transfers have held");
     add("connections", counters.connections, "Verbs connections made, replacements included");
+    add("queue_pairs", counters.queue_pairs, "Queue pairs of verbs connections that exist now");
+    add("idle_closes", counters.idle_closes,
+        "Idle verbs connections closed to make room for others");
     add("failures", counters.failures, "Verbs connections that failed");
     add("replays", counters.replays, "Packets sent again after a connection failed");
     add("duplicates", counters.duplicates, "Replayed packets dropped because they had arrived");

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <filesystem>
 #include <fstream>
+#include <iterator>
 
 namespace vrdma::verbs {
 namespace {
@@ -67,6 +68,21 @@ bool is_far_from(const ibv_device& device, const std::string& gpu) {
     // A device that is on no PCI bus shares no bridge even with itself.
     return shared_bridges(port, port) > 0 && shared_bridges(card, card) > 0 &&
            shared_bridges(port, card) == 0;
+}
+
+std::uint8_t bond_members(const ibv_device& device) {
+    std::ptrdiff_t members = 1;
+    std::error_code missing;
+    for (const auto& interface : fs::directory_iterator(entry_of(device) / "net", missing)) {
+        std::string mode;
+        std::ifstream(interface.path() / "master/bonding/mode") >> mode;
+        std::ifstream names(interface.path() / "master/bonding/slaves");
+        if (mode != "active-backup") {
+            members =
+                std::max(members, std::distance(std::istream_iterator<std::string>(names), {}));
+        }
+    }
+    return members;
 }
 
 }  // namespace vrdma::verbs

@@ -1,4 +1,4 @@
-// How near a port is to this process and its GPU, from sysfs.
+// What sysfs tells of a port: how near it is to this process and its GPU, and its bond.
 #pragma once
 
 #include <infiniband/verbs.h>
@@ -15,5 +15,8 @@ std::uint8_t distance_to(const ibv_device& device, const std::string& gpu);
 /// Whether the two are known to lie under different host bridges, across which one device reads
 /// the other's memory slowly or not at all.
 bool is_far_from(const ibv_device& device, const std::string& gpu);
+
+/// How many links the Ethernet bond has that the device stands for, or 1.
+std::uint8_t bond_members(const ibv_device& device);
 
 }  // namespace vrdma::verbs

@@ -10,6 +10,13 @@
 namespace vrdma::verbs {
 namespace {
 
+using namespace std::chrono_literals;
+
+// Finding a port that is not there takes long. After this, what has arrived comes first.
+constexpr Millis longest_turn = 100ms;
+// A turn that comes later than this was kept from running, as in a job that is suspended.
+constexpr Millis longest_delay = 2s;
+
 /// While it lives, new threads start with all signals blocked, and so take none of the program's.
 class SignalsBlocked {
   public:
@@ -36,44 +43,52 @@ Connector::Alarm::~Alarm() {
     close(descriptor);
 }
 
-Connector::Connector(const Services& services, Rails& rails)
-    : rails_(rails), handshakes_(services, rails, [this](News news) { publish(std::move(news)); }) {
-    for (const Rail& rail : rails) {
-        make_non_blocking(rail.port.context->async_fd);
+Connector::Connector(const Services& services, Rails& rails, std::vector<Skipped> skipped,
+                     std::size_t max_connections)
+    : context_{services.me, services.settings.peer_timeout, max_connections,
+               [this](News news) { publish(std::move(news)); }},
+      ports_(context_, services.settings, std::move(skipped)) {
+    context_.card.secret = make_secret();
+    for (DatagramPort& port : rails.datagram_ports()) {
+        ports_.add(port);
     }
+    first_card_ = context_.card;
+    ports_.forget_changes();
     const SignalsBlocked blocked;
     thread_ = std::thread([this] { run(); });
     pthread_setname_np(thread_.native_handle(), "vrdma-control");
 }
 
 Connector::~Connector() {
-    order([this] { stopping_ = true; });
+    enqueue([this] { stopping_ = true; });
     thread_.join();
-    handshakes_.leave();
-}
-
-void Connector::connect(PeerId peer, const Card& card) noexcept {
-    order([this, peer, card] { handshakes_.connect(peer, card); });
-}
-
-void Connector::renew(PeerId peer, std::size_t route, std::uint32_t failed_epoch) noexcept {
-    order([this, peer, route, failed_epoch] { handshakes_.renew(peer, route, failed_epoch); });
-}
-
-void Connector::probe(PeerId peer) noexcept {
-    order([this, peer] { handshakes_.probe(peer); });
-}
-
-void Connector::drop(PeerId peer) noexcept {
-    order([this, peer] { handshakes_.drop(peer); });
-}
-
-void Connector::order(std::function<void()> task) noexcept {
-    {
-        const std::scoped_lock lock(mutex_);
-        orders_.push_back(std::move(task));
+    for (auto& [peer, handshake] : handshakes_) {
+        handshake.say_goodbye();
     }
-    eventfd_write(alarm_.descriptor, 1);
+    for (DatagramPort* port : context_.ports) {
+        if (port != nullptr) {
+            port->linger(0);
+        }
+    }
+}
+
+void Connector::order(PeerId peer, const Card& card,
+                      std::function<void(Handshake&)> task) noexcept {
+    enqueue([this, peer, card, task = std::move(task)] { task(wake(peer, card)); });
+}
+
+void Connector::order(std::function<void(PortMonitor&)> task) noexcept {
+    enqueue([this, task = std::move(task)] { task(ports_); });
+}
+
+void Connector::enqueue(std::function<void()> task) noexcept {
+    std::unique_lock lock(mutex_);
+    orders_.push_back(std::move(task));
+    const bool is_first = orders_.size() == 1;
+    lock.unlock();
+    if (is_first) {
+        eventfd_write(alarm_.descriptor, 1);
+    }
 }
 
 void Connector::publish(News news) {
@@ -88,52 +103,93 @@ std::vector<News> Connector::take_news() noexcept {
     return std::exchange(news_, {});
 }
 
-void Connector::run() {
-    std::vector<pollfd> watched{{alarm_.descriptor, POLLIN, 0}};
-    for (const Rail& rail : rails_) {
-        watched.push_back({rail.port.context->async_fd, POLLIN, 0});
-        watched.push_back({handshakes_.ports()[rail.index].descriptor(), POLLIN, 0});
-    }
-    while (!stopping_) {
-        const std::optional<Millis> due = handshakes_.service();
-        const Millis sleep = due ? std::max(*due - now(), Millis(1)) : Millis(-1);
-        poll(watched.data(), watched.size(), static_cast<int>(sleep.count()));
+Handshake& Connector::wake(PeerId peer, const Card& card) {
+    Handshake& handshake = handshakes_.try_emplace(peer, context_, peer, card).first->second;
+    wake(handshake);
+    return handshake;
+}
 
-        eventfd_t unused = 0;
-        eventfd_read(alarm_.descriptor, &unused);
+void Connector::wake(Handshake& handshake) {
+    if (!std::exchange(handshake.listed, true)) {
+        waiting_.push_back(&handshake);
+    }
+}
+
+void Connector::sleep_until(Millis due) {
+    std::vector<pollfd> watched{{alarm_.descriptor, POLLIN, 0}};
+    for (const int descriptor : ports_.descriptors()) {
+        watched.push_back({descriptor, POLLIN, 0});
+    }
+    const Millis sleep = due == Millis::max() ? -1ms : std::max(due - now(), 1ms);
+    poll(watched.data(), watched.size(), static_cast<int>(sleep.count()));
+    eventfd_t unused = 0;
+    eventfd_read(alarm_.descriptor, &unused);
+}
+
+void Connector::run() {
+    for (Millis due = now(); !stopping_;) {
+        sleep_until(due);
+        if (const Millis absence = now() - longest_delay; absence > due) {
+            for (Handshake* handshake : waiting_) {
+                handshake->excuse(absence - due);
+            }
+        }
+        context_.said_crowded = false;
         std::unique_lock lock(mutex_);
         const std::vector<std::function<void()>> tasks = std::exchange(orders_, {});
         lock.unlock();
         for (const auto& task : tasks) {
             task();
         }
-        for (Rail& rail : rails_) {
-            read_port_events(rail);
-        }
-        for (pollfd& entry : watched) {
-            if ((entry.revents & (POLLERR | POLLHUP | POLLNVAL)) != 0) {
-                entry.fd = -1;  // its device is gone, and it would wake us without end
+        if (const std::optional<RailSet> moved = ports_.service()) {
+            publish(news::OwnCardChanged{context_.card});
+            for (auto& [peer, handshake] : handshakes_) {
+                handshake.on_own_change(*moved);
+                wake(handshake);
             }
         }
+        due = read_datagrams();
+        due = std::max(now(), std::min({due, service_handshakes(), ports_.due()}));
     }
 }
 
-void Connector::read_port_events(Rail& rail) {
-    // A queue pair's errors are not acted on here: they show as failed work requests at one end.
-    for (ibv_async_event event{}; ibv_get_async_event(rail.port.context.get(), &event) == 0;) {
-        const ibv_event_type type = event.event_type;
-        const bool ours = (type == IBV_EVENT_PORT_ERR || type == IBV_EVENT_PORT_ACTIVE) &&
-                          event.element.port_num == rail.port.number;
-        ibv_ack_async_event(&event);
-        if (ours) {
-            publish(
-                {.kind = type == IBV_EVENT_PORT_ERR ? News::Kind::port_down : News::Kind::port_up,
-                 .index = rail.index});
-        } else if (type == IBV_EVENT_DEVICE_FATAL || type == IBV_EVENT_CQ_ERR ||
-                   type == IBV_EVENT_SRQ_ERR) {
-            publish({.kind = News::Kind::device_gone, .index = rail.index});
+/// Returns when to call again at the latest.
+Millis Connector::read_datagrams() {
+    const auto take = [this](Bytes datagram) {
+        const auto message = decode<ControlMessage>(datagram);
+        if (message && message->secret == context_.card.secret &&
+            message->version == wire_version) {
+            wake(message->from, message->card).on_message(*message);
+        }
+    };
+    Millis due = Millis::max();
+    for (DatagramPort* port : context_.ports) {
+        try {
+            if (port != nullptr && !port->rail().gone) {
+                port->receive(take);
+            }
+        } catch (const std::system_error&) {  // its queue pair would not start again yet
+            due = now() + 500ms;
         }
     }
+    return due;
+}
+
+Millis Connector::service_handshakes() {
+    context_.young_requests = 0;
+    for (const Handshake* handshake : waiting_) {
+        context_.young_requests += handshake->young_requests();
+    }
+    const Millis began = now();
+    Millis next = Millis::max();
+    std::erase_if(waiting_, [&](Handshake* handshake) {
+        const Millis time = now();
+        const Millis due = time - began < longest_turn ? handshake->service(time) : time;
+        next = std::min(next, due);
+        handshake->listed = due != Millis::max();
+        return !handshake->listed;
+    });
+    return next;
 }
 
 }  // namespace vrdma::verbs

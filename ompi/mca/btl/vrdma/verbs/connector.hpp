@@ -7,26 +7,27 @@
 #include <atomic>
 #include <mutex>
 #include <thread>
+#include <unordered_map>
 
-#include "verbs/handshake.hpp"
+#include "verbs/port_monitor.hpp"
+#include "verbs/rails.hpp"
 
 namespace vrdma::verbs {
 
 class Connector {
   public:
     /// Throws std::system_error.
-    Connector(const Services& services, Rails& rails);
+    Connector(const Services& services, Rails& rails, std::vector<Skipped> skipped,
+              std::size_t max_connections);
     Connector(const Connector&) = delete;
     Connector& operator=(const Connector&) = delete;
     ~Connector();
 
-    [[nodiscard]] const Card& card() const noexcept { return handshakes_.card(); }
+    [[nodiscard]] const Card& first_card() const noexcept { return first_card_; }
 
-    /// These four have the thread call their namesakes in Handshakes.
-    void connect(PeerId peer, const Card& card) noexcept;
-    void renew(PeerId peer, std::size_t route, std::uint32_t failed_epoch) noexcept;
-    void probe(PeerId peer) noexcept;
-    void drop(PeerId peer) noexcept;
+    /// These have the thread call `task`.
+    void order(PeerId peer, const Card& card, std::function<void(Handshake&)> task) noexcept;
+    void order(std::function<void(PortMonitor&)> task) noexcept;
 
     [[nodiscard]] bool has_news() const noexcept {
         return has_news_.load(std::memory_order_relaxed);
@@ -44,19 +45,29 @@ class Connector {
         const int descriptor;
     };
 
-    void order(std::function<void()> task) noexcept;
+    void enqueue(std::function<void()> task) noexcept;
     void publish(News news);
     void run();
-    void read_port_events(Rail& rail);
+    void sleep_until(Millis due);
+    Handshake& wake(PeerId peer, const Card& card);
+    void wake(Handshake& handshake);
+    Millis read_datagrams();
+    Millis service_handshakes();
 
-    Rails& rails_;
     std::mutex mutex_;  // for the two lists, and never held across a system call
     std::vector<std::function<void()>> orders_;
     std::vector<News> news_;
     std::atomic<bool> has_news_ = false;
-    Handshakes handshakes_;  // the thread's alone, as is `stopping_`
-    bool stopping_ = false;
+    Card first_card_{};
     Alarm alarm_;
+
+    // The thread's alone.
+    ControlContext context_;
+    PortMonitor ports_;
+    std::unordered_map<PeerId, Handshake> handshakes_;
+    std::vector<Handshake*> waiting_;
+    bool stopping_ = false;
+
     std::thread thread_;
 };
 

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <thread>
+#include <utility>
 
 namespace vrdma::verbs {
 namespace {
@@ -18,9 +19,9 @@ void make_non_blocking(int descriptor) {
 
 DatagramPort::DatagramPort(cuda_reg::Registry& registry, Rail& rail)
     : rail_(rail),
-      memory_(registry, footprint, Access::local_write),
+      memory_(registry, footprint, Access::local_write, nullptr, 1U << rail.index),
       channel_(made("ibv_create_comp_channel", ibv_create_comp_channel(rail.pd->context))),
-      receive_depth_(rail.port.queue_depth(std::min<int>(receive_slots, rail.port.limits.max_cqe))),
+      receive_depth_(std::min<unsigned>(receive_slots, rail.can.datagram_depth)),
       send_depth_(std::min<unsigned>(send_slots, receive_depth_)) {
     arrivals_.reset(made("ibv_create_cq", ibv_create_cq(rail.pd->context, receive_depth_, nullptr,
                                                         channel_.get(), 0)));
@@ -52,15 +53,9 @@ void DatagramPort::start() {
 }
 
 PortAddress DatagramPort::address() const noexcept {
-    const Port& port = rail_.port;
-    return {port.gid,
-            qp_->qp_num,
-            port.attributes.lid,
-            port.speed(),
-            static_cast<std::uint8_t>(port.attributes.active_mtu),
-            static_cast<std::uint8_t>(port.is_ethernet()),
-            port.subnet_bits,
-            port.distance};
+    PortAddress address = rail_.port.address();
+    address.control_qp = qp_->qp_num;
+    return address;
 }
 
 std::byte* DatagramPort::slot_memory(std::size_t slot) const noexcept {
@@ -82,20 +77,28 @@ void DatagramPort::reap_sends() noexcept {
 
 ibv_ah* DatagramPort::path_to(const PortAddress& address) {
     Destination& destination = destinations_[{address.gid, address.lid}];
-    if (const Millis began = now(); !destination.path && began >= destination.retry_at) {
+    Millis& held_until = held_until_[address.ordinal];
+    const bool is_new = destination.retry_at == Millis{};
+    if (const Millis began = now();
+        !destination.path && began >= (is_new ? held_until : destination.retry_at)) {
         ibv_ah_attr way = rail_.port.path_to(address, rail_.settings);
         destination.path.reset(ibv_create_ah(rail_.pd.get(), &way));
         destination.error = errno;
         destination.retry_at = began + 4 * (now() - began);
+        held_until = is_new && !destination.path ? destination.retry_at : held_until;
     }
     errno = destination.error;
     return made("ibv_create_ah", destination.path.get());
 }
 
 void DatagramPort::send(const PortAddress& to, Bytes datagram) {
+    if (broken_) {
+        return;
+    }
     ibv_ah* path = path_to(to);
-    reap_sends();
+    linger(send_depth_ - 1);
     if (sent_ - departed_ == send_depth_) {
+        broken_ = true;  // or each later one would wait as long
         return;
     }
     const std::size_t slot = sent_ % send_depth_;
@@ -145,14 +148,18 @@ void DatagramPort::receive(const std::function<void(Bytes)>& take) {
         }
         reap_sends();
         departed_ = sent_;
+        if (std::exchange(moved_, false)) {
+            destinations_.clear();
+            held_until_.clear();
+        }
         start();
         broken_ = false;
     }
 }
 
-void DatagramPort::linger() noexcept {
+void DatagramPort::linger(std::size_t left) noexcept {
     reap_sends();
-    for (int waits = 0; waits < 100 && departed_ != sent_; ++waits) {
+    for (int waits = 0; waits < 100 && sent_ - departed_ > left; ++waits) {
         std::this_thread::sleep_for(std::chrono::milliseconds(1));
         reap_sends();
     }

@@ -56,7 +56,12 @@ bool choose_gid(Port& port, std::optional<std::size_t> wanted) {
         Gid gid;
         std::ranges::copy(entry.gid.raw, gid.begin());
         present += (present.empty() ? "" : ", ") + std::to_string(index);
-        const int merit = (entry.gid_type == IBV_GID_TYPE_ROCE_V2 ? 4 : 0) +
+        if (gid == Gid{}) {
+            continue;
+        }
+        // A port keeps the address that its peers know, for as long as it has that.
+        const int merit = (gid == port.first_gid ? 8 : 0) +
+                          (entry.gid_type == IBV_GID_TYPE_ROCE_V2 ? 4 : 0) +
                           (is_link_local(gid) ? 0 : 2) + (is_ipv4(gid) ? 1 : 0);
         if (wanted ? *wanted == static_cast<std::size_t>(index) : merit > best) {
             best = merit;

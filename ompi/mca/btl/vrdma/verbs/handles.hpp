@@ -45,6 +45,12 @@ inline void check(const char* call, int result) {
     }
 }
 
+/// With a limit of 0 on locked memory, the kernel says that locking is not permitted.
+inline bool is_out_of_memory(const std::system_error& error) noexcept {
+    return error.code() == std::errc::not_enough_memory ||
+           error.code() == std::errc::operation_not_permitted;
+}
+
 /// Takes `qp` to `state`, setting the other attributes in `mask`.
 inline void move_to(ibv_qp_state state, const Qp& qp, ibv_qp_attr attributes = {}, int mask = 0) {
     attributes.qp_state = state;

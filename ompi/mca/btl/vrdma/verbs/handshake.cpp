@@ -1,6 +1,6 @@
+// The routes' handshakes. probing.cpp has the rest of the class.
 #include "verbs/handshake.hpp"
 
-#include <algorithm>
 #include <utility>
 
 namespace vrdma::verbs {
@@ -8,312 +8,328 @@ namespace {
 
 using namespace std::chrono_literals;
 
-// A Hello is repeated after half of the time waited so far, within these bounds. The longest is for
-// a dead rail beside a live one, where all that is at stake is how soon a repair is noticed.
-constexpr Millis shortest_pause = 20ms;
-constexpr Millis longest_urgent_pause = 500ms;
-constexpr Millis longest_pause = 5s;
-// After this long with no answer, spare routes are tried, and one that alone is silent is given up.
-constexpr Millis patience = 3s;
-// Finding a port that is not there takes long. After this, what has arrived comes first.
-constexpr Millis longest_turn = 100ms;
-// A turn that comes later than this was kept from running, as in a job that is suspended.
-constexpr Millis longest_delay = 2s;
+// After so many tries with no answer, a route's pair of ports is in doubt.
+constexpr unsigned tries_in_good_faith = 3;
+constexpr unsigned max_young_requests = 32;
 // Nobody answers a goodbye, so it is said more than once.
 constexpr int goodbyes = 2;
 
+PortPair mirrored(PortPair pair) {
+    return {pair.theirs, pair.mine};
+}
+
 }  // namespace
 
-Handshakes::Handshakes(const Services& services, Rails& rails, std::function<void(News)> publish)
-    : me_(services.me),
-      timeout_(services.settings.peer_timeout),
-      rails_(rails),
-      publish_(std::move(publish)) {
-    card_.secret = make_secret();
-    for (Rail& rail : rails) {
-        card_.ports[card_.port_count++] = ports_.emplace_back(services.registry, rail).address();
-    }
+Millis Handshake::first_pause() const noexcept {
+    return std::clamp<Millis>(2 * context_.round_trip, 20ms, 500ms);
 }
 
-Handshakes::Link& Handshakes::find_or_add(PeerId peer, const Card& card) {
-    const auto [entry, added] = links_.try_emplace(peer);
-    Link& link = entry->second;
-    if (added) {
-        link.peer = peer;
-        link.card = card;
-        for (const Route route : routes_between(card_, card, me_ < peer)) {
-            Path& path = link.paths.emplace_back();
-            path.route = route;
-            path.index = link.paths.size() - 1;
-        }
-    }
-    return link;
+Millis Handshake::longest_pause() const noexcept {
+    return unanswered_since_ ? 500ms : 4s;
 }
 
-void Handshakes::connect(PeerId peer, const Card& card) {
-    Link& link = find_or_add(peer, card);
-    for (Path& path : link.paths) {
-        if (path.epoch == 0 && !path.route.spare) {
-            begin(link, path, 1);
-            greet(link, path);
-        }
-    }
+Handshake::Route& Handshake::route_for(RouteKey key) {
+    const auto found = std::ranges::find(routes_, key, &Route::key);
+    return found != routes_.end() ? *found : routes_.emplace_back(Route{key});
 }
 
-void Handshakes::renew(PeerId peer, std::size_t route, std::uint32_t failed_epoch) {
-    Link& link = links_.at(peer);
-    if (route < link.paths.size() && link.paths[route].epoch == failed_epoch) {
-        begin(link, link.paths[route], failed_epoch + 1);
-        ask_everywhere(link);
+bool Handshake::apply(Route& route, RouteEvent event) {
+    const std::optional<RouteState> next = after(route.state, event);
+    if (!next) {
+        return false;
     }
+    const RouteState last = std::exchange(route.state, *next);
+    if (route.connection && !has_queue_pair(*next)) {
+        route.connection->kill();
+        route.connection.reset();
+    }
+    assert((route.connection != nullptr) == has_queue_pair(route.state));
+    if (last == RouteState::requesting && can_receive(*next) && route.retry.tries > 0 &&
+        route.retry.tries <= tries_in_good_faith) {
+        context_.round_trip = (3 * context_.round_trip + (now() - route.retry.began)) / 4;
+    }
+    route.retry = {};
+    if (*next == RouteState::ready) {
+        route.refusals = 0;
+        failing_since_.reset();
+        unanswered_since_.reset();
+        trouble_.clear();
+    } else if (last == RouteState::requesting && *next == RouteState::queued) {
+        route.retry.tries = route.refusals++;
+        route.retry.note_try(now(), first_pause(), 500ms);
+    }
+    if (event != RouteEvent::need && event != RouteEvent::admit) {
+        report(route);
+    }
+    return true;
 }
 
-void Handshakes::probe(PeerId peer) {
-    const auto found = links_.find(peer);
-    if (found != links_.end() && !found->second.probed_since) {
-        found->second.probed_since = now();
-        ask_everywhere(found->second);
-    }
+void Handshake::report(const Route& route) {
+    tell(news::RouteChanged{route.key, route.state,
+                            can_receive(route.state) ? route.connection : nullptr,
+                            route.fenced_epoch});
 }
 
-void Handshakes::drop(PeerId peer) {
-    Link& link = links_[peer];
-    for (const Path& path : link.paths) {
-        if (path.connection) {
-            path.connection->kill();
-        }
-    }
-    link.paths = std::vector<Path>();
-}
-
-/// The timer greets on routes that are down, which can be slow, after this has on those that work.
-void Handshakes::ask_everywhere(Link& link) {
-    for (Path& path : link.paths) {
-        if (path.usable) {
-            wait(link, path);
-            greet(link, path);
-        } else {
-            path.next_try = now();
-        }
-    }
-}
-
-void Handshakes::begin(Link& link, Path& path, std::uint32_t epoch) {
-    if (path.connection) {
-        path.connection->kill();
-        path.connection.reset();
-        path.armed = path.usable = false;
-        report(link, path);
-    }
-    path.epoch = epoch;
-    path.waiting_since.reset();
-    wait(link, path);
-}
-
-void Handshakes::wait(Link& link, Path& path) {
-    if (!path.waiting_since) {
-        path.waiting_since = now();
-        path.next_try = now() + shortest_pause;
-    }
-    if (!std::exchange(link.listed, true)) {
-        waiting_.push_back(&link);
-    }
-}
-
-/// Does as much as can be done for this epoch, and says how far we are.
-void Handshakes::greet(Link& link, Path& path, const ConnectionEnd* other) {
-    Rail& rail = rails_[path.route.mine];
-    if (rail.gone) {
-        link.trouble = rail.port.name + " has failed";
+void Handshake::send(Kind kind, PortPair via, const Route* route) {
+    DatagramPort* port = context_.ports[via.mine];
+    if (port == nullptr || port->rail().gone) {
         return;
+    }
+    ControlMessage message{card_.secret, context_.me, wire_version, 0,  card_.generation, kind,
+                           {},           via,         {},           {}, context_.card};
+    if (route != nullptr) {
+        const bool is_obituary = kind == Kind::closed || kind == Kind::refusal;
+        message.route = route->key;
+        message.epoch = route->epoch - (is_obituary && route->connection ? 1 : 0);
+        message.end = route->connection ? route->connection->end() : ConnectionEnd{};
     }
     try {
-        if (!path.connection) {
-            path.connection = std::make_shared<Connection>(rail, path.index, path.epoch);
-            report(link, path);
-        }
-        if (other != nullptr) {
-            path.connection->arm(link.card.ports[path.route.theirs], *other);
-            path.armed = true;
-        } else {
-            send(link, path, false);
-        }
+        port->send(card_.ports[via.theirs], encode(message));
     } catch (const std::system_error& error) {
-        link.trouble = error.what();  // a link that is down fails some of these, so try again
+        trouble_ = error.what();  // there is no path just now
     }
 }
 
-void Handshakes::send(const Link& link, const Path& path, bool leaving) {
-    Hello hello{};
-    hello.secret = link.card.secret;
-    hello.from = me_;
-    hello.version = wire_version;
-    hello.route = path.index;
-    hello.armed = path.armed ? 1 : 0;
-    hello.wants_reply = path.waiting_since ? 1 : 0;
-    hello.leaving = leaving ? 1 : 0;
-    for (const Path& each : link.paths) {
-        hello.epochs[each.index] = each.epoch;
-    }
-    hello.end = path.connection->end();
-    hello.card = card_;
-    ports_[path.route.mine].send(link.card.ports[path.route.theirs], encode(hello));
-}
-
-void Handshakes::report(const Link& link, const Path& path) {
-    publish_({News::Kind::route, link.peer, link.card, path.index, path});
-}
-
-void Handshakes::take_epochs(Link& link, const Hello& hello) {
-    for (Path& path : link.paths) {
-        const std::uint32_t theirs = hello.epochs[path.index];
-        if (theirs > path.epoch) {
-            begin(link, path, theirs);
-        }
-        if (theirs > path.peer_epoch) {
-            path.peer_epoch = theirs;
-            report(link, path);
-        }
+void Handshake::need(RouteKey key) {
+    if (!ended_) {
+        apply(route_for(key), RouteEvent::need);
     }
 }
 
-void Handshakes::on_hello(const Hello& hello) {
-    if (hello.secret != card_.secret || hello.version != wire_version) {
+void Handshake::give_up(RouteKey key, std::uint32_t epoch, RouteEvent event) {
+    if (ended_) {
         return;
     }
-    Link& link = find_or_add(hello.from, hello.card);
-    if (link.card.secret != hello.card.secret || hello.route >= link.paths.size() ||
-        hello.epochs[hello.route] == 0) {
-        return;
+    Route& route = route_for(key);
+    if (route.epoch != epoch || !route.connection) {
+        return;  // news of its end is on the way
     }
-    if (hello.leaving != 0) {
-        end(link, News::Kind::left, {});
-        return;
-    }
-    take_epochs(link, hello);
-    Path& path = link.paths[hello.route];
-    if (hello.epochs[hello.route] == path.epoch) {
-        if (!path.armed) {
-            greet(link, path, &hello.end);
-        }
-        if (!path.armed) {
-            return;  // the timer tries again; an answer now would start a storm
-        }
-        if (hello.armed != 0) {
-            link.last_heard = now();
-            link.probed_since.reset();
-            link.trouble.clear();
-            if (std::ranges::all_of(link.paths,
-                                    [](const Path& p) { return p.peer_epoch == p.epoch; })) {
-                path.waiting_since.reset();
-            }
-            if (!std::exchange(path.usable, true)) {
-                report(link, path);
-            }
-        }
-    }
-    if (hello.wants_reply != 0) {
-        greet(link, path);
+    if (event == RouteEvent::fault || route.connection->seal()) {
+        apply(route, event);
+    } else {
+        report(route);
     }
 }
 
-void Handshakes::on_timer(Link& link, Path& path) {
-    const Millis waited = now() - *path.waiting_since;
-    if (path.usable && link.last_heard - *path.waiting_since >= patience) {
-        renew(link.peer, path.index, path.epoch);  // the device may never say so itself
-        return;
+/// A quarter of the room is kept for peers' requests, or ranks could all fill theirs with their
+/// own.
+bool Handshake::make_connection(Route& route, std::uint32_t epoch, bool incoming) {
+    Rail& rail = context_.ports[route.key.ports.mine]->rail();
+    std::size_t in_all = 0;
+    for (const DatagramPort* port : context_.ports) {
+        in_all += port != nullptr ? port->rail().queue_pairs.load() : 0;
     }
-    if (link.probed_since && now() - *link.probed_since >= patience) {
-        for (Path& spare : link.paths) {
-            if (spare.epoch == 0) {
-                begin(link, spare, 1);
-            }
-        }
-    }
-    greet(link, path);
-    const bool urgent = link.probed_since || path.usable;
-    path.next_try = now() + std::clamp(waited / 2, shortest_pause,
-                                       urgent ? longest_urgent_pause : longest_pause);
-}
-
-void Handshakes::end(Link& link, News::Kind kind, std::string why) {
-    drop(link.peer);
-    publish_({kind, link.peer, link.card, 0, {}, std::move(why)});
-}
-
-/// Time in which we could neither ask nor listen is not held against a peer or a route.
-void Handshakes::excuse(Millis absence) {
-    const auto put_off = [absence](std::optional<Millis>& since) {
-        if (since) {
-            since = std::min(*since + absence, now());
-        }
+    const auto within = [incoming](std::size_t count, std::size_t limit) {
+        return count < limit - (incoming ? 0 : limit / 4);
     };
-    for (Link* link : waiting_) {
-        put_off(link->probed_since);
-        for (Path& path : link->paths) {
-            put_off(path.waiting_since);
+    bool out_of_memory = false;
+    if (within(in_all, context_.max_connections) &&
+        within(rail.queue_pairs, rail.can.max_connections)) {
+        try {
+            route.connection = std::make_shared<Connection>(rail, route.key, epoch);
+            route.epoch = epoch;
+            return true;
+        } catch (const std::system_error& error) {
+            out_of_memory = is_out_of_memory(error);
+            if (in_all == 0 || !out_of_memory) {
+                note_failure(error);
+            }
+            if (!out_of_memory) {
+                return false;
+            }
         }
+    }
+    if (!std::exchange(context_.said_crowded, true)) {
+        context_.publish(news::Crowded{out_of_memory});
+    }
+    return false;
+}
+
+void Handshake::note_failure(const std::system_error& error) {
+    trouble_ = error.what();
+    trouble_ += is_out_of_memory(error) ? "; see ulimit -l" : "";
+    failing_since_ = failing_since_.value_or(now());
+}
+
+/// If that fails, the route is left without a queue pair.
+bool Handshake::arm(Route& route, const ConnectionEnd& other) {
+    try {
+        route.connection->arm(card_.ports[route.key.ports.theirs], other);
+        return true;
+    } catch (const std::system_error& error) {
+        note_failure(error);
+        if (is_out_of_memory(error)) {
+            context_.publish(news::Crowded{true});
+        }
+    }
+    if (!apply(route, RouteEvent::got_closed)) {
+        route.connection.reset();
+    }
+    return false;
+}
+
+void Handshake::on_message(const ControlMessage& message) {
+    if (ended_ || message.card.secret != card_.secret) {
+        return;
+    }
+    take_card(message.card);
+    const auto exists = [this](PortPair pair) {
+        return pair.mine < context_.card.port_count &&
+               pair.theirs < std::min<std::size_t>(card_.port_count, max_rails);
+    };
+    const PortPair via = mirrored(message.via);
+    const RouteKey key{mirrored(message.route.ports), message.route.slot};
+    if (!exists(via)) {
+        return;
+    }
+    if (message.kind == Kind::leave) {
+        tell(news::Left{});
+        end();
+    } else if (message.kind == Kind::probe) {
+        send(Kind::probe_reply, via);
+    } else if (message.kind == Kind::probe_reply) {
+        if (message.known_generation == context_.card.generation) {
+            on_probe_reply(via);
+        }
+    } else if (message.kind < Kind::probe && exists(key.ports) && key.slot < RouteKey::slots &&
+               message.epoch > 0) {
+        on_route_message(route_for(key), message, via);
     }
 }
 
-/// Returns when it is next due, which is never once it waits for nothing.
-Millis Handshakes::attend(Link& link, Millis began) {
-    if (link.probed_since && !link.paths.empty() && began - *link.probed_since >= timeout_) {
-        end(link, News::Kind::lost, link.trouble.empty() ? "no answer" : link.trouble);
+void Handshake::on_route_message(Route& route, const ControlMessage& message, PortPair via) {
+    const Kind kind = message.kind;
+    const bool says_dead = kind == Kind::reset || kind == Kind::closed || kind == Kind::refusal;
+    route.fenced_epoch = std::max(route.fenced_epoch, message.epoch - (says_dead ? 0 : 1));
+    if (kind == Kind::refusal && message.epoch == route.epoch) {
+        trouble_ = "it cannot make a queue pair; see its ulimit -l and its kernel's log";
+        failing_since_ = failing_since_.value_or(now());
     }
-    for (Path& path : link.paths) {
-        if (path.waiting_since && began >= path.next_try && now() - began < longest_turn) {
-            on_timer(link, path);
+    if (route.fenced_epoch >= route.epoch) {
+        apply(route, RouteEvent::got_closed);
+    }
+    const bool is_new = message.epoch > route.epoch;
+    route.epoch = std::max(route.epoch, message.epoch);
+    const bool is_live = message.epoch == route.epoch && route.connection;
+
+    if (kind == Kind::request && (is_new || is_live)) {
+        on_request(route, message, via, is_new);
+    } else if (kind == Kind::accept && is_live) {
+        if (route.state != RouteState::requesting || arm(route, message.end)) {
+            apply(route, RouteEvent::got_accept);
+        }
+        send(route.connection ? Kind::ready : Kind::refusal, via, &route);
+    } else if (kind == Kind::ready && is_live) {
+        apply(route, RouteEvent::got_ready);
+    } else if (kind == Kind::keep && is_live && route.state == RouteState::closing) {
+        route.connection->unseal();
+        apply(route, RouteEvent::got_keep);
+    } else if (kind == Kind::close && is_live) {
+        if (route.connection->seal()) {
+            apply(route, RouteEvent::got_closed);
+        }
+        send(route.connection ? Kind::keep : Kind::closed, via, &route);
+    } else if (kind == Kind::request || kind == Kind::accept || kind == Kind::close ||
+               kind == Kind::reset) {
+        send(Kind::closed, via, &route);
+    }
+}
+
+void Handshake::on_request(Route& route, const ControlMessage& message, PortPair via, bool is_new) {
+    if (!is_new && route.state != RouteState::requesting) {
+        return;  // the timer repeats our Accept
+    }
+    if ((!is_new || make_connection(route, message.epoch, true)) && arm(route, message.end)) {
+        apply(route, RouteEvent::got_request);
+    } else {
+        send(failing_since_ ? Kind::refusal : Kind::closed, via, &route);
+    }
+}
+
+void Handshake::on_timer(Route& route, Millis time) {
+    if (route.state == RouteState::queued) {
+        if (context_.young_requests >= max_young_requests) {
+            return;
+        }
+        if (!make_connection(route, route.epoch + 1, false)) {
+            route.retry.note_try(time, 8ms, 100ms);
+            return;
+        }
+        apply(route, RouteEvent::admit);
+        ++context_.young_requests;
+    }
+    constexpr std::array repeated{Kind::request, Kind::accept, Kind::ready, Kind::close,
+                                  Kind::reset};
+    const Kind kind =
+        repeated.at(static_cast<int>(route.state) - static_cast<int>(RouteState::requesting));
+    // The route's own pair may be the reason for its end.
+    if (!is_connecting(route.state) && last_answer_ && *last_answer_ != route.key.ports) {
+        send(kind, *last_answer_, &route);
+    }
+    send(kind, route.key.ports, &route);
+    route.retry.note_try(time, first_pause(), longest_pause());
+    if (route.retry.tries >= tries_in_good_faith) {
+        probe(route.key.ports, false);
+    }
+}
+
+Millis Handshake::service(Millis time) {
+    const auto is_overdue = [&](std::optional<Millis> since) {
+        return since && time - *since >= context_.timeout;
+    };
+    if (is_overdue(unanswered_since_) || (unanswered_since_ && is_overdue(failing_since_))) {
+        tell(news::Lost{trouble_.empty() ? "no answer" : trouble_});
+        end();
+    }
+    const auto waits = [](const Route& route) {
+        return route.state != RouteState::idle && route.state != RouteState::ready;
+    };
+    for (Route& route : routes_) {
+        if (waits(route) && route.retry.due <= time) {
+            on_timer(route, time);
         }
     }
-    Millis due = Millis::max();
-    for (const Path& path : link.paths) {
-        due = path.waiting_since ? std::min(due, path.next_try) : due;
+    if (probe_ && probe_->retry.due <= time) {
+        on_probe_timer(time);
+    }
+    Millis due = probe_ ? probe_->retry.due : Millis::max();
+    for (const Route& route : routes_) {
+        // One that waits for its turn gets it when another's answer wakes the thread.
+        const bool held = route.state == RouteState::queued && route.retry.due <= time;
+        due = waits(route) ? std::min(due, held ? time + first_pause() : route.retry.due) : due;
     }
     return due;
 }
 
-std::optional<Millis> Handshakes::service() {
-    Millis next = Millis::max();
-    for (const Rail& rail : rails_) {
-        try {
-            ports_[rail.index].receive([this](Bytes datagram) {
-                if (const auto hello = decode<Hello>(datagram)) {
-                    on_hello(*hello);
-                }
-            });
-        } catch (const std::system_error&) {  // its queue pair would not start again yet
-            next = rail.gone ? next : now() + longest_urgent_pause;
-        }
-    }
-    const Millis began = now();
-    if (began - longest_delay > due_) {
-        excuse(began - longest_delay - due_);
-    }
-    std::erase_if(waiting_, [&](Link* link) {
-        const Millis due = attend(*link, began);
-        next = std::min(next, due);
-        link->listed = due != Millis::max();
-        return !link->listed;
+unsigned Handshake::young_requests() const noexcept {
+    return std::ranges::count_if(routes_, [](const Route& route) {
+        return route.state == RouteState::requesting && route.retry.tries < tries_in_good_faith;
     });
-    due_ = std::max(next, began);
-    return next != Millis::max() ? std::optional(next) : std::nullopt;
 }
 
-void Handshakes::leave() noexcept {
-    for (const auto& [peer, link] : links_) {
-        for (const Path& path : link.paths) {
-            try {
-                for (int i = 0; path.armed && i < goodbyes; ++i) {
-                    send(link, path, true);
-                }
-            } catch (const std::system_error&) {
-                continue;  // there is no path; if the peer waits for us, its timeout ends that
-            }
+void Handshake::end() {
+    for (const Route& route : std::exchange(routes_, {})) {
+        if (route.connection) {
+            route.connection->seal();
+            route.connection->kill();
         }
     }
-    for (DatagramPort& port : ports_) {
-        port.linger();
+    probe_.reset();
+    unanswered_since_.reset();
+    ended_ = true;
+}
+
+void Handshake::say_goodbye() {
+    PairSet used = last_answer_ ? *last_answer_ : PairSet{};
+    for (const Route& route : routes_) {
+        if (route.state == RouteState::idle || can_receive(route.state)) {
+            used |= route.key.ports;
+        }
+    }
+    for (int i = 0; i < goodbyes && !ended_; ++i) {
+        for (const PortPair pair : used) {
+            send(Kind::leave, pair);
+        }
     }
 }
 

@@ -1,125 +1,117 @@
-// How two ranks come to a connection on each route, and to a new one when it breaks.
+// The control thread's dealings with one peer: its routes' handshakes, and probes of its ports.
 //
-// Both sides run the same steps, so it does not matter who starts or whether both do. Each repeats
-// a Hello on a route until it has heard that the other is armed there. The higher epoch wins, and a
-// side that takes one up kills its old queue pairs before it says so. Every Hello tells the epochs
-// of all routes, so a live one carries the word that nothing more can land through a dead one.
+// Both sides run the same steps, so it does not matter who starts or whether both do. Each new
+// queue pair on a route has a higher epoch, and a side kills its old one before it names the new.
+// Word that a queue pair is dead may travel on any pair of ports, so a live one can carry it.
 #pragma once
 
-#include <deque>
 #include <functional>
-#include <memory>
-#include <unordered_map>
 
-#include "core/clock.hpp"
-#include "verbs/connection.hpp"
+#include "verbs/control.hpp"
 #include "verbs/datagram_port.hpp"
+#include "verbs/retry.hpp"
 
 namespace vrdma::verbs {
 
-struct Hello {
-    std::uint64_t secret;  // of the addressee, which only the connected jobs know
-    PeerId from;
-    std::uint32_t version;
-    std::uint8_t route;  // that it travels on, and that `armed` and `end` are about
-    std::uint8_t armed;
-    std::uint8_t wants_reply;
-    std::uint8_t leaving;
-    std::array<std::uint32_t, max_routes> epochs;  // 0 for a route that has not been tried
-    ConnectionEnd end;
-    Card card;
-};
-static_assert(sizeof(Hello) <= DatagramPort::max_size);
+static_assert(sizeof(ControlMessage) <= DatagramPort::max_size);
 
-/// Where a route to a peer stands.
-struct RouteState {
-    std::shared_ptr<Connection> connection;  // it may receive, and all earlier ones are dead
-    bool usable = false;                     // it may send, too
-    std::uint32_t peer_epoch = 0;            // the peer has killed those before this one
-};
+/// What the handshakes with all peers share.
+struct ControlContext {
+    PeerId me;
+    Millis timeout;
+    std::size_t max_connections;
+    std::function<void(News)> publish;
 
-/// What the data path has to learn of.
-struct News {
-    enum class Kind : std::uint8_t {
-        route,      // the one of that `index` has a new `state`
-        left,       // the peer has finalized
-        lost,       // `text` says why
-        port_down,  // these three are about the rail of that `index`
-        port_up,
-        device_gone,
-    };
-    Kind kind;
-    PeerId peer = 0;
     Card card{};
-    std::size_t index = 0;
-    RouteState state{};
-    std::string text{};
+    std::array<DatagramPort*, max_rails> ports{};
+    /// Requests that are likely to be answered soon. More would only be dropped, and sent again.
+    unsigned young_requests = 0;
+    Millis round_trip{};        // smoothed
+    bool said_crowded = false;  // in this turn
 };
 
-/// Not safe for use from two threads at once.
-class Handshakes {
+class Handshake {
   public:
-    /// Throws std::system_error.
-    Handshakes(const Services& services, Rails& rails, std::function<void(News)> publish);
+    Handshake(ControlContext& context, PeerId peer, const Card& card)
+        : context_(context), peer_(peer), card_(card) {}
 
-    [[nodiscard]] const Card& card() const noexcept { return card_; }
-    [[nodiscard]] const std::deque<DatagramPort>& ports() const noexcept { return ports_; }
+    void need(RouteKey key);
+    /// The data path has released that connection, or found fault with it.
+    void give_up(RouteKey key, std::uint32_t epoch, RouteEvent event);
+    /// Finds out which of these pairs work. With `or_lose`, the peer is lost if none ever does.
+    void probe(PairSet pairs, bool or_lose);
+    /// Asks once on pairs that were silent, and tells only of those that answer.
+    void retest(PairSet pairs);
+    /// Our card has changed. Connections of the `moved` ports are no good any more.
+    void on_own_change(RailSet moved);
+    void on_message(const ControlMessage& message);
+    /// Kills the connections, and makes no more.
+    void end();
+    void say_goodbye();
 
-    /// Asks for a connection on each route but the spare ones.
-    void connect(PeerId peer, const Card& card);
-    /// Asks for one in place of that of `failed_epoch`.
-    void renew(PeerId peer, std::size_t route, std::uint32_t failed_epoch);
-    /// Asks the peer for a sign of life, and reports it lost if none comes on any route.
-    void probe(PeerId peer);
-    /// Kills the connections to the peer, and makes no more.
-    void drop(PeerId peer);
-    /// Handles what has arrived and what is due. Returns when to call again at the latest.
-    std::optional<Millis> service();
-    /// Tells every peer that we are going.
-    void leave() noexcept;
+    /// Sends what is due. Returns when it is next due, which is never once it waits for nothing.
+    Millis service(Millis time);
+    [[nodiscard]] unsigned young_requests() const noexcept;
+    /// Time in which we could neither ask nor listen is not held against the peer.
+    void excuse(Millis absence);
+
+    bool listed = false;  // among those that need service()
 
   private:
-    struct Path : RouteState {
-        Route route{};
-        std::uint8_t index = 0;
+    using Kind = ControlMessage::Kind;
+
+    struct Route {
+        RouteKey key{};
+        RouteState state = RouteState::idle;
         std::uint32_t epoch = 0;
-        bool armed = false;
-        std::optional<Millis> waiting_since;  // for a Hello
-        Millis next_try{};
+        std::uint32_t fenced_epoch = 0;
+        unsigned refusals = 0;  // in a row
+        std::shared_ptr<Connection> connection{};
+        Retry retry{};
     };
-    struct Link {
-        PeerId peer = 0;
-        Card card{};
-        std::vector<Path> paths;  // none once it has ended
-        Millis last_heard{};
-        std::optional<Millis> probed_since;
-        bool listed = false;  // in waiting_
-        std::string trouble;  // the last local failure, for the error message
+    struct Probe {
+        PairSet asked;
+        PairSet targets;  // those, and all others once they seem silent
+        PairSet answered;
+        Retry retry;
     };
 
-    Link& find_or_add(PeerId peer, const Card& card);
-    void begin(Link& link, Path& path, std::uint32_t epoch);
-    void wait(Link& link, Path& path);
-    void ask_everywhere(Link& link);
-    void greet(Link& link, Path& path, const ConnectionEnd* other = nullptr);
-    void send(const Link& link, const Path& path, bool leaving);
-    void report(const Link& link, const Path& path);
-    void on_hello(const Hello& hello);
-    void take_epochs(Link& link, const Hello& hello);
-    void excuse(Millis absence);
-    Millis attend(Link& link, Millis began);
-    void on_timer(Link& link, Path& path);
-    void end(Link& link, News::Kind kind, std::string why);
+    Route& route_for(RouteKey key);
+    bool apply(Route& route, RouteEvent event);
+    void report(const Route& route);
+    template <typename What>
+    void tell(What what) {
+        context_.publish(news::OfPeer{peer_, card_, std::move(what)});
+    }
+    void send(Kind kind, PortPair via, const Route* route = nullptr);
+    [[nodiscard]] Millis first_pause() const noexcept;
+    [[nodiscard]] Millis longest_pause() const noexcept;
 
-    const PeerId me_;
-    const Millis timeout_;
-    Rails& rails_;
-    std::function<void(News)> publish_;
-    std::deque<DatagramPort> ports_;
-    Card card_{};
-    std::unordered_map<PeerId, Link> links_;
-    std::vector<Link*> waiting_;
-    Millis due_ = Millis::max();  // when service() last asked to be called
+    bool make_connection(Route& route, std::uint32_t epoch, bool incoming);
+    bool arm(Route& route, const ConnectionEnd& other);
+    void note_failure(const std::system_error& error);
+    void on_route_message(Route& route, const ControlMessage& message, PortPair via);
+    void on_request(Route& route, const ControlMessage& message, PortPair via, bool is_new);
+    void on_timer(Route& route, Millis time);
+
+    void take_card(const Card& card);
+    void drop_routes(const std::function<bool(PortPair)>& is_dead,
+                     const std::function<bool(PortPair)>& is_down);
+    void on_probe_reply(PortPair via);
+    void on_probe_timer(Millis time);
+    void finish_probe();
+
+    ControlContext& context_;
+    const PeerId peer_;
+    Card card_;
+    std::vector<Route> routes_;
+    std::optional<Probe> probe_;
+    PairSet retested_;
+    std::optional<PortPair> last_answer_;     // where it came
+    std::optional<Millis> unanswered_since_;  // only while the data path waits
+    std::optional<Millis> failing_since_;     // to make any connection
+    std::string trouble_;                     // the last local failure, for the error message
+    bool ended_ = false;
 };
 
 }  // namespace vrdma::verbs

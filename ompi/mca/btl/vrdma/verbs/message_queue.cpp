@@ -1,106 +1,117 @@
 #include "verbs/message_queue.hpp"
 
-#include <algorithm>
 #include <utility>
 
-#include "verbs/work.hpp"
-
 namespace vrdma::verbs {
+namespace {
 
-std::uint32_t MessageQueue::attach(Connection* connection) noexcept {
-    if (connection_ != nullptr) {
-        owed_ += owed_floor;  // our last acknowledgement may have gone down with it
-    }
-    connection_ = connection;
-    posted_ = acknowledged_;
+constexpr unsigned loan_bits = 8;
+
+}  // namespace
+
+std::uint32_t MessageQueue::attach(Connection& connection) noexcept {
+    detach(false);
+    connection_ = &connection;
+    credit_ = window_ = connection.far.window;
     post_packets();
-    return connection != nullptr ? next_ - acknowledged_ : 0;
+    return next_ - acknowledged_;
 }
 
-void MessageQueue::send(cuda_reg::Buffer& buffer, Tag tag, std::size_t size) noexcept {
-    const PacketHeader header{received_, tag, static_cast<std::uint8_t>(buffer.pool->exhausted()),
-                              0};
-    std::memcpy(buffer.data, &header, sizeof header);
+void MessageQueue::detach(bool failed) noexcept {
+    if (connection_ != nullptr && (failed || last_acknowledgement_) && received_ != 0) {
+        ++owed_;
+    }
+    connection_ = nullptr;
+    last_acknowledgement_.reset();
+    posted_ = acknowledged_;
+    unposted_ = packets_.front();
+}
+
+void MessageQueue::discard() noexcept {
+    release(next_ - acknowledged_, 0);
     owed_ = 0;
-    owed_at_tick_ = false;
-    packets_[next_++ % window] = {&buffer, static_cast<std::uint32_t>(sizeof header + size)};
+    end_loan();
+}
+
+void MessageQueue::on_completion(Connection& connection, std::uint32_t number) noexcept {
+    assert(number - connection.completed <= connection.outstanding());
+    connection.rail.sends_in_flight -= number - std::exchange(connection.completed, number);
+    if (&connection == connection_ && last_acknowledgement_ == number) {
+        last_acknowledgement_.reset();
+    }
     post_packets();
 }
 
 void MessageQueue::post_packets() noexcept {
-    for (; posted_ != next_ && can_post(); ++posted_) {
-        const Packet& packet = packets_[posted_ % window];
-        ibv_sge piece{to_wire(packet.buffer->data), packet.size,
-                      packet.buffer->pin->local_key(connection_->rail.index)};
-        post(&piece, posted_, false);
+    for (; unposted_ != nullptr && can_post(); unposted_ = unposted_->next) {
+        post(unposted_, posted_++);
     }
 }
 
-void MessageQueue::post(ibv_sge* piece, std::uint32_t immediate, bool signalled) noexcept {
-    Connection& connection = *connection_;
-    ibv_send_wr request{};
-    request.wr_id = work_id(Work::send, ++connection.requests);
-    request.opcode = IBV_WR_SEND_WITH_IMM;
-    request.imm_data = immediate;
-    if (piece != nullptr) {
-        request.sg_list = piece;
-        request.num_sge = 1;
-        request.send_flags = piece->length <= connection.max_inline ? IBV_SEND_INLINE : 0;
-    }
-    // Acknowledgements free the buffers, so completions are needed only to free the send queue.
-    if (signalled || connection.requests - connection.signalled >= connection.message_depth / 4) {
-        request.send_flags |= IBV_SEND_SIGNALED;
-        connection.signalled = connection.requests;
-    }
-    connection.rail.counters.sends.add(piece != nullptr ? piece->length : 0);
-    connection.post(connection.messages, request);
-}
-
-void MessageQueue::release_up_to(std::uint32_t count) noexcept {
-    if (count - acknowledged_ > next_ - acknowledged_) {
-        return;  // old news, from a replay
-    }
-    if (count - acknowledged_ > posted_ - acknowledged_) {
-        posted_ = count;
-    }
-    for (; acknowledged_ != count; ++acknowledged_) {
-        cuda_reg::Pool::give(packets_[acknowledged_ % window].buffer);
-    }
-}
-
-MessageQueue::Arrival MessageQueue::on_packet(std::uint32_t immediate, Bytes packet) noexcept {
+MessageQueue::Arrival MessageQueue::on_odd_packet(std::uint32_t immediate, Bytes packet) noexcept {
     if (packet.empty()) {
-        release_up_to(immediate);
+        release(((immediate >> loan_bits) - acknowledged_) & (UINT32_MAX >> loan_bits),
+                immediate & UINT8_MAX);
         return Arrival::acknowledgement;
     }
-    if (immediate != received_) [[unlikely]] {
-        owed_ += owed_floor;  // our last acknowledgement went down with the old connection
-        return static_cast<std::int32_t>(immediate - received_) < 0 ? Arrival::duplicate
-                                                                    : Arrival::nonsense;
-    }
-    if (packet.size() < sizeof(PacketHeader)) [[unlikely]] {
+    if (static_cast<std::int32_t>(immediate - received_) >= 0) {
         return Arrival::nonsense;
     }
-    PacketHeader header;
-    std::memcpy(&header, packet.data(), sizeof header);
-    ++received_;
-    owed_ += header.urgent != 0 ? owed_limit : std::max(packet.size(), owed_floor);
-    release_up_to(header.acknowledged);
-    return Arrival::fresh;
+    ++owed_;  // our last acknowledgement went down with the old connection
+    return Arrival::duplicate;
+}
+
+void MessageQueue::return_credit(Rail& rail, bool wants_more) noexcept {
+    if (lender_ != &rail) {
+        end_loan();
+    }
+    if (wants_more || loan_ > 0) {
+        lender_ = &rail;
+        loan_ = rail.lend(loan_, owed_);
+    }
+    acknowledge();
+}
+
+void MessageQueue::end_loan() noexcept {
+    if (lender_ != nullptr) {
+        std::exchange(lender_, nullptr)->take_back(std::exchange(loan_, 0));
+    }
 }
 
 void MessageQueue::acknowledge() noexcept {
     if (can_post()) {
-        owed_ = 0;
+        owed_ = owed_bytes_ = 0;
         owed_at_tick_ = false;
-        post(nullptr, received_, false);
+        post(nullptr, received_ << loan_bits | loan_);
+        last_acknowledgement_ = connection_->requests;
     }
 }
 
-void MessageQueue::acknowledge_old_debt() noexcept {
+bool MessageQueue::tick() noexcept {
+    post_packets();
+    // A debt that is new since the last tick may yet ride on a reply.
     if (owes_acknowledgement() && std::exchange(owed_at_tick_, true)) {
         acknowledge();
     }
+    // A loan ends once the peer has sent nothing for a tick, and none of its packets can be
+    // waiting.
+    const bool heard = std::exchange(received_at_tick_, received_) != received_;
+    if (lender_ != nullptr && heard) {
+        lender_empty_at_tick_ = lender_->times_empty;
+    } else if (lender_ != nullptr &&
+               (lender_->times_empty != lender_empty_at_tick_ || lender_->gone)) {
+        end_loan();
+    }
+    if (awaits_acknowledgement() || owes_acknowledgement() || lender_ != nullptr) {
+        return true;
+    }
+    credit_ = window_;
+    // Unsignalled sends stay in the rail's count, and idle peers must not keep it crowded.
+    if (connection_ != nullptr && connection_->signalled != connection_->requests &&
+        4 * connection_->rail.sends_in_flight >= connection_->rail.can.max_sends) {
+        acknowledge();
+    }
+    return false;
 }
 
 bool MessageQueue::flush() noexcept {
@@ -108,11 +119,17 @@ bool MessageQueue::flush() noexcept {
         return true;
     }
     // The peer may have left MPI and acknowledge nothing more. Its device still does.
-    if (posted_ == next_ && can_post() && connection_->signalled != connection_->requests) {
-        post(nullptr, received_, true);
+    if (unposted_ == nullptr && can_post() && connection_->signalled != connection_->requests) {
+        acknowledge();
     }
-    return connection_ != nullptr && posted_ == next_ &&
-           connection_->completed == connection_->requests;
+    return connection_ != nullptr && unposted_ == nullptr && connection_->outstanding() == 0;
+}
+
+bool MessageQueue::flush_all() noexcept {
+    if (owes_acknowledgement()) {
+        acknowledge();
+    }
+    return flush() && !owes_acknowledgement() && !last_acknowledgement_;
 }
 
 }  // namespace vrdma::verbs

@@ -2,13 +2,16 @@
 
 #include <algorithm>
 #include <bit>
+#include <numeric>
 #include <optional>
 #include <sstream>
+#include <utility>
 
 #include "core/notice.hpp"
 #include "cuda_reg/text.hpp"
 #include "verbs/affinity.hpp"
 #include "verbs/gid.hpp"
+#include "verbs/pairing.hpp"
 
 namespace vrdma::verbs {
 namespace {
@@ -46,11 +49,10 @@ std::vector<Candidate> list_candidates(const DeviceList& devices) {
                 {*device, name, 0, "cannot be opened: " + std::generic_category().message(errno)});
             continue;
         }
-        const bool capable = (*device)->transport_type == IBV_TRANSPORT_IB && limits.max_srq > 0;
+        const bool capable = (*device)->transport_type == IBV_TRANSPORT_IB;
         for (unsigned number = 1; number <= limits.phys_port_cnt; ++number) {
             candidates.push_back(
-                {*device, name, number,
-                 capable ? "" : "is not InfiniBand or RoCE with shared receive queues"});
+                {*device, name, number, capable ? "" : "is not InfiniBand or RoCE"});
         }
     }
     return candidates;
@@ -77,22 +79,29 @@ std::string hex(std::size_t number) {
 }
 
 /// Returns what is wrong with the port, if anything.
-std::string join_partition(Port& port, std::size_t wanted) {
+std::string join_partition(Port& port, std::optional<std::size_t> wanted) {
     constexpr std::size_t partition = 0x7fff;  // the top bit marks a full member
+    // Two limited members cannot talk. Tables differ in order, so the key decides among the rest.
+    const auto cost = [](std::size_t key) {
+        return std::tuple(key <= partition, key != 0xffff, key);
+    };
     std::string present;
-    bool found = false;
+    std::optional<std::size_t> found;
     for (std::uint16_t index = 0; index < port.attributes.pkey_tbl_len; ++index) {
         __be16 entry = 0;
         ibv_query_pkey(port.context.get(), port.number, index, &entry);
         const std::size_t key = be16toh(entry);
-        if ((key & partition) == (wanted & partition) && (!found || key > partition)) {
-            found = true;
+        if ((key & partition) == 0) {
+            continue;
+        }
+        append(present, hex(key));
+        if (((key ^ wanted.value_or(key)) & partition) == 0 &&
+            (!found || cost(key) < cost(*found))) {
+            found = key;
             port.pkey_index = index;
-        } else if ((key & partition) != 0) {
-            append(present, hex(key));
         }
     }
-    return found ? "" : "is in other partitions (" + present + ")";
+    return found || !wanted ? "" : "is in other partitions (" + present + ")";
 }
 
 /// Returns what is wrong with the port, if anything.
@@ -100,33 +109,91 @@ std::string open(Port& port, const Candidate& candidate, const Settings& setting
     port.name = candidate.name();
     port.number = static_cast<std::uint8_t>(candidate.number);
     port.context.reset(ibv_open_device(candidate.device));
-    if (!port.context || ibv_query_device(port.context.get(), &port.limits) != 0 ||
-        ibv_query_port(port.context.get(), port.number, &port.attributes) != 0) {
+    if (!port.context || ibv_query_device(port.context.get(), &port.limits) != 0) {
         return "cannot be queried: " + std::generic_category().message(errno);
     }
-    if (port.attributes.state != IBV_PORT_ACTIVE) {
-        return std::string("is not active (") + ibv_port_state_str(port.attributes.state) + ")";
+    std::string trouble = port.refresh(settings);
+    port.first_gid = port.gid;
+    port.members = port.is_ethernet() ? bond_members(*candidate.device) : 1;
+    return trouble;
+}
+
+/// Returns the indices of the ports that this rank is to use, of more than it can.
+std::vector<std::size_t> choose_rails(const std::vector<Port>& ports, std::size_t local_rank) {
+    unsigned top = 0;
+    for (const Port& port : ports) {
+        top = std::max<unsigned>(top, port.speed() * port.members);
     }
-    if (!choose_gid(port, settings.gid_index)) {
-        return "has no GID";
+    const auto is_slow = [&](const Port& port) { return 2U * port.speed() * port.members < top; };
+    const auto cost = [&](std::size_t i) {
+        return std::pair(is_slow(ports[i]), ports[i].distance);
+    };
+    std::vector<std::size_t> order(ports.size());
+    std::iota(order.begin(), order.end(), 0);
+    std::ranges::stable_sort(order, {}, cost);
+    // Among equals, each rank of the node starts at another.
+    for (auto first = order.begin(); first != order.end();) {
+        const auto equals = std::ranges::equal_range(order, cost(*first), {}, cost);
+        std::ranges::rotate(equals, equals.begin() + local_rank % equals.size());
+        first = equals.end();
     }
-    return settings.pkey ? join_partition(port, *settings.pkey) : "";
+    order.resize(max_rails);
+    // Where each port may be on a network of its own, two ranks need one that both have taken.
+    const auto common = std::ranges::find_if_not(ports, is_slow);
+    const auto is_with_it = [&](std::size_t i) {
+        return &ports[i] == &*common || (!is_link_local(common->gid) &&
+                                         share_a_subnet(ports[i].address(), common->address()));
+    };
+    if (std::ranges::none_of(order, is_with_it)) {
+        order.back() = common - ports.begin();
+    }
+    return order;
 }
 
 /// The rest stay in the order of their names, which is how nodes are cabled.
-void keep_nearest(Survey& survey) {
-    while (survey.usable.size() > max_rails) {
-        const auto worst = std::max_element(
-            survey.usable.rbegin(), survey.usable.rend(), [](const Port& a, const Port& b) {
-                return std::pair(a.distance, -a.speed()) < std::pair(b.distance, -b.speed());
-            });
-        survey.skipped.push_back(
-            {worst->name, "is beyond the limit of " + std::to_string(max_rails) + " ports", false});
-        survey.usable.erase(std::next(worst).base());
+void keep_rails(Survey& survey, std::size_t local_rank) {
+    const std::vector<std::size_t> chosen = choose_rails(survey.usable, local_rank);
+    std::vector<Port> ports = std::exchange(survey.usable, {});
+    for (std::size_t i = 0; i < ports.size(); ++i) {
+        if (std::ranges::count(chosen, i) > 0) {
+            survey.usable.push_back(std::move(ports[i]));
+        } else {
+            survey.skipped.push_back(
+                {ports[i].name, "is beyond the limit of " + std::to_string(max_rails) + " ports",
+                 false, nullptr});
+        }
     }
 }
 
 }  // namespace
+
+std::string Port::refresh(const Settings& settings) {
+    ibv_port_attr fresh{};
+    if (ibv_query_port(context.get(), number, &fresh) != 0) {
+        return "cannot be queried: " + std::generic_category().message(errno);
+    }
+    if (fresh.state != IBV_PORT_ACTIVE) {
+        return std::string("is not active (") + ibv_port_state_str(fresh.state) + ")";
+    }
+    attributes = fresh;
+    return choose_gid(*this, settings.gid_index) ? join_partition(*this, settings.pkey)
+                                                 : "has no GID";
+}
+
+PortAddress Port::address() const noexcept {
+    return {gid,
+            0,
+            attributes.lid,
+            speed(),
+            static_cast<std::uint8_t>(attributes.active_mtu),
+            static_cast<std::uint8_t>(is_ethernet()),
+            subnet_bits,
+            distance,
+            members,
+            ordinal,
+            static_cast<std::uint8_t>((attributes.flags & IBV_QPF_GRH_REQUIRED) != 0),
+            0};
+}
 
 std::uint16_t Port::speed() const noexcept {
     // Each is coded as one bit.
@@ -145,7 +212,7 @@ ibv_ah_attr Port::path_to(const PortAddress& remote, const Settings& settings) c
     path.sl = settings.service_level;
     path.port_num = number;
     path.dlid = remote.lid;
-    if (is_ethernet() || (attributes.flags & IBV_QPF_GRH_REQUIRED) != 0) {
+    if (is_ethernet() || address().needs_grh != 0 || remote.needs_grh != 0) {
         path.is_global = 1;
         std::ranges::copy(remote.gid, path.grh.dgid.raw);
         path.grh.sgid_index = gid_index;
@@ -181,9 +248,11 @@ Survey survey_ports(const Settings& settings, const std::string& gpu) {
         }
         if (trouble.empty()) {
             port.distance = distance_to(*candidate.device, gpu);
+            port.ordinal = &candidate - candidates.data();
             survey.usable.push_back(std::move(port));
         } else {
-            survey.skipped.push_back({candidate.name(), trouble, !left_out});
+            survey.skipped.push_back(
+                {candidate.name(), trouble, !left_out, std::move(port.context)});
         }
         if (include.names.empty() || candidate.in(include)) {
             append(troubles, candidate.name() + ' ' + trouble);
@@ -197,7 +266,9 @@ Survey survey_ports(const Settings& settings, const std::string& gpu) {
         throw BadParameter("if_include", include.text,
                            "a list with at least one usable port, but " + troubles);
     }
-    keep_nearest(survey);
+    if (survey.usable.size() > max_rails) {
+        keep_rails(survey, settings.local_rank);
+    }
     return survey;
 }
 

@@ -18,19 +18,22 @@ struct Port {
     ibv_port_attr attributes{};
     std::uint8_t gid_index = 0;
     Gid gid{};
+    Gid first_gid{};  // the one that peers got from the launcher
     bool roce_v2 = false;
     std::uint8_t subnet_bits = 0;
     std::uint16_t pkey_index = 0;
     std::uint8_t distance = 0;
+    std::uint8_t members = 1;  // of its bond
+    std::uint8_t ordinal = 0;  // among the ports of this host
 
     [[nodiscard]] bool is_ethernet() const noexcept {
         return attributes.link_layer == IBV_LINK_LAYER_ETHERNET;
     }
-    [[nodiscard]] bool has_atomics() const noexcept { return limits.atomic_cap != IBV_ATOMIC_NONE; }
-    /// `wanted`, or as many work requests as a queue of this device holds.
-    [[nodiscard]] unsigned queue_depth(int wanted) const noexcept {
-        return std::min(wanted, limits.max_qp_wr);
-    }
+    /// Reads the port's state, address and partition. Returns what is wrong with it, if anything.
+    /// Throws BadParameter.
+    std::string refresh(const Settings& settings);
+    /// All of it but the queue pair.
+    [[nodiscard]] PortAddress address() const noexcept;
     /// Gigabits a second.
     [[nodiscard]] std::uint16_t speed() const noexcept;
     /// The way from here to `remote`.
@@ -42,6 +45,7 @@ struct Skipped {
     std::string name;
     std::string why;  // follows the name in a sentence
     bool faulty;      // as against left out on purpose
+    Context context;  // of a faulty one, which may tell of its repair
 };
 
 struct Survey {

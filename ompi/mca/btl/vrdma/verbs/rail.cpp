@@ -2,77 +2,110 @@
 
 #include <algorithm>
 
-#include "core/sized_pools.hpp"
-#include "verbs/budget.hpp"
-
 namespace vrdma::verbs {
 namespace {
 
-/// The receives and the RDMA requests each get at most a quarter of the completion queue.
-std::size_t within_completions(const Port& port, std::size_t wanted) {
-    return std::min<std::size_t>(wanted, port.limits.max_cqe / 4);
-}
-
-/// When queue pairs fail, every request still in them completes, signalled or not.
-int completion_count(const Rail& rail, std::size_t receives) {
-    constexpr std::size_t acknowledgements = 1024;
-    const std::size_t wanted =
-        receives + SizedPools::max_buffers + rail.max_rdma + acknowledgements;
-    return std::min(static_cast<int>(wanted), rail.port.limits.max_cqe);
-}
+constexpr unsigned largest_window = 128;
 
 }  // namespace
 
-Rail::Rail(Port its_port, std::uint8_t its_index, const Settings& its_settings,
-           RailCounters& its_counters)
+Rail::Rail(Port its_port, std::uint8_t its_index, const Services& services, const Budget& budget)
     : port(std::move(its_port)),
       index(its_index),
-      settings(its_settings),
-      counters(its_counters),
-      max_rdma(within_completions(port, 512)),
-      pd(made("ibv_alloc_pd", ibv_alloc_pd(port.context.get()))),
-      distance(port.distance) {
+      settings(services.settings),
+      counters(services.counters.rails.at(index)),
+      can(port.limits, budget, settings),
+      pd(made("ibv_alloc_pd", ibv_alloc_pd(port.context.get()))) {
+    send_request.opcode = IBV_WR_SEND_WITH_IMM;
+    send_request.sg_list = &send_piece_;
+}
+
+void Rail::open(cuda_reg::Registry& registry) {
+    completions_.reset(made(
+        "ibv_create_cq",
+        ibv_create_cq(port.context.get(), static_cast<int>(can.completions), nullptr, nullptr, 0)));
+    flush_page.emplace(registry, 1, Access::all, nullptr, 1U << index);
+    if (can.has_shared_receives) {
+        ibv_srq_init_attr shape{};
+        shape.attr.max_wr = can.max_receives;
+        shape.attr.max_sge = 1;
+        shared_queue_.reset(made("ibv_create_srq", ibv_create_srq(pd.get(), &shape)));
+        receives.emplace(registry, index, shared_queue_.get(), nullptr, can.first_receives,
+                         can.packet_size);
+    }
+    find_inline_size();
     counters.port = port.name;
 }
 
-void Rails::Withdraw::operator()(Rails* rails) const noexcept {
-    for (Rail& rail : *rails) {
-        rail.receives.reset();
+/// No call tells a device's limit. These are what mlx5, bnxt_re and irdma, and older devices take.
+void Rail::find_inline_size() {
+    for (const std::uint32_t size : {220, 96, 48, 0}) {
+        can.inline_size = size;
+        try {
+            const Qp trial = make_queue_pair(true, nullptr);
+            return;
+        } catch (const std::system_error&) {
+            if (size == 0) {
+                throw;
+            }
+        }
     }
-    rails->registry_.set_domains({});
 }
 
-Rails::Rails(const Services& services, std::vector<Port> ports, const Budget& budget)
-    : registry_(services.registry) {
-    // Before Linux 5.12, a fork takes pinned pages from under the device unless it skips them.
-    if (ibv_is_fork_initialized() == IBV_FORK_DISABLED) {
-        ibv_fork_init();
+Qp Rail::make_queue_pair(bool for_messages, void* owner) const {
+    ibv_qp_init_attr shape{};
+    shape.qp_context = owner;
+    shape.send_cq = shape.recv_cq = completions_.get();
+    shape.qp_type = IBV_QPT_RC;
+    if (!for_messages) {
+        shape.cap = {can.rdma_depth, 1, 1, 1, can.inline_put_size()};
+    } else if (can.has_shared_receives) {
+        shape.srq = shared_queue_.get();
+        shape.cap = {can.message_depth, 0, 1, 0, can.inline_size};
+    } else {
+        shape.cap = {can.message_depth, can.max_receives, 1, 1, can.inline_size};
     }
-    std::vector<ibv_pd*> domains;
-    domains.reserve(ports.size());
-    for (Port& port : ports) {
-        domains.push_back(emplace_back(std::move(port), size(), services.settings,
-                                       services.counters.rails.at(size()))
-                              .pd.get());
+    return Qp(made("ibv_create_qp", ibv_create_qp(pd.get(), &shape)));
+}
+
+Connection* Rail::look_up(std::uint32_t qp) noexcept {
+    const auto found = connections_.find(qp);
+    if (found == connections_.end()) {
+        return nullptr;
     }
-    registry_.set_domains(domains);
-    registry_.set_limit(services.settings.max_registered.value_or(SIZE_MAX));
-    for (Rail& rail : *this) {
-        const std::size_t count = within_completions(
-            rail.port,
-            std::min<std::size_t>(budget.receive_buffers(), rail.port.limits.max_srq_wr));
-        if (count < services.settings.receive_buffers.value_or(0)) {
-            services.listener.warn({"fewer-buffers", {rail.port.name, std::to_string(count)}});
+    last_ = *found;
+    return found->second;
+}
+
+unsigned Rail::lend(unsigned held, unsigned used) noexcept {
+    if (!receives) {
+        return 0;
+    }
+    take_back(held);
+    const unsigned wanted = largest_window - can.window;
+    // The rest are for the peers' own windows, acknowledgements, and the batch to be posted.
+    const auto lendable = [this] { return static_cast<unsigned>(receives->size() * 3 / 8); };
+    if (can_grow_ && receives->size() < can.max_receives && lendable() < lent_ + wanted) {
+        try {
+            receives->grow(
+                std::min<std::size_t>(can.first_receives, can.max_receives - receives->size()));
+        } catch (const std::system_error&) {
+            can_grow_ = false;
         }
-        rail.completions.reset(made(
-            "ibv_create_cq", ibv_create_cq(rail.port.context.get(), completion_count(rail, count),
-                                           nullptr, nullptr, 0)));
-        rail.receives.emplace(registry_, rail.pd.get(), rail.index, count, budget.packet_size());
-        services.listener.log("using " + rail.port.name + " at " +
-                              std::to_string(rail.port.speed()) + " Gb/s with GID index " +
-                              std::to_string(rail.port.gid_index) + " and " +
-                              std::to_string(count) + " receive buffers");
     }
+    assert(lent_ <= lendable());
+    const unsigned fair = std::min({wanted, lendable() / (borrowers_ + 1), lendable() - lent_});
+    // What the sender has been told it may send cannot be taken back.
+    const unsigned granted = std::max(fair, held - std::min(held, used));
+    lent_ += granted;
+    borrowers_ += granted > 0 ? 1 : 0;
+    return granted;
+}
+
+void Rail::take_back(unsigned held) noexcept {
+    assert(held <= lent_);
+    lent_ -= held;
+    borrowers_ -= held > 0 ? 1 : 0;
 }
 
 }  // namespace vrdma::verbs

@@ -3,73 +3,100 @@
 
 #include <array>
 #include <atomic>
-#include <deque>
 #include <optional>
+#include <unordered_map>
 
 #include "core/lane.hpp"
-#include "verbs/ports.hpp"
+#include "verbs/capabilities.hpp"
 #include "verbs/receive_queue.hpp"
 
 namespace vrdma::verbs {
 
-class Budget;
+class Connection;
 
 class Rail {
   public:
-    /// Throws std::system_error.
-    Rail(Port its_port, std::uint8_t its_index, const Settings& its_settings,
-         RailCounters& its_counters);
+    /// Throws std::system_error, as open() does.
+    Rail(Port its_port, std::uint8_t its_index, const Services& services, const Budget& budget);
 
-    /// The next completion, or null. The rail keeps the batch that it has polled, so that a nested
-    /// call goes on with it and order is kept. Valid until the next call.
-    const ibv_wc* next_completion() noexcept {
-        if (taken_ >= polled_) {
+    /// Makes the queues. The registry has `pd` as its domain of this index.
+    void open(cuda_reg::Registry& registry);
+    /// A new RC queue pair, for either thread. Throws std::system_error.
+    [[nodiscard]] Qp make_queue_pair(bool for_messages, void* owner) const;
+
+    /// Takes completions from the queue. The rail keeps the batch, so that a nested call goes on
+    /// with it and order is kept. Returns how many there are, or less than 0.
+    int poll() noexcept {
+        if (taken_ == polled_) {
+            const int count = ibv_poll_cq(completions_.get(), batch_size, batch_.data());
             taken_ = 0;
-            polled_ = ibv_poll_cq(completions.get(), batch_size, batch_.data());
+            polled_ = std::max(count, 0);
+            counters.completions += polled_;
+            times_empty += count == 0 ? 1 : 0;
+            return count;
         }
+        return polled_ - taken_;
+    }
+    /// The next of the batch, or null. Valid until the next poll().
+    const ibv_wc* next_completion() noexcept {
         return taken_ < polled_ ? &batch_[static_cast<std::size_t>(taken_++)] : nullptr;
     }
-    [[nodiscard]] bool has_batch() const noexcept { return taken_ < polled_; }
-    /// Whether the last poll found the queue empty.
-    [[nodiscard]] bool drained() const noexcept { return polled_ == 0; }
-    [[nodiscard]] bool poll_failed() const noexcept { return polled_ < 0; }
 
-    const Port port;
+    void add(std::uint32_t qp, Connection& connection) { connections_[qp] = &connection; }
+    void remove(std::uint32_t qp) noexcept {
+        connections_.erase(qp);
+        last_ = {};
+    }
+    /// Null if that queue pair is not known.
+    Connection* find(std::uint32_t qp) noexcept {
+        return last_.first == qp ? last_.second : look_up(qp);
+    }
+    [[nodiscard]] bool has_connections() const noexcept { return !connections_.empty(); }
+
+    /// Lends a sender more than the window that every peer has. It had `held`, and has used up
+    /// `used` credits since. Returns what it has now.
+    unsigned lend(unsigned held, unsigned used) noexcept;
+    void take_back(unsigned held) noexcept;
+
+    /// Its address and attributes are the control thread's, once that knows of the rail.
+    Port port;
     const std::uint8_t index;  // also that of `pd` in the registry
     const Settings& settings;
     RailCounters& counters;
-    /// RDMA requests in flight, for all peers. The completion queue has room for them.
-    const unsigned max_rdma;
+    Capabilities can;
     const Pd pd;
-    Cq completions;
-    std::optional<ReceiveQueue> receives;
+    /// Peers read this to learn that their writes have landed, and our such reads land in it.
+    std::optional<cuda_reg::Region> flush_page;
+    std::optional<ReceiveQueue> receives;  // if they are shared
+
+    /// Built once, for every send.
+    ibv_send_wr send_request{};
+    unsigned sends_in_flight = 0;
     unsigned rdma_in_flight = 0;
-    std::uint8_t distance;  // as the port's, and again once the GPU is known
-    bool down = false;      // by the port's last event
-    bool warned = false;    // of this outage
-    /// The device has failed for good. This alone is shared with the control thread.
-    std::atomic<bool> gone = false;
+    /// What was in the queue when this was read has been taken by the time that it changes.
+    std::uint64_t times_empty = 0;
+    bool warned = false;  // of this outage
+
+    // Shared with the control thread.
+    std::atomic<unsigned> queue_pairs = 0;
+    std::atomic<bool> gone = false;  // the device has failed for good
 
   private:
+    [[gnu::noinline]] Connection* look_up(std::uint32_t qp) noexcept;
+    void find_inline_size();
+
+    Cq completions_;
+    ibv_sge send_piece_{};
+    Srq shared_queue_;
     static constexpr int batch_size = 16;
     std::array<ibv_wc, batch_size> batch_{};
     int polled_ = 0;
     int taken_ = 0;
-};
-
-/// The rails of a process. While it lives, the registry pins memory for them.
-class Rails : public std::deque<Rail> {
-  public:
-    /// Throws std::system_error.
-    Rails(const Services& services, std::vector<Port> ports, const Budget& budget);
-
-  private:
-    /// Each rail's receive buffers are pinned in every rail's domain, so they all go first.
-    struct Withdraw {
-        void operator()(Rails* rails) const noexcept;
-    };
-    cuda_reg::Registry& registry_;
-    std::unique_ptr<Rails, Withdraw> withdraw_{this};  // also if the constructor throws
+    std::pair<std::uint32_t, Connection*> last_{};
+    std::unordered_map<std::uint32_t, Connection*> connections_;
+    unsigned lent_ = 0;
+    unsigned borrowers_ = 0;
+    bool can_grow_ = true;
 };
 
 }  // namespace vrdma::verbs

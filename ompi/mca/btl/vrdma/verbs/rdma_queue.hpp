@@ -1,35 +1,45 @@
-// RDMA to one peer. Reads and writes are striped over the paths by their speed, cut to the ports'
-// largest message, and repeated on another path if one fails under them. An atomic operation takes
-// the one path that its handle names, and is never repeated.
+// RDMA to one peer. Reads and writes are striped over the routes by their speed, cut to the ports'
+// largest message, and repeated on another route if one fails under them. An atomic operation goes
+// to the one port that its handle names, and is never repeated.
 #pragma once
 
-#include "verbs/paths.hpp"
+#include "verbs/routes.hpp"
 
 namespace vrdma::verbs {
 
 /// What the queues of all peers draw on.
 struct RdmaStock {
     /// Throws std::system_error.
-    explicit RdmaStock(cuda_reg::Registry& registry)
-        : words(registry, {sizeof(std::uint64_t), 64, 1, Access::local_write}) {
+    RdmaStock(const Services& its_services, const Rails& its_rails)
+        : services(its_services),
+          rails(its_rails),
+          words(services.registry, {sizeof(std::uint64_t), 64, 1, Access::local_write}) {
         words.grow();
     }
 
+    const Services& services;
+    const Rails& rails;
     Recycler<Piece> pieces;
     cuda_reg::Pool words;
 };
 
 class RdmaQueue {
   public:
-    RdmaQueue(Paths& paths, RdmaStock& stock) : paths_(paths), stock_(stock) {}
+    RdmaQueue(Routes& routes, const RemotePeer& peer, RdmaStock& stock)
+        : routes_(routes), peer_(peer), stock_(stock) {}
 
     void add(Copy& copy) noexcept;
-    /// Finds a place for what waits on paths that have gone down, or has none, and posts as much as
-    /// there is room for.
+    /// Finds a place for what waits on routes that have gone down, or has none, and posts as much
+    /// as there is room for.
     void reroute() noexcept;
     /// The oldest request on `connection` has ended. If it failed, the connection has been retired.
     /// Returns false for an atomic operation that may or may not have been carried out.
     bool on_completion(Connection& connection, ibv_wc_status status) noexcept;
+    /// Ends the writes that wait for a flush, as if they had completed with that status.
+    void finish_unflushed(Connection& connection, ibv_wc_status status) noexcept;
+    /// Has the far port notice at once any packet that it has missed, which a long ack timeout
+    /// would leave for seconds.
+    void nudge(Connection& connection) noexcept;
     /// Fails every copy, now or when its requests come back, and all later ones.
     void abandon() noexcept;
 
@@ -41,15 +51,22 @@ class RdmaQueue {
     void place(Piece& piece) noexcept;
     void place_all(Queue<Piece>& pieces) noexcept;
     void place_atomic(Piece& piece) noexcept;
-    void stripe(Piece& piece) noexcept;
+    void place_whole(Piece& piece, PairSet pairs) noexcept;
+    void need_all(PairSet pairs) noexcept;
+    void stripe(Piece& piece, PairSet pairs) noexcept;
     Piece& cut_off(Piece& piece, std::size_t size) noexcept;
     void pump() noexcept;
-    bool post(Path& path) noexcept;
+    bool post_next(Route& route) noexcept;
+    bool post_flush(Connection& connection) noexcept;
+    static bool post(Connection& connection, ibv_send_wr& request, ibv_sge local) noexcept;
+    bool finish(Route& route, Connection& connection, Piece& piece, ibv_wc_status status) noexcept;
     void settle(Piece& piece, Result result) noexcept;
 
-    Paths& paths_;
+    Routes& routes_;
+    const RemotePeer& peer_;
     RdmaStock& stock_;
     Queue<Piece> homeless_;
+    std::optional<Millis> atomics_waiting_since_;  // for a connection
     std::size_t copies_ = 0;
     std::uint32_t successes_ = 0;
     bool abandoned_ = false;

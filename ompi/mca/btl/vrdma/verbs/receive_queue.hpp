@@ -1,46 +1,65 @@
-// The receive buffers of one port, pre-posted on a queue that all peers share. When they run out,
-// the hardware makes senders retry: a slow receiver slows them and loses nothing.
+// Receive buffers, pre-posted on a queue that all peers of a rail share, or on one queue pair.
+// Credits keep senders within them. If they run out even so, the hardware makes senders retry.
 #pragma once
 
-#include <vector>
+#include <deque>
+#include <list>
 
-#include "cuda_reg/cuda_reg.hpp"
+#include "core/wire.hpp"
 #include "verbs/handles.hpp"
 
 namespace vrdma::verbs {
 
 class ReceiveQueue {
   public:
-    /// `domain` is the index of `pd` in the registry. Throws std::system_error.
-    ReceiveQueue(cuda_reg::Registry& registry, ibv_pd* pd, std::size_t domain, std::size_t count,
-                 std::size_t size);
+    /// Posts to `shared`, or else to `own`, with the registry's domain of that index. Throws
+    /// std::system_error.
+    ReceiveQueue(cuda_reg::Registry& registry, std::size_t domain, ibv_srq* shared, ibv_qp* own,
+                 std::size_t count, std::size_t size);
 
     /// Whole cache lines.
     static constexpr std::size_t stride(std::size_t size) { return (size + 63) / 64 * 64; }
 
-    [[nodiscard]] ibv_srq* get() const noexcept { return queue_.get(); }
-    [[nodiscard]] const std::byte* buffer(std::size_t number) const noexcept {
-        return memory_.data() + number * stride_;
-    }
+    /// Posts further buffers. Throws std::system_error.
+    void grow(std::size_t count);
+    [[nodiscard]] std::size_t size() const noexcept { return slots_.size(); }
 
-    /// The buffer is posted again with the next batch. Returns 0, or an errno.
-    int recycle(std::size_t number) noexcept {
-        requests_[number].next = batch_;
-        batch_ = &requests_[number];
+    /// Those that wait for their batch to fill.
+    [[nodiscard]] std::size_t unposted() const noexcept { return batched_; }
+
+    [[nodiscard]] static Bytes packet(const ibv_wc& completion) noexcept {
+        return {from_wire(slot_of(completion.wr_id).piece.addr), completion.byte_len};
+    }
+    /// The buffer of that work request is posted again with the next batch. Returns 0, or an errno.
+    int recycle(std::uint64_t id) noexcept {
+        ibv_recv_wr& request = slot_of(id).request;
+        request.next = batch_;
+        batch_ = &request;
         return ++batched_ >= batch_size_ ? post() : 0;
     }
 
   private:
+    /// Its address is its work request's id.
+    struct Slot {
+        ibv_recv_wr request;
+        ibv_sge piece;
+    };
+
+    static Slot& slot_of(std::uint64_t id) noexcept {
+        return *reinterpret_cast<Slot*>(from_wire(id));
+    }
     int post() noexcept;
 
-    std::size_t stride_;
-    cuda_reg::Region memory_;
-    Srq queue_;
-    std::vector<ibv_sge> pieces_;
-    std::vector<ibv_recv_wr> requests_;
+    cuda_reg::Registry& registry_;
+    std::size_t domain_;
+    ibv_srq* shared_;
+    ibv_qp* own_;
+    std::size_t buffer_size_;
+    std::list<cuda_reg::Region> regions_;
+    std::deque<Slot> slots_;
     ibv_recv_wr* batch_ = nullptr;
     std::size_t batched_ = 0;
-    std::size_t batch_size_;
+    std::size_t batch_size_ = 1;
 };
 
 }  // namespace vrdma::verbs

@@ -1,230 +1,312 @@
 #include "verbs/verbs_lane.hpp"
 
+#include <utility>
+
 #include "verbs/affinity.hpp"
-#include "verbs/work.hpp"
 
 namespace vrdma::verbs {
+namespace {
 
-std::unique_ptr<VerbsLane> VerbsLane::open(const Services& services, std::vector<Port> ports) {
-    std::string names;
-    for (const Port& port : ports) {
-        names += (names.empty() ? "" : ", ") + port.name;
+// After a queue pair could not be made, idle connections are closed for this long.
+constexpr Millis time_to_make_room(20);
+
+}  // namespace
+
+std::unique_ptr<VerbsLane> VerbsLane::open(const Services& services, Survey survey) {
+    const Budget budget(services.settings, survey.usable);
+    if (!budget.is_enough()) {
+        budget.refuse();
     }
-    const Budget budget(services.settings, ports.size());
     try {
-        return std::unique_ptr<VerbsLane>(new VerbsLane(services, std::move(ports), budget));
+        return std::unique_ptr<VerbsLane>(new VerbsLane(services, std::move(survey), budget));
     } catch (const std::system_error& error) {
-        // With a limit of 0, the kernel says that locking is not permitted.
-        if (error.code() == std::errc::not_enough_memory ||
-            error.code() == std::errc::operation_not_permitted) {
-            budget.refuse(names);
+        if (is_out_of_memory(error)) {
+            budget.refuse();
         }
-        throw Error({"no-verbs", {names, error.what()}});
+        throw Error({"no-verbs", {budget.port_names(), error.what()}});
     }
 }
 
-VerbsLane::VerbsLane(const Services& services, std::vector<Port> ports, const Budget& budget)
+VerbsLane::VerbsLane(const Services& services, Survey survey, const Budget& budget)
     : Lane("verbs", services.counters.verbs, true),
       services_(services),
-      rails_(services, std::move(ports), budget),
-      send_buffers_(services.registry, budget.packet_size(), Access::local_read),
+      budget_(budget),
+      context_(services, std::move(survey), budget_),
       outbound_(services.registry, budget.bounce_buffers(Access::remote_read)),
-      inbound_(services.registry, budget.bounce_buffers(Access::local_write)),
-      stock_(services.registry),
-      connector_(services, rails_) {
-    // With these, any message can move even when the program's buffers hold all other locked
-    // memory.
-    send_buffers_.prime();
-    outbound_.grow();
-    inbound_.grow();
-}
+      inbound_(services.registry, budget.bounce_buffers(Access::local_write)) {}
 
-Remote* VerbsLane::peer(PeerId id, const Card& card) {
-    if (routes_between(connector_.card(), card, true).empty()) {
+Peer* VerbsLane::peer(PeerId id, const Card& card) {
+    if (const auto known = peers_.find(id); known != peers_.end()) {
+        return &known->second;
+    }
+    if (possible_pairs(context_.card, card).empty()) {
         return nullptr;
     }
     return &peers_.try_emplace(id, *this, id, card).first->second;
 }
 
-std::uint8_t VerbsLane::atomic_rail() noexcept {
+Endpoint* VerbsLane::make_endpoint(Entry& entry) noexcept {
+    if (!entry.left) {
+        entry.verbs = std::make_unique<Endpoint>(context_, entry);
+    }
+    return entry.verbs.get();
+}
+
+RailSet VerbsLane::prepare_rdma(Peer* peer) noexcept {
+    // With these, any message can move even when the program's buffers hold all other locked
+    // memory.
+    if (!std::exchange(has_bounce_buffers_, true)) {
+        try {
+            outbound_.grow();
+            inbound_.grow();
+        } catch (const std::system_error& error) {
+            if (is_out_of_memory(error)) {
+                services_.listener.fail(budget_.shortage());
+            }
+        }
+    }
+    const Endpoint* endpoint = peer != nullptr ? endpoint_of(*peer) : nullptr;
+    return endpoint != nullptr ? endpoint->rails() : all_rails;
+}
+
+std::uint8_t VerbsLane::atomic_rail(RailSet barred) noexcept {
     read_news();
-    const auto cost = [](const Rail& rail) {
-        return std::tuple(!rail.port.has_atomics() || rail.gone, rail.down || rail.warned,
-                          -rail.port.speed(), rail.distance);
+    const auto cost = [&](const Rail* rail) {
+        const PortAddress& port = context_.card.ports[rail->index];
+        return std::tuple(!rail->can.has_atomics || rail->gone || (barred >> rail->index & 1U) != 0,
+                          port.down != 0 || rail->warned, -port.speed, port.distance);
     };
-    const Rail& best = *std::ranges::min_element(rails_, {}, cost);
-    return std::get<0>(cost(best)) ? 0 : best.index + 1;
+    const Rail* best = *std::ranges::min_element(context_.rails, {}, cost);
+    return std::get<0>(cost(best)) ? 0 : best->index + 1;
 }
 
-std::optional<std::uint8_t> VerbsLane::far_rails(const std::string& gpu) {
+std::optional<RailSet> VerbsLane::far_rails(const std::string& gpu) {
     unsigned far = 0;
-    for (const Rail& rail : rails_) {
-        far |= is_far_from(*rail.port.context->device, gpu) ? 1U << rail.index : 0;
+    for (const Rail* rail : context_.rails) {
+        far |= !services_.settings.cuda_gdr_across_bridges &&
+                       is_far_from(*rail->port.context->device, gpu)
+                   ? 1U << rail->index
+                   : 0;
     }
-    return far + 1 == 1U << rails_.size() ? std::nullopt : std::optional<std::uint8_t>(far);
-}
-
-Conversation& VerbsLane::conversation(Remote& remote) noexcept {
-    if (!remote.talk) {
-        remote.talk = std::make_unique<Conversation>(
-            Paths(rails_, card(), remote.card, services_.me < remote.id), stock_);
-    }
-    return *remote.talk;
-}
-
-Conversation* VerbsLane::talk_to(Remote& remote) noexcept {
-    if (!remote.talk && !remote.left) [[unlikely]] {
-        conversation(remote);
-        connector_.connect(remote.id, remote.card);
-    }
-    return remote.left ? nullptr : remote.talk.get();
+    return far + 1 == 1U << context_.rails.size() ? std::nullopt : std::optional<RailSet>(far);
 }
 
 std::byte* VerbsLane::reserve(Peer& peer, std::size_t size) noexcept {
-    Conversation* talk = talk_to(static_cast<Remote&>(peer));
-    if (talk == nullptr || !talk->messages.has_room()) {
-        return nullptr;
-    }
-    reserved_ = send_buffers_.take(sizeof(PacketHeader) + size);
-    if (reserved_ == nullptr && !talk->messages.awaits_acknowledgement()) [[unlikely]] {
-        if (talk->spare == nullptr) {
-            const std::size_t largest = sizeof(PacketHeader) + services_.settings.max_message;
-            talk->spare = std::make_unique<cuda_reg::Pool>(
-                services_.registry, cuda_reg::Pool::Shape{largest, 1, 1, Access::local_read});
-        }
-        reserved_ = talk->spare->take();
-    }
-    return reserved_ != nullptr ? reserved_->data + sizeof(PacketHeader) : nullptr;
+    Endpoint* endpoint = endpoint_of(peer);
+    reserved_ = endpoint != nullptr ? endpoint->reserve(size) : nullptr;
+    return reserved_ != nullptr ? MessageQueue::room_in(*reserved_) : nullptr;
 }
 
 void VerbsLane::commit(Peer& peer, Tag tag, std::size_t size) noexcept {
-    auto& remote = static_cast<Remote&>(peer);
-    remote.talk->messages.send(*reserved_, tag, size);
-    watch(remote);
+    entry_of(peer).verbs->send(*reserved_, tag, size);
 }
 
 void VerbsLane::start(Peer& peer, Copy& copy) noexcept {
-    auto& remote = static_cast<Remote&>(peer);
-    if (copy.direction == Direction::atomic && connector_.has_news()) {
+    if (copy.direction == Direction::atomic && context_.connector.has_news()) {
         read_news();  // one that is posted to a dead connection cannot be told from one that ran
     }
-    Conversation* talk = talk_to(remote);
-    if (talk == nullptr) {
-        probe(remote);
+    if (entry_of(peer).left) {
+        probe(peer);
         copy.finish(Result::failed);
-        return;
+    } else {
+        endpoint_of(peer)->start(copy);
     }
-    if (!talk->watched && talk->paths.size() > 1) {
-        steer(*talk);  // a rest may have ended
+}
+
+void VerbsLane::probe(Peer& peer) noexcept {
+    const Entry& entry = entry_of(peer);
+    if (entry.left) {
+        services_.listener.lose(peer, {"remote-left", {}});
+    } else if (entry.verbs) {
+        entry.verbs->probe();
     }
-    talk->rdma.add(copy);
-    watch(remote);
 }
 
 bool VerbsLane::flush(Peer& peer) noexcept {
-    const auto& talk = static_cast<Remote&>(peer).talk;
-    return !talk || (talk->messages.flush() && talk->rdma.idle());
+    return !entry_of(peer).verbs || entry_of(peer).verbs->flush();
 }
 
-int VerbsLane::progress() noexcept {
-    if (connector_.has_news()) [[unlikely]] {
-        read_news();
+/// The endpoint may be deleted during the call to the listener.
+inline void VerbsLane::receive(Connection& connection, const ibv_wc& completion) noexcept {
+    Endpoint& endpoint = *connection.endpoint;
+    const Bytes packet = ReceiveQueue::packet(completion);
+    if (endpoint.on_packet(connection, completion.imm_data, packet)) {
+        services_.listener.receive(endpoint.peer, Tag(packet[offsetof(PacketHeader, tag)]),
+                                   packet.subspan(sizeof(PacketHeader)));
     }
-    int count = 0;
-    if (!holders_.empty()) {  // a job on one node pays for no polling
-        for (Rail& rail : rails_) {
-            count += poll(rail);
-        }
-    }
-    if (!(watched_.empty() && retired_.empty()) && upkeep_ticker_.due()) {
-        upkeep();
-    }
-    return count;
 }
 
-int VerbsLane::poll(Rail& rail) noexcept {
-    int count = 0;
-    while (!rail.gone.load(std::memory_order_relaxed) && (count == 0 || rail.has_batch())) {
-        const ibv_wc* completion = rail.next_completion();
-        if (completion == nullptr) {
-            if (rail.poll_failed()) [[unlikely]] {
-                break_down(rail, "ibv_poll_cq failed");
-            }
-            break;
-        }
-        ++rail.counters.completions;
-        complete(rail, ibv_wc(*completion));
-        ++count;
+inline void VerbsLane::complete(Rail& rail, const ibv_wc& completion) noexcept {
+    const std::uint64_t id = completion.wr_id;
+    Connection* connection = rail.find(completion.qp_num);
+    if (connection == nullptr || completion.status != IBV_WC_SUCCESS ||
+        work_kind(id) != Work::receive || !rail.receives) {
+        complete_slowly(rail, completion);
+        return;
     }
-    return count;
-}
-
-VerbsLane::Holder* VerbsLane::holder_of(const Rail& rail, std::uint32_t qp) noexcept {
-    auto found = holders_.find(qp_key(rail, qp));
-    if (found == holders_.end()) [[unlikely]] {
-        read_news();  // the peer was quicker than our look at the news
-        found = holders_.find(qp_key(rail, qp));
-    }
-    return found != holders_.end() ? &found->second : nullptr;
-}
-
-void VerbsLane::complete(Rail& rail, const ibv_wc& completion) noexcept {
-    const Holder* holder = holder_of(rail, completion.qp_num);
-    const Work kind = work_kind(completion.wr_id);
-    const std::uint64_t number = work_number(completion.wr_id);
-    if (holder != nullptr) {
-        Remote& remote = *holder->remote;
-        Connection& connection = *holder->connection;
-        if (completion.status != IBV_WC_SUCCESS) [[unlikely]] {
-            on_failure(remote, connection, completion.status);
-        } else if (kind == Work::receive) {
-            receive(remote, completion.imm_data,
-                    Bytes(rail.receives->buffer(number), completion.byte_len));
-        } else if (kind == Work::send) {
-            connection.completed = static_cast<std::uint32_t>(number);
-            remote.talk->messages.post_packets();
-        }
-        if (kind == Work::rdma) {
-            complete_rdma(remote, connection, completion.status);
-        }
-    }
-    if (kind == Work::receive && rail.receives->recycle(number) != 0) [[unlikely]] {
+    receive(*connection, completion);
+    if (rail.receives->recycle(id) != 0) [[unlikely]] {
         break_down(rail, "ibv_post_srq_recv failed");
     }
 }
 
-void VerbsLane::complete_rdma(Remote& remote, Connection& connection,
-                              ibv_wc_status status) noexcept {
-    if (!remote.talk->rdma.on_completion(connection, status)) [[unlikely]] {
-        const Path& path = remote.talk->paths[connection.route];
-        // The peer may be in good health, so it is named but not blamed.
-        services_.listener.fail(
-            {"atomic-lost", {name_of(path), ibv_wc_status_str(status)}, remote.id});
+void VerbsLane::complete_slowly(Rail& rail, ibv_wc completion) noexcept {
+    const bool failed = completion.status != IBV_WC_SUCCESS;
+    if (failed || rail.find(completion.qp_num) == nullptr) {
+        read_news();  // the peer may have left, or have been quicker than our look at the news
+    }
+    Connection* connection = rail.find(completion.qp_num);
+    const bool is_receive = work_kind(completion.wr_id) == Work::receive;
+    ReceiveQueue* own = connection != nullptr && is_receive ? connection->own_receives() : nullptr;
+    if (connection != nullptr && (failed || !is_receive)) {
+        connection->receives_flushed += own != nullptr ? 1 : 0;
+        connection->endpoint->on_completion(*connection, completion);
+    } else if (own != nullptr) {
+        ++connection->receives_in_use;
+        receive(*connection, completion);
+        --connection->receives_in_use;
+        const int refusal = own->recycle(completion.wr_id);
+        connection->refusal = refusal != 0 ? refusal : connection->refusal;
+    } else if (connection != nullptr) {
+        receive(*connection, completion);
+    }
+    if (is_receive && rail.receives && rail.receives->recycle(completion.wr_id) != 0) {
+        break_down(rail, "ibv_post_srq_recv failed");
     }
 }
 
-void VerbsLane::receive(Remote& remote, std::uint32_t immediate, Bytes packet) noexcept {
-    MessageQueue& messages = remote.talk->messages;
-    const MessageQueue::Arrival arrival = messages.on_packet(immediate, packet);
-    if (arrival == MessageQueue::Arrival::acknowledgement) {
-        return;
+int VerbsLane::progress() noexcept {
+    if (context_.connector.has_news()) [[unlikely]] {
+        read_news();
     }
-    if (arrival == MessageQueue::Arrival::nonsense) [[unlikely]] {
-        give_up(remote, "it sent a packet out of sequence");
-        return;
-    }
-    if (arrival == MessageQueue::Arrival::duplicate) [[unlikely]] {
-        ++services_.counters.duplicates;
-    } else {
-        services_.listener.receive(remote, Tag(packet[offsetof(PacketHeader, tag)]),
-                                   packet.subspan(sizeof(PacketHeader)));
-    }
-    if (!remote.left) {  // or a nested call may have ended the conversation
-        if (messages.owes_much()) {
-            messages.acknowledge();
+    int count = 0;
+    for (Rail* rail : context_.rails) {
+        // A job on one node pays for no polling.
+        if (!rail->has_connections() || rail->gone.load(std::memory_order_relaxed)) {
+            continue;
         }
-        watch(remote);
+        if (rail->poll() < 0) [[unlikely]] {
+            break_down(*rail, "ibv_poll_cq failed");
+        }
+        for (; const ibv_wc* completion = rail->next_completion(); ++count) {
+            complete(*rail, *completion);
+        }
     }
+    // While completions keep coming, the clock is seldom read.
+    if ((count == 0 || ++busy_calls_ % 16 == 0) &&
+        (!context_.watched.empty() || context_.connections.has_retired() || crowded_until_) &&
+        ticker_.due()) {
+        tick();
+    }
+    return count;
+}
+
+void VerbsLane::tick() noexcept {
+    const bool checking = check_ticker_.due();
+    // A program may choose its GPU at any time.
+    if (std::string gpu =
+            checking && context_.rails.size() > 1 ? services_.registry.gpu_address() : "";
+        !gpu.empty() && gpu != gpu_) {
+        gpu_ = gpu;
+        context_.connector.order([gpu](PortMonitor& ports) { ports.follow_gpu(gpu); });
+    }
+    context_.connections.destroy_drained();
+    if (crowded_until_) {
+        context_.connections.close_idle();
+        crowded_until_ = now() < *crowded_until_ ? crowded_until_ : std::nullopt;
+    }
+    std::erase_if(context_.watched, [checking](Endpoint* endpoint) {
+        if (endpoint->tick(checking)) {
+            return false;
+        }
+        if (endpoint->can_be_deleted()) {
+            entry_of(endpoint->peer).verbs.reset();
+        }
+        return true;
+    });
+}
+
+/// The rail is given up. Its completions may never come, so the connection table makes them up.
+void VerbsLane::break_down(Rail& rail, const std::string& cause) noexcept {
+    if (!rail.gone.exchange(true)) {
+        cause_of_loss_ = cause;
+        context_.connector.order([](PortMonitor& /*ports*/) {});
+    }
+}
+
+void VerbsLane::read_news() noexcept {
+    for (News& news : context_.connector.take_news()) {
+        std::visit([this](auto& each) { on_news(each); }, news);
+    }
+}
+
+void VerbsLane::on_news(news::OfPeer& news) noexcept {
+    Entry& entry = peers_.try_emplace(news.peer, *this, news.peer, news.card).first->second;
+    const bool is_newer = news.card.generation > entry.card.generation;
+    entry.card = is_newer ? news.card : entry.card;
+    if (Endpoint* endpoint = endpoint_of(entry)) {
+        if (is_newer) {
+            endpoint->on_news(news::CardChanged{});
+        }
+        std::visit([endpoint](auto& what) { endpoint->on_news(what); }, news.what);
+    }
+}
+
+void VerbsLane::on_news(const news::OwnCardChanged& news) noexcept {
+    const Card old = std::exchange(context_.card, news.card);
+    for (Rail* rail : context_.rails) {
+        const int change = news.card.ports[rail->index].down - old.ports[rail->index].down;
+        const std::string cause =
+            rail->gone ? cause_of_loss_ : "the port is down, or has lost its address";
+        if (change != 0) {
+            services_.listener.log(rail->port.name +
+                                   (change > 0 ? ": " + cause : " is active again"));
+        }
+        for (auto& [id, entry] : peers_) {
+            if (change > 0 && entry.verbs) {
+                entry.verbs->on_rail_down(*rail, cause);
+            }
+        }
+    }
+    for (auto& [id, entry] : peers_) {
+        if (entry.verbs) {
+            entry.verbs->on_news(news::CardChanged{});
+        }
+    }
+}
+
+void VerbsLane::on_news(news::DeviceGone news) noexcept {
+    if (&context_.rails[news.rail->index] == news.rail) {
+        services_.registry.drop_domain(news.rail->index);
+    }
+    if (!context_.connections.empty() &&
+        std::ranges::all_of(context_.rails, [](const Rail* rail) { return rail->gone.load(); })) {
+        services_.listener.fail({"device-failed", {news.rail->port.name, cause_of_loss_}});
+    }
+}
+
+void VerbsLane::on_news(news::PortFound& news) noexcept {
+    const std::string name = news.port->name;
+    if (std::ranges::any_of(context_.rails, [&](const Rail* rail) {
+            return !rail->gone && rail->port.name == name;
+        })) {
+        return;
+    }
+    try {
+        if (DatagramPort* port = context_.rails.add(std::move(*news.port))) {
+            services_.registry.evict_all();  // cached registrations have no key for it
+            context_.connector.order([port](PortMonitor& ports) { ports.add(*port); });
+        }
+    } catch (const std::system_error& error) {
+        services_.listener.warn({"no-rail", {name, error.what()}});
+    }
+}
+
+void VerbsLane::on_news(news::Crowded news) noexcept {
+    if (news.out_of_memory) {
+        services_.registry.evict_all();
+    }
+    crowded_until_ = now() + time_to_make_room;
 }
 
 }  // namespace vrdma::verbs

@@ -1,0 +1,81 @@
+// What control threads say to each other, and what each tells its own data path.
+#pragma once
+
+#include <memory>
+#include <variant>
+
+#include "verbs/connection.hpp"
+
+namespace vrdma::verbs {
+
+struct ControlMessage {
+    enum class Kind : std::uint8_t {
+        request,
+        accept,
+        ready,
+        close,
+        keep,
+        reset,
+        closed,
+        refusal,  // as `closed`, for a cause that waiting will not mend
+        probe,    // from here on they are not about a route
+        probe_reply,
+        leave,
+    };
+
+    std::uint64_t secret;  // of the addressee, which only the connected jobs know
+    PeerId from;
+    std::uint32_t version;
+    std::uint32_t epoch;
+    std::uint32_t known_generation;  // of the addressee's card
+    Kind kind;
+    RouteKey route;  // this and `via` are as the sender sees them
+    PortPair via;    // it need not travel on the route that it is about
+    std::array<std::uint8_t, 6> reserved;
+    ConnectionEnd end;
+    Card card;
+};
+
+namespace news {
+
+struct RouteChanged {
+    RouteKey key;
+    RouteState state;
+    std::shared_ptr<Connection> connection;  // if it can receive; all earlier ones are dead
+    std::uint32_t fenced_epoch;              // the peer has killed its ends up to this one
+};
+struct Probed {
+    PairSet answered;
+    PairSet silent;
+};
+struct CardChanged {};
+struct Left {};
+struct Lost {
+    std::string why;
+};
+
+struct OfPeer {
+    PeerId peer;
+    Card card;
+    std::variant<RouteChanged, Probed, CardChanged, Left, Lost> what;
+};
+struct OwnCardChanged {
+    Card card;
+};
+struct DeviceGone {
+    Rail* rail;
+};
+struct PortFound {
+    std::unique_ptr<Port> port;
+};
+/// A queue pair could not be made.
+struct Crowded {
+    bool out_of_memory;
+};
+
+}  // namespace news
+
+using News = std::variant<news::OfPeer, news::OwnCardChanged, news::DeviceGone, news::PortFound,
+                          news::Crowded>;
+
+}  // namespace vrdma::verbs

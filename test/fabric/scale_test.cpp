@@ -1,0 +1,382 @@
+// Many peers: what each costs, flow control, and whole jobs.
+#include <malloc.h>
+#include <sys/resource.h>
+#include <ucontext.h>
+
+#include <csignal>
+#include <thread>
+
+#include "doubles/verbs_spy.hpp"
+#include "fabric/bare_rail.hpp"
+#include "fabric/cluster.hpp"
+
+namespace vrdma::test {
+namespace {
+
+/// Ranks on nodes of their own, with default buffers.
+class Job : public Cluster {
+  protected:
+    ~Job() override { ranks.clear(); }
+
+    void launch(std::size_t nodes, std::size_t each, int rails) {
+        settings.ack_timeout = 20;
+        settings.receive_buffers.reset();
+        settings.job_ranks = nodes * each;
+        settings.local_ranks = each;
+        fabric::set_memlock(memlock);
+        for (std::size_t node = 1; node <= nodes; ++node) {
+            std::vector<Nic> nics(rails);
+            for (int number = 0; number < rails; ++number) {
+                nics[number] = rail(number, node);
+                nics[number].limits.max_qp = max_qp.value_or(nics[number].limits.max_qp);
+            }
+            fabric::stay_on(devices.emplace_back(fabric::add_node(nics)));
+            for (settings.local_rank = 0; settings.local_rank < each; ++settings.local_rank) {
+                ranks.emplace_back(ranks.size(), settings,
+                                   cuda_reg::Options{.load_cuda = false, .warn = nullptr});
+            }
+        }
+    }
+    testing::AssertionResult run_all(const std::function<bool()>& done) {
+        return run({}, [&] {
+            for (Rank& rank : ranks) {
+                rank.transport.progress();
+                EXPECT_TRUE(rank.failures.empty()) << rank.failures[0].first.topic;
+            }
+            return HasFailure() || done();
+        });
+    }
+    /// Between all ranks of different nodes, with `burst` peers at a time.
+    void all_to_all(std::size_t burst) {
+        std::size_t sent = 0;
+        std::size_t arrived = 0;
+        for (Rank& rank : ranks) {
+            rank.on_receive = [&](Peer& from, Bytes message) {
+                EXPECT_TRUE(is_message(message, 8, from.id * ranks.size() + rank.id));
+                ++arrived;
+            };
+        }
+        const std::size_t each = settings.local_ranks;
+        for (std::size_t step = 1; step < ranks.size(); ++step) {
+            for (Rank& rank : ranks) {
+                if (Rank& other = ranks[(rank.id + step) % ranks.size()];
+                    other.id / each != rank.id / each) {
+                    rank.send(rank.meet(other), 8, rank.id * ranks.size() + other.id);
+                    ++sent;
+                }
+            }
+            if (step % burst == 0 || step + 1 == ranks.size()) {
+                ASSERT_TRUE(run_all([&] { return arrived == sent; })) << arrived << " of " << sent;
+            }
+        }
+        EXPECT_EQ(arrived, ranks.size() * (ranks.size() - each));
+    }
+    /// Rank 0 and each other exchange a message, all at once.
+    void exchange_with_all() {
+        Rank& hub = ranks.front();
+        for (Rank& rank : others()) {
+            hub.send(hub.meet(rank), 8, rank.id);
+            rank.send(rank.meet(hub), 8, rank.id);
+        }
+        ASSERT_TRUE(run_all([&] {
+            return hub.inbox.size() == ranks.size() - 1 &&
+                   std::ranges::none_of(ranks, [](const Rank& rank) { return rank.inbox.empty(); });
+        }));
+    }
+
+    /// All but rank 0.
+    std::vector<std::reference_wrapper<Rank>> others() { return {ranks.begin() + 1, ranks.end()}; }
+
+    std::vector<std::vector<fabric::Device*>> devices;
+    std::deque<Rank> ranks;
+    std::optional<int> max_qp;
+};
+
+TEST_F(Job, ARankPinsLittleAtFirstAndOneQueuePairForEachPeerOfShortMessages) {
+    constexpr std::size_t peers = 32;
+    launch(peers + 1, 1, 4);
+    const std::size_t at_first = fabric::process(0).pinned;
+    exchange_with_all();
+    const std::size_t each = (fabric::process(0).pinned - at_first) / peers;
+    EXPECT_EQ(fabric::process(0).queue_pairs, peers);
+    for (const fabric::Device* device : devices[0]) {
+        EXPECT_GE(fabric::traffic(device).sends, peers / 4)
+            << "the peers are spread over the rails";
+    }
+
+    Buffer buffer(Place::host, mib);
+    std::size_t for_rdma = 0;
+    for (Rank* other : {&ranks[1], &ranks[2]}) {  // the first brings the bounce buffers
+        Peer& peer = ranks[0].meet(*other);
+        Memory& mine = ranks[0].expose(peer, buffer, Access::local_write);
+        const std::size_t before = fabric::process(0).pinned;
+        ranks[0].start(Direction::read, peer, mine,
+                       other->expose(other->meet(ranks[0]), buffer, Access::remote_read));
+        ASSERT_TRUE(run_all([&] { return ranks[0].unfinished == 0; }));
+        for_rdma = (fabric::process(0).pinned - before) / 4;
+    }
+    std::printf("KiB pinned: %zu at first, %zu for a peer's messages, %zu for its RDMA on a rail\n",
+                at_first / kib, each / kib, for_rdma / kib);
+    if (fabric::usual_profile() <= fabric::Profile::mlx5_infiniband) {
+        EXPECT_LE(at_first, 4 * mib);
+        EXPECT_LE(each, 32 * kib);
+    }
+}
+
+TEST_F(Job, OfSixtyFourSendersToASlowReceiverHardlyAnyFindsItNotReadyAndNoneStarves) {
+    constexpr std::size_t senders = 64;
+    constexpr std::size_t count = 300;
+    launch(senders + 1, 1, 1);
+    std::vector<std::size_t> arrived(ranks.size());
+    std::size_t total = 0;
+    std::size_t least_at_half = 0;
+    ranks[0].on_receive = [&](Peer& from, Bytes message) {
+        EXPECT_TRUE(is_message(message, 100, arrived[from.id]++));
+        if (++total == senders * count / 2) {
+            least_at_half = *std::min_element(arrived.begin() + 1, arrived.end());
+        }
+    };
+    for (Rank& rank : others()) {
+        for (std::size_t i = 0; i < count; ++i) {
+            rank.send(rank.meet(ranks[0]), 100, i);
+        }
+    }
+    // The receiver is elsewhere until all have connected. Then it takes one turn to their each one.
+    ASSERT_TRUE(run({}, [&] {
+        return std::ranges::count_if(others(), [](Rank& rank) {
+                   rank.transport.progress();
+                   return rank.counters.connections > 0;
+               }) == senders;
+    }));
+    ASSERT_TRUE(run_all([&] { return total == senders * count; }));
+    const fabric::Traffic traffic = fabric::traffic(devices[0][0]);
+    std::printf(
+        "%lu of %lu sends found no buffer; at half time the slowest sender was at %zu of %zu\n",
+        traffic.not_ready, traffic.sends, least_at_half, count);
+    EXPECT_LT(traffic.not_ready, traffic.sends / 100);
+    EXPECT_GT(least_at_half, count / 5);
+}
+
+TEST_F(Job, ACompletionQueueHoldsEveryRequestThoughAllFailAtOnce) {
+    settings.max_registered = 3 * mib;  // for a short one
+    launch(12, 1, 1);
+    exchange_with_all();
+    fabric::set_link(devices[0][0], Link::silent);
+    for (Rank& rank : others()) {
+        for (int i = 0; i < 100; ++i) {
+            ranks[0].send(ranks[0].meet(rank), 8, 0);
+        }
+    }
+    fabric::set_link(devices[0][0], Link::down);  // the stand-in aborts on an overflow
+    ASSERT_TRUE(run_all([&] { return ranks[0].counters.failures > 0; }));
+    fabric::set_link(devices[0][0], Link::up);
+    EXPECT_TRUE(run_all([&] {
+        return std::ranges::all_of(others(), [](Rank& rank) { return rank.inbox.size() == 101; });
+    }));
+}
+
+TEST_F(Job, With8MibOfMemlockARankServes512PeersByClosingIdleConnections) {
+    settings.max_registered = memlock = 8 * mib;
+    launch(9, 57, 1);
+    exchange_with_all();
+    EXPECT_GT(ranks[0].counters.idle_closes, 300U);
+    EXPECT_EQ(ranks[0].counters.failures, 0U);
+}
+
+TEST_F(Job, IdleConnectionsMakeRoomAlsoWhereOthersHaveTakenTheLockedMemory) {
+    memlock = 4 * mib;
+    launch(4, 32, 1);
+    exchange_with_all();
+    EXPECT_GT(ranks[0].counters.idle_closes, 0U);
+}
+
+TEST_F(Job, NoAtomicOperationIsLostToTheClosingOfIdleConnections) {
+    settings.max_registered = memlock = 2 * mib;
+    launch(24, 1, 1);
+    Buffer word(Place::host, 8);
+    const Memory& window = ranks[0].expose(ranks[0].meet(ranks[1]), word, Access::all);
+    auto random = seeded_random();
+    std::size_t started = 0;
+    ASSERT_TRUE(run_all([&] {
+        Rank& rank = ranks[1 + random() % (ranks.size() - 1)];
+        if (rank.unfinished == 0 && ranks[0].counters.idle_closes < 60) {
+            rank.start(Atomic{1, 1, 0}, rank.meet(ranks[0]), window);
+            ++started;
+        }
+        std::this_thread::sleep_for(500us);
+        return ranks[0].counters.idle_closes >= 60 &&
+               std::ranges::all_of(ranks, [](Rank& each) { return each.unfinished == 0; });
+    }));
+    EXPECT_EQ(*reinterpret_cast<std::uint64_t*>(word.data()), started);
+}
+
+TEST_F(Job, AnAllToAllFinishesWithinTheDevicesQueuePairs) {
+    max_qp = 64;
+    launch(8, 8, 4);
+    all_to_all(ranks.size());
+    EXPECT_GT(ranks[0].counters.idle_closes, 0U);
+}
+
+/// These take minutes and gigabytes.
+class LargeJob : public Job {
+  protected:
+    LargeJob() {
+        rlimit files{};
+        getrlimit(RLIMIT_NOFILE, &files);
+        files.rlim_cur = files.rlim_max;
+        setrlimit(RLIMIT_NOFILE, &files);
+    }
+};
+
+TEST_F(LargeJob, AnAllToAllOf16NodesOf128RanksFinishesOnFourRails) {
+    launch(16, 128, 4);
+    all_to_all(16);
+    std::printf("rank 0 has %zu queue pairs, and pins %zu KiB\n", fabric::process(0).queue_pairs,
+                fabric::process(0).pinned / kib);
+}
+
+TEST_F(LargeJob, AnAllToAllWith512PeersFinishesIn8MibOfMemlock) {
+    settings.max_registered = memlock = 8 * mib;
+    launch(17, 32, 1);
+    all_to_all(64);
+    EXPECT_GT(ranks[0].counters.idle_closes, 0U);
+}
+
+/// Any number of peers behind one control port, which accept connections and take messages.
+class Crowd {
+  public:
+    explicit Crowd(const Settings& settings) : bare_(settings) {}
+
+    [[nodiscard]] Card card_of(PeerId id) const {
+        return {wire_version,
+                static_cast<std::uint32_t>(bare_.rail.settings.max_message),
+                0,
+                {},
+                {id, 0, 1, {bare_.port.address()}}};
+    }
+    void serve() {
+        verbs::Rail& rail = bare_.rail;
+        bare_.port.receive(
+            [this](Bytes datagram) { answer(decode<verbs::ControlMessage>(datagram).value()); });
+        for (rail.poll(); const ibv_wc* done = rail.next_completion();) {
+            if (verbs::work_kind(done->wr_id) == verbs::Work::receive) {
+                rail.receives->recycle(done->wr_id);
+                ibv_send_wr acknowledgement{};
+                acknowledgement.opcode = IBV_WR_SEND_WITH_IMM;
+                acknowledgement.imm_data = 1U << 8U;
+                arrived +=
+                    done->byte_len > 0 && rail.find(done->qp_num)->post(acknowledgement) ? 1 : 0;
+            }
+        }
+    }
+
+    std::size_t arrived = 0;
+
+  private:
+    void answer(verbs::ControlMessage message) {
+        using Kind = verbs::ControlMessage::Kind;
+        const verbs::Card theirs = std::exchange(message.card, card_of(message.secret).verbs);
+        message.from = std::exchange(message.secret, theirs.secret);
+        if (message.kind == Kind::request) {
+            const auto [entry, added] =
+                connections_.try_emplace(message.from, bare_.rail, message.route, 1);
+            if (added) {
+                entry->second.arm(theirs.ports[0], message.end);
+                bare_.rail.add(entry->second.number(), entry->second);
+            }
+            message.end = entry->second.end();
+        } else if (message.kind != Kind::probe) {
+            return;
+        }
+        message.kind = message.kind == Kind::request ? Kind::accept : Kind::probe_reply;
+        bare_.port.send(theirs.ports[0], encode(message));
+    }
+
+    BareRail bare_;
+    std::map<PeerId, verbs::Connection> connections_;
+};
+
+std::size_t heap() {
+    const struct mallinfo2 use = mallinfo2();
+    return use.uordblks + use.hblkhd;
+}
+
+volatile std::size_t steps = 0;
+
+/// Counted by the processor's trap flag, so that load on the machine cannot change it.
+std::size_t instructions_of_idle_progress(Rank& rank) {
+    struct sigaction action {};
+    action.sa_flags = SA_SIGINFO;
+    action.sa_sigaction = [](int, siginfo_t* cause, void* context) {
+        steps = steps + 1;
+        constexpr greg_t trap_flag = 0x100;
+        greg_t& flags = static_cast<ucontext_t*>(context)->uc_mcontext.gregs[REG_EFL];
+        if (steps > 10'000) {  // far too many, and each is slow
+            flags &= ~trap_flag;
+        } else if (cause->si_code == SI_TKILL) {
+            flags ^= trap_flag;
+        }
+    };
+    sigaction(SIGTRAP, &action, nullptr);
+    std::size_t least = SIZE_MAX;
+    for (int i = 0; i < 10; ++i) {
+        steps = 0;
+        raise(SIGTRAP);
+        rank.transport.progress();
+        raise(SIGTRAP);
+        least = std::min(least, std::size_t{steps});
+    }
+    return least;
+}
+
+using Scale = Cluster;
+
+// The heap holds the stand-in's objects and the crowd's too, so what it shows is an upper bound.
+TEST_F(Scale, TenThousandPeersCostLittleEachAndNothingWhileIdle) {
+    constexpr std::size_t count = 10'000;
+    settings.ack_timeout = 20;
+    Rank rank(1, settings);
+    Crowd crowd(settings);
+    std::vector<Peer*> peers(count);
+    const std::size_t at_start = heap();
+    for (std::size_t i = 0; i < count; ++i) {
+        peers[i] = rank.transport.add_peer(i + 2, encode(crowd.card_of(i + 2)));
+    }
+    const std::size_t when_known = heap();
+    EXPECT_EQ(verbs_counts().queue_pairs, 0U);
+
+    const auto greet_up_to = [&](std::size_t end) {
+        for (std::size_t i = crowd.arrived; i < end; ++i) {
+            rank.send(*peers[i], 8, i);
+        }
+        Millis last_event = now();
+        return run({}, [&] {
+            crowd.serve();
+            const Millis time = now();
+            if (rank.transport.progress() > 0 || crowd.arrived < end) {
+                last_event = now();
+            }
+            return time > last_event + 50ms;
+        });
+    };
+    ASSERT_TRUE(greet_up_to(1));
+    const std::size_t with_one = instructions_of_idle_progress(rank);
+    const std::size_t pinned = rank.registry.pinned();
+    ASSERT_TRUE(greet_up_to(count));  // all at once, as in a first all-to-all
+    ASSERT_EQ(rank.counters.failures, 0U);
+    const std::size_t with_all = instructions_of_idle_progress(rank);
+
+    std::printf(
+        "bytes a peer: %zu known, %zu connected; idle instructions: %zu with one, %zu with all\n",
+        (when_known - at_start) / count, (heap() - at_start) / count, with_one, with_all);
+    EXPECT_GT(when_known, at_start);
+    EXPECT_LT(when_known - at_start, 300 * count);
+    EXPECT_LT(heap() - at_start, 16 * kib * count);
+    EXPECT_LE(rank.registry.pinned(), pinned + mib) << "only the smallest send buffers have grown";
+    EXPECT_GT(with_one, 10U);
+    EXPECT_EQ(with_all, with_one);
+    EXPECT_TRUE(rank.failures.empty());
+}
+
+}  // namespace
+}  // namespace vrdma::test
