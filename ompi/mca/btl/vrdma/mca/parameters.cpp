@@ -10,6 +10,7 @@
 #include "cuda_reg/mca.hpp"
 #include "cuda_reg/text.hpp"
 #include "mca/trace.hpp"
+#include "ompi/mca/pml/vrdma/ompi.hpp"
 
 namespace vrdma::mca {
 namespace {
