@@ -75,7 +75,7 @@ std::size_t address_space() {
     return pages * cuda_reg::whole_pages(1);
 }
 
-TEST(Scale, ARankThatTalksTo127OthersOnItsNodeAddsUnder256MibOfAddressSpace) {
+TEST(AddressSpace, ARankThatTalksTo127OthersOnItsNodeAddsUnder256MibOfAddressSpace) {
     Settings settings = settings_for("shm");
     settings.local_ranks = 128;
     settings.shm_ring_size.reset();

@@ -13,20 +13,10 @@ Request& make_send(const Buffer& buffer, int rank, int tag, mca_pml_base_send_mo
     return request;
 }
 
-/// With a null `handle`, it waits for the end.
-[[gnu::noinline]] int send_any(const void* base, std::size_t count, ompi_datatype_t* type, int rank,
-                               int tag, mca_pml_base_send_mode_t mode, ompi_communicator_t* comm,
-                               ompi_request_t** handle) noexcept {
-    const Buffer buffer{base, count, type};
-    if (mode != MCA_PML_BASE_SEND_SYNCHRONOUS && Payload::is_plain(buffer) &&
-        matcher->send_now(context_of(comm), rank, tag, buffer.bytes())) {
-        if (handle != nullptr) {
-            *handle = &ompi_request_empty;
-        }
-        progress_now_and_then();
-        return OMPI_SUCCESS;
-    }
-    Request& request = make_send(buffer, rank, tag, mode, comm);
+[[gnu::noinline]] int send_by_request(const void* base, std::size_t count, ompi_datatype_t* type,
+                                      int rank, int tag, mca_pml_base_send_mode_t mode,
+                                      ompi_communicator_t* comm, ompi_request_t** handle) noexcept {
+    Request& request = make_send({base, count, type}, rank, tag, mode, comm);
     request.blocking = handle == nullptr;
     if (const int error = request.send(); error != OMPI_SUCCESS) {
         request.let_go();
@@ -37,6 +27,23 @@ Request& make_send(const Buffer& buffer, int rank, int tag, mca_pml_base_send_mo
         return request.wait(nullptr);
     }
     *handle = &request;
+    return OMPI_SUCCESS;
+}
+
+/// With a null `handle`, it waits for the end.
+[[gnu::noinline]] int send_any(const void* base, std::size_t count, ompi_datatype_t* type, int rank,
+                               int tag, mca_pml_base_send_mode_t mode, ompi_communicator_t* comm,
+                               ompi_request_t** handle) noexcept {
+    const Buffer buffer{base, count, type};
+    if (mode == MCA_PML_BASE_SEND_SYNCHRONOUS || !Payload::is_plain(buffer) ||
+        !(matcher->send_by_lane(context_of(comm), rank, tag, buffer.bytes()) ||
+          matcher->send_now(context_of(comm), rank, tag, buffer.bytes()))) {
+        return send_by_request(base, count, type, rank, tag, mode, comm, handle);
+    }
+    if (handle != nullptr) {
+        *handle = &ompi_request_empty;
+    }
+    progress_now_and_then();
     return OMPI_SUCCESS;
 }
 

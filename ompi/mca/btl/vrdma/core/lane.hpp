@@ -4,6 +4,7 @@
 
 #include <optional>
 
+#include "core/copy.hpp"
 #include "core/counters.hpp"
 #include "core/notice.hpp"
 #include "core/queue.hpp"
@@ -127,6 +128,18 @@ class Lane {
     virtual std::byte* reserve(Peer& peer, std::size_t size) noexcept = 0;
     /// Sends it. It will arrive once, and after all that was committed before it.
     virtual void commit(Peer& peer, Tag tag, std::size_t size) noexcept = 0;
+
+    /// Those two and the copy in one call, for a peer with no ring. False if there is no room.
+    virtual bool send(Peer& peer, Tag tag, Bytes head, Bytes body) noexcept {
+        std::byte* room = reserve(peer, head.size() + body.size());
+        if (room != nullptr) {
+            copy_bytes(room, head);
+            copy_bytes(room + head.size(), body);
+            commit(peer, tag, head.size() + body.size());
+            counters.messages.add(head.size() + body.size());
+        }
+        return room != nullptr;
+    }
 
     /// False if the peer has left MPI. Unlike a message to it, asking is no error.
     virtual bool is_present(Peer& peer) noexcept = 0;

@@ -33,6 +33,12 @@ class Matcher final : Protocol {
         Endpoint* to = threaded_ ? nullptr : context.endpoints.find(rank);
         return to != nullptr && sender_.send_short(*to, {context.id, context.my_rank, tag}, data);
     }
+    /// The same with one call, for any eager message to a peer that has no ring.
+    [[gnu::always_inline]] bool send_by_lane(Context& context, int rank, int tag,
+                                             Bytes data) const noexcept {
+        Endpoint* to = threaded_ ? nullptr : context.endpoints.find(rank);
+        return to != nullptr && sender_.send_by_lane(*to, {context.id, context.my_rank, tag}, data);
+    }
     void send(Request& send) noexcept;
     /// Whether a message of host memory this long goes before its receive is posted.
     [[nodiscard]] bool is_eager(std::size_t size) const noexcept {

@@ -28,6 +28,19 @@ class Sender {
         return true;
     }
 
+    /// The same, through a lane that has no rings.
+    [[gnu::always_inline]] bool send_by_lane(Endpoint& to, Envelope envelope,
+                                             Bytes data) const noexcept {
+        Peer& peer = to.peer;
+        if (peer.ring != nullptr || !may_send_now(to, data.size()) || !peer.backlog.empty() ||
+            peer.lost || sizeof(Head) + data.size() > peer.max_message ||
+            !peer.lane.send(peer, tag::eager, encode(envelope), data)) {
+            return false;
+        }
+        to.credit -= cost_of(data.size());
+        return true;
+    }
+
     void start(Endpoint& to, Request& send) noexcept;
     [[nodiscard]] bool is_short(const Payload& payload) const noexcept;
 

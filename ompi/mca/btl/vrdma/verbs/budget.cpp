@@ -26,14 +26,8 @@ std::string in_kib(std::size_t size) {
 /// The kernel makes the same test for this as for verbs, and no page is touched. A look at the
 /// capabilities would be misled by a user namespace.
 bool can_lock(std::size_t size) {
-    void* range =
-        mmap(nullptr, size, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-    if (range == MAP_FAILED) {
-        return false;
-    }
-    const bool locked = mlock2(range, size, MLOCK_ONFAULT) == 0;
-    munmap(range, size);
-    return locked;
+    void* range = mmap(nullptr, size, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_LOCKED, -1, 0);
+    return range != MAP_FAILED && munmap(range, size) == 0;
 }
 
 }  // namespace

@@ -101,6 +101,21 @@ void VerbsLane::commit(Peer& peer, Tag tag, std::size_t size) noexcept {
     entry_of(peer).verbs->send(*reserved_, tag, size);
 }
 
+/// With the other two inlined.
+[[gnu::flatten]] bool VerbsLane::send(Peer& peer, Tag tag, Bytes head, Bytes body) noexcept {
+    const std::size_t size = head.size() + body.size();
+    Endpoint* endpoint = endpoint_of(peer);
+    cuda_reg::Buffer* buffer = endpoint != nullptr ? endpoint->reserve(size) : nullptr;
+    if (buffer == nullptr) {
+        return false;
+    }
+    copy_bytes(MessageQueue::room_in(*buffer), head);
+    copy_bytes(MessageQueue::room_in(*buffer) + head.size(), body);
+    counters.messages.add(size);
+    endpoint->send(*buffer, tag, size);
+    return true;
+}
+
 void VerbsLane::start(Peer& peer, Copy& copy) noexcept {
     if (copy.direction == Direction::atomic && context_.connector.has_news()) {
         read_news();  // one that is posted to a dead connection cannot be told from one that ran

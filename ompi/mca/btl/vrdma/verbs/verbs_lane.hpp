@@ -24,6 +24,7 @@ class VerbsLane final : public Lane {
 
     std::byte* reserve(Peer& peer, std::size_t size) noexcept override;
     void commit(Peer& peer, Tag tag, std::size_t size) noexcept override;
+    bool send(Peer& peer, Tag tag, Bytes head, Bytes body) noexcept override;
     bool is_present(Peer& peer) noexcept override { return !entry_of(peer).left; }
     bool reaches(Peer& /*peer*/, const Handle& handle) noexcept override {
         return handle.has_keys != 0;
