@@ -13,17 +13,23 @@ EXTRA_DIST = README README.md LICENSE autogen.sh config/derive-headers contrib d
 include ompi/mca/common/cuda_reg/Makefile.am
 include ompi/mca/btl/vrdma/Makefile.am
 include ompi/mca/pml/vrdma/Makefile.am
+include ompi/mca/coll/vrdma/Makefile.am
+if HAVE_ACCELERATORS
+mca_btl_vrdma_la_SOURCES += ompi/mca/accelerator/vrdma/component.cpp ompi/mca/op/vrdma/component.cpp
+FRAMEWORKS = pml coll accelerator op
+else
+FRAMEWORKS = pml coll
+endif
 include tools/Makefile.am
 include test/Makefile.am
 
 # Open MPI would try to load the .la files, and nothing links against them.
 install-data-hook:
 	cd '$(DESTDIR)$(componentdir)' && rm -f libmca_common_cuda_reg.la mca_btl_vrdma.la && \
-	    ln -sf mca_btl_vrdma.so mca_pml_vrdma.so
+	    for framework in $(FRAMEWORKS); do ln -sf mca_btl_vrdma.so mca_$${framework}_vrdma.so; done
 
 uninstall-local:
-	rm -f '$(DESTDIR)$(componentdir)'/libmca_common_cuda_reg.so* \
-	    '$(DESTDIR)$(componentdir)/mca_btl_vrdma.so' '$(DESTDIR)$(componentdir)/mca_pml_vrdma.so'
+	rm -f '$(DESTDIR)$(componentdir)'/libmca_common_cuda_reg.so* '$(DESTDIR)$(componentdir)'/mca_*_vrdma.so
 
 distclean-local:
 	rm -rf ompi-headers ompi-source

@@ -93,9 +93,9 @@ For Debian's own Open MPI, install the package libopenmpi-dev.])],
 Open MPI 5 installs only some: name its source tree with --with-ompi-source=DIR. They also need the
 packages libhwloc-dev and libevent-dev, and libpmix-dev if Open MPI uses an external PMIx.])])])
 
-  AC_MSG_CHECKING([whether Open MPI passes device buffers to vrdma])
+  AC_MSG_CHECKING([whether Open MPI is CUDA-aware])
   VRDMA_TRY_MCA_HEADERS([ompi_cuda=yes], [ompi_cuda=no],
-    [[static_assert(vrdma::ompi::passes_device_buffers);]])
+    [[static_assert(vrdma::ompi::is_cuda_aware);]])
   AC_MSG_RESULT([$ompi_cuda])
 
   AS_CASE([$with_component_dir],
@@ -126,4 +126,5 @@ Install the package libopenmpi-dev, or build Open MPI with shared libraries.])])
   AC_SUBST([OMPI_LDFLAGS], ["-L$ompi_libdir -R$ompi_libdir"])
   AC_SUBST([OMPI_VERSION], [$ompi_version])
   AC_SUBST([OMPI_CUDA], [$ompi_cuda])
+  AM_CONDITIONAL([HAVE_ACCELERATORS], [test "${ompi_version%%.*}" -ge 5])
 ])

@@ -59,7 +59,8 @@ int main(int argc, char** argv) {
     const int above = (rank + ranks - 1) % ranks;
     const int below = (rank + 1) % ranks;
     for (int step = 0; step < steps; ++step) {
-        // No cudaDeviceSynchronize: vrdma waits for the default stream's kernels itself.
+        // No cudaDeviceSynchronize: vrdma waits for this thread's default stream, legacy or
+        // per-thread.
         MPI_Request requests[4];
         MPI_Irecv(now, columns, MPI_DOUBLE, above, 0, MPI_COMM_WORLD, &requests[0]);
         MPI_Irecv(now + (rows + 1) * columns, columns, MPI_DOUBLE, below, 1, MPI_COMM_WORLD,

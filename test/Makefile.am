@@ -59,7 +59,9 @@ check_LTLIBRARIES += %D%/doubles/libgpudirect.la
     %D%/mpi/contexts_test.cpp \
     %D%/mpi/device_test.cpp \
     %D%/mpi/gpu.hpp \
+    %D%/mpi/reductions_test.cpp \
     %D%/mpi/shortcuts_test.cpp \
+    %D%/mpi/streams_test.cpp \
     %D%/mpi/strided_test.cpp
 
 # The stand-in for libibverbs. A program that is linked to it first gets it in place of the real one.

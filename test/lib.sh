@@ -15,7 +15,7 @@ label=''               # goes before each test's name
 limit=120              # seconds after which a command counts as hanging
 standin=$top/build/ompi5/test/doubles/.libs
 # shellcheck disable=SC2034 # for the suites
-device_tests='Device.*:DeviceStrided.*:DeviceAllocators.*:DeviceContexts.*'
+device_tests='Device.*:DeviceStrided.*:DeviceAllocators.*:DeviceContexts.*:DeviceStreams.*:DeviceReductions.*'
 pml=${VRDMA_TEST_PML:-vrdma} # or ob1
 export GTEST_COLOR=no
 

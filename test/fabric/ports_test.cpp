@@ -221,9 +221,9 @@ TEST_F(Topology, OfMorePortsThanCanBeUsedTheNearOnesAre) {
 }
 
 TEST_F(Topology, TheRanksOfANodeUseAllEightPortsEachItsNearestAndAnyTwoRanksShareANetwork) {
-    std::vector<Nic> far_node;
+    std::vector<Nic> far_node(8);
     for (int number = 0; number < 8; ++number) {
-        far_node.push_back(rail(number, 2));
+        far_node[number] = rail(number, 2);
     }
     fabric::stay_on(fabric::add_node(far_node));
     std::list<Rank> others;
@@ -233,10 +233,10 @@ TEST_F(Topology, TheRanksOfANodeUseAllEightPortsEachItsNearestAndAnyTwoRanksShar
     std::set<std::string> used;
     for (settings.local_rank = 0; settings.local_rank < 8; ++settings.local_rank) {
         const std::size_t socket = settings.local_rank / 4;
-        std::vector<Nic> nics;
+        std::vector<Nic> nics(8);
         for (int number = 0; number < 8; ++number) {
-            nics.push_back(placed(number, "pci" + std::to_string(number), number / 4UL == socket,
-                                  10 + settings.local_rank));
+            nics[number] = placed(number, "pci" + std::to_string(number), number / 4UL == socket,
+                                  10 + settings.local_rank);
         }
         fabric::stay_on(fabric::add_node(nics));
         Rank rank(1 + settings.local_rank, settings);

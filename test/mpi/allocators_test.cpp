@@ -94,6 +94,17 @@ TEST_F(DeviceAllocators, PoolsWork) {
     cuda::call("cuMemFree_v2", data);
 }
 
+// main() has let the ranks talk before any of them started CUDA.
+TEST_F(DeviceAllocators, ABufferFromAPoolLeavesTheThreadsContextAlone) {
+    std::array<void*, 2> contexts{};
+    std::byte* data = from_pool();
+    cuda::call("cuCtxGetCurrent", contexts.data());
+    MPI_Bcast(data, 100, MPI_BYTE, 0, MPI_COMM_WORLD);
+    cuda::call("cuCtxGetCurrent", &contexts[1]);
+    EXPECT_EQ(contexts[0], contexts[1]);
+    cuda::call("cuMemFree_v2", data);
+}
+
 TEST_F(DeviceAllocators, ABufferOverSeveralMappingsWorksBeforeAndAfterOneIsReplaced) {
     Mapping mapping(rank() % cuda::gpu_count());
     check_memory(device, mapping.data);

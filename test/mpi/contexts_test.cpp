@@ -3,6 +3,8 @@
 #include <thread>
 
 #include "mpi/gpu.hpp"
+// This one needs mpi.h first.
+#include <mpi-ext.h>
 
 namespace vrdma::test {
 namespace {
@@ -80,6 +82,12 @@ TEST_F(DeviceContexts, AThreadWithNoContextCanSendAndReceive) {
         }
     }
 }
+
+#if OMPI_MAJOR_VERSION >= 5
+TEST_F(DeviceContexts, OpenMpiSaysThatItTakesCudaBuffersHoweverItWasBuilt) {
+    EXPECT_EQ(MPIX_Query_cuda_support(), 1);
+}
+#endif
 
 // These each need a process of their own.
 

@@ -44,10 +44,10 @@ inline void check_pass(Buffer& buffer, std::size_t offset, std::size_t size) {
     EXPECT_TRUE(rank() > 1 || !buffer.check(offset, size, seed)) << size << " bytes at " << offset;
 }
 
-/// Holds up the default stream, as a long kernel would, until it is opened.
+/// Holds up the default stream, or another, as a long kernel would, until it is opened.
 class Gate {
   public:
-    Gate() {
+    explicit Gate(std::uintptr_t stream = 0) : stream_(stream) {
         constexpr unsigned portable_and_mapped = 3;
         cuda::call("cuMemHostAlloc", &word_, sizeof *word_, portable_and_mapped);
     }
@@ -57,11 +57,12 @@ class Gate {
 
     void close() {
         *word_ = 0;
-        cuda::call("cuStreamWaitValue32_v2", nullptr, word_, 1U, 0U);
+        cuda::call("cuStreamWaitValue32_v2", stream_, word_, 1U, 0U);
     }
     void open() { *word_ = 1; }
 
   private:
+    std::uintptr_t stream_;
     std::atomic<std::uint32_t>* word_ = nullptr;
 };
 

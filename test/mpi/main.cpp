@@ -2,6 +2,7 @@
 // might wait for it for ever.
 #include <cstdio>
 
+#include "bench/cuda.hpp"
 #include "doubles/forbid_cma.hpp"
 #include "mpi/job.hpp"
 
@@ -43,12 +44,16 @@ int main(int argc, char** argv) {
         std::perror("seccomp");
         return 1;
     }
+    if (std::getenv("VRDMA_TEST_GPU_FIRST") != nullptr) {
+        vrdma::bench::cuda::select_gpu(0);
+    }
     int threads = 0;
     MPI_Init_thread(
         &argc, &argv,
         std::getenv("VRDMA_TEST_THREADS") != nullptr ? MPI_THREAD_MULTIPLE : MPI_THREAD_SINGLE,
         &threads);
     MPI_T_init_thread(threads, &threads);  // Open MPI takes this for the level of all of MPI
+    MPI_Barrier(MPI_COMM_WORLD);           // before CUDA has started, as in most programs
     testing::TestEventListeners& listeners = testing::UnitTest::GetInstance()->listeners();
     if (rank() != 0) {
         delete listeners.Release(listeners.default_result_printer());

@@ -21,11 +21,11 @@ void check_way(const std::string& way, Buffer& buffer) {
     EXPECT_EQ(bytes, rank() == 1 ? buffer.size() : 0) << way;
 }
 
-/// Keeps every rank in MPI until none has a handle open.
-bool all_handles_close() {
+/// Keeps every rank in MPI until none has more than so many handles open.
+bool handles_fall_to(unsigned long most) {
     std::array<int, 2> open_and_late{1, 0};
     for (const double start = MPI_Wtime(); open_and_late[0] != 0 && open_and_late[1] == 0;) {
-        open_and_late = {static_cast<int>(read_variable("ipc_handles")),
+        open_and_late = {read_variable("ipc_handles") > most ? 1 : 0,
                          MPI_Wtime() > start + 30 ? 1 : 0};
         MPI_Allreduce(MPI_IN_PLACE, open_and_late.data(), 2, MPI_INT, MPI_MAX, MPI_COMM_WORLD);
     }
@@ -58,15 +58,16 @@ TEST_F(Ipc, CarriesEachOfManyAllocationsAtOneAddress) {
 
 TEST_F(Ipc, KeepsNoMoreHandlesThanItsCapAndNoneOfFreedMemory) {
     const std::size_t cap = parameter("cuda_ipc_handles");
-    ASSERT_TRUE(all_handles_close());
+    ASSERT_TRUE(handles_fall_to(0));
     std::list<Buffer> buffers;
     while (buffers.size() < cap + 3) {
         check_way("ipc", buffers.emplace_back(device, 2 * mib));
     }
+    EXPECT_TRUE(handles_fall_to(cap));
     EXPECT_EQ(read_variable("ipc_handles"), rank() == 1 ? cap : 0);
     MPI_Barrier(MPI_COMM_WORLD);
     buffers.clear();
-    EXPECT_TRUE(all_handles_close());
+    EXPECT_TRUE(handles_fall_to(0));
 }
 
 TEST_F(Ipc, WorksBesideAHandleThatTheProgramOpenedItself) {
@@ -94,6 +95,14 @@ TEST_F(Ipc, WorksBesideAHandleThatTheProgramOpenedItself) {
     check_pass(owned, 0, owned.size());
 }
 
+TEST_F(Ipc, CarriesMemoryFromAPoolThroughDeviceBuffers) {
+    std::byte* data = nullptr;
+    cuda::call("cuMemAllocAsync", &data, 5 * mib, nullptr);
+    Buffer pooled(device, data, 5 * mib);
+    EXPECT_EQ(change_of("shm_staged_bytes", [&] { check_way("ipc", pooled); }), 0U);
+    cuda::call("cuMemFree_v2", data);
+}
+
 /// For runs in which the faster path is on and cannot work.
 using Refused = Ipc;
 
@@ -105,7 +114,8 @@ TEST_F(Refused, TheMessageIsStagedAndTheFallbackCounted) {
     });
     MPI_Allreduce(MPI_IN_PLACE, &fallbacks, 1, MPI_UNSIGNED_LONG, MPI_SUM, MPI_COMM_WORLD);
     EXPECT_GE(fallbacks, 2U);
-    EXPECT_LE(read_variable("ipc_opens") + read_variable("gdr_registrations"), 1U) << "tried once";
+    EXPECT_LE(read_variable("ipc_opens") + read_variable("gdr_registrations"), 2U)
+        << "the allocation and the device's bounce buffers are each tried once";
 }
 
 using GpuDirect = Device;

@@ -100,7 +100,7 @@ TEST_F(DeviceStrided, EveryShapeArrivesAndLeavesItsGapsAlone) {
     }
 }
 
-TEST_F(DeviceStrided, MoreMessagesAtOnceThanCanBeReadAheadArrive) {
+TEST_F(DeviceStrided, ManyMessagesAtOnceArrive) {
     std::list<Strided> messages;
     std::vector<MPI_Request> requests;
     for (int i = 0; i < 20; ++i) {
@@ -166,11 +166,10 @@ TEST_F(CountedStrided, SixteenThousandRowsTakeAFewCopies) {
         exchange(message);
         const StandinCounts seen = counts();
         const std::uint64_t copies = seen.copies_to_host + seen.copies_to_device;
-        const std::uint64_t fragments = size / (16 * kib) + 1;
         std::printf("rank %d: rows of %d bytes: %lu copies, %lu waits\n", rank(), size / rows,
                     copies, seen.waits);
-        EXPECT_LE(copies, rank() == 0 ? 200 : 3 * fragments);
-        EXPECT_LE(seen.waits, rank() == 0 ? size / mib + 1 : fragments);
+        EXPECT_LE(copies, 200U);
+        EXPECT_EQ(seen.waits, 0U);
         EXPECT_EQ(seen.unpinned_bytes, 0U);
         if (rank() == 1) {
             message.expect_received(0, 1);
@@ -182,15 +181,13 @@ TEST_F(CountedStrided, ShortMessagesTakeOneCopyEvenWhenTheyHaveToWait) {
     constexpr std::uint64_t count = 400;  // more than a ring or a window holds
     const Strided message(vector_of(1000, 1), 1, rank());
     std::vector<MPI_Request> requests(count);
-    const unsigned long backlogged = read_variable("backlogged");
     reset();
     if (rank() == 0) {
         for (MPI_Request& request : requests) {
             MPI_Isend(message.buffer.data(), 1, message.type, 1, 0, MPI_COMM_WORLD, &request);
         }
-        EXPECT_GT(read_variable("backlogged"), backlogged);
-        EXPECT_EQ(counts().copies_to_host, count);
         MPI_Waitall(count, requests.data(), MPI_STATUSES_IGNORE);
+        EXPECT_EQ(counts().copies_to_host, count);
         return;
     }
     std::this_thread::sleep_for(std::chrono::milliseconds(500));

@@ -155,7 +155,7 @@ TEST_P(Window, MovesDataUnderLocks) {
 
 TEST_P(Window, ACounterThatAllRanksHitAtOnceLosesNoUpdate) {
     const int owner = ranks() - 1;
-    // Open MPI adds to a rank's own window with the CPU, wherever that lies.
+    // Open MPI compares and swaps in a rank's own window with the CPU, wherever that lies.
     const bool takes_part = rank() != owner || GetParam() != Flavour::device;
     constexpr int hits = 30;
     std::vector<std::int64_t> seen(static_cast<std::size_t>(hits) * ranks(), -1);

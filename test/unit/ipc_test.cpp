@@ -1,6 +1,7 @@
 // CUDA IPC and the gathering of strided copies, with the stand-in driver.
+#include <list>
+
 #include "bench/cuda.hpp"
-#include "device/blocks.hpp"
 #include "doubles/libcuda/standin.hpp"
 #include "unit/rank.hpp"
 
@@ -63,7 +64,32 @@ TEST_F(Ipc, WorksWithNoHandlesKept) {
     Pair pair(settings);
     Buffer from(Place::device, mib);
     EXPECT_EQ(move(pair, from), mib);
-    EXPECT_EQ(standin_counts().imports, 0U);
+    EXPECT_TRUE(pair.run([] { return standin_counts().imports == 0; }));
+}
+
+TEST_F(Ipc, KeepsAsManyHandlesAsAHaloExchangeOfManyFieldsNeeds) {
+    Pair pair(settings);
+    std::list<Buffer> fields;
+    for (int round = 0; round < 2; ++round) {
+        while (fields.size() < 100) {
+            fields.emplace_back(Place::device, 4 * kib);
+        }
+        for (Buffer& field : fields) {
+            ASSERT_EQ(move(pair, field), field.size());
+        }
+    }
+    EXPECT_EQ(pair.b.counters.ipc_cache.misses, fields.size());
+}
+
+TEST_F(Ipc, OpensAnAllocationThatAnotherContextOfThisRankHasOpen) {
+    Pair pair(settings);
+    Buffer from(Place::device, mib);
+    EXPECT_EQ(move(pair, from), mib);
+    void* context = nullptr;
+    bench::cuda::call("cuCtxCreate_v2", &context, 0U, 0);
+    EXPECT_EQ(move(pair, from), mib);
+    bench::cuda::call("cuCtxPopCurrent_v2", &context);
+    EXPECT_EQ(pair.b.counters.fallbacks, 0U);
 }
 
 TEST_F(Ipc, IsNotUsedUnlessBothRanksHaveItOn) {
@@ -86,7 +112,8 @@ TEST_F(Ipc, StagesAndNamesTheCallWhenTheDriverRefuses) {
         Pair pair(settings);
         Buffer from(Place::device, mib);
         standin_fail(call.c_str(), 1);
-        EXPECT_EQ(move(pair, from), 0U);
+        EXPECT_LE(move(pair, from), mib);
+        EXPECT_EQ(pair.b.counters.shm[Way::staged].bytes, mib);
         standin_fail(call.c_str(), 0);
         const Counters& counters = (pair.a.counters.fallbacks > 0 ? pair.a : pair.b).counters;
         ASSERT_EQ(counters.fallback_reasons.size(), 1U);
@@ -116,7 +143,7 @@ TEST(Blocks, CopyWhatTheSeparateBlocksWouldInTheSameOrder) {
     bench::fill_pattern(from, 1);
     std::vector<std::byte> expected(from.size());
     std::vector<std::byte> found(from.size());
-    device::Blocks blocks;
+    Blocks blocks;
     constexpr std::size_t runs = 300;
     for (std::size_t run = 0; run < runs; ++run) {
         const std::size_t size = 1 + random() % 4;
@@ -137,6 +164,47 @@ TEST(Blocks, CopyWhatTheSeparateBlocksWouldInTheSameOrder) {
     }
     EXPECT_EQ(found, expected);
     EXPECT_LT(blocks.rows().size(), 5 * runs);
+}
+
+TEST(Layout, PacksAndUnpacksAnyStretchOfRowsAndPlanes) {
+    auto random = seeded_random();
+    std::vector<std::byte> spread(256 * kib);
+    bench::fill_pattern(spread, 1);
+    Layout layout;
+    std::vector<std::byte> packed;
+    for (std::size_t box = 0, start = 0; box < 60; ++box) {
+        const std::size_t width = 1 + random() % 5;
+        const std::size_t pitch = width + random() % 3;
+        const std::size_t height = 1 + random() % 6;
+        for (std::size_t plane = random() % 5; plane > 0; --plane, start += 8 * pitch) {
+            for (std::byte* row = &spread[start]; row < &spread[start + height * pitch];
+                 row += pitch) {
+                layout.add(row, width);
+                packed.insert(packed.end(), row, row + width);
+            }
+        }
+    }
+    std::size_t deepest = 0;
+    std::vector<std::byte> found(packed.size());
+    for (std::size_t offset = 0, size = 0; offset < packed.size(); offset += size) {
+        size = std::min(1 + random() % 300, packed.size() - offset);
+        Blocks blocks;
+        layout.plan(blocks, offset, std::span(found).subspan(offset, size), true);
+        blocks.copy();
+        deepest =
+            std::max(deepest, std::ranges::max(blocks.rows(), {}, &cuda_reg::Rows::depth).depth);
+    }
+    EXPECT_EQ(found, packed);
+    EXPECT_GT(deepest, 2U);
+
+    const std::vector<std::byte> before = spread;
+    std::ranges::fill(found, std::byte{});
+    for (std::vector<std::byte>* data : {&found, &packed}) {
+        Blocks blocks;
+        layout.plan(blocks, 0, *data, false);
+        blocks.copy();
+        EXPECT_EQ(spread == before, data == &packed);
+    }
 }
 
 }  // namespace

@@ -17,6 +17,12 @@ Post::Post(std::size_t size, bool packed) : bytes(size + guard_size, untouched) 
     };
 }
 
+const Layout& Post::layout() noexcept {
+    layout_.clear();
+    layout_.add(bytes.data(), payload.size);
+    return layout_;
+}
+
 std::size_t Post::pack(std::span<std::byte> room) noexcept {
     const std::size_t left = payload.size - position_;
     const std::size_t size = room.size() >= left ? left : room.size() / element * element;

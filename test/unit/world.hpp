@@ -22,10 +22,12 @@ class Post final : public matching::Request, matching::Packer {
     std::atomic<bool> ended = false;
 
   private:
+    const Layout& layout() noexcept override;
     std::size_t pack(std::span<std::byte> room) noexcept override;
     void unpack(Bytes data) noexcept override;
 
     std::size_t position_ = 0;
+    Layout layout_;
 };
 
 struct Style {

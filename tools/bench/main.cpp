@@ -23,9 +23,9 @@ int rank_from_launcher() {
 }
 
 void run(const Options& options, Test test, int rank) {
-    constexpr std::array titles{"Latency",     "Bandwidth",     "Message Rate",
-                                "Put Latency", "Put Bandwidth", "Pinned Copy"};
-    const bool in_time = test == Test::latency || test == Test::put_latency;
+    constexpr std::array titles{"Latency",       "Bandwidth",   "Message Rate", "Put Latency",
+                                "Put Bandwidth", "Pinned Copy", "Face",         "Allreduce"};
+    const bool in_time = test == Test::latency || test == Test::put_latency || test >= Test::face;
     if (rank == 0) {
         std::printf("\n# vrdma-bench %s Test v%s\n# Send Buffer on %s and Receive Buffer on %s\n",
                     titles.at(static_cast<std::size_t>(test)), PACKAGE_VERSION,
@@ -65,6 +65,12 @@ int run_all(const Options& options, int& rank) {
     // Before MPI_Init, which other transports than vrdma need.
     if (options.places.at(rank % 2) == Place::device) {
         cuda::select_gpu(options.gpu.value_or(rank % std::max(cuda::gpu_count(), 1)));
+    } else if (any_device && options.gpu) {
+        try {
+            cuda::select_gpu(*options.gpu);  // smcuda starts only in a rank that has a context
+        } catch (const std::runtime_error&) {
+            // This rank's buffers need no GPU.
+        }
     }
     int ranks = 0;
     int threads = 0;
@@ -76,8 +82,8 @@ int run_all(const Options& options, int& rank) {
     if (ranks == 2) {
         if (any_device && !takes_device_buffers()) {
             throw std::runtime_error(
-                "this Open MPI takes no device buffers. Use a CUDA-aware one, and if it has CUDA "
-                "switched off, add --mca opal_cuda_support 1");
+                "this job takes no device buffers. Use Open MPI 5 with --mca btl vrdma, or a "
+                "CUDA-aware one, and if it has CUDA switched off, add --mca opal_cuda_support 1");
         }
         for (const Test test : options.tests) {
             run(options, test, rank);

@@ -46,9 +46,9 @@ std::size_t rounds_for(Workload& work, const Options& options) {
 }  // namespace
 
 double measure(const Options& options, Test test, std::size_t size, int rank) {
-    const bool puts = test == Test::put_latency || test == Test::put_bandwidth;
-    const auto make = test == Test::copy ? make_copies : make_exchange;
-    const auto work = (puts ? make_puts : make)(options, test, size, rank);
+    constexpr std::array makers{make_exchange, make_exchange, make_exchange, make_puts,
+                                make_puts,     make_copies,   make_face,     make_allreduce};
+    const auto work = makers.at(static_cast<std::size_t>(test))(options, test, size, rank);
     repeat(*work, 1, options.verify);  // connects, registers and touches pages
     const auto once = [&] {
         const std::size_t rounds =

@@ -24,6 +24,8 @@ Tests (default: the first three)
   put-latency        a put into a created window and a flush, in microseconds
   put-bandwidth      a window of puts and a flush, in MB/s
   copy               no message: the sender's GPU copying to and from pinned memory, in MB/s
+  face               as latency, of a box's face: rows of 64 bytes, 256 apart
+  allreduce          one MPI_Allreduce of bytes, in microseconds
 
 Options
   --sender PLACE     where rank 0's buffer is: host (default) or device
@@ -108,8 +110,8 @@ double seconds(const std::string& value) {
     return number;
 }
 
-constexpr std::array<std::string_view, 6> test_names{"latency",     "bandwidth",     "rate",
-                                                     "put-latency", "put-bandwidth", "copy"};
+constexpr std::array<std::string_view, 8> test_names{
+    "latency", "bandwidth", "rate", "put-latency", "put-bandwidth", "copy", "face", "allreduce"};
 
 const std::map<std::string, bool Options::*> switches{
     {"--both-ways", &Options::both_ways}, {"--touch", &Options::touch},

@@ -10,7 +10,16 @@
 
 namespace vrdma::bench {
 
-enum class Test : std::uint8_t { latency, bandwidth, rate, put_latency, put_bandwidth, copy };
+enum class Test : std::uint8_t {
+    latency,
+    bandwidth,
+    rate,
+    put_latency,
+    put_bandwidth,
+    copy,
+    face,
+    allreduce
+};
 
 struct Interval {
     std::size_t min;

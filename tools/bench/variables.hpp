@@ -54,8 +54,10 @@ inline bool is_cuda_aware() {
     return read_parameter("opal_built_with_cuda_support") == "1";
 }
 
+/// vrdma names itself as Open MPI's accelerator where it is one.
 inline bool takes_device_buffers() {
-    return is_cuda_aware() && read_parameter("opal_cuda_support") == "1";
+    return (is_cuda_aware() && read_parameter("opal_cuda_support") == "1") ||
+           read_parameter("accelerator").value_or("").starts_with("vrdma");
 }
 
 }  // namespace vrdma::bench

@@ -33,10 +33,8 @@ class Workload {
     }
 };
 
-std::unique_ptr<Workload> make_exchange(const Options& options, Test test, std::size_t size,
-                                        int rank);
-std::unique_ptr<Workload> make_puts(const Options& options, Test test, std::size_t size, int rank);
-std::unique_ptr<Workload> make_copies(const Options& options, Test test, std::size_t size,
-                                      int rank);
+using MakeWorkload = std::unique_ptr<Workload>(const Options& options, Test test, std::size_t size,
+                                               int rank);
+MakeWorkload make_exchange, make_puts, make_copies, make_face, make_allreduce;
 
 }  // namespace vrdma::bench

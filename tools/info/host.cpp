@@ -27,13 +27,16 @@ void inspect_open_mpi(Findings& findings, bool has_gpus) {
     MPI_Get_library_version(text.data(), &length);
     const string version = text.data();
     const bool loaded = read_parameter("btl_vrdma_lanes").has_value();
+    // As its accelerator, vrdma makes 5.0 take them. A GPU is found only by a vrdma built with
+    // CUDA.
+    const bool takes_any = loaded && has_gpus && !bench::is_cuda_aware() && OMPI_MAJOR_VERSION >= 5;
     findings.sections.insert(findings.sections.begin(),
                              {"open_mpi",
                               "Open MPI",
                               {{{"name", version.substr(0, version.find(','))},
                                 {"loads_vrdma", loaded},
                                 {"cuda_aware", bench::is_cuda_aware()},
-                                {"device_buffers", bench::takes_device_buffers()}}}});
+                                {"device_buffers", bench::takes_device_buffers() || takes_any}}}});
     if (!loaded) {
         findings.problems.push_back(
             {"this Open MPI does not load the plugin, which was installed in " VRDMA_COMPONENT_DIR,
@@ -41,13 +44,13 @@ void inspect_open_mpi(Findings& findings, bool has_gpus) {
              "$HOME/.openmpi/components; and see that OMPI_MCA_btl does not leave it out",
              true});
     }
-    if (has_gpus && !bench::is_cuda_aware()) {
+    if (has_gpus && !bench::is_cuda_aware() && !takes_any) {
         findings.problems.push_back(
             {"this host has a GPU, but this Open MPI is not CUDA-aware: a device buffer would "
              "crash it",
-             "configure Open MPI --with-cuda, as contrib/build-openmpi does, and build vrdma for "
-             "that"});
-    } else if (has_gpus && !bench::takes_device_buffers()) {
+             "build vrdma --with-cuda for any Open MPI 5, such as the one that "
+             "contrib/build-openmpi makes"});
+    } else if (has_gpus && bench::is_cuda_aware() && !bench::takes_device_buffers()) {
         findings.problems.push_back(
             {"this Open MPI has CUDA switched off: a device buffer would crash it",
              "add --mca opal_cuda_support 1, as below"});

@@ -110,12 +110,25 @@ void* Machine::backing(CUdeviceptr address) const {
 }
 
 CUstream Machine::resolve(CUstream stream) {
-    // NOLINTNEXTLINE(performance-no-int-to-ptr): CUDA's macro
-    return stream == nullptr || stream == CU_STREAM_LEGACY ? &current()->default_stream : stream;
+    Machine& m = machine();
+    if (stream == CU_STREAM_PER_THREAD) {  // NOLINT(performance-no-int-to-ptr): CUDA's macro
+        CUstream& own = current()->thread_streams[std::this_thread::get_id()];
+        if (own == nullptr || own->dead) {
+            own = m.streams.emplace_back(new CUstream_st{current(), true, {}});
+        }
+        return own;
+    }
+    if (stream != nullptr && stream != CU_STREAM_LEGACY) {  // NOLINT(performance-no-int-to-ptr)
+        return stream;
+    }
+    m.capture_is_broken |=
+        m.capture != nullptr && m.capture->blocking && m.capture->context == current();
+    return &current()->default_stream;
 }
 
 void Machine::enqueue(CUstream stream, CUstream_st::Step step) {
     require(!stream->dead, "a stream is not used after its context has ended");
+    require(!stream->capturing, "nothing is put on a stream that the program is capturing");
     // The default stream and its context's blocking streams each wait for the other.
     CUstream legacy = &stream->context->default_stream;
     for (CUstream other : streams) {
@@ -179,9 +192,24 @@ CUcontext current() {
     return context_stack().empty() ? nullptr : context_stack().back();
 }
 
+CUstreamCaptureMode& capture_mode() {
+    thread_local CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
+    return mode;
+}
+
 CUresult enter(const char* function, Needs needs, const std::function<CUresult(Machine&)>& body) {
     Machine& m = machine();
     const std::scoped_lock lock(m.mutex);
+    ++m.counts.calls;
+    static const std::set<std::string_view> unsafe_in_a_capture{
+        "cuEventQuery",        "cuStreamQuery",      "cuStreamSynchronize",
+        "cuMemAlloc",          "cuMemFree",          "cuMemHostRegister",
+        "cuMemHostUnregister", "cuIpcOpenMemHandle", "cuIpcCloseMemHandle"};
+    if (m.capture != nullptr && capture_mode() == CU_STREAM_CAPTURE_MODE_GLOBAL &&
+        unsafe_in_a_capture.contains(function)) {
+        m.capture_is_broken = true;
+        return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
+    }
     const auto failure = m.calls_until_failure.find(std::string_view(function));
     if (failure != m.calls_until_failure.end()) {
         if (failure->second == 1) {

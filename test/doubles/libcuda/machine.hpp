@@ -9,6 +9,7 @@
 #include <mutex>
 #include <set>
 #include <string>
+#include <thread>
 #include <vector>
 
 #include "doubles/libcuda/standin.hpp"
@@ -31,6 +32,7 @@ struct CUstream_st {
     std::deque<Step> pending;
     std::uint64_t done = 0;
     bool dead = false;  // its context has been reset
+    bool capturing = false;
 
     Place end() { return {this, done + pending.size()}; }
 };
@@ -46,6 +48,7 @@ struct CUctx_st {
     bool active = false;
     unsigned long long id = 0;
     CUstream_st default_stream;
+    std::map<std::thread::id, CUstream> thread_streams;
 };
 
 namespace standin {
@@ -86,7 +89,8 @@ struct Machine {
     /// Its bytes read as zero afterwards.
     void remove(Ranges::iterator range);
 
-    /// Null and CU_STREAM_LEGACY stand for the current context's default stream.
+    /// Null and CU_STREAM_LEGACY stand for the current context's legacy stream, whose use breaks a
+    /// capture on any blocking one. CU_STREAM_PER_THREAD is the calling thread's own.
     static CUstream resolve(CUstream stream);
     void enqueue(CUstream stream, CUstream_st::Step step);
     /// Lets a moment pass on every stream.
@@ -100,6 +104,8 @@ struct Machine {
     std::deque<CUctx_st> contexts;   // the primary ones first
     std::map<int, int> attributes;
     bool ipc_within_process = false;
+    CUstream capture = nullptr;  // in the global mode, and one at a time
+    bool capture_is_broken = false;
     // The driver owns these until their context ends.
     std::vector<CUstream> streams;
     std::set<CUevent> events;
@@ -138,6 +144,7 @@ Machine& machine();
 /// The calling thread's stack of contexts, and its top.
 std::vector<CUcontext>& context_stack();
 CUcontext current();
+CUstreamCaptureMode& capture_mode();
 
 enum class Needs : std::uint8_t { nothing, init, context };
 

@@ -17,11 +17,10 @@ namespace {
 struct Origin {
     std::int64_t process;
     std::int64_t file;
-    std::int64_t gpu;
     std::uint64_t id;
     std::uint64_t base;
     std::uint64_t size;
-    std::array<std::uint64_t, 2> unused;
+    std::array<std::uint64_t, 3> unused;
 };
 
 void map_file(Machine& m, CUdeviceptr address, std::size_t size, int file) {
@@ -61,13 +60,8 @@ CUresult cuIpcGetMemHandle(CUipcMemHandle* handle, CUdeviceptr address) {
         if (range.file < 0) {
             move_into_file(m, found->first, range);
         }
-        return answer(handle, std::bit_cast<CUipcMemHandle>(Origin{getpid(),
-                                                                   range.file,
-                                                                   m.visible[range.device],
-                                                                   range.id,
-                                                                   found->first,
-                                                                   range.size,
-                                                                   {}}));
+        return answer(handle, std::bit_cast<CUipcMemHandle>(Origin{
+                                  getpid(), range.file, range.id, found->first, range.size, {}}));
     });
 }
 
@@ -91,8 +85,7 @@ CUresult cuIpcOpenMemHandle(CUdeviceptr* address, CUipcMemHandle handle, unsigne
         }
         const std::string path =
             "/proc/" + std::to_string(origin.process) + "/fd/" + std::to_string(origin.file);
-        const int file =
-            std::ranges::count(m.visible, origin.gpu) == 1 ? open(path.c_str(), O_RDWR) : -1;
+        const int file = open(path.c_str(), O_RDWR);
         if (file < 0) {
             return CUDA_ERROR_INVALID_VALUE;
         }

@@ -3,13 +3,14 @@
 // It shows logic, never speed. Device addresses fault when the CPU touches them; copies run late,
 // so a missing wait shows as wrong data; freed addresses are reused at once; contexts belong to
 // threads, and what belonged to one that was reset aborts the process; there are two GPUs, or the
-// one in CUDA_VISIBLE_DEVICES; IPC works between processes; and any call can be made to fail.
+// one in CUDA_VISIBLE_DEVICES; IPC works between processes; each thread has a default stream of its
+// own; a call that is unsafe during a graph capture breaks that; and any call can be made to fail.
 #pragma once
 
 #include <cstdint>
 
 struct StandinCounts {
-    // Of cuMemcpyAsync and cuMemcpy2DAsync, which is what Open MPI and vrdma call.
+    // Of cuMemcpyAsync and its 2-D and 3-D kin, which is what Open MPI and vrdma call.
     std::uint64_t copies_to_host;
     std::uint64_t copies_to_device;
     std::uint64_t bytes_between_devices;
@@ -19,6 +20,8 @@ struct StandinCounts {
     /// Calls that block until the device has caught up.
     std::uint64_t waits;
     std::uint64_t flushes;
+    std::uint64_t event_queries;
+    std::uint64_t calls;  // of any kind
     // The rest describe the present, and standin_reset() leaves them.
     std::uint64_t registered_bytes;
     std::uint64_t contexts;

@@ -12,7 +12,7 @@ namespace {
 constexpr unsigned copy_time = 5;
 constexpr unsigned kernel_time = 5000;
 
-/// A copy of `height` rows.
+/// A copy of `depth` planes of `height` rows.
 struct Shape {
     CUdeviceptr to;
     CUdeviceptr from;
@@ -20,9 +20,19 @@ struct Shape {
     std::size_t height = 1;
     std::size_t to_pitch = 0;
     std::size_t from_pitch = 0;
+    std::size_t depth = 1;
+    std::size_t to_plane = 0;  // in rows
+    std::size_t from_plane = 0;
 
-    [[nodiscard]] std::size_t to_span() const { return (height - 1) * to_pitch + width; }
-    [[nodiscard]] std::size_t from_span() const { return (height - 1) * from_pitch + width; }
+    /// Of a row, counted through all planes.
+    [[nodiscard]] std::size_t to_offset(std::size_t row) const {
+        return (row / height * to_plane + row % height) * to_pitch;
+    }
+    [[nodiscard]] std::size_t from_offset(std::size_t row) const {
+        return (row / height * from_plane + row % height) * from_pitch;
+    }
+    [[nodiscard]] std::size_t to_span() const { return to_offset(depth * height - 1) + width; }
+    [[nodiscard]] std::size_t from_span() const { return from_offset(depth * height - 1) + width; }
 };
 
 bool is_pageable(Machine& m, CUdeviceptr address, std::size_t size) {
@@ -61,9 +71,9 @@ CUresult start_copy(Machine& m, const Shape& shape, CUstream stream) {
     }
     ++m.in_flight;
     const auto work = [&m, shape] {
-        for (std::size_t row = 0; row < shape.height; ++row) {
-            std::memmove(m.backing(shape.to + row * shape.to_pitch),
-                         m.backing(shape.from + row * shape.from_pitch), shape.width);
+        for (std::size_t row = 0; row < shape.depth * shape.height; ++row) {
+            std::memmove(m.backing(shape.to + shape.to_offset(row)),
+                         m.backing(shape.from + shape.from_offset(row)), shape.width);
         }
         --m.in_flight;
     };
@@ -75,7 +85,7 @@ CUresult copy_and_count(const char* function, const Shape& shape, CUstream given
     return enter(function, Needs::context, [&](Machine& m) {
         CUstream stream = Machine::resolve(given);
         const CUresult result = start_copy(m, shape, stream);
-        const std::size_t size = shape.width * shape.height;
+        const std::size_t size = shape.width * shape.height * shape.depth;
         StandinCounts& counts = m.counts;
         ++(is_on_gpu(m, shape.to) ? counts.copies_to_device : counts.copies_to_host);
         counts.bytes_between_devices +=
@@ -175,6 +185,7 @@ CUresult cuEventRecord(CUevent event, CUstream given) {
 CUresult cuEventQuery(CUevent event) {
     return enter("cuEventQuery", Needs::init, [&](Machine& m) {
         require(!event->dead, "an event is not used after its context has ended");
+        ++m.counts.event_queries;
         m.tick();
         return event->place.stream->done >= event->place.steps ? CUDA_SUCCESS
                                                                : CUDA_ERROR_NOT_READY;
@@ -196,6 +207,46 @@ CUresult cuMemcpy2DAsync(const CUDA_MEMCPY2D* copy, CUstream stream) {
                           {copy->dstDevice, copy->srcDevice, copy->WidthInBytes, copy->Height,
                            copy->dstPitch, copy->srcPitch},
                           stream);
+}
+
+CUresult cuMemcpy3DAsync(const CUDA_MEMCPY3D* copy, CUstream stream) {
+    if (std::min(copy->srcPitch, copy->dstPitch) < copy->WidthInBytes ||
+        std::min(copy->srcHeight, copy->dstHeight) < copy->Height) {
+        return CUDA_ERROR_INVALID_VALUE;
+    }
+    return copy_and_count(
+        "cuMemcpy3DAsync",
+        {copy->dstDevice, copy->srcDevice, copy->WidthInBytes, copy->Height, copy->dstPitch,
+         copy->srcPitch, copy->Depth, copy->dstHeight, copy->srcHeight},
+        stream);
+}
+
+CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode /*mode*/) {
+    return enter("cuStreamBeginCapture", Needs::context, [&](Machine& m) {
+        m.capture = Machine::resolve(stream);
+        m.capture_is_broken = false;
+        return answer(&m.capture->capturing, true);
+    });
+}
+
+CUresult cuStreamEndCapture(CUstream stream, CUgraph* /*graph*/) {
+    return enter("cuStreamEndCapture", Needs::context, [&](Machine& m) {
+        m.capture = nullptr;
+        Machine::resolve(stream)->capturing = false;
+        return m.capture_is_broken ? CUDA_ERROR_STREAM_CAPTURE_INVALIDATED : CUDA_SUCCESS;
+    });
+}
+
+CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus* status) {
+    return enter("cuStreamIsCapturing", Needs::context, [&](Machine&) {
+        return answer(status, Machine::resolve(stream)->capturing ? CU_STREAM_CAPTURE_STATUS_ACTIVE
+                                                                  : CU_STREAM_CAPTURE_STATUS_NONE);
+    });
+}
+
+CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode* mode) {
+    std::swap(*mode, capture_mode());
+    return CUDA_SUCCESS;
 }
 
 CUresult cuMemcpyHtoD(CUdeviceptr to, const void* from, std::size_t size) {

@@ -2,10 +2,12 @@
 noinst_LTLIBRARIES += libvrdma.la
 libvrdma_la_CXXFLAGS = $(AM_CXXFLAGS) -fvisibility=hidden
 libvrdma_la_SOURCES = \
+    %D%/core/blocks.hpp \
     %D%/core/clock.hpp \
     %D%/core/copy.hpp \
     %D%/core/counters.hpp \
     %D%/core/lane.hpp \
+    %D%/core/layout.hpp \
     %D%/core/lock.hpp \
     %D%/core/mappings.cpp \
     %D%/core/mappings.hpp \
@@ -22,7 +24,7 @@ libvrdma_la_SOURCES = \
     %D%/core/settings.hpp \
     %D%/core/sized_pools.hpp \
     %D%/core/wire.hpp \
-    %D%/device/blocks.hpp \
+    %D%/device/device_slots.hpp \
     %D%/device/executor.cpp \
     %D%/device/executor.hpp \
     %D%/device/gdr_cache.cpp \
@@ -57,6 +59,8 @@ libvrdma_la_SOURCES = \
     %D%/matching/contexts.hpp \
     %D%/matching/credits.cpp \
     %D%/matching/credits.hpp \
+    %D%/matching/device_copier.cpp \
+    %D%/matching/device_copier.hpp \
     %D%/matching/endpoint.hpp \
     %D%/matching/list.hpp \
     %D%/matching/matcher.cpp \
@@ -162,8 +166,6 @@ mca_btl_vrdma_la_SOURCES = \
     %D%/mca/parameters.cpp \
     %D%/mca/parameters.hpp \
     %D%/mca/rdma.cpp \
-    %D%/mca/read_ahead.cpp \
-    %D%/mca/read_ahead.hpp \
     %D%/mca/relock.hpp \
     %D%/mca/send.cpp \
     %D%/mca/trace.cpp \

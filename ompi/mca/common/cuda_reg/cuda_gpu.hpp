@@ -6,15 +6,27 @@
 #pragma once
 
 #include <deque>
+#include <map>
+#include <thread>
 
 #include "cuda_reg/driver.hpp"
 #include "cuda_reg/gpu.hpp"
 
 namespace cuda_reg {
 
+/// A stream, and our events that it has yet to be seen to reach.
+struct GpuStream {
+    CUstream handle = nullptr;
+    std::deque<GpuEvent*> pending;
+    std::uint64_t misses = 0;  // queries that found the oldest not reached
+};
+
 struct GpuEvent {
     CUevent handle;
     GpuContext* context;
+    GpuStream* stream = nullptr;
+    Gpu::State state = Gpu::State::pending;
+    std::uint64_t misses_seen = 0;  // its stream's, at the last poll
 };
 
 class GpuContext {
@@ -22,39 +34,50 @@ class GpuContext {
     CUcontext handle = nullptr;
     unsigned long long id = 0;  // tells a reset context from its successor at the same handle
     CUdevice device = 0;
-    /// Blocking, as Open MPI's copy stream is, so it follows the default stream and no other.
-    /// A chunk copied here would queue behind kernels launched after its transfer began.
-    CUstream order = nullptr;
-    std::array<CUstream, 3> copies{};  // by Toward, so that all directions run at once
+    /// Each thread's own default stream. It follows the legacy one, which we never touch: that
+    /// would break any graph capture on a blocking stream.
+    std::map<std::thread::id, GpuStream> defaults;
+    /// Blocking too, for a thread whose own is being captured.
+    GpuStream order;
+    std::array<GpuStream, 3> copies{};  // by Toward, so that all directions run at once
     std::deque<GpuEvent> events;
     std::vector<GpuEvent*> spare;
 };
 
 class CudaGpu final : public Gpu {
   public:
-    explicit CudaGpu(const Driver& driver) : cu_(driver) {}
+    explicit CudaGpu(Driver driver) : cu_(std::move(driver)) {}
 
+    [[nodiscard]] const std::string& missing_calls() const noexcept override { return cu_.missing; }
     GpuContext* owner(const void* address) noexcept override;
     GpuContext* current() noexcept override;
     [[nodiscard]] std::uint64_t contexts_seen() const noexcept override { return contexts_.size(); }
+    [[nodiscard]] int ordinal(const GpuContext& context) const noexcept override {
+        return context.device;
+    }
     std::string pci_address(GpuContext& context) override { return address_of(context.device); }
     std::optional<std::vector<GpuDescription>> list() override;
     bool register_host(GpuContext& context, void* base, std::size_t size) noexcept override;
     bool is_registered(void* base) noexcept override;
     void unregister_host(void* base) noexcept override;
 
-    bool is_idle(GpuContext& context) noexcept override;
     GpuEvent* mark(GpuContext& context) noexcept override;
-    GpuEvent* copy(GpuContext& context, Toward toward, void* to, const void* from,
-                   std::size_t size) noexcept override;
+    GpuEvent* copy(GpuContext& context, Toward toward,
+                   std::span<const Rows> copies) noexcept override;
     State poll(GpuEvent& event) noexcept override;
-    void release(GpuEvent& event) noexcept override { event.context->spare.push_back(&event); }
-    bool copy_now(GpuContext& context, std::span<const Rows> copies) noexcept override;
+    void release(GpuEvent& event) noexcept override;
+    bool copy_now(GpuContext& context, std::span<const Rows> copies,
+                  bool after_kernels) noexcept override;
 
+    std::byte* allocate(GpuContext& context, std::size_t size) noexcept override;
+    void deallocate(void* base) noexcept override;
     Allocation allocation_at(const void* address) noexcept override;
     std::optional<IpcHandle> share(GpuContext& context,
                                    const Allocation& allocation) noexcept override;
     std::optional<IpcMapping> open(GpuContext& context, const IpcHandle& handle) noexcept override;
+    [[nodiscard]] bool was_already_mapped() const noexcept override {
+        return failure_ == CUDA_ERROR_ALREADY_MAPPED;
+    }
     void close(GpuContext& context, IpcMapping mapping) noexcept override;
     bool synchronise_copies(GpuContext& context, const Allocation& allocation) noexcept override;
     int export_dma_buf(GpuContext& context, void* base, std::size_t size) noexcept override;
@@ -83,9 +106,12 @@ class CudaGpu final : public Gpu {
     [[nodiscard]] CUcontext context_on(int ordinal) const;
     GpuContext& meet(CUcontext handle);
 
-    bool have(CUstream& stream, unsigned flags);
-    bool record(GpuContext& context, CUstream stream, GpuEvent*& recorded);
-    bool start(const Rows& rows, CUstream stream);
+    /// Null if it cannot be made.
+    GpuStream* have(GpuStream& stream, unsigned flags);
+    GpuStream* default_stream(GpuContext& context);
+    GpuEvent* record(GpuContext& context, GpuStream& stream);
+    bool start_all(std::span<const Rows> copies, CUstream stream);
+    bool start_at_once(const Rows& rows, CUstream stream) const;
     [[nodiscard]] bool needs_flush(const GpuContext& context) const;
 
     bool ok(const char* call, CUresult result) {
@@ -96,18 +122,29 @@ class CudaGpu final : public Gpu {
         return result == CUDA_SUCCESS;
     }
 
+    /// While any thread captures a graph, calls such as a query would otherwise fail, and break
+    /// that.
+    template <typename Work>
+    auto beside_captures(Work work) const {
+        CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_RELAXED;
+        cu_.exchange_capture_mode(&mode);
+        const auto result = work();
+        cu_.exchange_capture_mode(&mode);
+        return result;
+    }
+
     /// Runs `work` with `wanted` current, and leaves the thread's own context as it was.
     template <typename Work>
     bool inside(CUcontext wanted, Work work) {
         CUcontext before = nullptr;
         cu_.ctx_get_current(&before);
         if (wanted == nullptr || wanted == before) {
-            return work();
+            return beside_captures(work);
         }
         if (!ok("cuCtxPushCurrent", cu_.ctx_push_current(wanted))) {
             return false;
         }
-        const bool done = work();
+        const bool done = beside_captures(work);
         cu_.ctx_pop_current(&before);
         return done;
     }

@@ -10,16 +10,18 @@ std::optional<Driver> Driver::load() noexcept {
     if (library == nullptr) {
         return std::nullopt;
     }
-    bool complete = true;
+    Driver driver{};
     const auto find = [library]<typename Function>(Function*& slot, const char* name) {
         slot = reinterpret_cast<Function*>(dlsym(library, name));
     };
     const auto need = [&](auto& slot, const char* name) {
         find(slot, name);
-        complete = complete && slot != nullptr;
+        if (slot == nullptr) {
+            slot = [](auto... /*arguments*/) { return CUDA_ERROR_NOT_FOUND; };
+            driver.missing += (driver.missing.empty() ? "" : ", ") + std::string(name);
+        }
     };
     // The _v2 names are those that cuda.h's macros choose.
-    Driver driver{};
     need(driver.init, "cuInit");
     need(driver.get_error_name, "cuGetErrorName");
     need(driver.device_get_count, "cuDeviceGetCount");
@@ -40,10 +42,14 @@ std::optional<Driver> Driver::load() noexcept {
     need(driver.mem_host_register, "cuMemHostRegister_v2");
     need(driver.mem_host_unregister, "cuMemHostUnregister");
     need(driver.stream_create, "cuStreamCreate");
-    need(driver.stream_query, "cuStreamQuery");
+    need(driver.stream_is_capturing, "cuStreamIsCapturing");
+    need(driver.exchange_capture_mode, "cuThreadExchangeStreamCaptureMode");
+    need(driver.mem_alloc, "cuMemAlloc_v2");
+    need(driver.mem_free, "cuMemFree_v2");
     need(driver.stream_synchronize, "cuStreamSynchronize");
     need(driver.memcpy_async, "cuMemcpyAsync");
     need(driver.memcpy_2d_async, "cuMemcpy2DAsync_v2");
+    need(driver.memcpy_3d_async, "cuMemcpy3DAsync_v2");
     need(driver.event_create, "cuEventCreate");
     need(driver.event_record, "cuEventRecord");
     need(driver.event_query, "cuEventQuery");
@@ -53,7 +59,7 @@ std::optional<Driver> Driver::load() noexcept {
     find(driver.flush_rdma_writes, "cuFlushGPUDirectRDMAWrites");
     find(driver.mem_get_handle_for_address_range, "cuMemGetHandleForAddressRange");
     find(driver.ctx_get_id, "cuCtxGetId");
-    return complete ? std::optional(driver) : std::nullopt;
+    return driver;
 }
 
 }  // namespace cuda_reg

@@ -4,12 +4,16 @@
 #include <cuda.h>
 
 #include <optional>
+#include <string>
 
 namespace cuda_reg {
 
 struct Driver {
-    /// Empty where libcuda.so.1 is absent or lacks a call.
+    /// Empty where libcuda.so.1 is absent.
     static std::optional<Driver> load() noexcept;
+
+    /// The calls that it needs and lacks, between commas. Each returns CUDA_ERROR_NOT_FOUND.
+    std::string missing;
 
     decltype(&cuInit) init;
     decltype(&cuGetErrorName) get_error_name;
@@ -31,10 +35,14 @@ struct Driver {
     decltype(&cuMemHostRegister) mem_host_register;
     decltype(&cuMemHostUnregister) mem_host_unregister;
     decltype(&cuStreamCreate) stream_create;
-    decltype(&cuStreamQuery) stream_query;
+    decltype(&cuStreamIsCapturing) stream_is_capturing;
+    decltype(&cuThreadExchangeStreamCaptureMode) exchange_capture_mode;
+    decltype(&cuMemAlloc) mem_alloc;
+    decltype(&cuMemFree) mem_free;
     decltype(&cuStreamSynchronize) stream_synchronize;
     decltype(&cuMemcpyAsync) memcpy_async;
     decltype(&cuMemcpy2DAsync) memcpy_2d_async;
+    decltype(&cuMemcpy3DAsync) memcpy_3d_async;
     decltype(&cuEventCreate) event_create;
     decltype(&cuEventRecord) event_record;
     decltype(&cuEventQuery) event_query;

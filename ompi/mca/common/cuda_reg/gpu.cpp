@@ -125,6 +125,9 @@ void CudaGpu::unregister_host(void* base) noexcept {
 }
 
 std::string CudaGpu::last_failure() const {
+    if (failure_ == CUDA_ERROR_NOT_FOUND && cu_.missing.find(failed_call_) != std::string::npos) {
+        return "the driver has no " + std::string(failed_call_);
+    }
     const char* name = nullptr;
     cu_.get_error_name(failure_, &name);
     return std::string(failed_call_) + " returned " +

@@ -17,7 +17,7 @@ class GpuContext;
 /// A point in a stream.
 struct GpuEvent;
 
-/// Blocks of one size, at equal distances on each side.
+/// Blocks of one size, at equal distances on each side, in one plane or several.
 struct Rows {
     std::byte* to;
     const std::byte* from;
@@ -25,6 +25,23 @@ struct Rows {
     std::size_t height = 1;
     std::size_t to_pitch = 0;
     std::size_t from_pitch = 0;
+    std::size_t depth = 1;
+    std::size_t to_plane_pitch = 0;  // each is a multiple of that side's pitch
+    std::size_t from_plane_pitch = 0;
+
+    /// Calls `copy(to, from, width)` for each block, until that returns false.
+    template <typename Copy>
+    bool all_blocks(Copy copy) const {
+        for (std::size_t block = 0; block < depth * height; ++block) {
+            const std::size_t plane = block / height;
+            const std::size_t row = block % height;
+            if (!copy(to + plane * to_plane_pitch + row * to_pitch,
+                      from + plane * from_plane_pitch + row * from_pitch, width)) {
+                return false;
+            }
+        }
+        return true;
+    }
 };
 
 /// A block from cuMemAlloc, which is the only kind that other processes and RDMA devices are let
@@ -65,12 +82,16 @@ class Gpu {
     static std::unique_ptr<Gpu> load();
     virtual ~Gpu() = default;
 
+    /// The calls that the driver lacks, between commas. What needs one fails, and names it.
+    [[nodiscard]] virtual const std::string& missing_calls() const noexcept = 0;
+
     /// Null for host memory, pinned or not.
     virtual GpuContext* owner(const void* address) noexcept = 0;
     /// The calling thread's context. Null if it has none, or one that has been reset.
     virtual GpuContext* current() noexcept = 0;
     /// How many contexts those two have met.
     [[nodiscard]] virtual std::uint64_t contexts_seen() const noexcept = 0;
+    [[nodiscard]] virtual int ordinal(const GpuContext& context) const noexcept = 0;
     /// As sysfs spells it, or empty.
     virtual std::string pci_address(GpuContext& context) = 0;
     /// For tools: this one does initialise CUDA, though it makes no context. Empty on failure.
@@ -81,23 +102,29 @@ class Gpu {
     virtual bool is_registered(void* base) noexcept = 0;
     virtual void unregister_host(void* base) noexcept = 0;
 
-    /// Whether the default stream is known to have finished its work.
-    virtual bool is_idle(GpuContext& context) noexcept = 0;
-    /// An event that follows the work now on the default stream. Null on failure.
+    /// An event that follows the work now on the default stream, be that the legacy one or the
+    /// calling thread's own. Null on failure.
     virtual GpuEvent* mark(GpuContext& context) noexcept = 0;
-    /// Starts a copy that waits for no other stream. Null on failure.
-    virtual GpuEvent* copy(GpuContext& context, Toward toward, void* to, const void* from,
-                           std::size_t size) noexcept = 0;
+    /// Starts copies that wait for no other stream. Null on failure.
+    virtual GpuEvent* copy(GpuContext& context, Toward toward,
+                           std::span<const Rows> copies) noexcept = 0;
+    /// Asks the driver only about the oldest event of its stream, and once for all that wait on it.
     virtual State poll(GpuEvent& event) noexcept = 0;
     virtual void release(GpuEvent& event) noexcept = 0;
-    /// Copies in order, after the default stream's work, and waits once for all.
-    virtual bool copy_now(GpuContext& context, std::span<const Rows> copies) noexcept = 0;
+    /// Copies in order, perhaps after what mark() would follow, and waits once for all.
+    virtual bool copy_now(GpuContext& context, std::span<const Rows> copies,
+                          bool after_kernels) noexcept = 0;
 
+    /// Null on failure.
+    virtual std::byte* allocate(GpuContext& context, std::size_t size) noexcept = 0;
+    virtual void deallocate(void* base) noexcept = 0;
     virtual Allocation allocation_at(const void* address) noexcept = 0;
     virtual std::optional<IpcHandle> share(GpuContext& context,
                                            const Allocation& allocation) noexcept = 0;
     virtual std::optional<IpcMapping> open(GpuContext& context,
                                            const IpcHandle& handle) noexcept = 0;
+    /// Whether that failed because this process has part of that memory open.
+    [[nodiscard]] virtual bool was_already_mapped() const noexcept = 0;
     /// Does nothing if the mapping has gone with its context.
     virtual void close(GpuContext& context, IpcMapping mapping) noexcept = 0;
 

@@ -5,6 +5,16 @@
 
 namespace cuda_reg {
 
+std::byte* CudaGpu::allocate(GpuContext& context, std::size_t size) noexcept {
+    CUdeviceptr address = 0;
+    inside(context.handle, [&] { return ok("cuMemAlloc", cu_.mem_alloc(&address, size)); });
+    return std::bit_cast<std::byte*>(address);
+}
+
+void CudaGpu::deallocate(void* base) noexcept {
+    inside(attributes(base).context, [&] { return ok("cuMemFree", cu_.mem_free(pointer(base))); });
+}
+
 Allocation CudaGpu::allocation_at(const void* address) noexcept {
     Allocation found{};
     unsigned shareable = 0;  // which pools, mappings and managed memory are not

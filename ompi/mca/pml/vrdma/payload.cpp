@@ -26,32 +26,33 @@ matching::Payload Payload::open(const Buffer& buffer, bool for_sending) noexcept
                                                  &convertor_);
     }
     const bool on_device = ompi::is_on_device(convertor_);
-    if (on_device) {
-        mca::runtime->transport.expect_device_data(buffer.bytes().data());
-    }
     // Only Open MPI can reach the memory of another maker's device.
-    const bool reachable =
-        on_device && !buffer.has_gaps() && mca::runtime->registry.gpu() != nullptr;
+    device.context = on_device ? mca::runtime->transport.locate(buffer.bytes().data()) : nullptr;
+    const bool reachable = device.context != nullptr && !buffer.has_gaps();
     return {reachable ? buffer.bytes().data() : nullptr, buffer.size(), this, on_device};
 }
 
 void Payload::close() noexcept {
-    mca::runtime->read_ahead.forget(convertor_);
+    layout_.clear();
     opal_convertor_cleanup(&convertor_);
     ompi::release(std::exchange(type_, nullptr));
 }
 
+const Layout& Payload::layout() noexcept {
+    if (layout_.empty()) {
+        ompi::walk(convertor_,
+                   [this](std::byte* block, std::size_t size) { layout_.add(block, size); });
+    }
+    return layout_;
+}
+
 std::size_t Payload::pack(std::span<std::byte> room) noexcept {
-    return ompi::is_on_device(convertor_)
-               ? mca::runtime->read_ahead.pack(convertor_, room.data(), room.size())
+    return device.context != nullptr
+               ? mca::device_copies::pack(convertor_, room.data(), room.size())
                : ompi::pack(convertor_, room.data(), room.size());
 }
 
 void Payload::unpack(Bytes data) noexcept {
-    std::optional<mca::device_copies::Unpacking> gathering;
-    if (ompi::is_on_device(convertor_)) {
-        gathering.emplace(data);
-    }
     if (!data.empty()) {
         ompi::unpack(convertor_, data.data(), data.size());
     }

@@ -37,8 +37,8 @@ class Payload final : matching::Packer {
 
     /// Whether it is host memory with no gaps.
     [[gnu::always_inline]] static bool is_plain(const Buffer& buffer) noexcept {
-        return !buffer.has_gaps() &&
-               !(may_be_on_device_ && buffer.size() > 0 && ompi::is_on_device(buffer.base));
+        return !buffer.has_gaps() && !(may_be_on_device_ && buffer.size() > 0 &&
+                                       ompi::is_on_device(buffer.bytes().data()));
     }
 
     /// The usual case of that, which takes no call to tell.
@@ -51,6 +51,7 @@ class Payload final : matching::Packer {
     void close() noexcept;
 
   private:
+    const Layout& layout() noexcept override;
     std::size_t pack(std::span<std::byte> room) noexcept override;
     void unpack(Bytes data) noexcept override;
 
@@ -58,6 +59,7 @@ class Payload final : matching::Packer {
 
     ompi_datatype_t* type_ = nullptr;  // retained while it is open
     opal_convertor_t convertor_{};
+    Layout layout_;  // made on first need
 };
 
 }  // namespace vrdma::pml

@@ -99,8 +99,15 @@ void Request::activate() noexcept {
     }
 }
 
-void Request::post() noexcept {
+void Request::start() noexcept {
     activate();
+    if (payload.cuda() != nullptr) [[unlikely]] {
+        matcher->prepare(*this);
+    }
+}
+
+void Request::post() noexcept {
+    start();
     matcher->receive(*this);
 }
 
@@ -151,13 +158,13 @@ int Request::send() noexcept {
     if (kind_ == Kind::buffered_send) {
         return send_buffered();
     }
-    activate();
+    start();
     matcher->send(*this);
     return OMPI_SUCCESS;
 }
 
 void Request::post(matching::Message::Owner message) noexcept {
-    activate();
+    start();
     matcher->receive(*this, std::move(message));
 }
 
@@ -169,11 +176,12 @@ int Request::send_buffered() noexcept {
         let_go();  // for the matching layer
         return OMPI_ERR_BUFFER;
     }
-    activate();
     if (copy == nullptr && size > 0) {  // ob1 sends a short one with no buffer too
+        start();
         matcher->send(*this);
         return OMPI_SUCCESS;
     }
+    activate();
     payload.read({static_cast<std::byte*>(copy), size});
     Request& carrier =
         make(Kind::send, {copy, size, &ompi_mpi_packed.dt}, rank, tag, req_mpi_object.comm);

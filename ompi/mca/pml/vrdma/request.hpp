@@ -70,6 +70,8 @@ class Request final : public ompi_request_t, public matching::Request {
     }
     static Request* lock_and_take_spare(ompi_communicator_t* comm) noexcept;
     void activate() noexcept;
+    /// The same, for one that goes to the matching layer next.
+    void start() noexcept;
     int send_buffered() noexcept;
     [[gnu::noinline]] void let_go_slowly() noexcept;
     static void finish_plain_receive(Completion& completion) noexcept;

@@ -60,11 +60,7 @@ void steer_selection() {
     }
     // Open MPI reads this once all components are open, and tries only the one that it names.
     if (mca::pml_is_open(choice.c_str())) {
-        const int index = mca_base_var_find("ompi", "pml", nullptr, nullptr);
-        mca_base_var_set_flag(index, MCA_BASE_VAR_FLAG_SETTABLE, true);
-        mca_base_var_set_value(index, choice.c_str(), choice.size(), MCA_BASE_VAR_SOURCE_SET,
-                               nullptr);
-        mca_base_var_set_flag(index, MCA_BASE_VAR_FLAG_SETTABLE, false);
+        mca::select_for(ompi_pml_base_framework, choice);
     }
 }
 

@@ -20,7 +20,8 @@ Handle host_handle(const cuda_reg::Pin* pin, Access access) noexcept {
 MemoryTable::MemoryTable(const Services& services, PinCache& cache)
     : services_(services), cache_(cache) {}
 
-Memory& MemoryTable::add(void* base, std::size_t size, Access access, RailSet rails) noexcept {
+Memory& MemoryTable::add(void* base, std::size_t size, Access access, RailSet rails,
+                         const BufferFacts* facts) noexcept {
     if (free_.empty()) {
         free_.push_back(&entries_.emplace_back());
         entries_.back().handle.id = (std::uint64_t{1} << 32U) + entries_.size() - 1;
@@ -32,10 +33,16 @@ Memory& MemoryTable::add(void* base, std::size_t size, Access access, RailSet ra
     memory.size = size;
     memory.users = 1;
     sends_ += access == Access::remote_read ? 1 : 0;
-    memory.device = size > 0 ? services_.registry.locate(base) : nullptr;
-    if (memory.device != nullptr) {
+    if (facts != nullptr) {
+        memory.layout = facts->layout;
+        memory.device = facts->device;
+        memory.fence = facts->fence;
+    } else if (size > 0 && (memory.device = services_.registry.locate(base)) != nullptr) {
         fence(memory, access == Access::all);
-    } else if (rails != 0 && size > 0) {
+    }
+    if (memory.device != nullptr) {
+        settled(memory);  // or the peer has to ask
+    } else if (rails != 0 && size > 0 && memory.layout == nullptr) {
         memory.pinned = cache_.acquire(base, size, access, rails);
         if (memory.pinned.pin != nullptr) {
             ++services_.counters.host_cache.lookups;
@@ -54,11 +61,10 @@ Memory& MemoryTable::add(void* base, std::size_t size, Access access, RailSet ra
 }
 
 void MemoryTable::fence(Memory& memory, bool is_window) noexcept {
-    Gpu& gpu = *services_.registry.gpu();
-    if (gpu.is_idle(*memory.device)) {
+    if (!services_.settings.cuda_default_stream) {
         return;
     }
-    memory.fence = gpu.mark(*memory.device);
+    memory.fence = services_.registry.gpu()->mark(*memory.device);
     if (memory.fence == nullptr) {
         break_down(memory);
     }

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "core/lane.hpp"
-#include "cuda_reg/gpu.hpp"
+#include "core/layout.hpp"
 
 namespace vrdma {
 
@@ -30,10 +30,19 @@ struct DevicePin {
     RailSet far_rails = 0;
 };
 
+/// What the matching layer knows of a buffer before it registers that.
+struct BufferFacts {
+    const Layout* layout = nullptr;
+    cuda_reg::GpuContext* device = nullptr;
+    cuda_reg::GpuEvent* fence = nullptr;  // which the Memory takes over
+};
+
 struct Memory {
     Handle handle{};  // first, as Open MPI copies the head of what it is given
     std::byte* base = nullptr;
     std::size_t size = 0;
+    /// If set, the range has gaps, and an address in it is `base` plus a place in the packed data.
+    const Layout* layout = nullptr;
     PinCache::Entry pinned;
     cuda_reg::GpuContext* device = nullptr;
     std::shared_ptr<const DevicePin> device_pin;
@@ -61,7 +70,8 @@ class MemoryTable {
 
     /// Pins host memory for `rails`. Never fails: what cannot be pinned gets a handle without keys,
     /// and is staged.
-    Memory& add(void* base, std::size_t size, Access access, RailSet rails) noexcept;
+    Memory& add(void* base, std::size_t size, Access access, RailSet rails,
+                const BufferFacts* facts) noexcept;
     /// Removes it, if this was its last user.
     void release(Memory& memory) noexcept;
 

@@ -199,8 +199,9 @@ constexpr std::array table{
         [](Settings& s, Text text) { return store(s.osc_lock_fix, cuda_reg::parse_switch(text)); }},
     Parameter{
         "cuda_copies", "1", 9,
-        "Whether vrdma makes Open MPI's own copies of device memory for it, gathered and in the "
-        "buffer's context. Open MPI 4.1 takes no device buffers without that",
+        "Whether vrdma is Open MPI's accelerator: it tells device buffers from others, and makes "
+        "Open MPI's own copies of them. Without that, only a CUDA-aware Open MPI 5 takes device "
+        "buffers",
         cuda_reg::switch_values,
         [](Settings& s, Text text) { return store(s.cuda_copies, cuda_reg::parse_switch(text)); }},
     Parameter{
@@ -209,12 +210,20 @@ constexpr std::array table{
         "the other (CUDA IPC). Where that is off or unavailable, they are staged",
         cuda_reg::switch_values,
         [](Settings& s, Text text) { return store(s.cuda_ipc, cuda_reg::parse_switch(text)); }},
-    Parameter{"cuda_ipc_handles", "64", 5,
-              "How many of its peers' device allocations a rank keeps open between messages",
-              "a count from 0 to 4096",
-              [](Settings& s, Text text) {
-                  return store(s.cuda_ipc_handles, parse_size(text, 0, 4 * kib));
-              }},
+    Parameter{
+        "cuda_ipc_handles", "auto", 5,
+        "How many of its peers' device allocations a rank keeps open between messages. auto is "
+        "each until its owner frees it, up to 4096",
+        "auto, or a count from 0 to 4096",
+        [](Settings& s, Text text) { return store_or_auto(s.cuda_ipc_handles, text, 0, 4 * kib); }},
+    Parameter{
+        "cuda_default_stream", "1", 3,
+        "Whether a device buffer waits for the work that the calling thread has put on its default "
+        "stream. 0 is for programs that synchronise before each call to MPI",
+        cuda_reg::switch_values,
+        [](Settings& s, Text text) {
+            return store(s.cuda_default_stream, cuda_reg::parse_switch(text));
+        }},
     Parameter{
         "cuda_gdr", "0", 4,
         "Whether RDMA devices read and write device memory themselves (GPUDirect RDMA). "

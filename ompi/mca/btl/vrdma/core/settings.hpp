@@ -54,7 +54,8 @@ struct Settings {  // NOLINT(clang-analyzer-optin.performance.Padding): one a pr
     bool cuda_copies = false;
     bool osc_lock_fix = false;
     bool cuda_ipc = false;
-    std::size_t cuda_ipc_handles = 0;
+    std::optional<std::size_t> cuda_ipc_handles;
+    bool cuda_default_stream = false;
     bool cuda_gdr = false;
     bool cuda_gdr_across_bridges = false;
     bool report = false;
@@ -66,9 +67,8 @@ struct Settings {  // NOLINT(clang-analyzer-optin.performance.Padding): one a pr
     /// device memory.
     std::size_t eager_limit = max_message;
     std::size_t device_eager_limit = max_message;
-    /// Whether a receiver may read a long message from the sender's memory: host, and device.
+    /// Whether a receiver may read a long message from the sender's host memory.
     bool gets = true;
-    bool device_gets = true;
     /// The job's ranks on this node, this one included.
     std::size_t local_ranks = 1;
     /// This rank's place among those, and the size of the whole job.

@@ -5,8 +5,6 @@
 
 namespace vrdma::device {
 
-using Toward = cuda_reg::Gpu::Toward;
-
 void Executor::start(Transfer& operation) noexcept {
     if (operation.memory->device != nullptr) {
         on_device_.push(operation);
@@ -37,16 +35,16 @@ int Executor::progress() noexcept {
 
 Result Executor::advance(Transfer& operation) noexcept {
     Memory& memory = *operation.memory;
-    std::byte* const address = from_wire(operation.remote);
     if (slot_ == nullptr) {
         const Result settled = staging_.memories.settled(memory);
         if (settled != Result::done) {
             return settled;
         }
         slot_ = staging_.take_slot(operation.peer->lane.inbound());
-        return slot_ == nullptr ? Result::pending
-                                : staging_.copy(memory, Toward::host, slot_->data, address,
-                                                operation.size, copying_);
+        return slot_ == nullptr
+                   ? Result::pending
+                   : staging_.copy({memory, operation.remote, {slot_->data, operation.size}, true},
+                                   copying_);
     }
     const Result copied = staging_.poll(copying_);
     if (copied != Result::done || std::exchange(writing_back_, true)) {
@@ -55,9 +53,10 @@ Result Executor::advance(Transfer& operation) noexcept {
     std::memcpy(operation.local, slot_->data, operation.size);
     auto& word = *reinterpret_cast<std::uint64_t*>(slot_->data);
     const std::uint64_t old = std::exchange(word, operation.atomic.applied_to(word));
-    return word == old ? Result::done
-                       : staging_.copy(memory, Toward::device, address, slot_->data, operation.size,
-                                       copying_);
+    return word == old
+               ? Result::done
+               : staging_.copy({memory, operation.remote, {slot_->data, operation.size}, false},
+                               copying_);
 }
 
 }  // namespace vrdma::device

@@ -3,8 +3,8 @@
 namespace vrdma::device {
 namespace {
 
-// So that a sweep stays short. What drops off is closed when the peer's own cache is full.
-constexpr std::size_t most_watched = 256;
+// So that a sweep stays short. The others have their turn in later ones.
+constexpr std::size_t most_in_a_sweep = 256;
 
 }  // namespace
 
@@ -28,7 +28,7 @@ bool Grants::answer(Peer& peer, const Inquiry& inquiry) noexcept {
     if (state == Result::pending) {
         return false;
     }
-    Grant grant{inquiry.number, 0, {}, {}};
+    Grant grant{inquiry.number, 0, {}};
     if (state == Result::done &&
         (!is_neighbour(peer, staging_.services) || share(peer, *memory, grant))) {
         grant.granted = 1;
@@ -42,35 +42,32 @@ bool Grants::share(Peer& peer, const Memory& memory, Grant& grant) noexcept {
         return false;
     }
     cuda_reg::Gpu& gpu = *staging_.services.registry.gpu();
-    grant.allocation = gpu.allocation_at(memory.base);
-    const auto handle = gpu.share(*memory.device, grant.allocation);
+    const cuda_reg::Allocation allocation = gpu.allocation_at(memory.base);
+    const auto handle = gpu.share(*memory.device, allocation);
     if (!handle) {
         staging_.services.listener.fall_back("CUDA IPC: " + gpu.last_failure());
         return false;
     }
-    grant.handle = *handle;
+    grant.share = {allocation, *handle};
     // Another job may have ended by the time that we have news for it.
     if (job_of(peer.id) == job_of(staging_.services.me)) {
         shared_.remove_if([&](const Shared& known) {
-            return known.with == &peer && known.allocation.id == grant.allocation.id;
+            return known.with == &peer && known.allocation.id == allocation.id;
         });
-        shared_.push_back({&peer, grant.allocation});
-    }
-    if (shared_.size() > most_watched) {
-        shared_.pop_front();
+        shared_.push_back({&peer, allocation});
     }
     return true;
 }
 
 void Grants::sweep() noexcept {
-    shared_.remove_if([this](const Shared& shared) {
-        const cuda_reg::Allocation& allocation = shared.allocation;
-        const bool freed = staging_.has_been_freed(allocation);
-        if (freed) {
-            staging_.tell(*shared.with, tag::revocation, Revocation{allocation.id});
+    for (std::size_t left = std::min(shared_.size(), most_in_a_sweep); left > 0; --left) {
+        if (const Shared& shared = shared_.front(); staging_.has_been_freed(shared.allocation)) {
+            staging_.tell(*shared.with, tag::revocation, Revocation{shared.allocation.id});
+            shared_.pop_front();
+        } else {
+            shared_.splice(shared_.end(), shared_, shared_.begin());
         }
-        return freed;
-    });
+    }
 }
 
 }  // namespace vrdma::device

@@ -36,7 +36,7 @@ class Grants {
 
     Staging& staging_;
     std::list<std::pair<Peer*, Inquiry>> inquiries_;
-    std::list<Shared> shared_;  // the latest last
+    std::list<Shared> shared_;  // in the order in which they are to be checked
 };
 
 }  // namespace vrdma::device

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <list>
+#include <map>
 #include <memory>
 
 #include "core/lane.hpp"
@@ -13,13 +14,15 @@ namespace vrdma::device {
 class Import {
   public:
     Import(const Services& services, const Peer& its_owner, cuda_reg::GpuContext& its_context,
-           const Grant& grant);
+           const Share& share);
     Import(const Import&) = delete;
     Import& operator=(const Import&) = delete;
     ~Import();
 
     /// Where a range of the owner's lies for us, or null if it cannot be read.
     [[nodiscard]] const std::byte* view(std::uint64_t address, std::size_t size) const noexcept;
+
+    [[nodiscard]] bool is_open() const noexcept { return mapping_.has_value(); }
 
     const Peer& owner;
     cuda_reg::GpuContext& context;
@@ -40,13 +43,25 @@ class IpcCache {
                                  std::uint64_t allocation) noexcept;
     /// As find(), but opens it if need be.
     std::shared_ptr<Import> open(const Peer& owner, cuda_reg::GpuContext& context,
-                                 const Grant& grant) noexcept;
+                                 const Share& share) noexcept;
     bool on_revocation(Peer& owner, const Revocation& revocation) noexcept;
 
+    /// Closes those that are no longer wanted. That takes long, so no message waits for it.
+    void sweep() noexcept { unwanted_.clear(); }
+    [[nodiscard]] bool idle() const noexcept { return unwanted_.empty(); }
+
   private:
+    /// A transfer keeps its own open, whatever happens here.
+    using List = std::list<std::shared_ptr<Import>>;
+    using Key = std::tuple<const Peer*, std::uint64_t, const cuda_reg::GpuContext*>;
+
+    template <typename Test>
+    void drop_if(Test test) noexcept;
+
     const Services& services_;
-    /// The latest first. A transfer keeps its own open, whatever happens here.
-    std::list<std::shared_ptr<Import>> imports_;
+    List imports_;  // the latest first
+    std::map<Key, List::iterator> index_;
+    List unwanted_;
 };
 
 }  // namespace vrdma::device

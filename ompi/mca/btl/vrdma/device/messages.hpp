@@ -23,10 +23,18 @@ struct Request {
     std::uint64_t address;
     std::uint64_t size;
     std::uint64_t piece;
+    std::uint64_t takes_ipc;  // the sink would copy a device bounce buffer into device memory
+};
+
+/// What another process of the node needs to open a device allocation.
+struct Share {
+    cuda_reg::Allocation allocation;
+    cuda_reg::IpcHandle handle;
 };
 
 /// Source to sink: a piece is in this bounce buffer, which is yours until you send a Credit.
 /// If the source has no buffer to spare, the piece follows this instead, and no Credit is due.
+/// If the buffer is on a device, a Share follows.
 struct Ready {
     std::uint64_t fetch;
     std::uint64_t offset;
@@ -83,9 +91,7 @@ struct Inquiry {
 struct Grant {
     std::uint64_t number;
     std::uint64_t granted;  // or else ask for it to be staged
-    // For a sink on the same node:
-    cuda_reg::Allocation allocation;
-    cuda_reg::IpcHandle handle;
+    Share share;            // for a sink on the same node
 };
 
 /// Source to sink: I have freed this allocation, which stays in being while you have it open.

@@ -15,10 +15,10 @@ bool dispatch(Part& part, bool (Part::*handler)(Peer&, const Message&) noexcept,
 Pipeline::Pipeline(const Services& services, MemoryTable& memories, Outbox& outbox, Peer* loopback)
     : staging_(services, memories, outbox),
       source_(staging_),
-      sink_(staging_),
       executor_(staging_),
       grants_(staging_),
       shortcuts_(staging_),
+      sink_(staging_, shortcuts_.ipc),
       loopback_(loopback) {}
 
 void Pipeline::start(Transfer& transfer) noexcept {
@@ -230,6 +230,7 @@ int Pipeline::progress() noexcept {
     if (sweep_ticker_.due()) {
         grants_.sweep();
         shortcuts_.gdr.sweep();
+        shortcuts_.ipc.sweep();
     }
     const int steps =
         source_.progress() + executor_.progress() + grants_.progress() + shortcuts_.progress();

@@ -58,10 +58,10 @@ class Pipeline {
 
     Staging staging_;
     Source source_;
-    Sink sink_;
     Executor executor_;
     Grants grants_;
     Shortcuts shortcuts_;
+    Sink sink_;
     Ticker sweep_ticker_{Millis(100)};
     Peer* loopback_;
     Queue<Copy> landed_;

@@ -15,10 +15,10 @@ void Shortcuts::prepare(Memory& memory, bool for_node, Lane* verbs) noexcept {
     }
     const cuda_reg::Allocation allocation = services.registry.gpu()->allocation_at(memory.base);
     if (!allocation.holds(to_wire(memory.base), memory.size)) {
-        if (for_gdr || permits(memory.handle.access, Direction::read)) {
+        if (for_gdr) {
             services.listener.fall_back(
-                std::string(for_gdr ? "GPUDirect RDMA" : "CUDA IPC") +
-                ": a buffer is not from cudaMalloc, but from a pool, mapped or managed");
+                "GPUDirect RDMA: a buffer is not from cudaMalloc, but from a pool, mapped or "
+                "managed");
         }
         return;
     }
@@ -32,7 +32,8 @@ std::optional<Way> Shortcuts::way_for(const Transfer& transfer) const noexcept {
     const Memory& mine = *transfer.memory;
     const Handle& theirs = transfer.handle;
     const bool reads = transfer.direction == Direction::read;
-    if (!permits(theirs.access, transfer.direction) || (theirs.on_device != 0 && !reads)) {
+    if (mine.layout != nullptr || !permits(theirs.access, transfer.direction) ||
+        (theirs.on_device != 0 && !reads)) {
         return std::nullopt;
     }
     if (transfer.peer->lane.needs_keys) {
@@ -86,7 +87,7 @@ bool Shortcuts::on_grant(Peer& peer, const Grant& grant) noexcept {
         return true;
     }
     if (is_neighbour(peer, staging_.services) && !trip->import) {
-        trip->import = ipc.open(peer, *transfer.memory->device, grant);
+        trip->import = ipc.open(peer, *transfer.memory->device, grant.share);
     }
     trip->stage = Trip::Stage::own_kernels;
     return true;
@@ -150,8 +151,8 @@ Result Shortcuts::launch(Trip& trip) noexcept {
         return Result::stage;
     }
     cuda_reg::Gpu& gpu = *staging_.services.registry.gpu();
-    trip.event = gpu.copy(*mine.device, cuda_reg::Gpu::Toward::other_device, transfer.local, from,
-                          transfer.size);
+    const cuda_reg::Rows whole{transfer.local, from, transfer.size};
+    trip.event = gpu.copy(*mine.device, cuda_reg::Gpu::Toward::other_device, {&whole, 1});
     if (trip.event == nullptr) {
         staging_.services.listener.fall_back("CUDA IPC: " + gpu.last_failure());
         return Result::stage;

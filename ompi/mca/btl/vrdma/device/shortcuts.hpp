@@ -18,7 +18,7 @@ class Shortcuts {
     /// False if the message makes no sense.
     bool on_grant(Peer& peer, const Grant& grant) noexcept;
 
-    [[nodiscard]] bool idle() const noexcept { return trips_.empty() && gdr.idle(); }
+    [[nodiscard]] bool idle() const noexcept { return trips_.empty() && gdr.idle() && ipc.idle(); }
     void list_peers(std::vector<Peer*>& peers) const;
     int progress() noexcept;
 

@@ -2,6 +2,8 @@
 
 #include <utility>
 
+#include "device/grants.hpp"
+
 namespace vrdma::device {
 namespace {
 
@@ -17,8 +19,11 @@ std::size_t piece_size(const Transfer& transfer, std::size_t depth) {
 }  // namespace
 
 void Sink::start(Transfer& transfer, bool direct) noexcept {
-    const Fetch fetch{++fetches_started_, &transfer,
-                      piece_size(transfer, staging_.services.settings.depth), direct};
+    const Services& services = staging_.services;
+    Fetch fetch{++fetches_started_, &transfer, piece_size(transfer, services.settings.depth),
+                direct};
+    fetch.takes_ipc = services.settings.cuda_ipc && transfer.memory->device != nullptr &&
+                      is_neighbour(*transfer.peer, services);
     Flow& flow = flows_[transfer.peer];
     flow.unplanned.push_back(&flow.fetches.emplace(fetch.number, fetch).first->second);
     plan(*transfer.peer, flow);  // so that the owner is at work before we are called again
@@ -42,18 +47,23 @@ bool Sink::on_ready(Peer& peer, Bytes message) noexcept {
         return false;
     }
     const Bytes enclosed = message.subspan(sizeof(Ready));
-    if (!enclosed.empty() && enclosed.size() != ready->size) {
+    const auto share = ready->handle.on_device != 0 ? decode<Share>(enclosed) : std::nullopt;
+    if (ready->handle.on_device != 0 ? !share || fetch->transfer->memory->device == nullptr
+                                     : !enclosed.empty() && enclosed.size() != ready->size) {
         return false;
     }
     fetch->awaited -= ready->size;
     const Transfer& transfer = *fetch->transfer;
-    if (enclosed.empty()) {
+    if (enclosed.empty() || share) {
         add_piece(flows_[&peer], *fetch, ready->offset, ready->size, ready->slot, ready->handle,
                   true);
+        if (share) {
+            flows_[&peer].pieces.back().import = ipc_.open(peer, *transfer.memory->device, *share);
+        }
     } else {
         count(flows_[&peer], *fetch, ready->size,
-              staging_.copy_now(*transfer.memory, transfer.local + ready->offset, enclosed.data(),
-                                ready->size));
+              staging_.copy_now(
+                  {*transfer.memory, to_wire(transfer.local) + ready->offset, enclosed, false}));
     }
     return true;
 }
@@ -127,7 +137,7 @@ void Sink::ask(Fetch& fetch, std::size_t offset, std::size_t size) noexcept {
     fetch.awaited += size;
     staging_.tell(*transfer.peer, tag::request,
                   Request{fetch.number, offset, transfer.handle.id, transfer.remote + offset, size,
-                          fetch.piece_size});
+                          fetch.piece_size, fetch.takes_ipc ? 1U : 0U});
 }
 
 void Sink::add_piece(Flow& flow, Fetch& fetch, std::size_t offset, std::size_t size,
@@ -148,7 +158,7 @@ void Sink::step(Peer& peer, Flow& flow, Piece& piece) noexcept {
         }
     }
     if (piece.stage == Piece::Stage::waiting) {
-        launch(peer, flow, piece);
+        piece.import ? launch_from_device(peer, flow, piece) : launch(peer, flow, piece);
     }
     if (piece.stage == Piece::Stage::on_wire && piece.wire.result != Result::pending) {
         land(peer, flow, piece);
@@ -185,6 +195,17 @@ void Sink::launch(Peer& peer, Flow& flow, Piece& piece) noexcept {
     peer.lane.start(peer, piece.wire);
 }
 
+void Sink::launch_from_device(Peer& peer, Flow& flow, Piece& piece) noexcept {
+    if (const std::byte* from = piece.import->view(piece.wire.remote, piece.wire.size)) {
+        piece.fetch->transfer->way = Way::ipc;
+        place(peer, flow, piece, from);
+        return;
+    }
+    piece.fetch->takes_ipc = false;
+    ask(*piece.fetch, piece.offset, std::exchange(piece.wire.size, 0));
+    finish(peer, flow, piece, Result::done);  // of no bytes
+}
+
 void Sink::land(Peer& peer, Flow& flow, Piece& piece) noexcept {
     Result result = piece.wire.result;
     if (result == Result::stage && !piece.borrowed) {
@@ -205,9 +226,12 @@ void Sink::land(Peer& peer, Flow& flow, Piece& piece) noexcept {
 void Sink::place(Peer& peer, Flow& flow, Piece& piece, const std::byte* from) noexcept {
     const Transfer& transfer = *piece.fetch->transfer;
     piece.stage = Piece::Stage::to_device;
-    const Result result =
-        staging_.copy(*transfer.memory, cuda_reg::Gpu::Toward::device,
-                      transfer.local + piece.offset, from, piece.wire.size, piece.event);
+    const Result result = staging_.copy({*transfer.memory,
+                                         to_wire(transfer.local) + piece.offset,
+                                         {from, piece.wire.size},
+                                         false,
+                                         piece.import != nullptr},
+                                        piece.event);
     if (result != Result::pending) {
         finish(peer, flow, piece, result);
     }

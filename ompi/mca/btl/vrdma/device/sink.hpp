@@ -8,14 +8,14 @@
 #include <list>
 #include <unordered_map>
 
-#include "device/messages.hpp"
+#include "device/ipc_cache.hpp"
 #include "device/staging.hpp"
 
 namespace vrdma::device {
 
 class Sink {
   public:
-    explicit Sink(Staging& staging) : staging_(staging) {}
+    Sink(Staging& staging, IpcCache& ipc) : staging_(staging), ipc_(ipc) {}
 
     /// With `direct`, pieces are read from the peer's buffer itself; otherwise its owner stages
     /// them.
@@ -40,6 +40,7 @@ class Sink {
         std::size_t awaited = 0;
         std::size_t counted = 0;
         bool failed = false;
+        bool takes_ipc = false;
     };
     struct Piece {
         enum class Stage : std::uint8_t { waiting, on_wire, to_device, finished };
@@ -51,6 +52,7 @@ class Sink {
         Stage stage = Stage::waiting;
         cuda_reg::Buffer* slot = nullptr;
         cuda_reg::GpuEvent* event = nullptr;
+        std::shared_ptr<Import> import{};  // if the bounce buffer is on a device
     };
     struct Flow {
         std::unordered_map<std::uint64_t, Fetch> fetches;
@@ -66,6 +68,7 @@ class Sink {
                           std::uint64_t address, const Handle& handle, bool borrowed);
     void step(Peer& peer, Flow& flow, Piece& piece) noexcept;
     void launch(Peer& peer, Flow& flow, Piece& piece) noexcept;
+    void launch_from_device(Peer& peer, Flow& flow, Piece& piece) noexcept;
     void land(Peer& peer, Flow& flow, Piece& piece) noexcept;
     void place(Peer& peer, Flow& flow, Piece& piece, const std::byte* from) noexcept;
     void repay(Peer& peer, Piece& piece) noexcept;
@@ -74,6 +77,7 @@ class Sink {
     static void abandon(Flow& flow) noexcept;
 
     Staging& staging_;
+    IpcCache& ipc_;
     std::uint64_t fetches_started_ = 0;
     std::unordered_map<Peer*, Flow> flows_;
 };

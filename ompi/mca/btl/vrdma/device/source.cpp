@@ -1,6 +1,7 @@
 #include "device/source.hpp"
 
 #include <algorithm>
+#include <utility>
 
 namespace vrdma::device {
 namespace {
@@ -36,7 +37,7 @@ bool Source::on_credit(Peer& peer, const Credit& credit) noexcept {
     if (loan == loans.end()) {
         return false;
     }
-    staging_.give_slot(loan->slot);
+    end(*loan);
     loans.erase(loan);
     return true;
 }
@@ -68,7 +69,7 @@ int Source::advance(Peer& peer, Flow& flow) noexcept {
             announce(peer, loan, filled);
             ++steps;
         } else if (peer.lost) {
-            staging_.give_slot(loan.slot);
+            end(loan);
         }
     }
     if (peer.lost) {
@@ -98,22 +99,50 @@ int Source::advance(Peer& peer, Flow& flow) noexcept {
             request = flow.requests.erase(request);
         }
     }
-    flow.loans.remove_if([](const Loan& loan) { return loan.slot == nullptr; });
+    flow.loans.remove_if(
+        [](const Loan& loan) { return loan.slot == nullptr && loan.device_slots == nullptr; });
     return steps;
 }
 
+DeviceSlots* Source::device_slots_for(const Request& request, const Memory& memory) noexcept {
+    const Services& services = staging_.services;
+    if (request.takes_ipc == 0 || memory.device == nullptr || !services.settings.cuda_ipc) {
+        return nullptr;
+    }
+    DeviceSlots& slots =
+        device_slots_.try_emplace(memory.device, services, *memory.device).first->second;
+    return slots.free.empty() ? nullptr : &slots;
+}
+
+void Source::end(Loan& loan) noexcept {
+    if (loan.slot != nullptr) {
+        staging_.give_slot(loan.slot);
+    } else if (loan.device_slots != nullptr) {
+        std::exchange(loan.device_slots, nullptr)->free.push_back(from_wire(loan.ready.slot));
+    }
+}
+
 bool Source::lend(Peer& peer, Flow& flow, Request& request, const Memory& memory) noexcept {
-    cuda_reg::Buffer* slot = staging_.take_slot(peer.lane.outbound());
-    if (slot == nullptr) {
+    DeviceSlots* on_device = device_slots_for(request, memory);
+    cuda_reg::Buffer* slot =
+        on_device == nullptr ? staging_.take_slot(peer.lane.outbound()) : nullptr;
+    if (on_device == nullptr && slot == nullptr) {
         return false;
     }
-    const std::size_t size = std::min({request.size, request.piece, slot->pool->buffer_size()});
-    Loan& loan =
-        flow.loans.emplace_back(Loan{slot, nullptr,
-                                     Ready{request.fetch, request.offset, size, to_wire(slot->data),
-                                           host_handle(slot->pin, Access::remote_read)}});
-    const Result filled = staging_.copy(memory, cuda_reg::Gpu::Toward::host, slot->data,
-                                        from_wire(request.address), size, loan.filling);
+    const std::byte* room = slot != nullptr ? slot->data : on_device->free.back();
+    const std::size_t size =
+        std::min({request.size, request.piece,
+                  slot != nullptr ? slot->pool->buffer_size() : on_device->size});
+    Loan& loan = flow.loans.emplace_back(
+        Loan{slot, on_device, nullptr,
+             Ready{request.fetch, request.offset, size, to_wire(room),
+                   host_handle(slot != nullptr ? slot->pin : nullptr, Access::remote_read)}});
+    if (on_device != nullptr) {
+        on_device->free.pop_back();
+        loan.ready.handle.on_device = 1;
+    }
+    const Result filled = staging_.copy(
+        {memory, request.address, {room, size}, true, on_device != nullptr}, loan.filling);
     if (filled != Result::pending) {
         announce(peer, loan, filled);
     }
@@ -133,7 +162,7 @@ bool Source::enclose(Peer& peer, const Flow& flow, Request& request,
     if (room == nullptr) {
         return false;
     }
-    if (staging_.copy_now(memory, room + sizeof(Ready), from_wire(request.address), size) ==
+    if (staging_.copy_now({memory, request.address, {room + sizeof(Ready), size}, true}) ==
         Result::done) {
         copy_bytes(room, encode(Ready{request.fetch, request.offset, size, 0, {}}));
         Outbox::commit(peer, tag::ready, sizeof(Ready) + size);
@@ -146,11 +175,17 @@ bool Source::enclose(Peer& peer, const Flow& flow, Request& request,
 }
 
 void Source::announce(Peer& peer, Loan& loan, Result filled) noexcept {
-    if (filled == Result::done) {
-        staging_.tell(peer, tag::ready, loan.ready);
-    } else {
+    struct SharedReady {
+        Ready ready;
+        Share share;
+    };
+    if (filled != Result::done) {
         staging_.tell(peer, tag::refusal, Refusal{loan.ready.fetch, loan.ready.size});
-        staging_.give_slot(loan.slot);
+        end(loan);
+    } else if (loan.device_slots != nullptr) {
+        staging_.tell(peer, tag::ready, SharedReady{loan.ready, loan.device_slots->share});
+    } else {
+        staging_.tell(peer, tag::ready, loan.ready);
     }
 }
 

@@ -5,8 +5,7 @@
 #include <unordered_map>
 
 #include "core/clock.hpp"
-#include "device/messages.hpp"
-#include "device/staging.hpp"
+#include "device/device_slots.hpp"
 
 namespace vrdma::device {
 
@@ -24,7 +23,9 @@ class Source {
 
   private:
     struct Loan {
+        // One of these two, until it is over.
         cuda_reg::Buffer* slot;
+        DeviceSlots* device_slots;
         cuda_reg::GpuEvent* filling;  // null once the sink has been told
         Ready ready;
     };
@@ -40,10 +41,14 @@ class Source {
     bool lend(Peer& peer, Flow& flow, Request& request, const Memory& memory) noexcept;
     /// For when peers that are outside MPI hold the whole pool: sends a piece within a message.
     bool enclose(Peer& peer, const Flow& flow, Request& request, const Memory& memory) noexcept;
+    /// Null if that memory is not to go through them just now.
+    DeviceSlots* device_slots_for(const Request& request, const Memory& memory) noexcept;
+    void end(Loan& loan) noexcept;
     void announce(Peer& peer, Loan& loan, Result filled) noexcept;
 
     Staging& staging_;
     std::unordered_map<Peer*, Flow> flows_;
+    std::unordered_map<cuda_reg::GpuContext*, DeviceSlots> device_slots_;
 };
 
 }  // namespace vrdma::device

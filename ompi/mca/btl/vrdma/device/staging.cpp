@@ -22,27 +22,36 @@ void Staging::give_slot(cuda_reg::Buffer*& slot) noexcept {
     slot = nullptr;
 }
 
-Result Staging::copy(const Memory& memory, Gpu::Toward toward, std::byte* to, const std::byte* from,
-                     std::size_t size, cuda_reg::GpuEvent*& event) noexcept {
+bool Staging::plan(const Stretch& stretch) noexcept {
+    const Memory& memory = stretch.memory;
+    blocks_.clear();
+    plan_copies(blocks_, memory.base, memory.layout, stretch.address - to_wire(memory.base),
+                {const_cast<std::byte*>(stretch.packed.data()), stretch.packed.size()},
+                stretch.packs);
     if (memory.device == nullptr) {
-        std::memcpy(to, from, size);
+        blocks_.copy();
+    } else {
+        services.registry.catch_up(memory.device);
+    }
+    return memory.device == nullptr;
+}
+
+Result Staging::copy(const Stretch& stretch, cuda_reg::GpuEvent*& event) noexcept {
+    if (plan(stretch)) {
         return Result::done;
     }
-    services.registry.catch_up(memory.device);
-    event = services.registry.gpu()->copy(*memory.device, toward, to, from, size);
+    const Gpu::Toward toward = stretch.packs ? Gpu::Toward::host : Gpu::Toward::device;
+    event = services.registry.gpu()->copy(
+        *stretch.memory.device, stretch.between_devices ? Gpu::Toward::other_device : toward,
+        blocks_.rows());
     return event != nullptr ? Result::pending : report_driver();
 }
 
-Result Staging::copy_now(const Memory& memory, std::byte* to, const std::byte* from,
-                         std::size_t size) noexcept {
-    if (memory.device == nullptr) {
-        copy_bytes(to, {from, size});
-        return Result::done;
-    }
-    services.registry.catch_up(memory.device);
-    const cuda_reg::Rows rows{to, from, size};
-    return services.registry.gpu()->copy_now(*memory.device, {&rows, 1}) ? Result::done
-                                                                         : report_driver();
+Result Staging::copy_now(const Stretch& stretch) noexcept {
+    return plan(stretch) ||
+                   services.registry.gpu()->copy_now(*stretch.memory.device, blocks_.rows(), false)
+               ? Result::done
+               : report_driver();
 }
 
 Result Staging::poll(cuda_reg::GpuEvent*& event) noexcept {

@@ -27,12 +27,18 @@ class Staging {
     cuda_reg::Buffer* take_slot(cuda_reg::Pool& pool) noexcept;
     void give_slot(cuda_reg::Buffer*& slot) noexcept;
 
-    /// Starts a copy to or from `memory`. While it is pending, poll() `event`.
-    Result copy(const Memory& memory, cuda_reg::Gpu::Toward toward, std::byte* to,
-                const std::byte* from, std::size_t size, cuda_reg::GpuEvent*& event) noexcept;
-    /// The same, between `memory` and a message. It returns once that is done.
-    Result copy_now(const Memory& memory, std::byte* to, const std::byte* from,
-                    std::size_t size) noexcept;
+    /// A copy between the bytes at `address` of some memory and the `packed` ones of a buffer.
+    struct Stretch {
+        const Memory& memory;
+        std::uint64_t address;
+        Bytes packed;
+        bool packs;
+        bool between_devices = false;
+    };
+    /// Starts it. While it is pending, poll() `event`.
+    Result copy(const Stretch& stretch, cuda_reg::GpuEvent*& event) noexcept;
+    /// The same, for a message as the buffer. It returns once that is done.
+    Result copy_now(const Stretch& stretch) noexcept;
     Result poll(cuda_reg::GpuEvent*& event) noexcept;
 
     template <WireFormat Message>
@@ -53,6 +59,12 @@ class Staging {
     const Services& services;
     MemoryTable& memories;
     Outbox& outbox;
+
+  private:
+    /// Fills `blocks_`, and returns whether the CPU has done the copy.
+    bool plan(const Stretch& stretch) noexcept;
+
+    Blocks blocks_;
 };
 
 /// Whether the peer's memory behind `handle` can be copied without its owner's help.
@@ -63,7 +75,8 @@ inline bool directly_reachable(Peer& peer, const Handle& handle, Direction direc
 
 /// Whether the lane can copy to or from `memory` itself.
 inline bool directly_usable(const Lane& lane, const Memory& memory) noexcept {
-    return memory.device == nullptr && (!lane.needs_keys || memory.pinned.pin != nullptr);
+    return memory.device == nullptr && memory.layout == nullptr &&
+           (!lane.needs_keys || memory.pinned.pin != nullptr);
 }
 
 }  // namespace vrdma::device

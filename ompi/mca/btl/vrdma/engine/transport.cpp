@@ -13,9 +13,7 @@ Transport::Transport(PeerId me, Settings settings, cuda_reg::Registry& registry,
       lanes_(services_),
       memories_(services_, host),
       outbox_(services_),
-      pipeline_(services_, memories_, outbox_, lanes_.loopback()),
-      // One for each face of a three-dimensional halo, and two more.
-      scratch_(registry, {scratch_size, 1, 8, Access::none}) {}
+      pipeline_(services_, memories_, outbox_, lanes_.loopback()) {}
 
 Peer* Transport::add_peer(PeerId id, Bytes card) {
     const std::scoped_lock guard(lock_);
@@ -56,20 +54,20 @@ void Transport::expect_device_data(const void* address) noexcept {
     services_.registry.catch_up(services_.registry.locate(address));
 }
 
-cuda_reg::Buffer* Transport::take_scratch() noexcept {
+cuda_reg::GpuContext* Transport::locate(const void* address) noexcept {
     const std::scoped_lock guard(lock_);
-    return scratch_.take();
+    return services_.registry.locate(address);
 }
 
-void Transport::give_scratch(cuda_reg::Buffer& scratch) noexcept {
-    const std::scoped_lock guard(lock_);
-    cuda_reg::Pool::give(&scratch);
-}
-
-Memory& Transport::add_memory(Peer* peer, void* base, std::size_t size, Access access) noexcept {
+Memory& Transport::add_memory(Peer* peer, void* base, std::size_t size, Access access,
+                              const BufferFacts* facts) noexcept {
     const std::scoped_lock guard(lock_);
     const bool for_verbs = peer != nullptr ? peer->lane.needs_keys : lanes_.uses_verbs();
-    Memory& memory = memories_.add(base, size, access, for_verbs ? lanes_.prepare_rdma(peer) : 0);
+    Memory& memory =
+        memories_.add(base, size, access, for_verbs ? lanes_.prepare_rdma(peer) : 0, facts);
+    if (memory.layout != nullptr) {
+        return memory;  // it is staged
+    }
     if (memory.device != nullptr) {
         pipeline_.prepare(memory, peer == nullptr || !for_verbs, for_verbs);
     } else if (access == Access::all && memory.handle.has_keys != 0) {
@@ -94,8 +92,6 @@ int Transport::progress() noexcept {
     if (!guard) {
         return 0;
     }
-    // Open MPI copies eager data from our buffers to the device without a word to us.
-    services_.registry.catch_up();
     int count = lanes_.progress();
     if (!outbox_.idle() || !pipeline_.idle() || protocol_is_busy()) {
         count += progress_waiting_work();
@@ -147,6 +143,8 @@ void Transport::receive(Peer& from, Tag tag, Bytes message) noexcept {
             reject(from, tag, message);
         }
     } else if (!tag::is_ours(tag) && !lock_.is_needed()) {
+        // ob1 copies eager data from our buffers to the device without a word to us.
+        services_.registry.catch_up();
         host_.receive(from, tag, message);
     } else {
         receive_slowly(from, tag, message);
@@ -155,6 +153,7 @@ void Transport::receive(Peer& from, Tag tag, Bytes message) noexcept {
 
 void Transport::receive_slowly(Peer& from, Tag tag, Bytes message) noexcept {
     if (!tag::is_ours(tag)) {
+        services_.registry.catch_up();
         unlocked([&] { host_.receive(from, tag, message); });
     } else if (!from.lost && !pipeline_.receive(from, tag, message)) {
         reject(from, tag, message);

@@ -48,13 +48,12 @@ class Transport final : Listener {
     bool send(Fragment& fragment) noexcept;
     /// To be called before device memory is copied into the room that the calls above give.
     void expect_device_data(const void* address) noexcept;
-    /// Pinned room of `scratch_size` bytes for such a copy, or null if all of it is in use.
-    cuda_reg::Buffer* take_scratch() noexcept;
-    void give_scratch(cuda_reg::Buffer& scratch) noexcept;
-    static constexpr std::size_t scratch_size = std::size_t{2} << 20U;
+    /// As Registry::locate().
+    cuda_reg::GpuContext* locate(const void* address) noexcept;
 
     /// Never fails. A null `peer` stands for any.
-    Memory& add_memory(Peer* peer, void* base, std::size_t size, Access access) noexcept;
+    Memory& add_memory(Peer* peer, void* base, std::size_t size, Access access,
+                       const BufferFacts* facts = nullptr) noexcept;
     void remove_memory(Memory& memory) noexcept;
     /// Never refuses. Host::transferred() follows, perhaps before this returns.
     void start(Transfer& transfer) noexcept;
@@ -127,7 +126,6 @@ class Transport final : Listener {
     MemoryTable memories_;
     Outbox outbox_;
     device::Pipeline pipeline_;
-    cuda_reg::Pool scratch_;
     Protocol* protocol_ = nullptr;
     Queue<Completion> completions_;
     std::deque<Failure> failures_;

@@ -41,6 +41,18 @@ void Channel::post(Peer& peer, Tag tag, Bytes header, const Payload& payload) no
     }
 }
 
+Memory& Channel::expose(Peer& peer, const Payload& payload, std::size_t size,
+                        Access access) const noexcept {
+    BufferFacts facts{payload.layout()};
+    if (DeviceData* data = payload.cuda()) {
+        facts.device = data->context;
+        facts.fence = std::exchange(data->fence, nullptr);
+    }
+    return transport.add_memory(&peer,
+                                facts.layout != nullptr ? facts.layout->first_byte() : payload.data,
+                                size, access, &facts);
+}
+
 void Channel::trace(const Peer& peer, bool outward, Tag tag, Bytes message,
                     std::size_t size) const {
     const auto envelope = tag <= tag::rts ? decode_front<Envelope>(message) : std::nullopt;

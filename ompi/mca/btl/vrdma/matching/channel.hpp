@@ -1,7 +1,7 @@
 // What the parts of the matching layer share: their way to the transport, with the trace.
 #pragma once
 
-#include "engine/transport.hpp"
+#include "matching/device_copier.hpp"
 #include "matching/endpoint.hpp"
 
 namespace vrdma::matching {
@@ -20,6 +20,7 @@ class Channel {
         : transport(its_transport),
           settings(its_transport.services().settings),
           counters(its_transport.services().counters),
+          copier(its_transport),
           protocol_(protocol) {}
 
     /// Writes `header` and then the piece, or its start, straight into the lane. Returns how many
@@ -30,8 +31,24 @@ class Channel {
 
     void finish(Request& request, Outcome outcome) noexcept {
         request.outcome = outcome;
-        transport.complete(request);
+        if (request.payload.cuda() != nullptr) [[unlikely]] {
+            copier.finish(request);
+        } else {
+            transport.complete(request);
+        }
     }
+    /// As Payload::write().
+    void deliver(Request& receive, std::size_t offset, Bytes bytes) noexcept {
+        if (receive.payload.cuda() != nullptr) [[unlikely]] {
+            copier.write(receive, offset, bytes);
+            wake();
+        } else {
+            receive.payload.write(offset, bytes);
+        }
+    }
+    /// Registers the first `size` bytes of a request's buffer, for a transfer.
+    Memory& expose(Peer& peer, const Payload& payload, std::size_t size,
+                   Access access) const noexcept;
     /// Asks for progress calls.
     void wake() noexcept { protocol_.busy = true; }
 
@@ -41,6 +58,7 @@ class Channel {
     Transport& transport;
     const Settings& settings;
     Counters& counters;
+    DeviceCopier copier;
 
   private:
     Protocol& protocol_;

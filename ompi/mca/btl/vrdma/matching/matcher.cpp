@@ -105,6 +105,11 @@ void Matcher::lock_and_post(Request& receive) noexcept {
     transport_.report();
 }
 
+void Matcher::prepare(Request& request) noexcept {
+    const std::scoped_lock guard(lock_);
+    channel_.copier.begin(request);
+}
+
 void Matcher::send(Request& send) noexcept {
     const std::scoped_lock guard(lock_);
     Endpoint* to = send.context->endpoints.find(send.rank);
@@ -276,12 +281,13 @@ int Matcher::progress() noexcept {
             lost_.pop_back();
             abandon(peer);
         }
-    const int count = sender_.progress();
+    int count = channel_.copier.idle() ? 0 : channel_.copier.progress();
+    count += sender_.progress();
     if (!credits_.idle()) {
         credits_.progress([this](const Endpoint& endpoint) { return is_awaited(endpoint); });
     }
     busy = !(lost_.empty() && sender_.idle() && credits_.idle() && rendezvous_.idle() &&
-             receiver_.idle());
+             receiver_.idle() && channel_.copier.idle());
     return count;
 }
 

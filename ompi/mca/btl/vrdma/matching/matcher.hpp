@@ -39,6 +39,8 @@ class Matcher final : Protocol {
         Endpoint* to = threaded_ ? nullptr : context.endpoints.find(rank);
         return to != nullptr && sender_.send_by_lane(*to, {context.id, context.my_rank, tag}, data);
     }
+    /// To be called before a request on a CUDA device is started, by the thread that starts it.
+    void prepare(Request& request) noexcept;
     void send(Request& send) noexcept;
     /// Whether a message of host memory this long goes before its receive is posted.
     [[nodiscard]] bool is_eager(std::size_t size) const noexcept {

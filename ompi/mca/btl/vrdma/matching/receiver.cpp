@@ -23,8 +23,8 @@ void Receiver::accept(Request& receive, Message::Owner message) noexcept {
     if (message->kind == tag::rts) {
         rendezvous_.start(receive, *message->from, *decode<Rts>(message->bytes()));
     } else {
-        receive.payload.write(0, message->bytes());
-        channel_.transport.complete(receive);
+        channel_.deliver(receive, 0, message->bytes());
+        channel_.finish(receive, receive.outcome);
         acknowledge(*message->from, message->send);
     }
     drop(std::move(message));
@@ -40,8 +40,8 @@ void Receiver::on_eager(Endpoint& from, Context& context, const Envelope& envelo
                         Bytes data) noexcept {
     if (Request* receive = context.posted.take(envelope)) {
         match(*receive, envelope, data.size());
-        receive->payload.write(0, data);
-        channel_.transport.complete(*receive);
+        channel_.deliver(*receive, 0, data);
+        channel_.finish(*receive, receive->outcome);
         credits_.give_back(from, cost_of(data.size()));
     } else {
         context.unexpected.push(keep(from, tag::eager, envelope, data.size(), data));
@@ -95,7 +95,7 @@ void Receiver::assemble(Endpoint& from, Bytes data) noexcept {
     const Head& head = assembly.head;
     const std::size_t offset = head.size - assembly.missing;
     if (assembly.receive != nullptr) {
-        assembly.receive->payload.write(offset, data);
+        channel_.deliver(*assembly.receive, offset, data);
     } else {
         copy_bytes(assembly.message->bytes().data() + offset, data);
     }
@@ -108,7 +108,7 @@ void Receiver::assemble(Endpoint& from, Bytes data) noexcept {
         from.peer.lane.counters[Way::pushed].add(head.size);
     }
     if (assembly.receive != nullptr) {
-        channel_.transport.complete(*assembly.receive);
+        channel_.finish(*assembly.receive, assembly.receive->outcome);
         acknowledge(from, head.send);
         credits_.give_back(from, cost_of(head.size));
     } else if (assembly.context == nullptr) {

@@ -36,7 +36,8 @@ class Receiver {
         }
         receive->unlink();
         receive->status = {envelope.source, envelope.tag, data.size()};
-        channel_.finish(*receive, Outcome::done);
+        receive->outcome = Outcome::done;
+        channel_.transport.complete(*receive);
         copy_bytes(receive->payload.data, data);
         credits_.give_back(from, cost_of(data.size()));
         return true;

@@ -4,14 +4,15 @@ namespace vrdma::matching {
 
 bool Rendezvous::may_read(const Payload& payload, Peer& owner, const Rts& rts) const noexcept {
     const Settings& settings = channel_.settings;
-    if (rts.readable == 0 || payload.data == nullptr) {
+    if (rts.readable == 0 || (payload.on_device && payload.cuda() == nullptr)) {
         return false;
     }
     if (payload.on_device || rts.handle.on_device != 0) {
-        return settings.device_gets;
+        return true;
     }
     // Between host buffers of one node, the ring is faster than the bounce buffers of a staged get.
-    return settings.gets && (owner.inbound == nullptr || owner.lane.reaches(owner, rts.handle));
+    return payload.data != nullptr && settings.gets &&
+           (owner.inbound == nullptr || owner.lane.reaches(owner, rts.handle));
 }
 
 void Rendezvous::start(Request& receive, Endpoint& from, const Rts& rts) noexcept {
@@ -32,11 +33,10 @@ void Rendezvous::start(Request& receive, Endpoint& from, const Rts& rts) noexcep
     incoming.peer = &from.peer;
     incoming.size = size;
     if (may_read(payload, from.peer, rts)) {
-        incoming.local = payload.data;
         incoming.remote = rts.address;
         incoming.handle = rts.handle;
-        incoming.memory =
-            &channel_.transport.add_memory(&from.peer, payload.data, size, Access::local_write);
+        incoming.memory = &channel_.expose(from.peer, payload, size, Access::local_write);
+        incoming.local = incoming.memory->base;
         channel_.transport.enqueue(incoming);
     } else {
         from.awaiting.push(incoming);
@@ -60,7 +60,7 @@ bool Rendezvous::on_data(Endpoint& from, Bytes data) noexcept {
     if (incoming == nullptr) {
         return false;
     }
-    incoming->request->payload.write(incoming->arrived, data);
+    channel_.deliver(*incoming->request, incoming->arrived, data);
     incoming->arrived += data.size();
     if (incoming->arrived >= incoming->size) {
         from.peer.lane.counters[Way::pushed].add(incoming->size);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/copy.hpp"
+#include "core/layout.hpp"
 #include "engine/protocol.hpp"
 #include "matching/list.hpp"
 #include "matching/messages.hpp"
@@ -12,12 +13,26 @@ inline constexpr int any_source = -1;
 /// Matches no negative tag: those belong to collectives.
 inline constexpr int any_tag = -1;
 
+/// A request's buffer in a GPU's memory, and how far the DeviceCopier has come with it.
+struct DeviceData {
+    cuda_reg::GpuContext* context = nullptr;  // null if it is not on a CUDA device
+    cuda_reg::GpuEvent* fence = nullptr;  // follows the kernels before the call; null once reached
+    unsigned pieces = 0;                  // that are yet to be copied
+    cuda_reg::Buffer* fetched = nullptr;  // holds a short send's data, once `pieces` is 0
+    bool finishing = false;               // the request ends with its last piece
+    bool failed = false;
+};
+
 /// Moves data that has gaps or lies on a device, from front to back. Called under the lock.
 class Packer {
   public:
+    /// Only for data with gaps.
+    virtual const Layout& layout() noexcept = 0;
     /// Returns how much it packed: all of `room` if that is the rest of the data, and else some.
     virtual std::size_t pack(std::span<std::byte> room) noexcept = 0;
     virtual void unpack(Bytes data) noexcept = 0;
+
+    DeviceData device;
 
   protected:
     ~Packer() = default;
@@ -28,6 +43,14 @@ struct Payload {
     std::size_t size = 0;
     Packer* packer = nullptr;  // null for host memory without gaps
     bool on_device = false;
+
+    /// Null unless it is on a CUDA device. That of another maker goes through the packer.
+    [[nodiscard]] DeviceData* cuda() const noexcept {
+        return on_device && packer->device.context != nullptr ? &packer->device : nullptr;
+    }
+    [[nodiscard]] const Layout* layout() const noexcept {
+        return data == nullptr ? &packer->layout() : nullptr;
+    }
 
     /// Copies all of it out.
     void read(std::span<std::byte> room) const noexcept {

@@ -11,6 +11,8 @@ constexpr std::size_t piece_count = 4;
 constexpr std::size_t fits_in_cache = std::size_t{1} << 20U;
 // A short send that has had no room for this long is copied, so that its caller can go on.
 constexpr Millis patience(8);
+// Short device messages to one peer whose data is fetched before their turn, in one batch.
+constexpr unsigned most_fetched_ahead = 64;
 
 Envelope envelope_of(const Request& send) {
     return {send.context->id, send.context->my_rank, send.tag};
@@ -60,6 +62,10 @@ void Sender::start(Endpoint& to, Request& send) noexcept {
     if (to.peer.lost) {
         channel_.finish(send, Outcome::failed);
     } else if (!to.held.empty() || !advance(to, send)) {
+        if (send.payload.cuda() != nullptr && !to.held.empty() && to.credit > 0 &&
+            is_eager(to, send.payload) && to.fetched_ahead++ < most_fetched_ahead) {
+            channel_.copier.fetch(send);
+        }
         to.held_since = to.held.empty() ? now() : to.held_since;
         to.held.push(send);
         ++channel_.counters.backlogged;
@@ -77,10 +83,27 @@ bool Sender::advance(Endpoint& to, Request& send) noexcept {
         }
         return false;
     }
-    if (is_short(send.payload) && send.payload.size + sizeof(Head) <= to.peer.max_message) {
-        return send_eager(to, send);
+    return is_eager(to, send.payload) ? send_eager(to, send) : send_long(to, send);
+}
+
+bool Sender::is_eager(const Endpoint& to, const Payload& payload) const noexcept {
+    return is_short(payload) && payload.size + sizeof(Head) <= to.peer.max_message;
+}
+
+/// The kernel that a short device message waits for may itself wait for the peer, which may need a
+/// later message first. Such a send becomes a rendezvous, whose envelope goes ahead of its data.
+bool Sender::may_hold_up_others(Endpoint& to, const Request& send) noexcept {
+    if (!send.is_linked() || now() - to.held_since < patience) {
+        return false;
     }
-    return send_long(to, send);
+    for (const Request* later = to.held.after(send); later != nullptr;
+         later = to.held.after(*later)) {
+        if (const DeviceData* data = later->payload.cuda();
+            data == nullptr || data->fence == nullptr) {
+            return true;
+        }
+    }
+    return false;
 }
 
 ShmPath Sender::choose_path(Endpoint& to, const Request& send) noexcept {
@@ -106,8 +129,7 @@ ShmPath Sender::choose_path(Endpoint& to, const Request& send) noexcept {
 bool Sender::send_long(Endpoint& to, Request& send) noexcept {
     const Settings& settings = channel_.settings;
     const Payload& payload = send.payload;
-    bool readable =
-        payload.data != nullptr && (payload.on_device ? settings.device_gets : settings.gets);
+    bool readable = payload.cuda() != nullptr || (payload.data != nullptr && settings.gets);
     if (readable && !payload.on_device && to.peer.ring != nullptr &&
         choose_path(to, send) == ShmPath::ring) {
         const std::size_t with_headers = payload.size + payload.size / 16;
@@ -124,9 +146,20 @@ bool Sender::send_long(Endpoint& to, Request& send) noexcept {
 }
 
 bool Sender::send_eager(Endpoint& to, Request& send) noexcept {
-    const Payload& payload = send.payload;
-    // Device memory is read now, before the program can start kernels that the copy would wait for.
-    const bool may_copy = send.synchronous || payload.on_device || !to.peer.backlog.empty() ||
+    Payload payload = send.payload;
+    if (payload.cuda() != nullptr) {
+        payload = {const_cast<std::byte*>(channel_.copier.fetch(send)), payload.size, nullptr,
+                   false};
+        if (payload.data == nullptr) {
+            return may_hold_up_others(to, send) && channel_.copier.cancel_fetch(send) &&
+                   send_long(to, send);
+        }
+        if (send.payload.cuda()->failed) {
+            channel_.finish(send, Outcome::failed);
+            return true;
+        }
+    }
+    const bool may_copy = send.synchronous || send.payload.on_device || !to.peer.backlog.empty() ||
                           (send.is_linked() && now() - to.held_since >= patience);
     if (!may_copy) {
         return send_pieces(to, send);
@@ -177,10 +210,9 @@ void Sender::send_rts(Endpoint& to, Request& send, bool readable) noexcept {
     outgoing.is_long = true;
     Rts rts{envelope_of(send), 0, payload.size, outgoing.id, 0, {}};
     if (readable) {
-        outgoing.memory = &channel_.transport.add_memory(&to.peer, payload.data, payload.size,
-                                                         Access::remote_read);
+        outgoing.memory = &channel_.expose(to.peer, payload, payload.size, Access::remote_read);
         rts.readable = 1;
-        rts.address = to_wire(payload.data);
+        rts.address = to_wire(outgoing.memory->base);
         rts.handle = outgoing.memory->handle;
     }
     to.credit -= cost_of(sizeof rts);
@@ -251,7 +283,10 @@ int Sender::release_held(Endpoint& to) noexcept {
         send->unlink();
         ++count;
     }
-    to.held_since = count > 0 ? now() : to.held_since;
+    if (count > 0) {
+        to.held_since = now();
+        to.fetched_ahead = 0;
+    }
     return count;
 }
 

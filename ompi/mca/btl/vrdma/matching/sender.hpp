@@ -63,6 +63,8 @@ class Sender {
     /// The next piece of a payload that is cut up, of which `end` bytes are to go.
     static Piece next_piece(const Endpoint& to, const Payload& payload, std::size_t offset,
                             std::size_t end) noexcept;
+    [[nodiscard]] bool is_eager(const Endpoint& to, const Payload& payload) const noexcept;
+    static bool may_hold_up_others(Endpoint& to, const Request& send) noexcept;
     /// These four return whether the send needs no more place in the queue of held ones.
     bool advance(Endpoint& to, Request& send) noexcept;
     bool send_eager(Endpoint& to, Request& send) noexcept;

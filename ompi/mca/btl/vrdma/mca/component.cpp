@@ -79,7 +79,7 @@ mca_btl_base_module_t** init(int* count, bool /*progress_threads*/, bool /*mpi_t
             refuse(complaint);
             return nullptr;
         }
-        options->load_cuda = ompi::passes_device_buffers;
+        options->load_cuda = ompi::has_accelerator();
         runtime = new Runtime(read_parameters(module), std::move(*options), counters);
         module.btl_flags |= ompi::remote_completion_flag;  // as a default, it would break ompi_info
     } catch (const Error& error) {

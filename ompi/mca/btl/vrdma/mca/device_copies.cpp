@@ -1,58 +1,45 @@
 #include "mca/device_copies.hpp"
 
-#include "device/blocks.hpp"
+#include "core/blocks.hpp"
 #include "mca/messages.hpp"
 #include "mca/module.hpp"
 #include "mca/other_btls.hpp"
 
 namespace vrdma::mca::device_copies {
-
-bool taken_over = false;
-
 namespace {
 
 // Apart from the transport's, whose lock may or may not be held here. Never destroyed, as Open MPI
-// goes on calling us after our finalize.
+// calls us before our start and after our finalize.
 cuda_reg::Gpu* gpu = nullptr;
 Lock lock(opal_uses_threads);
-
-struct Pending {
-    device::Blocks blocks;
-    Bytes unpacking;
-    Bytes packing;
-};
-thread_local Pending pending;
+bool waits_for_kernels = true;
+thread_local Blocks gathered;
 
 bool is_on_device(const void* address) noexcept {
-    const std::scoped_lock guard(lock);
-    return gpu->owner(address) != nullptr;
+    return device_of(address).has_value();
 }
 
 /// Returns what went wrong, if anything.
-std::string carry_out(std::span<const cuda_reg::Rows> copies) {
+std::string carry_out(const Blocks& blocks) {
     const std::scoped_lock guard(lock);
-    cuda_reg::GpuContext* context = gpu->owner(copies[0].from);
-    context = context != nullptr ? context : gpu->owner(copies[0].to);
+    cuda_reg::GpuContext* context = gpu->owner(blocks.rows()[0].from);
+    context = context != nullptr ? context : gpu->owner(blocks.rows()[0].to);
     // Open MPI hands over some host memory too, not all of which the CPU can reach.
     context = context != nullptr ? context : gpu->current();
-    if (context != nullptr) {
-        return gpu->copy_now(*context, copies) ? "" : gpu->last_failure();
+    if (context == nullptr) {
+        blocks.copy();
+        return "";
     }
-    for (const cuda_reg::Rows& rows : copies) {
-        for (std::size_t row = 0; row < rows.height; ++row) {
-            std::memcpy(rows.to + row * rows.to_pitch, rows.from + row * rows.from_pitch,
-                        rows.width);
-        }
-    }
-    return "";
+    return gpu->copy_now(*context, blocks.rows(), waits_for_kernels) ? "" : gpu->last_failure();
+}
+
+void gather(void* to, const void* from, std::size_t size) noexcept {
+    gathered.add(static_cast<std::byte*>(to), static_cast<const std::byte*>(from), size);
 }
 
 void finish() noexcept {
-    if (pending.blocks.rows().empty()) {
-        return;
-    }
-    const std::string trouble = carry_out(pending.blocks.rows());
-    pending.blocks.clear();
+    const std::string trouble = gathered.rows().empty() ? "" : carry_out(gathered);
+    gathered.clear();
     if (!trouble.empty()) {
         const Notice notice{"driver-failed", {trouble}};
         if (runtime == nullptr) {
@@ -62,42 +49,46 @@ void finish() noexcept {
     }
 }
 
-void gather(void* to, const void* from, std::size_t size) noexcept {
-    pending.blocks.add(static_cast<std::byte*>(to), static_cast<const std::byte*>(from), size);
+}  // namespace
+
+bool load() {
+    gpu = gpu != nullptr ? gpu : cuda_reg::Gpu::load().release();
+    return gpu != nullptr;
 }
 
-/// How many bytes of `whole` follow the block, if that lies in it.
-std::optional<std::size_t> bytes_after(const void* block, std::size_t size, Bytes whole) {
-    const std::size_t offset = to_wire(block) - to_wire(whole.data());
-    if (offset >= whole.size() || size > whole.size() - offset) {
-        return std::nullopt;
+void start(bool allowed, bool after_kernels) {
+    waits_for_kernels = after_kernels;
+    if (!load()) {
+        return;
     }
-    return whole.size() - offset - size;
+    if (const std::string& missing = gpu->missing_calls(); !missing.empty()) {
+        const Notice notice{"driver-incomplete", {missing}};
+        // Without this one, device memory would be taken for the host's.
+        if (missing.find("cuPointerGetAttributes") != std::string::npos && is_wanted()) {
+            stop_job(text_of(notice));
+        }
+        warn(notice);
+    }
+    if (allowed && !is_open("smcuda") && !is_open("openib")) {
+        ompi::offer_device_functions<is_on_device, copy, move>();
+    }
+}
+
+std::optional<int> device_of(const void* address) noexcept {
+    const std::scoped_lock guard(lock);
+    const cuda_reg::GpuContext* context = gpu->owner(address);
+    return context != nullptr ? std::optional(gpu->ordinal(*context)) : std::nullopt;
 }
 
 void copy(void* to, const void* from, std::size_t size) noexcept {
-    auto left = bytes_after(to, size, pending.packing);
-    if (left.value_or(0) == 0) {
-        pending.packing = {};
-    }
-    left = left ? left : bytes_after(from, size, pending.unpacking);
-    if (!left) {
-        finish();
-    }
     gather(to, from, size);
-    if (left.value_or(0) == 0) {
-        finish();
-    }
+    finish();
 }
 
-}  // namespace
-
-void take_over(bool has_driver, bool allowed) {
-    if (gpu == nullptr && has_driver) {
-        gpu = cuda_reg::Gpu::load().release();
-    }
-    taken_over = allowed && gpu != nullptr && !is_open("smcuda") && !is_open("openib") &&
-                 ompi::route_device_copies<is_on_device, copy>();
+void move(void* to, const void* from, std::size_t size) noexcept {
+    std::vector<std::byte> between(size);
+    copy(between.data(), from, size);
+    copy(to, between.data(), size);
 }
 
 std::size_t pack(opal_convertor_t& convertor, std::byte* to, std::size_t size) noexcept {
@@ -107,17 +98,6 @@ std::size_t pack(opal_convertor_t& convertor, std::byte* to, std::size_t size) n
     size = ompi::pack_through<gather>(convertor, to, size);
     finish();
     return size;
-}
-
-void expect_packing(Bytes room) noexcept {
-    pending.packing = room;
-}
-
-Unpacking::Unpacking(Bytes message) noexcept : outer_(std::exchange(pending.unpacking, message)) {}
-
-Unpacking::~Unpacking() {
-    finish();  // a receive that is too short never comes to the last block
-    pending.unpacking = outer_;
 }
 
 }  // namespace vrdma::mca::device_copies

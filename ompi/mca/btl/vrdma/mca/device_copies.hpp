@@ -1,37 +1,25 @@
-// The copies between device memory and fragments, for short and non-contiguous messages.
-//
-// Open MPI makes one blocking copy for each block of a datatype, all on one stream of the first
-// context that it saw. vrdma makes them in its place: in the buffer's own context, and gathered
-// into two-dimensional copies with one wait for the whole fragment.
+// The blocking copies of device memory that Open MPI makes itself: for ob1's fragments, buffered
+// sends, windows and collectives. Each is made in the buffer's own context.
 #pragma once
 
-#include "core/wire.hpp"
+#include <optional>
+
 #include "mca/ompi.hpp"
 
 namespace vrdma::mca::device_copies {
 
-/// To be called at each start. Leaves Open MPI's copies alone if another BTL relies on them.
-void take_over(bool has_driver, bool allowed);
-/// Whether they are ours.
-extern bool taken_over;
+/// Loads the driver, unless that has been done. False if there is none.
+bool load();
+/// To be called at each start of the BTL. Leaves Open MPI's functions alone unless `allowed`.
+void start(bool allowed, bool after_kernels);
 
-/// As ompi::pack(), for a convertor of device memory.
+/// The ordinal of the GPU that has this memory. Empty for host memory.
+std::optional<int> device_of(const void* address) noexcept;
+/// Returns once the bytes are there. A failure ends the job.
+void copy(void* to, const void* from, std::size_t size) noexcept;
+/// The same, for ranges that may overlap.
+void move(void* to, const void* from, std::size_t size) noexcept;
+/// As ompi::pack(), for a convertor of device memory, with one wait for all of its blocks.
 std::size_t pack(opal_convertor_t& convertor, std::byte* to, std::size_t size) noexcept;
-
-/// Open MPI is about to pack device memory into this room, up to its last byte.
-void expect_packing(Bytes room) noexcept;
-
-/// While it lives, Open MPI unpacks this message. It goes from front to back and completes the
-/// receive only after the last block, so all before that one can wait for it.
-class Unpacking {
-  public:
-    explicit Unpacking(Bytes message) noexcept;
-    Unpacking(const Unpacking&) = delete;
-    Unpacking& operator=(const Unpacking&) = delete;
-    ~Unpacking();
-
-  private:
-    Bytes outer_;  // deliveries nest
-};
 
 }  // namespace vrdma::mca::device_copies

@@ -128,7 +128,10 @@ Runtime::Runtime(Settings settings, cuda_reg::Options options, Counters& its_cou
     }
     count_start();
     publish();
-    device_copies::take_over(registry.gpu() != nullptr, transport.services().settings.cuda_copies);
+    if (registry.gpu() != nullptr) {
+        const Settings& chosen = transport.services().settings;
+        device_copies::start(chosen.cuda_copies, chosen.cuda_default_stream);
+    }
     watch_for_bypass();
 }
 

@@ -6,7 +6,6 @@
 #include "engine/transport.hpp"
 #include "mca/memory_hooks.hpp"
 #include "mca/ompi.hpp"
-#include "mca/read_ahead.hpp"
 
 namespace vrdma::mca {
 
@@ -62,7 +61,7 @@ class Runtime final : public Host {
     mca_btl_base_module_error_cb_fn_t on_error = nullptr;
     cuda_reg::Registry registry;
     Transport transport;
-    ReadAhead read_ahead{transport};
+    std::atomic<bool> has_device_window = false;  // or has had
 
   private:
     void receive(Peer& from, Tag tag, Bytes message) noexcept override;

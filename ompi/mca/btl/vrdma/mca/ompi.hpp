@@ -1,6 +1,8 @@
 // Open MPI's headers, and all that differs between its series and build options.
 #pragma once
 
+#include <array>
+#include <span>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -41,7 +43,9 @@ extern "C" {
 
 namespace vrdma::ompi {
 
-inline constexpr bool passes_device_buffers = OPAL_CUDA_SUPPORT;
+inline constexpr bool is_cuda_aware = OPAL_CUDA_SUPPORT;
+/// Any 5.0 does, with vrdma as its accelerator.
+inline constexpr bool passes_device_buffers = is_cuda_aware || OPAL_MAJOR_VERSION >= 5;
 
 using IsOnDevice = bool(const void* address) noexcept;
 /// Returns once the bytes are there.
@@ -86,18 +90,15 @@ inline bool is_on_device(const void* address) {
     return opal_accelerator.check_addr(address, &device, &flags) > 0;
 }
 
-/// Has Open MPI make its own copies of device memory through `copy`. False if it uses no CUDA.
-template <IsOnDevice* on_device, CopyBlock* copy>
-bool route_device_copies() {
-    if (accelerator() != "cuda") {
-        return false;
+/// 5.0 has chosen its accelerator by now. If that is ours, it goes by the name for which
+/// MPIX_Query_cuda_support() looks: the component itself needs its own, but this is a copy.
+template <IsOnDevice* on_device, CopyBlock* copy, CopyBlock* move>
+void offer_device_functions() {
+    if (accelerator() == "vrdma") {
+        std::strcpy(static_cast<char*>(
+                        opal_accelerator_base_selected_component.base_version.mca_component_name),
+                    "cuda");  // NOLINT: it is shorter
     }
-    opal_accelerator.mem_copy = [](int, int, void* to, const void* from, std::size_t size,
-                                   opal_accelerator_transfer_type_t) -> int {
-        copy(to, from, size);
-        return OPAL_SUCCESS;
-    };
-    return true;
 }
 
 #else
@@ -137,8 +138,8 @@ inline bool is_on_device([[maybe_unused]] const void* address) {
 }
 
 /// 4.1 takes every buffer for host memory until some BTL has given it these functions.
-template <IsOnDevice* on_device, CopyBlock* copy>
-bool route_device_copies() {
+template <IsOnDevice* on_device, CopyBlock* copy, CopyBlock* move>
+void offer_device_functions() {
 #if OPAL_CUDA_SUPPORT
     if (opal_cuda_support) {
         opal_cuda_add_initialization_function([](opal_common_cuda_function_table_t* table) {
@@ -150,17 +151,13 @@ bool route_device_copies() {
                 return 0;
             };
             table->gpu_memmove = [](void* to, void* from, std::size_t size) {
-                std::vector<std::byte> between(size);
-                copy(between.data(), from, size);
-                copy(to, between.data(), size);
+                move(to, from, size);
                 return 0;
             };
             return 0;  // the fourth is for BTLs that ask for asynchronous copies
         });
-        return true;
     }
 #endif
-    return false;
 }
 
 #endif
@@ -179,10 +176,28 @@ inline void unpack(opal_convertor_t& convertor, const std::byte* from, std::size
     opal_convertor_unpack(&convertor, &data, &count, &size);
 }
 
+/// Calls `take(block, size)` for each block of a convertor's data, and leaves it where it was.
+template <typename Take>
+void walk(const opal_convertor_t& convertor, Take take) {
+    opal_convertor_t copy;
+    OBJ_CONSTRUCT(&copy, opal_convertor_t);  // NOLINT: Open MPI's macro
+    opal_convertor_clone(&convertor, &copy, 1);
+    for (bool done = false; !done;) {
+        std::array<iovec, 64> blocks{};
+        std::uint32_t count = blocks.size();
+        std::size_t size = 0;
+        done = opal_convertor_raw(&copy, blocks.data(), &count, &size) != 0;
+        for (const iovec& block : std::span(blocks).first(count)) {
+            take(static_cast<std::byte*>(block.iov_base), block.iov_len);
+        }
+    }
+    OBJ_DESTRUCT(&copy);  // NOLINT
+}
+
 /// As pack(), with each block handed to `copy`.
 template <CopyBlock* copy>
 std::size_t pack_through(opal_convertor_t& convertor, std::byte* to, std::size_t size) {
-#if OPAL_CUDA_SUPPORT
+#if OPAL_CUDA_SUPPORT || OPAL_MAJOR_VERSION >= 5
     const memcpy_fct_t usual =
         std::exchange(convertor.cbmemcpy,
                       [](void* target, const void* from, std::size_t length, opal_convertor_t*) {

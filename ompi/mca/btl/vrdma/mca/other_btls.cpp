@@ -37,24 +37,20 @@ int check_pml() {
     return 0;
 }
 
-std::string named_pml() {
-    // 4.1 starts the BTLs before it has read the PML framework's parameters.
-    char* selection = ompi_pml_base_framework.framework_selection;
-    if (mca_base_framework_is_registered(&ompi_pml_base_framework)) {
+/// Open MPI starts accelerators before it has read the BTL framework's parameters, and 4.1 starts
+/// the BTLs before it has read the PML framework's.
+std::string selection_of(mca_base_framework_t& framework) {
+    const char* selection = framework.framework_selection;
+    if (mca_base_framework_is_registered(&framework)) {
         return selection != nullptr ? selection : "";
     }
-    const int index = mca_base_var_register(
-        "ompi", "pml", nullptr, nullptr, nullptr, MCA_BASE_VAR_TYPE_STRING, nullptr, 0,
-        MCA_BASE_VAR_FLAG_SETTABLE, OPAL_INFO_LVL_2, MCA_BASE_VAR_SCOPE_ALL_EQ, &selection);
-    std::string name = selection != nullptr ? selection : "";
-    mca_base_var_deregister(index);
-    return name;
+    return peek(framework.framework_project, framework.framework_name, nullptr, nullptr, "");
 }
 
 std::vector<std::string> named_btls() {
-    const char* selection = opal_btl_base_framework.framework_selection;
+    const std::string selection = selection_of(opal_btl_base_framework);
     std::vector<std::string> names;
-    std::istringstream list(selection != nullptr && selection[0] != '^' ? selection : "");
+    std::istringstream list(selection.starts_with('^') ? "" : selection);
     for (std::string name; std::getline(list, name, ',');) {
         names.push_back(name);
     }
@@ -63,12 +59,36 @@ std::vector<std::string> named_btls() {
 
 }  // namespace
 
+std::string peek(const char* project, const char* framework, const char* component,
+                 const char* name, const char* usual) {
+    char* text = const_cast<char*>(usual);
+    const int index = mca_base_var_register(
+        project, framework, component, name, nullptr, MCA_BASE_VAR_TYPE_STRING, nullptr, 0,
+        MCA_BASE_VAR_FLAG_SETTABLE, OPAL_INFO_LVL_2, MCA_BASE_VAR_SCOPE_ALL_EQ, &text);
+    std::string value = text != nullptr ? text : "";
+    mca_base_var_deregister(index);
+    return value;
+}
+
+void select_for(const mca_base_framework_t& framework, const std::string& choice) {
+    const int index =
+        mca_base_var_find(framework.framework_project, framework.framework_name, nullptr, nullptr);
+    mca_base_var_set_flag(index, MCA_BASE_VAR_FLAG_SETTABLE, true);
+    mca_base_var_set_value(index, choice.c_str(), choice.size(), MCA_BASE_VAR_SOURCE_SET, nullptr);
+    mca_base_var_set_flag(index, MCA_BASE_VAR_FLAG_SETTABLE, false);
+}
+
+bool is_named(const std::string& btl) {
+    return std::ranges::count(named_btls(), btl) > 0;
+}
+
 bool asked_for_by_name() {
-    return std::ranges::count(named_btls(), "vrdma") > 0;
+    return is_named("vrdma");
 }
 
 bool is_wanted() {
-    return asked_for_by_name() || named_pml().starts_with("vrdma");  // of a list, the first counts
+    return asked_for_by_name() || selection_of(ompi_pml_base_framework)
+                                      .starts_with("vrdma");  // of a list, the first counts
 }
 
 bool is_needless() {
@@ -97,14 +117,6 @@ bool is_open(std::string_view btl) {
     return any_in<mca_base_component_list_item_t>(
         opal_btl_base_framework.framework_components, [btl](const auto& item) {
             return btl == static_cast<const char*>(item.cli_component->mca_component_name);
-        });
-}
-
-bool has_equal() {
-    return any_in<mca_btl_base_selected_module_t>(
-        mca_btl_base_modules_initialized, [](const auto& item) {
-            return item.btl_module != &module &&
-                   item.btl_module->btl_exclusivity == module.btl_exclusivity;
         });
 }
 

@@ -3,9 +3,19 @@
 
 #include <string_view>
 
+#include "mca/ompi.hpp"
+
 namespace vrdma::mca {
 
-/// Whether `--mca btl` names vrdma.
+/// The text of a parameter that its owner has yet to register. Null stands for no such part of its
+/// name.
+std::string peek(const char* project, const char* framework, const char* component,
+                 const char* name, const char* usual);
+/// Sets the parameter by which Open MPI chooses among a framework's components.
+void select_for(const mca_base_framework_t& framework, const std::string& choice);
+
+/// Whether `--mca btl` names that one, or vrdma.
+bool is_named(const std::string& btl);
 bool asked_for_by_name();
 /// Whether that or `--mca pml` does.
 bool is_wanted();
@@ -17,8 +27,6 @@ bool other_btls_are_named();
 bool is_loaded();
 /// Whether the BTL of that name has been loaded and not yet turned down.
 bool is_open(std::string_view btl);
-/// Whether ob1 may deal out the fragments of one message between vrdma and another BTL.
-bool has_equal();
 /// Whether some BTL has to be shown all processes at once.
 bool some_btl_needs_world();
 

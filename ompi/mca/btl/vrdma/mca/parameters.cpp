@@ -138,7 +138,6 @@ Settings read_parameters(const mca_btl_base_module_t& module) {
     settings.device_eager_limit = device_limit != 0 ? device_limit : settings.eager_limit;
     check_flags(module);
     settings.gets = (module.btl_flags & MCA_BTL_FLAGS_GET) != 0;
-    settings.device_gets = (module.btl_flags & ompi::device_get_flag) != 0;
     settings.local_ranks = std::max<std::int64_t>(opal_process_info.num_local_peers, 0) + 1;
     settings.local_rank = opal_process_info.my_local_rank;
     settings.job_ranks = ompi_proc_world_size();

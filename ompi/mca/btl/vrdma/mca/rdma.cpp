@@ -29,8 +29,11 @@ OmpiHandle* register_mem(mca_btl_base_module_t* /*module*/, mca_btl_base_endpoin
     // NOLINTNEXTLINE(performance-no-int-to-ptr): Open MPI's macro
     Peer* peer =
         endpoint == MCA_BTL_ENDPOINT_ANY || endpoint == nullptr ? nullptr : &peer_of(endpoint);
-    return reinterpret_cast<OmpiHandle*>(
-        &runtime->transport.add_memory(peer, base, size, access_for(flags)));
+    Memory& memory = runtime->transport.add_memory(peer, base, size, access_for(flags));
+    if (memory.device != nullptr && memory.handle.access == Access::all) {
+        runtime->has_device_window = true;
+    }
+    return reinterpret_cast<OmpiHandle*>(&memory);
 }
 
 int deregister_mem(mca_btl_base_module_t* /*module*/, OmpiHandle* handle) noexcept {

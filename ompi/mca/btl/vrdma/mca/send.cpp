@@ -69,7 +69,7 @@ mca_btl_base_descriptor_t* prepare_src(mca_btl_base_module_t* self,
         descriptor_of(alloc(self, endpoint, order, reserve + (in_place ? 0 : *size), flags));
     if (!in_place) {
         std::byte* const room = descriptor.data + reserve;
-        *size = prepare_for_device(*convertor) ? runtime->read_ahead.pack(*convertor, room, *size)
+        *size = prepare_for_device(*convertor) ? device_copies::pack(*convertor, room, *size)
                                                : ompi::pack(*convertor, room, *size);
         descriptor.segments[0].seg_len = reserve + *size;
     } else if (*size > 0) {
@@ -137,9 +137,6 @@ int send(mca_btl_base_module_t* /*module*/, mca_btl_base_endpoint_t* endpoint,
     }
     if (descriptor != nullptr) {  // ob1 fills it and calls send(), which queues it
         *descriptor = alloc(self, endpoint, order, size, flags);
-        if (on_device && *descriptor != nullptr) {
-            device_copies::expect_packing({descriptor_of(*descriptor).data, size});
-        }
     }
     return OPAL_ERR_OUT_OF_RESOURCE;
 }
@@ -178,10 +175,6 @@ bool is_awaited(Tag tag) {
     if (runtime->traces) {
         trace_arrival(from, tag, message);
     }
-    std::optional<device_copies::Unpacking> unpacking;
-    if (device_copies::taken_over && tag >= MCA_BTL_TAG_PML && tag < MCA_BTL_TAG_OSC_RDMA) {
-        unpacking.emplace(message);
-    }
     deliver(from, tag, message);
 }
 
@@ -204,7 +197,7 @@ void Runtime::sent(Fragment& fragment) noexcept {
 }
 
 void Runtime::receive(Peer& from, Tag tag, Bytes message) noexcept {
-    if (is_awaited(tag) && !traces && !device_copies::taken_over) [[likely]] {
+    if (is_awaited(tag) && !traces) [[likely]] {
         deliver(from, tag, message);
     } else {
         deliver_with_care(from, tag, message);

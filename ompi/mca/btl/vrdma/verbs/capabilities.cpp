@@ -55,7 +55,7 @@ Capabilities::Capabilities(const ibv_device_attr& limits, const Budget& budget,
         receives = max_receives;
     } else {
         // Acknowledgements need buffers too: one for each packet that goes the other way.
-        const std::size_t share = std::min<std::size_t>({each_peer, budget.max_receives() / 4, 32});
+        const auto share = std::min<std::size_t>({each_peer, budget.max_receives() / 4, 32});
         first_receives = max_receives =
             at_most(limits.max_qp_wr, 2 * std::max<std::size_t>(share, 2));
         window = std::max(1U, max_receives / 2);

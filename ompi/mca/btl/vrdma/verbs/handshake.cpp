@@ -225,14 +225,18 @@ void Handshake::on_route_message(Route& route, const ControlMessage& message, Po
         route.connection->unseal();
         apply(route, RouteEvent::got_keep);
     } else if (kind == Kind::close && is_live) {
-        if (route.connection->seal()) {
-            apply(route, RouteEvent::got_closed);
-        }
-        send(route.connection ? Kind::keep : Kind::closed, via, &route);
+        on_close(route, via);
     } else if (kind == Kind::request || kind == Kind::accept || kind == Kind::close ||
                kind == Kind::reset) {
         send(Kind::closed, via, &route);
     }
+}
+
+void Handshake::on_close(Route& route, PortPair via) {
+    if (route.connection->seal()) {
+        apply(route, RouteEvent::got_closed);
+    }
+    send(route.connection ? Kind::keep : Kind::closed, via, &route);
 }
 
 void Handshake::on_request(Route& route, const ControlMessage& message, PortPair via, bool is_new) {

@@ -91,6 +91,7 @@ class Handshake {
     bool arm(Route& route, const ConnectionEnd& other);
     void note_failure(const std::system_error& error);
     void on_route_message(Route& route, const ControlMessage& message, PortPair via);
+    void on_close(Route& route, PortPair via);
     void on_request(Route& route, const ControlMessage& message, PortPair via, bool is_new);
     void on_timer(Route& route, Millis time);
 

@@ -133,9 +133,9 @@ std::vector<std::size_t> choose_rails(const std::vector<Port>& ports, std::size_
     std::ranges::stable_sort(order, {}, cost);
     // Among equals, each rank of the node starts at another.
     for (auto first = order.begin(); first != order.end();) {
-        const auto equals = std::ranges::equal_range(order, cost(*first), {}, cost);
-        std::ranges::rotate(equals, equals.begin() + local_rank % equals.size());
-        first = equals.end();
+        const auto last = std::ranges::upper_bound(order, cost(*first), {}, cost);
+        std::rotate(first, first + local_rank % (last - first), last);
+        first = last;
     }
     order.resize(max_rails);
     // Where each port may be on a network of its own, two ranks need one that both have taken.

@@ -1,0 +1,104 @@
+// Open MPI 5's accelerator, on cuda_reg: with it, a build without CUDA takes device buffers. In a
+// CUDA-aware build it takes the place of Open MPI's own, which ties itself to the first context
+// that it sees. It lies in the BTL's library, and serves only jobs that named vrdma.
+#include "mca/component.hpp"
+
+#include "cuda_reg/text.hpp"
+#include "mca/device_copies.hpp"
+#include "mca/layout.hpp"
+#include "mca/other_btls.hpp"
+
+// 4.1 lacks these, and must get as far as our message.
+#pragma weak opal_accelerator_base_framework
+#pragma weak opal_accelerator_stream_t_class
+#pragma weak opal_accelerator_event_t_class
+
+extern "C" __attribute__((visibility("default")))
+opal_accelerator_base_component_t mca_accelerator_vrdma_component;
+
+namespace vrdma::accelerator {
+namespace {
+
+namespace copies = mca::device_copies;
+
+opal_accelerator_base_module_t module;
+
+bool is_of_use() {
+    const char* named = opal_accelerator_base_framework.framework_selection;
+    const bool is_open_choice = named == nullptr || named[0] == '\0';
+    return (is_open_choice ? mca::is_wanted() && !mca::is_named("smcuda")
+                           : std::string_view(named).starts_with("vrdma")) &&
+           (opal_cuda_support || !opal_built_with_cuda_support) &&
+           cuda_reg::parse_switch(mca::peek("opal", "btl", "vrdma", "cuda_copies", "1"))
+               .value_or(true) &&
+           copies::load();
+}
+
+/// Two accelerators that both start are an error, so the others must not be opened.
+int register_component() noexcept {
+    if (mca::check_layout() || !is_of_use()) {
+        return OPAL_ERR_NOT_AVAILABLE;
+    }
+    mca::select_for(opal_accelerator_base_framework, "vrdma,null");
+    return OPAL_SUCCESS;
+}
+
+int check_address(const void* address, int* device, std::uint64_t* flags) noexcept {
+    const std::optional<int> ordinal = copies::device_of(address);
+    *device = ordinal.value_or(MCA_ACCELERATOR_NO_DEVICE_ID);
+    *flags = 0;
+    return ordinal ? 1 : 0;
+}
+
+template <auto& function>
+int copy(int /*to_device*/, int /*from_device*/, void* to, const void* from, std::size_t size,
+         opal_accelerator_transfer_type_t /*type*/) noexcept {
+    function(to, from, size);
+    return OPAL_SUCCESS;
+}
+
+opal_accelerator_base_module_t* init() noexcept {
+    // What only other transports and smcuda need is refused.
+    const auto refuse = [](auto... /*arguments*/) -> int { return OPAL_ERR_NOT_SUPPORTED; };
+    const auto succeed = [](auto... /*arguments*/) -> int { return OPAL_SUCCESS; };
+    module.check_addr = check_address;
+    module.mem_copy = copy<copies::copy>;
+    module.mem_move = copy<copies::move>;
+    // ob1 makes streams and events as it starts, and uses them with smcuda alone.
+    module.create_stream = [](int, opal_accelerator_stream_t** stream) -> int {
+        *stream = OBJ_NEW(opal_accelerator_stream_t);  // NOLINT: Open MPI's macro
+        return OPAL_SUCCESS;
+    };
+    module.create_event = [](int, opal_accelerator_event_t** event) -> int {
+        *event = OBJ_NEW(opal_accelerator_event_t);  // NOLINT
+        return OPAL_SUCCESS;
+    };
+    module.record_event = refuse;
+    module.query_event = refuse;
+    module.mem_copy_async = refuse;
+    module.mem_alloc = refuse;
+    module.mem_release = refuse;
+    module.get_address_range = refuse;
+    module.get_device = refuse;
+    module.get_device_pci_attr = refuse;
+    module.device_can_access_peer = refuse;
+    module.get_buffer_id = refuse;
+    // File I/O asks this only for speed.
+    module.host_register = succeed;
+    module.host_unregister = succeed;
+    return &module;
+}
+
+opal_accelerator_base_component_t describe() noexcept {
+    opal_accelerator_base_component_t component{};
+    component.base_version = mca::describe("opal", "accelerator", 1, 0);
+    component.base_version.mca_register_component_params = register_component;
+    component.accelerator_init = init;
+    component.accelerator_finalize = [](opal_accelerator_base_module_t*) {};
+    return component;
+}
+
+}  // namespace
+}  // namespace vrdma::accelerator
+
+opal_accelerator_base_component_t mca_accelerator_vrdma_component = vrdma::accelerator::describe();

@@ -1,0 +1,10 @@
+# This component is part of the BTL's library too.
+mca_btl_vrdma_la_SOURCES += \
+    %D%/component.cpp \
+    %D%/ompi.hpp \
+    %D%/reduction.cpp \
+    %D%/reduction.hpp \
+    %D%/request.cpp \
+    %D%/request.hpp \
+    %D%/staged_buffer.cpp \
+    %D%/staged_buffer.hpp
