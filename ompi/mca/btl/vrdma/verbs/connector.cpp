@@ -12,6 +12,8 @@ namespace {
 
 using namespace std::chrono_literals;
 
+// With no room for a queue pair, timers wait this long and fire together. Messages still wake it.
+constexpr Millis crowded_pause = 100ms;
 // Finding a port that is not there takes long. After this, what has arrived comes first.
 constexpr Millis longest_turn = 100ms;
 // A turn that comes later than this was kept from running, as in a job that is suspended.
@@ -149,7 +151,8 @@ void Connector::run() {
             }
         }
         due = read_datagrams();
-        due = std::max(now(), std::min({due, service_handshakes(), ports_.due()}));
+        due = std::min({due, service_handshakes(), ports_.due()});
+        due = std::max(due, now() + (context_.said_crowded ? crowded_pause : 0ms));
     }
 }
 

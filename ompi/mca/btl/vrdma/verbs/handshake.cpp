@@ -252,11 +252,15 @@ void Handshake::on_request(Route& route, const ControlMessage& message, PortPair
 
 void Handshake::on_timer(Route& route, Millis time) {
     if (route.state == RouteState::queued) {
-        if (context_.young_requests >= max_young_requests) {
+        if (context_.young_requests >= max_young_requests || context_.said_crowded) {
             return;
         }
         if (!make_connection(route, route.epoch + 1, false)) {
-            route.retry.note_try(time, 8ms, 100ms);
+            // Routes that wait for room have no timers of their own, or the thread would never
+            // sleep.
+            if (!context_.said_crowded) {
+                route.retry.note_try(time, 8ms, 100ms);
+            }
             return;
         }
         apply(route, RouteEvent::admit);
