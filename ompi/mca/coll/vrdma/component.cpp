@@ -97,7 +97,7 @@ struct Call {
 bool agree_on_steps(const Module& module, bool on_device) {
     int any = on_device ? 1 : 0;
     return (module.comm->c_flags & (OMPI_COMM_INTER | OMPI_COMM_DYNAMIC)) == 0 &&
-           module.below.coll_allreduce(MPI_IN_PLACE, &any, 1, &ompi_mpi_int.dt, &ompi_mpi_op_max.op,
+           module.below.coll_allreduce(MPI_IN_PLACE, &any, 1, &ompi_mpi_int.dt, MPI_MAX,
                                        module.comm,  // NOLINT
                                        module.below.coll_allreduce_module) == OMPI_SUCCESS &&
            any != 0;

@@ -1,15 +1,10 @@
-// The headers of Open MPI's collectives and operations.
+// The headers of Open MPI's collectives.
 #pragma once
 
 #include "ompi/mca/pml/vrdma/ompi.hpp"
 
 extern "C" {
 #include "ompi/mca/coll/coll.h"
-// This header passes a void* for a char*, as only C allows.
-#define ompi_datatype_copy_content_same_ddt(type, count, to, from) \
-    ompi_datatype_copy_content_same_ddt(type, count, (char*)(to), (char*)(from))
-#include "ompi/op/op.h"
-#undef ompi_datatype_copy_content_same_ddt
 }
 
 namespace vrdma::ompi {
