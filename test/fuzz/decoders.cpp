@@ -65,12 +65,20 @@ void pipeline_messages(Pair& pair, Input& input) {
                                   [&](std::byte* room) { std::ranges::copy(bytes, room); });
     };
     using namespace device;
+    struct DeviceReady {
+        Ready ready;
+        Share share;
+    };
     const std::array<std::function<void()>, 11> moves{
         [&] {
-            send(tag::request, Request{1, 0, ours.handle.id, here, ours.size, 4 * kib});
+            send(tag::request, Request{1, 0, ours.handle.id, here, ours.size, 4 * kib, 1});
         },
         [&] {
             send(tag::ready, Ready{1, 0, 4 * kib, there, keys});
+        },
+        [&] {
+            send(tag::ready,
+                 DeviceReady{{1, 0, 4 * kib, there, keys}, {{1, there, theirs.size}, {}}});
         },
         [&] { send(tag::credit, Credit{here}); },
         [&] {
@@ -89,7 +97,7 @@ void pipeline_messages(Pair& pair, Input& input) {
             send(tag::inquiry, Inquiry{1, ours.handle.id, here, ours.size});
         },
         [&] {
-            send(tag::grant, Grant{1, 1, {1, there, theirs.size}, {}});
+            send(tag::grant, Grant{1, 1, {{1, there, theirs.size}, {}}});
         },
         [&] { send(tag::revocation, Revocation{1}); },
         [&] { turn(pair); }};
