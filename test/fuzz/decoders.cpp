@@ -69,7 +69,7 @@ void pipeline_messages(Pair& pair, Input& input) {
         Ready ready;
         Share share;
     };
-    const std::array<std::function<void()>, 11> moves{
+    const std::array<std::function<void()>, 12> moves{
         [&] {
             send(tag::request, Request{1, 0, ours.handle.id, here, ours.size, 4 * kib, 1});
         },
