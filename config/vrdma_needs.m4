@@ -5,11 +5,13 @@ AC_DEFUN([VRDMA_CHECK_CXX], [
   AC_MSG_CHECKING([whether $CXX has the C++20 library])
   AC_COMPILE_IFELSE([AC_LANG_PROGRAM([[
       #include <atomic>
+      #include <memory>
       #include <span>
-    ]], [[int n = 0; return std::atomic_ref(std::span(&n, 1).front()).load();]])],
+    ]], [[int n = *std::make_unique_for_overwrite<int>() = 0; return std::atomic_ref(std::span(&n, 1).front()).load();]])],
     [AC_MSG_RESULT([yes])],
     [AC_MSG_RESULT([no])
-     AC_MSG_ERROR([vrdma needs a C++20 compiler. Install the package g++ (11 or later), or set CXX.])])
+     AC_MSG_ERROR([vrdma needs a C++20 compiler. Install the package g++ (11 or later), or set CXX.
+On RHEL 8 and its kin, install gcc-toolset-12 and load it: source /opt/rh/gcc-toolset-12/enable])])
 ])
 
 AC_DEFUN([VRDMA_CHECK_VERBS], [

@@ -1,7 +1,7 @@
 # `make check` builds the test programs; test/run runs them.
 check_PROGRAMS =
 check_LTLIBRARIES =
-EXTRA_DIST += %D%/run %D%/lib.sh %D%/bench %D%/doubles/examples %D%/gpu %D%/jobs %D%/suites %D%/vm
+EXTRA_DIST += %D%/run %D%/lib.sh %D%/bench %D%/doubles/examples %D%/gpu %D%/jobs %D%/slurm %D%/suites %D%/vm
 
 if HAVE_GTEST
 check_PROGRAMS += %D%/mpi-tests
@@ -130,7 +130,7 @@ EXTRA_PROGRAMS = %D%/thread-tests %D%/fuzz-decoders
 %C%_thread_tests_LDFLAGS = -no-install
 %C%_thread_tests_LDADD = $(%C%_fabric_tests_LDADD)
 %C%_thread_tests_SOURCES = $(RANK_SOURCES) %D%/doubles/verbs_spy.cpp %D%/fabric/changes_test.cpp \
-    %D%/fabric/failover_test.cpp %D%/fabric/scale_test.cpp %D%/unit/threads_test.cpp
+    %D%/fabric/failover_test.cpp %D%/fabric/scale_test.cpp %D%/unit/ring_test.cpp %D%/unit/threads_test.cpp
 %C%_fuzz_decoders_LDFLAGS = -no-install -fsanitize=fuzzer
 %C%_fuzz_decoders_LDADD = %D%/doubles/libfabric-standin.la $(UNIT_LIBS)
 %C%_fuzz_decoders_SOURCES = $(RANK_SOURCES) %D%/fuzz/decoders.cpp

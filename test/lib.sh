@@ -54,13 +54,22 @@ expect() {
     verdict $? "$name"
 }
 
+# once TEXT COMMAND...: for check. The command succeeds, and prints the text just once.
+once() {
+    "${@:2}" && [ "$(grep -acF -- "$1" "$output")" = 1 ]
+}
+
 # gtests SET-UP COMMAND...: one verdict for each GoogleTest test that the command runs.
 gtests() {
     ("${@:2}") >"$output" 2>&1
     local status=$?
     tr -d '\0' <"$output" | sed -n -e "s|^\[       OK \] \([^ ]*\) (.*|PASS $label\1${1:+ ($1)}|p" \
         -e "s|^\[  SKIPPED \] \([^ ]*\) (.*|SKIP $label\1: it skipped itself|p"
-    if [ $status != 0 ] || ! said '[       OK ]'; then verdict 1 "${1:-the run as a whole}"; fi
+    if [ $status != 0 ] || ! said '[       OK ]'; then
+        # What passed would push the failure out of the lines that are shown.
+        sed -i -e '/^\[ RUN      \]/{N;/\n\[       OK \]/d}' -e '/^\[----------\]/d' -e '/^$/d' "$output"
+        verdict 1 "${1:-the run as a whole}"
+    fi
 }
 
 # launch [MPIRUN OPTION...] PROGRAM...: with the plugin of the build in use.
@@ -171,6 +180,9 @@ in_guests() {
         two_each=(-H "node0:2,node1:2" -np 4 --map-by ppr:2:node --bind-to none -x VRDMA_TEST_LANE=verbs)
     }
 }
+
+# A prefix for a program, with namespaces of its own: contained --pid|--ipc
+contained() { echo unshare --fork "$@"; }
 
 # A prefix for a program, with a limit in KiB: root's right to lock any amount is dropped.
 with_memlock() { echo setpriv --bounding-set -ipc_lock prlimit "--memlock=$(($1 * 1024))"; }

@@ -4,8 +4,18 @@ libbuffer_la_LIBADD = -ldl
 libbuffer_la_SOURCES = %D%/bench/buffer.cpp %D%/bench/buffer.hpp %D%/bench/cuda.hpp
 
 bin_PROGRAMS = vrdma-bench vrdma-info
-dist_man_MANS = %D%/bench/vrdma-bench.1 %D%/info/vrdma-info.1
+dist_man_MANS = %D%/bench/vrdma-bench.1 %D%/info/vrdma-info.1 %D%/report/vrdma-report.1
 dist_pkgdata_DATA = %D%/vrdma.conf
+dist_bin_SCRIPTS = %D%/info/vrdma-qualify %D%/report/vrdma-report
+
+moduledir = $(pkgdatadir)/modulefiles
+module_DATA = %D%/modulefiles/vrdma
+EXTRA_DIST += %D%/modulefile.in
+CLEANFILES = $(module_DATA)
+%D%/modulefiles/vrdma: %D%/modulefile.in Makefile
+	$(AM_V_GEN)$(MKDIR_P) $(@D) && sed -e 's|[@]bindir@|$(bindir)|; s|[@]mandir@|$(mandir)|' \
+	    -e 's|[@]componentdir@|$(componentdir)|; s|[@]OMPI_COMPONENTDIR@|$(OMPI_COMPONENTDIR)|' \
+	    -e 's|[@]OMPI_BINDIR@|$(OMPI_BINDIR)|; s|[@]VERSION@|$(VERSION)|' $< >$@
 
 vrdma_bench_CPPFLAGS = $(AM_CPPFLAGS) $(MPI_CPPFLAGS)
 vrdma_bench_LDFLAGS = $(OMPI_LDFLAGS)

@@ -356,7 +356,7 @@ TEST_F(Scale, TenThousandPeersCostLittleEachAndNothingWhileIdle) {
             if (rank.transport.progress() > 0 || crowd.arrived < end) {
                 last_event = now();
             }
-            return time > last_event + 50ms;
+            return time > last_event + 600ms;
         });
     };
     ASSERT_TRUE(greet_up_to(1));

@@ -1,7 +1,7 @@
 // Programs that start, join or end MPI in their own way, which GoogleTest's main() cannot.
 //
 //   lifetimes barrier | alone | spawn | serve FILE CLIENTS | visit FILE CLIENT | sessions | survive
-//             | unreachable
+//             | unreachable | hang | abort | signals
 //
 // Each prints "ok" and the messages that vrdma carried, or says what is wrong and aborts.
 #include <mpi.h>
@@ -189,6 +189,35 @@ void unreachable(const Arguments& /*arguments*/) {
     exchange(MPI_COMM_SELF);
 }
 
+void check_signals(const Arguments& /*arguments*/) {
+    for (const int number : {SIGTERM, SIGUSR1, SIGUSR2}) {
+        require(std::signal(number, SIG_DFL) == SIG_DFL, "no signal is caught");  // NOLINT
+    }
+}
+
+/// For three ranks. The first two wait for ever on each other, and the last is outside MPI.
+void hang(const Arguments& arguments) {
+    MPI_Comm halo = MPI_COMM_NULL;
+    MPI_Comm_dup(MPI_COMM_WORLD, &halo);
+    MPI_Comm_set_name(halo, "<halo> \"x\"");
+    exchange(halo);
+    const Buffer buffer(Place::host, 5'000'000);
+    if (rank_in(halo) == 0) {
+        MPI_Send(buffer.data(), 4, MPI_BYTE, 1, 5, halo);
+        MPI_Send(buffer.data(), 5'000'000, MPI_BYTE, 1, 6, halo);
+    } else if (rank_in(halo) == 1) {
+        MPI_Recv(buffer.data(), 80, MPI_BYTE, 2, 7, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+    } else if (arguments[1] == "abort") {
+        sleep(1);
+        MPI_Abort(MPI_COMM_WORLD, 7);
+    }
+    std::puts("hanging");
+    std::fflush(stdout);
+    for (;;) {
+        pause();
+    }
+}
+
 #if OMPI_MAJOR_VERSION >= 5
 /// The last of them asks for threads.
 void open_sessions() {
@@ -236,6 +265,9 @@ int main(int argc, char** argv) {
         {"spawn", spawn},
         {"serve", serve},
         {"visit", visit},
+        {"signals", check_signals},
+        {"hang", hang},
+        {"abort", hang},
         {"survive", survive},
         {"unreachable", unreachable}};
     int level = 0;

@@ -52,6 +52,7 @@ class World::Everyone final : public matching::Group {
     Everyone(World& world, int me) : world_(world), me_(me) {}
 
     [[nodiscard]] PeerId peer_id(int rank) const noexcept override { return world_[rank].rank.id; }
+    [[nodiscard]] std::string name() const override { return "everyone"; }
     Peer* find_peer(int rank) noexcept override {
         return &world_[me_].rank.meet(world_[rank].rank);
     }

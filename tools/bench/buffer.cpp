@@ -46,9 +46,15 @@ std::optional<std::size_t> find_wrong_byte(std::span<const std::byte> bytes, std
     return std::nullopt;
 }
 
-Buffer::Buffer(Place place, std::size_t size) : place_(place), size_(size) {
+Buffer::Buffer(Place place, std::size_t size, Allocator allocator) : place_(place), size_(size) {
     if (place == Place::device) {
-        cuda::call("cuMemAlloc_v2", &data_, size + 1);
+        if (allocator == Allocator::pool) {
+            cuda::call("cuMemAllocAsync", &data_, size + 1, nullptr);
+        } else if (allocator == Allocator::managed) {
+            cuda::call("cuMemAllocManaged", &data_, size + 1, 1U);  // for any stream
+        } else {
+            cuda::call("cuMemAlloc_v2", &data_, size + 1);
+        }
         return;
     }
     void* pages =

@@ -10,6 +10,9 @@ namespace vrdma::bench {
 
 enum class Place : std::uint8_t { host, device };
 
+/// Where device memory comes from.
+enum class Allocator : std::uint8_t { plain, pool, managed };
+
 inline const char* name_of(Place place) {
     return place == Place::host ? "host" : "device";
 }
@@ -22,7 +25,7 @@ std::optional<std::size_t> find_wrong_byte(std::span<const std::byte> bytes, std
 class Buffer {
   public:
     /// Device memory needs a current context. Throws std::runtime_error, as the rest does.
-    Buffer(Place place, std::size_t size);
+    Buffer(Place place, std::size_t size, Allocator allocator = Allocator::plain);
     /// For memory that the caller has got some other way, and frees.
     Buffer(Place place, std::byte* data, std::size_t size)
         : place_(place), size_(size), data_(data), owns_(false) {}

@@ -23,7 +23,7 @@ class Exchange final : public Workload {
           requests_(senders_ * (test == Test::latency ? 1 : options.window)),
           // As in OSU's, a sender's messages share one buffer, unless each is to be looked at.
           slots_(options.verify || options.touch ? requests_.size() : senders_),
-          buffer_(options.places.at(rank), slots_ * size) {
+          buffer_(options.places.at(rank), slots_ * size, options.allocator) {
         buffer_.fill(0, buffer_.size(), 0);
         MPI_Comm_dup(MPI_COMM_WORLD, &ranks_);
     }

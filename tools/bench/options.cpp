@@ -30,6 +30,7 @@ Tests (default: the first three)
 Options
   --sender PLACE     where rank 0's buffer is: host (default) or device
   --receiver PLACE   the same for rank 1
+  --memory KIND      device memory of the first three tests: plain (default), pool or managed
   --gpu N            the GPU to use (default: the rank, modulo their number)
   --sizes LIST       sizes, and MIN:MAX ranges that double, such as 8,1k:1M (default 1:4M)
   --seconds S        time to spend on each size (default 0.1)
@@ -41,7 +42,8 @@ Options
   --threads N        each rank sends or receives from N threads; figures are for all together
   --distance MIN:MAX on one node, repeat each measurement until a cache line takes so many
                      nanoseconds from rank to rank, before and after it
-  --verify           check every byte of every message, outside the timed part
+  --verify           check every byte of every message, outside the timed part. After puts, get
+                     them back and check an atomic addition too
   --help, --version
 
 Exit status: 0, 1 if a byte was wrong or the run failed, 2 for a bad command line.
@@ -68,6 +70,15 @@ Place place(const std::string& option, const std::string& value) {
         reject(option, value, "host or device");
     }
     return word[0] == 'h' ? Place::host : Place::device;
+}
+
+Allocator allocator(const std::string& value) {
+    constexpr std::array<std::string_view, 3> names{"plain", "pool", "managed"};
+    const auto* found = std::ranges::find(names, cuda_reg::tidy(value));
+    if (found == names.end()) {
+        reject("--memory", value, "plain, pool or managed");
+    }
+    return static_cast<Allocator>(found - names.begin());
 }
 
 std::vector<std::size_t> sizes(const std::string& value) {
@@ -171,6 +182,8 @@ Options parse_options(std::span<char*> arguments) {
             options.*flag->second = true;
         } else if (word == "--sender" || word == "--receiver") {
             options.places.at(word == "--sender" ? 0 : 1) = place(word, next(word));
+        } else if (word == "--memory") {
+            options.allocator = allocator(next(word));
         } else if (word == "--gpu") {
             options.gpu = count(word, next(word), 0);
         } else if (word == "--sizes") {

@@ -29,6 +29,7 @@ struct Interval {
 struct Options {
     std::vector<Test> tests;
     std::array<Place, 2> places{};  // by rank
+    Allocator allocator = Allocator::plain;
     std::vector<std::size_t> sizes;
     std::optional<std::size_t> iterations;
     double seconds = 0.1;

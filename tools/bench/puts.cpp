@@ -48,9 +48,33 @@ class Puts final : public Workload {
     void check() override {
         MPI_Win_sync(window_);
         expect(buffer_, 0, buffer_.size(), seed_);
+        MPI_Barrier(MPI_COMM_WORLD);
+        if (rank_ == 0) {
+            check_get_and_addition();
+        }
+        MPI_Barrier(MPI_COMM_WORLD);
     }
 
   private:
+    void check_get_and_addition() {
+        const int size = static_cast<int>(size_);
+        buffer_.fill(0, size_, 0);
+        MPI_Get(buffer_.data(), size, MPI_BYTE, 1, 0, size, MPI_BYTE, window_);
+        MPI_Win_flush(1, window_);
+        expect(buffer_, 0, size_, seed_);
+        if (size_ < sizeof seed_) {
+            return;
+        }
+        std::array<std::uint64_t, 2> old{};
+        for (std::uint64_t& word : old) {
+            MPI_Fetch_and_op(&seed_, &word, MPI_UINT64_T, 1, 0, MPI_SUM, window_);
+            MPI_Win_flush(1, window_);
+        }
+        if (old[1] != old[0] + seed_) {
+            throw std::runtime_error("an atomic addition gave a wrong sum");
+        }
+    }
+
     int rank_;
     std::size_t size_;
     std::size_t count_;

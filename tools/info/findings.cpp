@@ -2,72 +2,32 @@
 
 #include <algorithm>
 #include <array>
-#include <cstdio>
 #include <span>
 
 namespace vrdma::info {
 namespace {
 
-template <typename Items, typename Show>
-std::string join(const Items& items, const char* separator, Show show) {
-    std::string text;
-    for (const auto& item : items) {
-        text += (text.empty() ? "" : separator) + show(item);
+std::string value_for_people(const Field& field) {
+    if (const auto* number = std::get_if<std::int64_t>(&field.second)) {
+        return field.first.ends_with("_bytes") ? in_units(*number) : std::to_string(*number);
     }
-    return text;
-}
-
-std::string value_for_people(const Fact& fact) {
-    if (const auto* number = std::get_if<std::uint64_t>(&fact.second)) {
-        return fact.first.ends_with("_bytes") ? in_units(*number) : std::to_string(*number);
-    }
-    if (const auto* on = std::get_if<bool>(&fact.second)) {
+    if (const auto* on = std::get_if<bool>(&field.second)) {
         return *on ? "yes" : "no";
     }
-    return std::get<std::string>(fact.second);
+    return std::get<std::string>(field.second);
 }
 
-std::string line_for_people(const Fact& fact) {
+std::string line_for_people(const Field& field) {
     constexpr std::size_t width = 20;
-    std::string label = fact.first.substr(0, fact.first.rfind("_bytes"));
+    std::string label = field.first.substr(0, field.first.rfind("_bytes"));
     std::ranges::replace(label, '_', ' ');
     label.resize(std::max(width, label.size() + 1), ' ');
-    return "    " + label + value_for_people(fact) + '\n';
-}
-
-std::string quote(const std::string& text) {
-    std::string result = "\"";
-    for (const char c : text) {
-        std::array<char, 8> escape{c};
-        if (c == '"' || c == '\\' || static_cast<unsigned char>(c) < ' ') {
-            std::snprintf(escape.data(), escape.size(), "\\u%04x", c);
-        }
-        result += escape.data();
-    }
-    return result + '"';
-}
-
-std::string member(const Fact& fact) {
-    const std::string key = quote(fact.first) + ": ";
-    if (const auto* number = std::get_if<std::uint64_t>(&fact.second)) {
-        return key + (*number == unlimited ? "null" : std::to_string(*number));
-    }
-    if (const auto* on = std::get_if<bool>(&fact.second)) {
-        return key + (*on ? "true" : "false");
-    }
-    return key + quote(std::get<std::string>(fact.second));
-}
-
-std::string list(const std::string& key, const std::vector<Record>& records) {
-    const std::string objects = join(records, ",", [](const Record& record) {
-        return "\n    {" + join(record, ", ", member) + '}';
-    });
-    return "  " + quote(key) + ": [" + objects + (records.empty() ? "],\n" : "\n  ],\n");
+    return "    " + label + value_for_people(field) + '\n';
 }
 
 }  // namespace
 
-std::string in_units(std::uint64_t bytes) {
+std::string in_units(std::int64_t bytes) {
     constexpr std::array units{" B", " KiB", " MiB", " GiB", " TiB", " PiB"};
     if (bytes == unlimited) {
         return "unlimited";
@@ -96,14 +56,19 @@ std::string as_text(const Findings& findings) {
     for (const Problem& problem : findings.problems) {
         text += "Problem: " + problem.what + "\n    Fix: " + problem.fix + "\n\n";
     }
-    text += findings.problems.empty() ? "No problem found.\n" : "";
+    if (!findings.note.empty()) {
+        text += findings.note + '\n';
+    } else if (findings.problems.empty()) {
+        text += "No problem found.\n";
+    }
     return findings.command.empty() ? text : text + "Run jobs with:\n" + findings.command + '\n';
 }
 
 std::string as_json(const Findings& findings) {
-    std::string text = "{\n";
+    std::vector<vrdma::Section> sections;
+    sections.reserve(findings.sections.size() + 1);
     for (const Section& section : findings.sections) {
-        text += list(section.key, section.records);
+        sections.push_back({section.key, section.records});
     }
     std::vector<Record> problems;
     problems.reserve(findings.problems.size());
@@ -111,8 +76,8 @@ std::string as_json(const Findings& findings) {
         problems.push_back(
             {{"what", problem.what}, {"fix", problem.fix}, {"fatal", problem.fatal}});
     }
-    return text + list("problems", problems) + "  " + member({"command", findings.command}) +
-           "\n}\n";
+    sections.push_back({"problems", problems});
+    return to_json(sections, {{"note", findings.note}, {"command", findings.command}});
 }
 
 }  // namespace vrdma::info

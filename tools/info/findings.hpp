@@ -1,18 +1,11 @@
 // What vrdma-info has found, and its two ways of showing that.
 #pragma once
 
-#include <cstdint>
-#include <string>
-#include <variant>
-#include <vector>
+#include "core/json.hpp"
 
 namespace vrdma::info {
 
-/// A key is in lower case with underscores. One that ends in _bytes is shown to people in units.
-using Fact = std::pair<std::string, std::variant<std::string, std::uint64_t, bool>>;
-/// Its first fact is its name.
-using Record = std::vector<Fact>;
-
+/// A record's first field is its name. One whose key ends in _bytes is shown to people in units.
 struct Section {
     std::string key;
     std::string title;
@@ -30,13 +23,12 @@ struct Findings {
     std::vector<Section> sections;
     std::vector<Problem> problems;
     std::string command;  // to run a job with; may be empty
+    std::string note{};   // a limit that is no fault; may be empty
 };
 
 std::string as_text(const Findings& findings);
 std::string as_json(const Findings& findings);
 
-/// Stands for no limit.
-inline constexpr std::uint64_t unlimited = UINT64_MAX;
-std::string in_units(std::uint64_t bytes);
+std::string in_units(std::int64_t bytes);
 
 }  // namespace vrdma::info

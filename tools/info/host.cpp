@@ -1,7 +1,6 @@
 #include "info/host.hpp"
 
 #include <arpa/inet.h>
-#include <sys/statvfs.h>
 
 #include <filesystem>
 #include <fstream>
@@ -19,7 +18,23 @@ namespace {
 
 using bench::read_parameter;
 using std::string;
-using Number = std::uint64_t;
+using Number = std::int64_t;
+
+Number clamped(std::size_t count) {
+    return static_cast<Number>(std::min<std::size_t>(count, unlimited));
+}
+
+/// The file that Open MPI has loaded, or else where it was installed.
+string plugin_path() {
+    const string name = "/mca_btl_vrdma.so";
+    std::ifstream maps("/proc/self/maps");
+    for (string line; std::getline(maps, line);) {
+        if (line.ends_with(name)) {
+            return line.substr(line.find('/'));
+        }
+    }
+    return VRDMA_COMPONENT_DIR + name;
+}
 
 void inspect_open_mpi(Findings& findings, bool has_gpus) {
     std::array<char, MPI_MAX_LIBRARY_VERSION_STRING> text{};
@@ -79,18 +94,18 @@ Record describe(const verbs::Port& port, const Settings& settings) {
             {"state", string("active")},
             {"link_layer", string(port.is_ethernet() ? "Ethernet" : "InfiniBand")},
             {"gigabits_a_second", Number{port.speed()}},
-            {"mtu", Number{128} << static_cast<unsigned>(port.attributes.active_mtu)},
+            {"mtu", Number{128U << static_cast<unsigned>(port.attributes.active_mtu)}},
             {"gid_index", Number{port.gid_index}},
             {"gid", string(gid.data())},
             {"gid_chosen_because", why_this_gid(port, settings)}};
 }
 
 void inspect_ports(Findings& findings, const verbs::Survey& survey, const Settings& settings) {
-    Section section{"ports",
-                    "RDMA ports",
-                    {},
-                    settings.verbs_lane ? "none: other nodes are left to TCP"
-                                        : "not looked at: btl_vrdma_lanes leaves verbs out"};
+    Section section{
+        "ports",
+        "RDMA ports",
+        {},
+        settings.verbs_lane ? "none" : "not looked at: btl_vrdma_lanes leaves verbs out"};
     for (const verbs::Port& port : survey.usable) {
         section.records.push_back(describe(port, settings));
     }
@@ -142,10 +157,11 @@ void inspect_gpus(Findings& findings, const verbs::Survey& survey, const Setting
 }
 
 Record inspect_memlock(Findings& findings, const verbs::Survey& survey, const Settings& settings) {
-    const Number limit = verbs::claim_lockable_memory(SIZE_MAX);
-    const Number need = survey.usable.empty() ? 0 : verbs::Budget(settings, survey.usable).need();
+    const Number limit = clamped(verbs::claim_lockable_memory(SIZE_MAX));
+    const Number need =
+        survey.usable.empty() ? 0 : clamped(verbs::Budget(settings, survey.usable).need());
     // Of any less, a few large messages would use up all.
-    constexpr Number ample = Number{1} << 30U;
+    constexpr Number ample = 1U << 30U;
     if (need > 0 && limit < ample) {
         findings.problems.push_back(
             {"ulimit -l is " + in_units(limit) +
@@ -159,11 +175,6 @@ Record inspect_memlock(Findings& findings, const verbs::Survey& survey, const Se
 
 void inspect_limits(Findings& findings, const verbs::Survey& survey, const Settings& settings) {
     Section section{"limits", "Limits", {inspect_memlock(findings, survey, settings)}};
-    struct statvfs space {};
-    statvfs("/dev/shm", &space);
-    section.records.push_back({{"name", string("/dev/shm")},
-                               {"free_bytes", Number{space.f_bavail} * space.f_frsize},
-                               {"need_bytes", Number{0}}});
     bool works = true;
     try {
         const shm::Segment segment(settings);
@@ -232,8 +243,18 @@ Findings inspect_host() {
     const bool has_gpus = !findings.sections.back().records.empty();
     inspect_limits(findings, survey, settings);
     findings.command = "mpirun --mca btl vrdma";
-    findings.command += survey.usable.empty() ? ",tcp" : "";
+    if (survey.usable.empty()) {
+        findings.note =
+            "With no RDMA port in use, vrdma's jobs cannot leave this node. To reach others by "
+            "TCP,\n"
+            "give --mca btl vrdma,tcp.";
+    }
     inspect_open_mpi(findings, has_gpus);
+    findings.sections.insert(
+        findings.sections.begin(),
+        {"vrdma",
+         "vrdma",
+         {{{"name", string("version " PACKAGE_VERSION)}, {"plugin", plugin_path()}}}});
     findings.command += " ./app";
     return findings;
 }

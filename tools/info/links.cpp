@@ -48,7 +48,7 @@ struct Link {
     Name from;
     Name to;
     Name trouble;
-    std::uint64_t megabytes_a_second;
+    std::int64_t megabytes_a_second;
 };
 
 class Checker {
@@ -135,8 +135,8 @@ class Checker {
                 if (!seconds || incoming_.check(0, sample_size, other)) {
                     link.trouble = to_name(seconds ? "the data arrived changed" : probe.trouble);
                 } else {
-                    link.megabytes_a_second = std::max<std::uint64_t>(link.megabytes_a_second,
-                                                                      sample_size / *seconds / 1e6);
+                    link.megabytes_a_second = std::max<std::int64_t>(link.megabytes_a_second,
+                                                                     sample_size / *seconds / 1e6);
                 }
             }
             char over = 0;
@@ -190,14 +190,14 @@ std::vector<Link> gather(const std::vector<Link>& mine, MPI_Comm leaders) {
 }
 
 Findings judge(const std::vector<Link>& links) {
-    std::vector<std::uint64_t> rates;
+    std::vector<std::int64_t> rates;
     for (const Link& link : links) {
         if (link.trouble[0] == '\0') {
             rates.push_back(link.megabytes_a_second);
         }
     }
     std::ranges::sort(rates);
-    const std::uint64_t usual = rates.empty() ? 0 : rates[rates.size() / 2];
+    const std::int64_t usual = rates.empty() ? 0 : rates[rates.size() / 2];
 
     Findings findings{{{"links", "Links", {}, "none"}}, {}, ""};
     if (links.empty()) {

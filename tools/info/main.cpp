@@ -1,8 +1,10 @@
 // vrdma-info: whether this host is ready for vrdma, and whether the links between hosts work.
 #include <mpi.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <cstdio>
+#include <filesystem>
 #include <span>
 
 #include "config.h"
@@ -14,12 +16,17 @@ namespace {
 
 constexpr const char* usage = R"(Usage: vrdma-info [--json]
        mpirun --map-by ppr:1:node --mca btl vrdma vrdma-info --check [--json]
+       vrdma-info --qualify [--output FILE] [--quick] [-- MPIRUN OPTION...]
 
 Shows what vrdma finds on this host: Open MPI, RDMA ports, GPUs and limits. Each problem comes with
 its fix, and the last line is the mpirun command to use. MCA parameters apply as they do to a job.
 
   --check     send verified data between every pair of nodes on every rail, and name each link
               that is broken, or slower than half of the median
+  --qualify   on two nodes or more, try every path with verified data, compare vrdma with the other
+              transports, and write a file for vrdma's developers. It starts its own jobs
+  --output    that file (default vrdma-qualification.json). It has no host name or address
+  --quick     try fewer sizes, for less long
   --json      print the same as JSON
   --help, --version
 
@@ -44,6 +51,15 @@ int inspect(bool json) {
     const Status status = show(inspect_host(), json);
     MPI_T_finalize();
     return status;
+}
+
+/// Another program does it, which lies beside this one.
+int qualify(char** arguments) {
+    const std::string program =
+        std::filesystem::read_symlink("/proc/self/exe").parent_path() / "vrdma-qualify";
+    execv(program.c_str(), arguments);
+    throw std::system_error(errno, std::generic_category(),
+                            "--qualify needs python3 and " + program);
 }
 
 int check(bool json) {
@@ -71,7 +87,8 @@ int main(int argc, char** argv) {
     using namespace vrdma::info;
     bool json = false;
     bool links = false;
-    for (const std::string_view word : std::span(argv, argc).subspan(1)) {
+    const bool qualifies = argc > 1 && argv[1] == std::string_view("--qualify");
+    for (const std::string_view word : std::span(argv, qualifies ? 1 : argc).subspan(1)) {
         if (word == "--help" || word == "-h" || word == "--version") {
             std::fputs(word == "--version" ? "vrdma-info " PACKAGE_VERSION "\n" : usage, stdout);
             return ready;
@@ -83,6 +100,9 @@ int main(int argc, char** argv) {
         (word == "--json" ? json : links) = true;
     }
     try {
+        if (qualifies) {
+            return qualify(argv + 1);
+        }
         return links ? check(json) : inspect(json);
     } catch (const std::exception& error) {
         std::fprintf(stderr, "vrdma-info: %s\n", error.what());

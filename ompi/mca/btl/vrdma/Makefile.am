@@ -6,6 +6,8 @@ libvrdma_la_SOURCES = \
     %D%/core/clock.hpp \
     %D%/core/copy.hpp \
     %D%/core/counters.hpp \
+    %D%/core/json.cpp \
+    %D%/core/json.hpp \
     %D%/core/lane.hpp \
     %D%/core/layout.hpp \
     %D%/core/lock.hpp \
@@ -48,6 +50,9 @@ libvrdma_la_SOURCES = \
     %D%/engine/host.hpp \
     %D%/engine/lanes.cpp \
     %D%/engine/lanes.hpp \
+    %D%/engine/observer.cpp \
+    %D%/engine/observer.hpp \
+    %D%/engine/pending.hpp \
     %D%/engine/protocol.hpp \
     %D%/engine/report.cpp \
     %D%/engine/report.hpp \
@@ -68,6 +73,7 @@ libvrdma_la_SOURCES = \
     %D%/matching/messages.hpp \
     %D%/matching/path_chooser.cpp \
     %D%/matching/path_chooser.hpp \
+    %D%/matching/pending.cpp \
     %D%/matching/queues.cpp \
     %D%/matching/queues.hpp \
     %D%/matching/receiver.cpp \
@@ -167,7 +173,11 @@ mca_btl_vrdma_la_SOURCES = \
     %D%/mca/parameters.hpp \
     %D%/mca/rdma.cpp \
     %D%/mca/relock.hpp \
+    %D%/mca/reporter.cpp \
+    %D%/mca/reporter.hpp \
     %D%/mca/send.cpp \
+    %D%/mca/stray_parameters.cpp \
+    %D%/mca/stray_parameters.hpp \
     %D%/mca/trace.cpp \
     %D%/mca/trace.hpp \
     %D%/mca/variables.cpp \

@@ -10,8 +10,8 @@
 
 namespace cuda_reg {
 
-/// In lower case, without the blanks around it or the quotes that a parameter file leaves on.
-inline std::string tidy(std::string_view text) {
+/// Without the blanks around it or the quotes that a parameter file leaves on.
+inline std::string_view unquote(std::string_view text) {
     const auto trim = [&text] {
         constexpr std::string_view blanks = " \t\r\n";
         text.remove_prefix(std::min(text.find_first_not_of(blanks), text.size()));
@@ -22,7 +22,12 @@ inline std::string tidy(std::string_view text) {
         text = text.substr(1, text.size() - 2);
         trim();
     }
-    std::string result(text);
+    return text;
+}
+
+/// The same, in lower case.
+inline std::string tidy(std::string_view text) {
+    std::string result(unquote(text));
     for (char& c : result) {
         c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
     }

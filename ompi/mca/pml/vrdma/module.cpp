@@ -24,6 +24,11 @@ class RemoteGroup final : public matching::Group {
     [[nodiscard]] PeerId peer_id(int rank) const noexcept override {
         return mca::id_of(ompi_group_get_proc_name(comm_.c_remote_group, rank));
     }
+    [[nodiscard]] std::string name() const override {
+        const bool is_named = (comm_.c_flags & OMPI_COMM_NAMEISSET) != 0;
+        return is_named ? static_cast<const char*>(comm_.c_name)
+                        : "communicator " + std::to_string(ompi::index_of(comm_));
+    }
     Peer* find_peer(int rank) noexcept override {
         // Only once Open MPI has an object for a process can it name its host.
         return mca::find_peer(ompi_comm_peer_lookup(&comm_, rank)->super.proc_name);

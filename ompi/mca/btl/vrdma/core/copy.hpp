@@ -20,10 +20,10 @@ template <std::size_t step = 32>
 
 [[gnu::noinline]] inline void copy_long(std::byte* to, Bytes from) noexcept {
     // For long copies glibc uses "rep movsb", which on some processors takes 17 times as long if
-    // the target lies just after the source within a page. Sooner or later, a ring's records do.
-    constexpr std::size_t page = 4096;
+    // the target lies just after the source modulo 4 KiB. Sooner or later, a ring's records do.
+    constexpr std::size_t span = 4096;
     constexpr std::size_t short_of_that = 2048;
-    const bool is_aliased = (to_wire(to) - to_wire(from.data()) - 1) % page < 31;
+    const bool is_aliased = (to_wire(to) - to_wire(from.data()) - 1) % span < 31;
     const std::size_t step = is_aliased ? short_of_that : from.size();
     for (std::size_t done = 0; done < from.size(); done += step) {
         std::memcpy(to + done, from.data() + done, std::min(step, from.size() - done));

@@ -67,6 +67,7 @@ struct Counters {
     std::uint64_t failures = 0;
     std::uint64_t replays = 0;
     std::uint64_t duplicates = 0;
+    std::uint64_t peers_without_lane = 0;
     std::uint64_t fallbacks = 0;
     std::map<std::string, std::uint64_t> fallback_reasons;
 };

@@ -24,6 +24,9 @@ struct Peer {
     Peer(const Peer&) = delete;
     Peer& operator=(const Peer&) = delete;
 
+    /// Counts a message that has gone to it.
+    void count_message(std::size_t size) noexcept;
+
     Lane& lane;
     const PeerId id;
     Queue<Fragment> backlog;
@@ -32,13 +35,16 @@ struct Peer {
     RingWriter* ring = nullptr;
     /// If set, its messages come through this, and may be taken from it outside of progress.
     RingReader* inbound = nullptr;
-    void* endpoint = nullptr;  // what the Protocol keeps about it
+    std::uint64_t bytes_to = 0;    // in messages, and written by us
+    std::uint64_t bytes_from = 0;  // read by us
+    void* endpoint = nullptr;      // what the Protocol keeps about it
     /// The same process on the verbs lane, through which atomic operations reach its device.
     Peer* over_verbs = nullptr;
     /// The most that both ranks take in one message. Any rank takes this much.
     static constexpr std::uint32_t least_message = 256;
     std::uint32_t max_message = least_message;
-    bool lost = false;  // nothing more goes to it
+    bool is_chosen = false;  // its messages go by this lane
+    bool lost = false;       // nothing more goes to it
 };
 
 enum class Direction : std::uint8_t { read, write, atomic };
@@ -136,13 +142,16 @@ class Lane {
             copy_bytes(room, head);
             copy_bytes(room + head.size(), body);
             commit(peer, tag, head.size() + body.size());
-            counters.messages.add(head.size() + body.size());
+            peer.count_message(head.size() + body.size());
         }
         return room != nullptr;
     }
 
     /// False if the peer has left MPI. Unlike a message to it, asking is no error.
     virtual bool is_present(Peer& peer) noexcept = 0;
+
+    /// Its connection, in words for the report.
+    virtual std::string state_of(Peer& /*peer*/) { return "it is this rank"; }
 
     /// Whether start() is worth trying on the peer's host memory behind `handle`.
     virtual bool reaches(Peer& peer, const Handle& handle) noexcept = 0;
@@ -173,6 +182,11 @@ class Lane {
     /// Whether direct copies need memory that is registered with verbs.
     const bool needs_keys;
 };
+
+inline void Peer::count_message(std::size_t size) noexcept {
+    lane.counters.messages.add(size);
+    bytes_to += size;
+}
 
 /// The shape of a pool of bounce buffers. Each is a region of its own, added when first needed.
 inline cuda_reg::Pool::Shape bounce_shape(const Settings& settings, Access access,

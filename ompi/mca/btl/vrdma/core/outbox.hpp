@@ -43,7 +43,7 @@ class Outbox {
         if (ring == nullptr || !ring->write_short(tag, size, fill)) {
             return false;
         }
-        peer.lane.counters.messages.add(size);
+        peer.count_message(size);
         return true;
     }
 
@@ -56,7 +56,7 @@ class Outbox {
     }
     static void commit(Peer& peer, Tag tag, std::size_t size) noexcept {
         peer.ring != nullptr ? peer.ring->commit(tag, size) : peer.lane.commit(peer, tag, size);
-        peer.lane.counters.messages.add(size);
+        peer.count_message(size);
     }
 
     /// Gives the fragment `size` bytes at `data`, pinned as long as the pools last.

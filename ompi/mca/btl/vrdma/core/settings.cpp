@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <bit>
+#include <csignal>
 
 #include "core/notice.hpp"
 #include "cuda_reg/text.hpp"
@@ -50,6 +51,17 @@ bool parse_lanes(Settings& settings, Text text) {
     settings.shm_lane = std::erase(names, "shm") > 0;
     settings.verbs_lane = std::erase(names, "verbs") > 0;
     return names.empty() && (settings.self_lane || settings.shm_lane || settings.verbs_lane);
+}
+
+bool parse_signal(Settings& settings, Text text) {
+    const std::string word = tidy(text);
+    const Text name = Text(word).substr(word.starts_with("sig") ? 3 : 0);
+    settings.report_signal = 0;
+    for (const auto& [known, number] : {std::pair("usr1", SIGUSR1), std::pair("usr2", SIGUSR2),
+                                        std::pair("quit", SIGQUIT), std::pair("urg", SIGURG)}) {
+        settings.report_signal += name == known || name == std::to_string(number) ? number : 0;
+    }
+    return settings.report_signal != 0 || name.empty() || name == "none" || name == "0";
 }
 
 bool parse_ports(PortList& list, Text text) {
@@ -243,6 +255,22 @@ constexpr std::array table{
               "path was missed",
               cuda_reg::switch_values,
               [](Settings& s, Text text) { return store(s.report, cuda_reg::parse_switch(text)); }},
+    Parameter{"report_signal", "none", 2,
+              "A signal on which each rank gives its report, with what it waits for, and goes on",
+              "none, USR1, USR2, QUIT or URG", parse_signal},
+    Parameter{"report_stall", "0", 2,
+              "Seconds in MPI with nothing sent or received, after which a rank gives its report",
+              "whole seconds up to 1000000, or 0 for never",
+              [](Settings& s, Text text) {
+                  return store(s.report_stall, parse_size(text, 0, 1'000'000));
+              }},
+    Parameter{"report_dir", "", 2,
+              "A folder in which each rank writes its report as JSON, for vrdma-report to merge",
+              "a path, or empty for none",
+              [](Settings& s, Text text) {
+                  s.report_dir = cuda_reg::unquote(text);
+                  return true;
+              }},
 };
 
 }  // namespace

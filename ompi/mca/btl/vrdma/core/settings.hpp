@@ -59,6 +59,9 @@ struct Settings {  // NOLINT(clang-analyzer-optin.performance.Padding): one a pr
     bool cuda_gdr = false;
     bool cuda_gdr_across_bridges = false;
     bool report = false;
+    int report_signal = 0;
+    std::chrono::seconds report_stall{};
+    std::string report_dir;
 
     /// The largest message that Open MPI may hand over, from its standard parameters. The default
     /// lets 16 KiB and a header go at once; above that, a rendezvous and one copy are faster.

@@ -108,6 +108,7 @@ void Pipeline::count(const Transfer& transfer) const noexcept {
         return;  // the target has got it, and counted that
     }
     transfer.peer->lane.counters[transfer.way].add(transfer.size);
+    (reads ? transfer.peer->bytes_from : transfer.peer->bytes_to) += transfer.size;
     if (staging_.services.settings.trace) [[unlikely]] {
         constexpr std::array ways{"in one copy", "staged", "by CUDA IPC", "by GPUDirect RDMA"};
         staging_.services.listener.trace(

@@ -73,6 +73,9 @@ Peer* Lanes::choose(PeerId id, Bytes card_bytes) {
         peer = over_verbs;
     }
     if (peer != nullptr) {
+        if (!std::exchange(peer->is_chosen, true)) {
+            chosen_.push_back(peer);
+        }
         peer->over_verbs = over_verbs;
         peer->max_message =
             std::min<std::size_t>(card->max_message, services_.settings.max_message);

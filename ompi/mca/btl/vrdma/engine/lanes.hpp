@@ -33,6 +33,9 @@ class Lanes {
     /// Why choose() found no lane.
     [[nodiscard]] std::string why_not(Bytes card) const;
 
+    /// Each peer on the lane that was chosen for it.
+    [[nodiscard]] const std::vector<Peer*>& peers() const noexcept { return chosen_; }
+
     int progress() noexcept {
         int count = self_ ? self_->progress() : 0;
         count += shm_ ? shm_->progress() : 0;
@@ -54,6 +57,7 @@ class Lanes {
     std::optional<SelfLane> self_;
     std::optional<shm::ShmLane> shm_;
     std::unique_ptr<verbs::VerbsLane> verbs_;
+    std::vector<Peer*> chosen_;
     bool uses_verbs_ = false;
     unsigned looks_put_off_ = 0;
 };

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "device/staging.hpp"
+#include "engine/pending.hpp"
 
 namespace vrdma {
 
@@ -24,6 +25,7 @@ class Protocol {
     virtual int progress() noexcept = 0;
     /// Adds the peers that it is waiting for.
     virtual void list_peers(std::vector<Peer*>& peers) noexcept = 0;
+    virtual void visit_pending(const VisitPending& visit) = 0;
     /// The peer was lost, perhaps within one of the protocol's own calls.
     virtual void on_loss(Peer& peer) noexcept = 0;
 

@@ -1,13 +1,38 @@
-// The counters as a table for people.
+// A rank's report: which paths its data took and what it waits for, for people and as JSON.
 #pragma once
 
-#include <string>
-
-#include "core/counters.hpp"
+#include "engine/observer.hpp"
 
 namespace vrdma {
 
-/// Rows that would hold only zeros are left out.
-std::string report(const Counters& counters, std::size_t pinned_bytes);
+struct Report {
+    struct Neighbour {
+        PeerId id;
+        const char* lane;
+        std::string state;
+        std::uint64_t bytes_to;
+        std::uint64_t bytes_from;
+        Millis waited;
+    };
+
+    /// Takes all but the next group from the transport.
+    Report(Transport& transport, Observer& observer);
+
+    std::string host;
+    std::size_t job_ranks = 0;
+    std::string pml;
+    std::string occasion;  // such as "at finalize"
+
+    /// Rows that would hold only zeros are left out, and the end of a long list.
+    [[nodiscard]] std::string text() const;
+    /// docs/troubleshooting.md has the format.
+    [[nodiscard]] std::string json() const;
+
+    PeerId me;
+    Counters counters;
+    std::size_t pinned_bytes = 0;
+    std::vector<Observer::Entry> pending;
+    std::vector<Neighbour> peers;
+};
 
 }  // namespace vrdma

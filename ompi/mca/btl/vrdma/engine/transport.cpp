@@ -1,5 +1,6 @@
 #include "engine/transport.hpp"
 
+#include <set>
 #include <thread>
 
 namespace vrdma {
@@ -115,6 +116,34 @@ int Transport::progress_waiting_work() noexcept {
     return pipeline_.idle() ? count : count + pipeline_.progress();
 }
 
+std::uint64_t Transport::activity() noexcept {
+    const std::scoped_lock guard(lock_);
+    const Counters& counters = services_.counters;
+    std::uint64_t sum = arrivals_;
+    for (const LaneCounters* lane : {&counters.self, &counters.shm, &counters.verbs}) {
+        sum += lane->messages.count + lane->one_sided;
+        for (const Tally& way : lane->transfers) {
+            sum += way.count;
+        }
+    }
+    return sum;
+}
+
+void Transport::visit_pending(const VisitPending& visit) {
+    const std::scoped_lock guard(lock_);
+    if (protocol_ != nullptr) {
+        protocol_->visit_pending(visit);
+    }
+    for (Peer* peer : outbox_.blocked()) {
+        visit({"messages, waiting for room or a connection", peer});
+    }
+    std::vector<Peer*> awaited;
+    pipeline_.list_peers(awaited);
+    for (Peer* peer : std::set(awaited.begin(), awaited.end())) {
+        visit({"staged transfers, under way", peer});
+    }
+}
+
 int Transport::report_news() noexcept {
     for (int count = 0;; ++count) {
         if (!failures_.empty()) [[unlikely]] {
@@ -138,6 +167,7 @@ int Transport::report_news() noexcept {
 }
 
 void Transport::receive(Peer& from, Tag tag, Bytes message) noexcept {
+    ++arrivals_;
     if (tag::is_matching(tag)) {
         if (!from.lost && (protocol_ == nullptr || !protocol_->receive(from, tag, message))) {
             reject(from, tag, message);

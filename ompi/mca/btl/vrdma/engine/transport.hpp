@@ -61,6 +61,10 @@ class Transport final : Listener {
     /// Returns how many things happened.
     int progress() noexcept;
 
+    /// Changes whenever a message or a transfer has come or gone.
+    std::uint64_t activity() noexcept;
+    void visit_pending(const VisitPending& visit);
+
     /// The protocol must live until it is replaced, perhaps by null.
     void attach(Protocol* protocol) noexcept {
         protocol_ = protocol;
@@ -129,6 +133,7 @@ class Transport final : Listener {
     Protocol* protocol_ = nullptr;
     Queue<Completion> completions_;
     std::deque<Failure> failures_;
+    std::uint64_t arrivals_ = 0;
     Ticker probe_ticker_{Millis(1000)};
 };
 

@@ -61,6 +61,8 @@ class RankMap {
 class Group {
   public:
     [[nodiscard]] virtual PeerId peer_id(int rank) const noexcept = 0;
+    /// For the report.
+    [[nodiscard]] virtual std::string name() const = 0;
     /// Null if no lane reaches it. Called with no lock held.
     virtual Peer* find_peer(int rank) noexcept = 0;
     virtual ~Group() = default;

@@ -27,6 +27,12 @@ class DeviceCopier {
 
     [[nodiscard]] bool idle() const noexcept { return waiting_.empty() && batches_.empty(); }
     int progress() noexcept;
+    template <typename Visit>
+    void for_each_waiting(Visit visit) const {
+        for (const Piece& piece : waiting_) {
+            visit(*piece.request);
+        }
+    }
 
   private:
     struct Piece {

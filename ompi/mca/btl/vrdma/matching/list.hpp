@@ -32,6 +32,13 @@ class List {
     [[nodiscard]] T* front() const noexcept { return item_at(ends_.after); }
     [[nodiscard]] T* after(const Link<slot>& item) const noexcept { return item_at(item.after); }
 
+    template <typename Visit>
+    void for_each(Visit visit) const {
+        for (T* item = front(); item != nullptr; item = after(*item)) {
+            visit(*item);
+        }
+    }
+
     void push(Link<slot>& item) noexcept {
         item.before = ends_.before;
         item.after = &ends_;

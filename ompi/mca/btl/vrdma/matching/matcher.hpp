@@ -79,6 +79,7 @@ class Matcher final : Protocol {
     void transferred(Transfer& transfer) noexcept override { rendezvous_.transferred(transfer); }
     int progress() noexcept override;
     void list_peers(std::vector<Peer*>& peers) noexcept override;
+    void visit_pending(const VisitPending& visit) override;
     void on_loss(Peer& peer) noexcept override;
 
     static bool is_connected(const Context& context, int rank) noexcept {

@@ -33,6 +33,7 @@ class PostedQueue {
 
     void push(Request& receive) noexcept {
         receive.sequence = 0;
+        receive.first_seen = 0;
         recent_.push(receive);
     }
 
@@ -45,6 +46,13 @@ class PostedQueue {
 
     void remove(Request& receive) noexcept;
 
+    template <typename Visit>
+    void for_each(Visit visit) const {
+        for (const auto& [key, receives] : index_) {
+            receives.for_each(visit);
+        }
+        recent_.for_each(visit);
+    }
     /// Some receive for which `test(rank)` holds, or null. It looks at every one.
     template <typename Test>
     Request* find_by_rank(Test test) const {
@@ -98,7 +106,8 @@ struct Message : Link<0>, Link<1>, Link<2>, Link<3> {
     Tag kind;
     std::size_t size;  // of the program's data
     std::size_t length;
-    std::uint64_t send = 0;  // as Head::send
+    std::uint64_t send = 0;        // as Head::send
+    std::uint32_t first_seen = 0;  // as Pending has it
 };
 
 class UnexpectedQueue {
@@ -122,6 +131,13 @@ class UnexpectedQueue {
     Message::Owner take(Message& message) noexcept;
     /// Null once it is empty.
     Message::Owner take_any() noexcept;
+    template <typename Visit>
+    void for_each(Visit visit) const {
+        for (const auto& [key, messages] : exact_.lists) {
+            messages.for_each(visit);
+        }
+        recent_.for_each(visit);
+    }
 
   private:
     /// The lists of the patterns that have the wildcards in `slot`'s bits. None is empty.

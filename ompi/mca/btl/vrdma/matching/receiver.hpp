@@ -56,6 +56,7 @@ class Receiver {
   private:
     static void match(Request& receive, const Envelope& envelope, std::size_t size) noexcept {
         receive.status = {envelope.source, envelope.tag, std::min(size, receive.payload.size)};
+        receive.first_seen = 0;
         receive.outcome = size > receive.payload.size ? Outcome::truncated : Outcome::done;
     }
     /// A Message that starts with `bytes`, with room for the data unless it is an Rts.

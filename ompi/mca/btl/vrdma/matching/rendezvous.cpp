@@ -37,6 +37,7 @@ void Rendezvous::start(Request& receive, Endpoint& from, const Rts& rts) noexcep
         incoming.handle = rts.handle;
         incoming.memory = &channel_.expose(from.peer, payload, size, Access::local_write);
         incoming.local = incoming.memory->base;
+        reading_.push(incoming);
         channel_.transport.enqueue(incoming);
     } else {
         from.awaiting.push(incoming);
@@ -49,6 +50,7 @@ void Rendezvous::start(Request& receive, Endpoint& from, const Rts& rts) noexcep
 void Rendezvous::transferred(Transfer& transfer) noexcept {
     auto& incoming = static_cast<Incoming&>(transfer);
     Request& receive = *incoming.request;
+    incoming.unlink();
     channel_.transport.remove_memory(*incoming.memory);
     channel_.post(*incoming.peer, tag::fin, encode(Fin{incoming.send}));
     channel_.finish(receive, incoming.result == Result::done ? receive.outcome : Outcome::failed);

@@ -17,6 +17,7 @@ class Rendezvous {
 
     /// Whether no receive waits for Data.
     [[nodiscard]] bool idle() const noexcept { return awaiting_ == 0; }
+    [[nodiscard]] const List<Incoming>& reading() const noexcept { return reading_; }
     /// Fails those that wait for a peer that was lost.
     void abandon(Endpoint& endpoint) noexcept;
 
@@ -26,6 +27,7 @@ class Rendezvous {
 
     Channel& channel_;
     Recycler<Incoming> incoming_;
+    List<Incoming> reading_;  // those that the transport has
     std::size_t awaiting_ = 0;
 };
 

@@ -100,7 +100,8 @@ struct Request : Completion, Link<0> {
 
     /// The place of a posted receive in the order of posting, once it is in the index; else 0.
     std::uint64_t sequence = 0;
-    std::size_t sent = 0;  // of an eager send that goes in pieces
+    std::uint32_t first_seen = 0;  // as Pending has it
+    std::size_t sent = 0;          // of an eager send that goes in pieces
 };
 
 }  // namespace vrdma::matching

@@ -59,6 +59,7 @@ Piece Sender::next_piece(const Endpoint& to, const Payload& payload, std::size_t
 
 void Sender::start(Endpoint& to, Request& send) noexcept {
     send.sent = 0;
+    send.first_seen = 0;
     if (to.peer.lost) {
         channel_.finish(send, Outcome::failed);
     } else if (!to.held.empty() || !advance(to, send)) {

@@ -53,6 +53,10 @@ class Sender {
     [[nodiscard]] bool idle() const noexcept { return sending_.empty() && outgoing_.empty(); }
     int progress() noexcept;
     void list_peers(std::vector<Peer*>& peers) noexcept;
+    template <typename Visit>
+    void for_each_outgoing(Visit visit) {
+        outgoing_.for_each(visit);
+    }
     /// Fails the sends to a peer that was lost.
     void abandon(Endpoint& endpoint) noexcept;
 

@@ -1,6 +1,9 @@
 // The symbol that Open MPI loads, and the steps by which it starts us.
 #include "config.h"  // first, or it would clash with Open MPI's
 //
+#include <sys/socket.h>
+#include <sys/un.h>
+
 #include "cuda_reg/mca.hpp"
 #include "mca/component.hpp"
 #include "mca/layout.hpp"
@@ -8,6 +11,8 @@
 #include "mca/module.hpp"
 #include "mca/other_btls.hpp"
 #include "mca/parameters.hpp"
+#include "mca/reporter.hpp"
+#include "mca/stray_parameters.hpp"
 #include "mca/variables.hpp"
 
 extern "C" __attribute__((visibility("default"))) mca_btl_base_component_t mca_btl_vrdma_component;
@@ -43,11 +48,22 @@ namespace {
 
 Counters counters;
 
+/// Without the launcher, whose interface is among the things that may differ: the first of the
+/// job's ranks to ask takes a name that the kernel holds until that rank ends.
+bool is_first_on_node() {
+    const char* job = std::getenv("PMIX_NAMESPACE");
+    sockaddr_un name{AF_UNIX, {}};
+    std::snprintf(&name.sun_path[1], sizeof name.sun_path - 1, "vrdma %s",
+                  job != nullptr ? job : "");
+    return job == nullptr ||
+           bind(socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0),
+                reinterpret_cast<const sockaddr*>(&name), sizeof name) == 0 ||
+           errno != EADDRINUSE;
+}
+
 int register_component() noexcept {
     if (const auto mismatch = check_layout()) {
-        // Not through the launcher: its interface is among the things that may differ.
-        const char* local_rank = std::getenv("OMPI_COMM_WORLD_LOCAL_RANK");
-        if (local_rank == nullptr || std::string_view(local_rank) == "0") {
+        if (is_first_on_node()) {
             print(text_of(*mismatch));
         }
         return OPAL_ERR_NOT_AVAILABLE;
@@ -70,8 +86,10 @@ mca_btl_base_module_t** init(int* count, bool /*progress_threads*/, bool /*mpi_t
     *count = 0;
     if (is_needless()) {
         log("this job is on one node and did not name vrdma, which stands aside");
+        reporter::on_standing_aside("it is on one node and did not name vrdma");
         return nullptr;
     }
+    warn_of_stray_parameters();
     try {
         std::string complaint;
         auto options = cuda_reg::options_from_parameters(complaint);

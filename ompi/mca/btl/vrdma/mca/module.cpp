@@ -1,13 +1,15 @@
 // The module's life, its peers and its errors.
 #include "mca/module.hpp"
 
-#include "engine/report.hpp"
+#include <set>
+
 #include "mca/device_copies.hpp"
 #include "mca/messages.hpp"
 #include "mca/modex.hpp"
 #include "mca/other_btls.hpp"
 #include "mca/parameters.hpp"
 #include "mca/relock.hpp"
+#include "mca/reporter.hpp"
 #include "mca/trace.hpp"
 #include "mca/variables.hpp"
 
@@ -15,6 +17,29 @@ namespace vrdma::mca {
 
 mca_btl_base_module_t module;
 Runtime* runtime = nullptr;
+
+namespace {
+
+/// Counts, once for each peer, that it gets no lane or not the one that its place should give.
+/// Returns whether it is on this node, and yet shares no memory with us.
+bool note_lane(opal_process_name_t name, const Peer* peer, bool runs_vrdma) {
+    static std::set<PeerId> noted;
+    const Services& services = runtime->transport.services();
+    const bool is_shut_off =
+        runs_vrdma && services.settings.shm_lane && (peer == nullptr || peer->lane.needs_keys) &&
+        OPAL_PROC_ON_LOCAL_NODE(opal_proc_for_name(name)->proc_flags);  // NOLINT
+    const std::scoped_lock guard(runtime->transport.lock());
+    if ((is_shut_off || peer == nullptr) && noted.insert(id_of(name)).second) {
+        runtime->counters.peers_without_lane += peer == nullptr ? 1 : 0;
+        if (is_shut_off) {
+            services.listener.fall_back(
+                "shared memory: a rank of this node is in another container");
+        }
+    }
+    return is_shut_off;
+}
+
+}  // namespace
 
 Peer* find_peer(opal_process_name_t name) {
     const PeerId id = id_of(name);
@@ -28,6 +53,7 @@ Peer* find_peer(opal_process_name_t name) {
     try {
         Peer* peer = card.empty() ? nullptr : runtime->transport.add_peer(id, card);
         if (peer != nullptr) {
+            note_lane(name, peer, true);
             log(peer_name(id) + " is on the " + peer->lane.name + " lane");
             if (peer->max_message < runtime->max_message) {
                 lower_limits(peer->max_message);
@@ -45,7 +71,11 @@ Peer* find_peer(opal_process_name_t name) {
     const std::string why =
         card.empty() ? "the peer does not run vrdma" : runtime->transport.lanes().why_not(card);
     log("no lane to " + peer_name(id) + ": " + why);
-    if (is_wanted() || (!card.empty() && runtime->transport.lanes().has_verbs())) {
+    if (note_lane(name, nullptr, !card.empty())) {
+        if (is_wanted() && !other_btls_are_named()) {
+            warn(about(id, {"other-container", {}}));
+        }
+    } else if (is_wanted() || (!card.empty() && runtime->transport.lanes().has_verbs())) {
         warn(about(id, {"unreachable", {why}}));
     }
     return nullptr;
@@ -84,10 +114,7 @@ int register_error(mca_btl_base_module_t* /*module*/,
 int finalize(mca_btl_base_module_t* /*module*/) noexcept {
     stop_watching_for_bypass();
     log_variables();
-    if (runtime->reports) {
-        print("vrdma report of " + runtime->name + ", under pml/" + chosen_pml() + '\n' +
-              report(runtime->counters, runtime->registry.pinned()));
-    }
+    reporter::stop();
     delete runtime;
     runtime = nullptr;
     return OPAL_SUCCESS;
@@ -114,10 +141,8 @@ void prepare_module(mca_btl_base_component_t& component) {
 Runtime::Runtime(Settings settings, cuda_reg::Options options, Counters& its_counters)
     : max_message(settings.max_message),
       traces(settings.trace),
-      reports(settings.report),
       relocks(settings.osc_lock_fix &&
               Relock::is_needed_by(static_cast<const char*>(opal_version_string))),
-      name("rank " + std::to_string(OPAL_PROC_MY_NAME.vpid) + " on " + opal_process_info.nodename),
       counters(its_counters),
       registry(std::move(options)),
       transport(id_of(OPAL_PROC_MY_NAME), std::move(settings), registry, its_counters, *this,
@@ -133,6 +158,7 @@ Runtime::Runtime(Settings settings, cuda_reg::Options options, Counters& its_cou
         device_copies::start(chosen.cuda_copies, chosen.cuda_default_stream);
     }
     watch_for_bypass();
+    reporter::start(transport);
 }
 
 void Runtime::publish() const {
@@ -141,6 +167,7 @@ void Runtime::publish() const {
 
 void Runtime::fail(const Notice& why, Peer* culprit) noexcept {
     print(text_of(culprit != nullptr ? about(culprit->id, why) : why));
+    reporter::on_failure();
     if (on_error == nullptr) {
         std::_Exit(EXIT_FAILURE);
     }

@@ -54,10 +54,8 @@ class Runtime final : public Host {
 
     const std::size_t max_message;
     const bool traces;
-    const bool reports;
-    const bool relocks;      // see relock.hpp
-    const std::string name;  // of this rank
-    const Counters& counters;
+    const bool relocks;  // see relock.hpp
+    Counters& counters;
     mca_btl_base_module_error_cb_fn_t on_error = nullptr;
     cuda_reg::Registry registry;
     Transport transport;

@@ -119,6 +119,12 @@ void register_parameters(mca_base_component_t& component, mca_btl_base_module_t&
     mca_btl_base_param_register(&component, &module);
 }
 
+std::string text_of_parameter(std::string_view name) {
+    const char* text =
+        texts.at(std::ranges::find(parameters(), name, &Parameter::name) - parameters().begin());
+    return text != nullptr ? text : "";
+}
+
 Settings read_parameters(const mca_btl_base_module_t& module) {
     Settings settings;
     auto text = texts.begin();

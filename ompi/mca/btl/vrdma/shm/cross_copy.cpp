@@ -36,7 +36,7 @@ constexpr std::size_t offer_size(std::size_t ranges, std::size_t data) {
 
 /// Ends on a page of the destination, so that the two writers neither pin nor write the same one.
 std::size_t first_half(const Copy& copy) {
-    constexpr std::size_t page = 4096;
+    const std::size_t page = cuda_reg::whole_pages(1);
     const std::uint64_t to = copy.direction == Direction::read ? to_wire(copy.local) : copy.remote;
     return copy.size < 2 * page ? copy.size : copy.size / 2 - (to + copy.size / 2) % page;
 }

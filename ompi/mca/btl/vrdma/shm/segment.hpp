@@ -14,6 +14,13 @@
 
 namespace vrdma::shm {
 
+/// Words that different ranks write lie this far apart. Arm's cache lines are of up to 256 bytes.
+#ifdef __x86_64__
+inline constexpr std::size_t cache_line = 64;
+#else
+inline constexpr std::size_t cache_line = 256;
+#endif
+
 /// How to find a rank's segment.
 struct Card {
     std::uint64_t node;       // equal for processes that can share memory; 0 if the lane is off
@@ -25,7 +32,7 @@ struct Card {
 };
 
 /// One sender's claim on the ring of the same number.
-struct alignas(64) Door {
+struct alignas(cache_line) Door {
     enum State : std::uint32_t { vacant, claimed, open };
     static constexpr std::size_t offer_count = 16;
 
@@ -33,7 +40,7 @@ struct alignas(64) Door {
     PeerId sender;
     Card card;
     /// For the sender's offers to share a copy; see cross_copy.hpp.
-    alignas(64) std::array<std::atomic<std::uint64_t>, offer_count> offers;
+    alignas(cache_line) std::array<std::atomic<std::uint64_t>, offer_count> offers;
 };
 
 /// Rings of one size, one after the other.
@@ -53,7 +60,7 @@ struct Header {  // NOLINT(clang-analyzer-optin.performance.Padding): on purpose
     std::uint64_t slot_stride;
     std::atomic<std::uint32_t> closed;
     /// Raised after each change of a door, so that the owner polls one word for all of them.
-    alignas(64) std::atomic<std::uint32_t> knocks;
+    alignas(cache_line) std::atomic<std::uint32_t> knocks;
 };
 
 class Segment {

@@ -157,6 +157,10 @@ void ShmLane::commit(Peer& peer, Tag tag, std::size_t size) noexcept {
 }
 
 bool ShmLane::reaches(Peer& peer, const Handle& /*handle*/) noexcept {
+    if (neighbour(peer).card.pid_space != card().pid_space) {
+        listener_.fall_back("cross-memory attach: the ranks are in different PID namespaces");
+        return false;
+    }
     const bool tried = neighbour(peer).cma != Neighbour::Cma::untried;
     const bool works = cross_copy_.works(neighbour(peer));
     if (tried && !works && services_.settings.shm_cma) {
@@ -242,6 +246,12 @@ const char* ShmLane::why_gone(const Neighbour& peer) const noexcept {
     const bool ended =
         peer.card.pid_space == card().pid_space && kill(peer.card.pid, 0) != 0 && errno == ESRCH;
     return ended ? "the process has ended" : nullptr;
+}
+
+std::string ShmLane::state_of(Peer& peer) {
+    const char* gone = why_gone(neighbour(peer));
+    return gone != nullptr ? gone
+                           : "process " + std::to_string(neighbour(peer).card.pid) + " is running";
 }
 
 void ShmLane::probe(Peer& peer) noexcept {

@@ -28,6 +28,7 @@ class ShmLane final : public Lane {
     cuda_reg::Pool& inbound() noexcept override { return inbound_; }
     const std::byte* view(Peer& peer, std::uint64_t address, std::size_t size) noexcept override;
     int progress() noexcept override;
+    std::string state_of(Peer& peer) override;
     void probe(Peer& peer) noexcept override;
     bool flush(Peer& /*peer*/) noexcept override { return true; }  // it is in the peer's memory
 

@@ -178,11 +178,15 @@ bool Endpoint::tick(bool checking) noexcept {
     }
     reroute();
     if (checking) {
+        // By a whole check after the last acknowledgement, no replay is reading it either.
+        if (!messages_.awaits_acknowledgement() && progress_at_check_ == progress_count()) {
+            spare_.reset();
+        }
         check_progress();
     }
     retest();
     const bool has_more = messages_.tick();
-    return watched_ = has_more || is_waiting();
+    return watched_ = has_more || is_waiting() || spare_ != nullptr;
 }
 
 /// A port takes seconds to give up on a silent link. A probe finds that out sooner.
@@ -222,6 +226,21 @@ void Endpoint::retest() noexcept {
     if (!pairs.empty()) {
         routes_.order([pairs](Handshake& handshake) { handshake.retest(pairs); });
     }
+}
+
+std::string Endpoint::state() const {
+    constexpr std::array uses{"messages", "atomics", "RDMA"};
+    constexpr std::array states{"idle",  "queued",  "requesting", "accepting",
+                                "ready", "closing", "resetting"};
+    std::string text =
+        messages_.awaits_acknowledgement() ? "messages are unacknowledged" : "all is acknowledged";
+    for (const Route& route : routes_) {
+        text += "; " + std::string(uses.at(std::min(route.key.slot, {RouteKey::first_rdma}))) +
+                " on " + lane_.rails[route.key.ports.mine].port.name + ' ' +
+                states.at(static_cast<std::size_t>(route.state)) +
+                (routes_.silent.has(route.key.ports) ? ", with no answer" : "");
+    }
+    return text;
 }
 
 bool Endpoint::try_to_close(Connection& connection) noexcept {

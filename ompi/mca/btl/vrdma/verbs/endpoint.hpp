@@ -58,6 +58,8 @@ class Endpoint {
     bool flush() noexcept;
     /// The peer is lost if it answers on no pair of ports.
     void probe() noexcept;
+    /// For the report.
+    [[nodiscard]] std::string state() const;
 
     void on_news(news::RouteChanged& news) noexcept;
     void on_news(const news::Probed& news) noexcept;
@@ -113,7 +115,7 @@ class Endpoint {
     [[nodiscard]] std::string name_of(PortPair pair) const;
 
     LaneContext& lane_;
-    /// One send buffer of its own, made if other peers hold all of the shared ones.
+    /// One send buffer of its own, kept while other peers hold all of the shared ones.
     std::unique_ptr<cuda_reg::Pool> spare_;
     MessageQueue messages_;
     Routes routes_;

@@ -111,7 +111,7 @@ void VerbsLane::commit(Peer& peer, Tag tag, std::size_t size) noexcept {
     }
     copy_bytes(MessageQueue::room_in(*buffer), head);
     copy_bytes(MessageQueue::room_in(*buffer) + head.size(), body);
-    counters.messages.add(size);
+    peer.count_message(size);
     endpoint->send(*buffer, tag, size);
     return true;
 }
@@ -126,6 +126,14 @@ void VerbsLane::start(Peer& peer, Copy& copy) noexcept {
     } else {
         endpoint_of(peer)->start(copy);
     }
+}
+
+std::string VerbsLane::state_of(Peer& peer) {
+    const Entry& entry = entry_of(peer);
+    if (entry.left) {
+        return "it has finalized MPI";
+    }
+    return entry.verbs ? entry.verbs->state() : "no connection has been needed";
 }
 
 void VerbsLane::probe(Peer& peer) noexcept {

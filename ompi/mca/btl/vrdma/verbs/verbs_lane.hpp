@@ -40,6 +40,7 @@ class VerbsLane final : public Lane {
     int progress() noexcept override;
     /// Whether nothing is under way, or has lately been.
     [[nodiscard]] bool is_quiet() const noexcept { return context_.watched.empty(); }
+    std::string state_of(Peer& peer) override;
     void probe(Peer& peer) noexcept override;
     bool flush(Peer& peer) noexcept override;
 

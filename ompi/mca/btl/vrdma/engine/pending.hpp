@@ -1,0 +1,27 @@
+// Something that a rank has begun and not ended, as its report lists it.
+#pragma once
+
+#include <functional>
+#include <string>
+
+#include "core/lane.hpp"
+
+namespace vrdma {
+
+struct Pending {
+    static constexpr int any = -1;
+
+    const char* what;
+    Peer* peer;  // null for any
+    /// Where its age is kept: 0 until an observer first sees it, and sets this. Null for what is
+    /// none of the matching layer's, which has none of the rest either.
+    std::uint32_t* first_seen = nullptr;
+    std::string communicator{};
+    int tag = any;
+    std::size_t size = 0;
+    bool needs_peer = true;  // or else this rank is the one that must act
+};
+
+using VisitPending = std::function<void(const Pending&)>;
+
+}  // namespace vrdma
