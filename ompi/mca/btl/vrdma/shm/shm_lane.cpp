@@ -33,7 +33,12 @@ Neighbour* ShmLane::peer(PeerId id, const Card& card) {
     if (card.node != segment_.card().node) {
         return nullptr;
     }
-    return &peers_.try_emplace(id, *this, id, card).first->second;
+    const auto [entry, added] = peers_.try_emplace(id, *this, id, card);
+    if (added && services_.settings.shm_cma && card.pid_space != segment_.card().pid_space) {
+        entry->second.cma = Neighbour::Cma::forbidden;
+        listener_.fall_back("cross-memory attach: the ranks are in different PID namespaces");
+    }
+    return &entry->second;
 }
 
 void ShmLane::lose(Neighbour& peer, const std::string& why) noexcept {
@@ -157,10 +162,6 @@ void ShmLane::commit(Peer& peer, Tag tag, std::size_t size) noexcept {
 }
 
 bool ShmLane::reaches(Peer& peer, const Handle& /*handle*/) noexcept {
-    if (neighbour(peer).card.pid_space != card().pid_space) {
-        listener_.fall_back("cross-memory attach: the ranks are in different PID namespaces");
-        return false;
-    }
     const bool tried = neighbour(peer).cma != Neighbour::Cma::untried;
     const bool works = cross_copy_.works(neighbour(peer));
     if (tried && !works && services_.settings.shm_cma) {
