@@ -332,6 +332,19 @@ std::size_t instructions_of_idle_progress(Rank& rank) {
 using Scale = Cluster;
 
 // The heap holds the stand-in's objects and the crowd's too, so what it shows is an upper bound.
+TEST_F(Scale, AFloodOfControlMessagesLeavesTimeForOtherWork) {
+    BareRail bare(settings);
+    const std::array<std::byte, 8> datagram{};
+    std::size_t taken = 0;
+    bare.port.send(bare.port.address(), datagram);
+    EXPECT_TRUE(bare.port.receive([&](Bytes /*arrived*/) {
+        if (++taken < 5000) {
+            bare.port.send(bare.port.address(), datagram);
+        }
+    }));
+    EXPECT_LT(taken, 5000U);
+}
+
 TEST_F(Scale, TenThousandPeersCostLittleEachAndNothingWhileIdle) {
     constexpr std::size_t count = 10'000;
     settings.ack_timeout = 20;

@@ -151,8 +151,9 @@ void Connector::run() {
             }
         }
         due = read_datagrams();
-        due = std::min({due, service_handshakes(), ports_.due()});
-        due = std::max(due, now() + (context_.said_crowded ? crowded_pause : 0ms));
+        Millis timers = service_handshakes();
+        timers = std::max(timers, now() + (context_.said_crowded ? crowded_pause : 0ms));
+        due = std::max(now(), std::min({due, timers, ports_.due()}));
     }
 }
 
@@ -168,11 +169,11 @@ Millis Connector::read_datagrams() {
     Millis due = Millis::max();
     for (DatagramPort* port : context_.ports) {
         try {
-            if (port != nullptr && !port->rail().gone) {
-                port->receive(take);
+            if (port != nullptr && !port->rail().gone && port->receive(take)) {
+                due = now();
             }
         } catch (const std::system_error&) {  // its queue pair would not start again yet
-            due = now() + 500ms;
+            due = std::min(due, now() + 500ms);
         }
     }
     return due;

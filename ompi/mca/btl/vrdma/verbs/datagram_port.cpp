@@ -122,14 +122,15 @@ void DatagramPort::send(const PortAddress& to, Bytes datagram) {
     }
 }
 
-void DatagramPort::receive(const std::function<void(Bytes)>& take) {
+bool DatagramPort::receive(const std::function<void(Bytes)>& take) {
     ibv_cq* queue = nullptr;
     void* unused = nullptr;
     while (ibv_get_cq_event(channel_.get(), &queue, &unused) == 0) {
         ibv_ack_cq_events(queue, 1);
         broken_ = ibv_req_notify_cq(queue, 0) != 0 || broken_;
     }
-    for (ibv_wc done{}; ibv_poll_cq(arrivals_.get(), 1, &done) > 0;) {
+    std::size_t left = receive_slots;
+    for (ibv_wc done{}; left > 0 && ibv_poll_cq(arrivals_.get(), 1, &done) > 0; --left) {
         if (done.status != IBV_WC_SUCCESS) {
             broken_ = true;
             continue;
@@ -155,6 +156,7 @@ void DatagramPort::receive(const std::function<void(Bytes)>& take) {
         start();
         broken_ = false;
     }
+    return left == 0;
 }
 
 void DatagramPort::linger(std::size_t left) noexcept {

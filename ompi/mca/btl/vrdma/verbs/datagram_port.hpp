@@ -32,8 +32,9 @@ class DatagramPort {
 
     /// May drop the datagram, as the network may. Throws std::system_error if there is no path.
     void send(const PortAddress& to, Bytes datagram);
-    /// Passes on all that has arrived. `take` may send.
-    void receive(const std::function<void(Bytes)>& take);
+    /// Passes on what has arrived, up to one full queue, so that a flood leaves time for other
+    /// work. Returns whether there may be more. `take` may send.
+    bool receive(const std::function<void(Bytes)>& take);
     /// Waits a moment, until no more than `left` of the datagrams have yet to leave.
     void linger(std::size_t left) noexcept;
 
