@@ -7,7 +7,8 @@
 #include <cstring>
 
 // Open MPI may have been built by a compiler that has this type. Only its size matters here.
-#ifndef __FLT16_MAX__
+// On Arm, GCC 12 has its limits in C++, and not the type itself.
+#if !defined(__FLT16_MAX__) || (defined(__aarch64__) && !defined(__clang__) && __GNUC__ < 13)
 #define _Float16 short  // NOLINT: the name is theirs
 #endif
 
