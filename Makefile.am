@@ -8,7 +8,7 @@ AM_CXXFLAGS = -Wall -Wextra -pthread -fno-tree-slp-vectorize
 noinst_LTLIBRARIES =
 component_LTLIBRARIES =
 dist_component_DATA =
-EXTRA_DIST = NEWS README README.md LICENSE autogen.sh config/derive-headers contrib debian docs examples packaging
+EXTRA_DIST = CONTRIBUTING.md NEWS README README.md LICENSE autogen.sh config/derive-headers contrib debian docs examples packaging
 
 include ompi/mca/common/cuda_reg/Makefile.am
 include ompi/mca/btl/vrdma/Makefile.am

@@ -60,7 +60,7 @@ check_LTLIBRARIES += %D%/doubles/libgpudirect.la
     %D%/mpi/device_test.cpp \
     %D%/mpi/gpu.hpp \
     %D%/mpi/reductions_test.cpp \
-    %D%/mpi/shortcuts_test.cpp \
+    %D%/mpi/direct_test.cpp \
     %D%/mpi/streams_test.cpp \
     %D%/mpi/strided_test.cpp
 

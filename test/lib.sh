@@ -49,7 +49,7 @@ expect() {
     shift 2
     while [ "$1" != -- ]; do texts+=("$1") && shift; done
     ("${@:2}") >"$output" 2>&1
-    case $? in 0) ending=ok ;; 124 | 134 | 139) ending=bad ;; esac
+    case $? in 0) ending=ok ;; 124 | 134 | 137 | 139) ending=bad ;; esac
     [ $ending = "$wanted" ] && said "${texts[@]}" && ! grep -aq 'Process received signal' "$output"
     verdict $? "$name"
 }

@@ -169,9 +169,9 @@ TEST_F(Ports, OfAPeerThatCannotBeReachedGiveTheReason) {
     fabric::add_node({infiniband("ib", 0, 2)});
     fabric::add_node({});
     const Rank same_node(2, settings);
-    const Card other_kind = Rank(3, settings).transport.lanes().card();
+    const Address other_kind = Rank(3, settings).transport.lanes().address();
     settings.shm_lane = true;
-    const Card no_device = Rank(4, settings).transport.lanes().card();
+    const Address no_device = Rank(4, settings).transport.lanes().address();
     EXPECT_EQ(rank.transport.add_peer(3, encode(other_kind)), nullptr);
     EXPECT_TRUE(rank.transport.lanes()
                     .why_not(encode(other_kind))

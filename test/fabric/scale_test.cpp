@@ -247,7 +247,7 @@ class Crowd {
   public:
     explicit Crowd(const Settings& settings) : bare_(settings) {}
 
-    [[nodiscard]] Card card_of(PeerId id) const {
+    [[nodiscard]] Address address_of(PeerId id) const {
         return {wire_version,
                 static_cast<std::uint32_t>(bare_.rail.settings.max_message),
                 0,
@@ -275,7 +275,8 @@ class Crowd {
   private:
     void answer(verbs::ControlMessage message) {
         using Kind = verbs::ControlMessage::Kind;
-        const verbs::Card theirs = std::exchange(message.card, card_of(message.secret).verbs);
+        const verbs::Address theirs =
+            std::exchange(message.address, address_of(message.secret).verbs);
         message.from = std::exchange(message.secret, theirs.secret);
         if (message.kind == Kind::request) {
             const auto [entry, added] =
@@ -353,7 +354,7 @@ TEST_F(Scale, TenThousandPeersCostLittleEachAndNothingWhileIdle) {
     std::vector<Peer*> peers(count);
     const std::size_t at_start = heap();
     for (std::size_t i = 0; i < count; ++i) {
-        peers[i] = rank.transport.add_peer(i + 2, encode(crowd.card_of(i + 2)));
+        peers[i] = rank.transport.add_peer(i + 2, encode(crowd.address_of(i + 2)));
     }
     const std::size_t when_known = heap();
     EXPECT_EQ(verbs_counts().queue_pairs, 0U);

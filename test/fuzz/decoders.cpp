@@ -1,13 +1,13 @@
-// A libFuzzer target for all that reads what a peer wrote: cards, Hellos, packets, and the messages
-// of the pipeline and of the matching layer. It runs on the stand-in fabric. Any input may get an
-// error, but none a crash.
+// A libFuzzer target for all that reads what a peer wrote: addresses, Hellos, packets, and the
+// messages of the pipeline and of the matching layer. It runs on the stand-in fabric. Any input may
+// get an error, but none a crash.
 #include <fuzzer/FuzzedDataProvider.h>
 
 #include <thread>
 
-#include "device/messages.hpp"
 #include "doubles/libibverbs/fabric.hpp"
 #include "fabric/bare_rail.hpp"
+#include "rma/messages.hpp"
 #include "unit/world.hpp"
 
 namespace vrdma::test {
@@ -64,7 +64,7 @@ void pipeline_messages(Pair& pair, Input& input) {
         pair.b.transport.send_now(pair.b_to_a, tag, bytes.size(),
                                   [&](std::byte* room) { std::ranges::copy(bytes, room); });
     };
-    using namespace device;
+    using namespace rma;
     struct DeviceReady {
         Ready ready;
         Share share;
@@ -158,10 +158,10 @@ void matching_messages(Input& input) {
     }
 }
 
-void cards_and_hellos(Pair& pair, Input& input) {
-    const Card card = pair.b.transport.lanes().card();
+void addresses_and_hellos(Pair& pair, Input& input) {
+    const Address address = pair.b.transport.lanes().address();
     try {
-        if (Peer* peer = pair.a.transport.add_peer(3, mangled(card, input))) {
+        if (Peer* peer = pair.a.transport.add_peer(3, mangled(address, input))) {
             pair.a.send(*peer, 1, 0);
         }
     } catch (const Error&) {
@@ -170,10 +170,10 @@ void cards_and_hellos(Pair& pair, Input& input) {
     const Settings settings = small_settings();
     BareRail bare(settings);
     verbs::DatagramPort& port = bare.port;
-    const verbs::Card target = pair.a.transport.lanes().card().verbs;
+    const verbs::Address target = pair.a.transport.lanes().address().verbs;
     const verbs::ControlMessage hello{
-        target.secret,           pair.b.id, wire_version, 1, 0, {}, {}, {}, {},
-        {1, 2, 3, 4, mib, 1, 8}, card.verbs};
+        target.secret,           pair.b.id,    wire_version, 1, 0, {}, {}, {}, {},
+        {1, 2, 3, 4, mib, 1, 8}, address.verbs};
     for (int i = 0; i < 8 && input.remaining_bytes() > 0; ++i) {
         port.send(target.ports[0], mangled(hello, input));
         std::this_thread::sleep_for(std::chrono::microseconds(100));  // for the control thread
@@ -224,6 +224,6 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size
     }
     Pair pair(small_settings());
     pair.connect();
-    (kind == 1 ? cards_and_hellos : pipeline_messages)(pair, input);
+    (kind == 1 ? addresses_and_hellos : pipeline_messages)(pair, input);
     return 0;
 }

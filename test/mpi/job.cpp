@@ -2,7 +2,7 @@
 
 #include <list>
 
-#include "cuda_reg/text.hpp"
+#include "parsing/text.hpp"
 
 namespace vrdma::test {
 
@@ -29,7 +29,7 @@ bool under_own_pml() {
 
 std::size_t parameter(const std::string& name) {
     const std::string text = bench::read_parameter("btl_vrdma_" + name).value();
-    return cuda_reg::parse_size(text, 0, SIZE_MAX).value();
+    return parsing::parse_size(text, 0, SIZE_MAX).value();
 }
 
 std::vector<std::size_t> sizes_around_thresholds() {

@@ -3,7 +3,7 @@
 
 #include <thread>
 
-#include "device/messages.hpp"
+#include "rma/messages.hpp"
 #include "unit/rank.hpp"
 
 namespace vrdma::test {
@@ -129,8 +129,8 @@ TEST_P(Lane, RefusesAPutIntoASendBuffer) {
 }
 
 TEST_P(Lane, DropsAPeerWhoseProtocolMessagesMakeNoSense) {
-    const device::Ready unasked{1, 0, 8, 0, {}};
-    const device::Credit unlent{64};
+    const rma::Ready unasked{1, 0, 8, 0, {}};
+    const rma::Credit unlent{64};
     for (const auto& [tag, message] :
          {std::pair(tag::ready, encode(unasked)), std::pair(tag::credit, encode(unlent)),
           std::pair(tag::request, encode(unlent))}) {

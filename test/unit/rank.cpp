@@ -10,7 +10,7 @@ Rank::Rank(PeerId its_id, const Settings& settings, cuda_reg::Options options)
       transport(id, settings, registry, counters, *this, threaded) {}
 
 Peer& Rank::meet(Rank& other) {
-    Peer* peer = transport.add_peer(other.id, encode(other.transport.lanes().card()));
+    Peer* peer = transport.add_peer(other.id, encode(other.transport.lanes().address()));
     if (peer == nullptr) {
         throw std::runtime_error("no lane between the ranks");
     }
@@ -23,7 +23,7 @@ void Rank::send(Peer& to, std::size_t size, std::uint64_t seed) {
         return;
     }
     Fragment& fragment = add_to(fragments_);
-    transport.furnish(fragment, size);
+    transport.allocate_buffer(fragment, size);
     fill(fragment.data);
     fragment.peer = &to;
     fragment.tag = user_tag;
@@ -36,7 +36,7 @@ void Rank::send(Peer& to, std::size_t size, std::uint64_t seed) {
 void Rank::sent(Fragment& fragment) noexcept {
     --unsent;
     undelivered += fragment.delivered ? 0 : 1;
-    transport.strip(fragment);
+    transport.release_buffer(fragment);
 }
 
 void Rank::receive(Peer& from, Tag tag, Bytes message) noexcept {

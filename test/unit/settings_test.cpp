@@ -1,6 +1,6 @@
-// Parameters, and what ranks check of each other's cards.
+// Parameters, and what ranks check of each other's addresses.
 #include <set>
-#include "cuda_reg/text.hpp"
+#include "parsing/text.hpp"
 
 #include "unit/rank.hpp"
 
@@ -24,7 +24,7 @@ TEST(Settings, SizesTakeUnitsInAnyCase) {
 TEST(Settings, NumbersThatOpenMpiWouldMisreadAreRefused) {
     for (const char* text : {"", "abc", "1.5M", "-1", "64kk", "64x", "1e6", "64,000", "k",
                              "18446744073709551616", "17179869185G"}) {
-        EXPECT_EQ(cuda_reg::parse_size(text, 0, SIZE_MAX), std::nullopt) << text;
+        EXPECT_EQ(parsing::parse_size(text, 0, SIZE_MAX), std::nullopt) << text;
     }
 }
 
@@ -74,24 +74,24 @@ TEST(Settings, ABadValueIsNamedWithItsParameterAndWhatIsAllowed) {
     }
 }
 
-std::string complaint_about(Bytes card) {
+std::string complaint_about(Bytes address) {
     try {
-        Rank(1, settings_for("shm")).transport.add_peer(2, card);
+        Rank(1, settings_for("shm")).transport.add_peer(2, address);
     } catch (const Error& error) {
         return error.what();
     }
     return "none";
 }
 
-TEST(Card, OfAnotherWireVersionIsRefusedAndOfAnotherMessageSizeIsNot) {
+TEST(Address, OfAnotherWireVersionIsRefusedAndOfAnotherMessageSizeIsNot) {
     const Rank other(2, settings_for("shm"));
-    Card card = other.transport.lanes().card();
-    EXPECT_EQ(complaint_about(encode(card)), "none");
-    EXPECT_EQ(complaint_about(encode(card).first(2)), "wire-version");
-    ++card.max_message;
-    EXPECT_EQ(complaint_about(encode(card)), "none");
-    ++card.version;
-    EXPECT_EQ(complaint_about(encode(card)), "wire-version");
+    Address address = other.transport.lanes().address();
+    EXPECT_EQ(complaint_about(encode(address)), "none");
+    EXPECT_EQ(complaint_about(encode(address).first(2)), "wire-version");
+    ++address.max_message;
+    EXPECT_EQ(complaint_about(encode(address)), "none");
+    ++address.version;
+    EXPECT_EQ(complaint_about(encode(address)), "wire-version");
 }
 
 verbs::PortAddress roce(std::uint8_t subnet, std::uint8_t host, std::uint16_t speed = 100) {
@@ -119,17 +119,17 @@ using Pairs = std::set<std::pair<int, int>>;
 void expect_pairs(const std::vector<verbs::PortAddress>& first,
                   const std::vector<verbs::PortAddress>& second, const Pairs& chosen,
                   const Pairs& spare = {}) {
-    const auto card_of = [](const std::vector<verbs::PortAddress>& ports) {
-        verbs::Card card{};
+    const auto address_of = [](const std::vector<verbs::PortAddress>& ports) {
+        verbs::Address address{};
         for (const verbs::PortAddress& port : ports) {
-            (card.ports.at(card.port_count) = port).ordinal = card.port_count;
-            ++card.port_count;
+            (address.ports.at(address.port_count) = port).ordinal = address.port_count;
+            ++address.port_count;
         }
-        return card;
+        return address;
     };
     for (const bool mirrored : {false, true}) {
-        const verbs::Card mine = card_of(mirrored ? second : first);
-        const verbs::Card theirs = card_of(mirrored ? first : second);
+        const verbs::Address mine = address_of(mirrored ? second : first);
+        const verbs::Address theirs = address_of(mirrored ? first : second);
         const verbs::PairSet possible = possible_pairs(mine, theirs);
         const verbs::PairSet taken = choose_pairs(mine, theirs, possible, !mirrored);
         std::array<Pairs, 2> found;

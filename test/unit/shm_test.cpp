@@ -22,10 +22,10 @@ class Child {
         pid_ = fork();
         if (pid_ == 0) {
             const Rank rank(2, settings_for("shm"));
-            card = rank.transport.lanes().card();
-            _exit(write(ends[1], &card, sizeof card) > 0 ? pause() : 1);
+            address = rank.transport.lanes().address();
+            _exit(write(ends[1], &address, sizeof address) > 0 ? pause() : 1);
         }
-        EXPECT_EQ(read(ends[0], &card, sizeof card), sizeof card);
+        EXPECT_EQ(read(ends[0], &address, sizeof address), sizeof address);
         close(ends[0]);
         close(ends[1]);
     }
@@ -36,7 +36,7 @@ class Child {
         waitpid(pid_, nullptr, 0);
     }
 
-    Card card{};
+    Address address{};
 
   private:
     pid_t pid_;
@@ -44,7 +44,7 @@ class Child {
 
 TEST(Segment, IsPrivateToTheUserAndGoneAfterAKill) {
     std::optional<Child> child(std::in_place);
-    const int segment = child->card.shm.segment;
+    const int segment = child->address.shm.segment;
     shmid_ds status{};
     ASSERT_EQ(shmctl(segment, IPC_STAT, &status), 0);
     EXPECT_EQ(status.shm_perm.mode & 0777U, 0600U);
@@ -57,13 +57,13 @@ TEST(Segment, HasSmallerRingsForOtherJobsAndNoneThatOverlap) {
     settings.local_ranks = 3;
     settings.shm_ring_size = 2048 * kib;
     const shm::Segment own(settings);
-    const shm::Segment segment(own.card());
+    const shm::Segment segment(own.address());
     const std::byte* end = nullptr;
-    for (std::size_t door = 0; door < segment.doors().size(); ++door) {
-        const std::size_t capacity = segment.rings(door).capacity;
-        EXPECT_EQ(capacity, door < 3 ? 2048 * kib : 256 * kib);
-        ASSERT_GE(segment.ring(door), end);
-        end = segment.ring(door) + RingLayout::footprint(capacity, settings.max_message);
+    for (std::size_t claim = 0; claim < segment.claims().size(); ++claim) {
+        const std::size_t capacity = segment.rings(claim).capacity;
+        EXPECT_EQ(capacity, claim < 3 ? 2048 * kib : 256 * kib);
+        ASSERT_GE(segment.ring(claim), end);
+        end = segment.ring(claim) + RingLayout::footprint(capacity, settings.max_message);
     }
     EXPECT_GE(segment.slots(), end);
     EXPECT_LT(segment.slots() - segment.ring(0), 80 * kib * kib);
@@ -100,7 +100,7 @@ TEST(Shm, AKilledPeerGivesAnErrorWhetherOrNotWeHadWrittenToIt) {
     for (const bool written : {false, true}) {
         std::optional<Child> child(std::in_place);
         Rank rank(1, settings_for("shm"));
-        Peer& peer = *rank.transport.add_peer(2, encode(child->card));
+        Peer& peer = *rank.transport.add_peer(2, encode(child->address));
         if (written) {
             rank.send(peer, 1, 0);
         }
@@ -116,13 +116,13 @@ TEST(Shm, AKilledPeerGivesAnErrorWhetherOrNotWeHadWrittenToIt) {
 TEST(Shm, APeerThatDiesWithinItsPartOfACopyGivesAnError) {
     Buffer window(Place::host, 64);  // which the child has too
     std::optional<Child> child(std::in_place);
-    const shm::Segment theirs(child->card.shm);
+    const shm::Segment theirs(child->address.shm);
     Rank rank(1, settings_for("shm"));
-    Peer& peer = *rank.transport.add_peer(2, encode(child->card));
+    Peer& peer = *rank.transport.add_peer(2, encode(child->address));
     Memory& memory = rank.expose(peer, window, Access::all);
     const Operation& put = rank.start(Direction::write, peer, memory, memory);
     constexpr std::uint64_t taken = 1;
-    ASSERT_GT(theirs.doors()[0].offers[0].exchange(taken), taken);
+    ASSERT_GT(theirs.claims()[0].offers[0].exchange(taken), taken);
     child.reset();
     ASSERT_TRUE(run({&rank}, [&] { return put.reported.load(); }));
     EXPECT_EQ(put.result, Result::failed);
@@ -155,7 +155,7 @@ TEST(Shm, AServerOutlastsMoreClientsThanItHasRingsAndKeepsNoneOfTheirMemory) {
     std::vector<int> segments;
     for (PeerId job = 1; job <= 300; ++job) {
         Rank client(job << 32U, settings_for("shm"));
-        segments.push_back(client.transport.lanes().card().shm.segment);
+        segments.push_back(client.transport.lanes().address().shm.segment);
         client.send(client.meet(server), 5000, job);
         ASSERT_TRUE(run({&server, &client},
                         [&] { return client.inbox.size() + client.failures.size() > 0; }));

@@ -184,11 +184,11 @@ TEST_F(Verbs, ABusyPeerIsNeverDeclaredDeadButASilentOneIs) {
     EXPECT_TRUE(pair.a.failed_with("remote-lost"));
 }
 
-TEST_F(Verbs, IgnoresARequestFromWhoeverLacksTheCard) {
+TEST_F(Verbs, IgnoresARequestFromWhoeverLacksTheAddress) {
     settings.peer_timeout = 1s;
     Rank member(1, settings);
     Rank outsider(2, settings);
-    Card guess = member.transport.lanes().card();
+    Address guess = member.transport.lanes().address();
     ++guess.verbs.secret;
     outsider.send(*outsider.transport.add_peer(1, encode(guess)), 1, 0);
     ASSERT_TRUE(run({&member, &outsider}, [&] { return outsider.unsent == 0; }));

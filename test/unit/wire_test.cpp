@@ -31,13 +31,13 @@ TEST(Wire, ItsVersionChangesWithItsStructures) {
     const std::vector<std::pair<std::string, std::vector<std::string>>> shared{
         {"btl/vrdma/core/ring.hpp", {"RingLayout"}},
         {"btl/vrdma/core/wire.hpp", {"tag", "Atomic", "Handle"}},
-        {"btl/vrdma/device/messages.hpp", {"vrdma::device"}},
-        {"btl/vrdma/engine/card.hpp", {"Card"}},
+        {"btl/vrdma/rma/messages.hpp", {"vrdma::rma"}},
+        {"btl/vrdma/engine/address.hpp", {"Address"}},
         {"btl/vrdma/matching/messages.hpp", {"vrdma::matching"}},
         {"btl/vrdma/shm/cma.hpp", {"Range"}},
         {"btl/vrdma/shm/cross_copy.cpp", {"Word", "Task", "Offer"}},
-        {"btl/vrdma/shm/segment.hpp", {"Card", "Door", "Rings", "Header"}},
-        {"btl/vrdma/verbs/address.hpp", {"PortAddress", "Card"}},
+        {"btl/vrdma/shm/segment.hpp", {"Address", "RingClaim", "Rings", "Header"}},
+        {"btl/vrdma/verbs/address.hpp", {"PortAddress", "Address"}},
         {"btl/vrdma/verbs/connection.hpp", {"ConnectionEnd"}},
         {"btl/vrdma/verbs/control.hpp", {"ControlMessage"}},
         {"btl/vrdma/verbs/pairing.hpp", {"PortPair"}},
@@ -55,7 +55,7 @@ TEST(Wire, ItsVersionChangesWithItsStructures) {
     }
     // One for each version from 2 on. If the last is wrong, raise wire_version and add another.
     const std::vector<std::uint64_t> sums{6342062131770874409U, 8652835429150748401U,
-                                          1245618265998974863U};
+                                          1245618265998974863U, 0};
     ASSERT_EQ(sums.size() + 1, wire_version);
     EXPECT_EQ(sum, sums.back());
 }

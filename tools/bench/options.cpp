@@ -9,7 +9,7 @@
 #include <stdexcept>
 #include <string>
 
-#include "cuda_reg/text.hpp"
+#include "parsing/text.hpp"
 
 namespace vrdma::bench {
 
@@ -56,7 +56,7 @@ namespace {
 }
 
 std::size_t count(const std::string& option, const std::string& value, std::size_t min) {
-    const auto number = cuda_reg::parse_size(value, min, INT_MAX);
+    const auto number = parsing::parse_size(value, min, INT_MAX);
     if (!number) {
         reject(option, value,
                min == 0 ? "a whole number below 2G" : "a whole number from 1 to below 2G");
@@ -65,7 +65,7 @@ std::size_t count(const std::string& option, const std::string& value, std::size
 }
 
 Place place(const std::string& option, const std::string& value) {
-    const std::string word = cuda_reg::tidy(value);
+    const std::string word = parsing::tidy(value);
     if (word != "host" && word != "h" && word != "device" && word != "d") {
         reject(option, value, "host or device");
     }
@@ -74,7 +74,7 @@ Place place(const std::string& option, const std::string& value) {
 
 Allocator allocator(const std::string& value) {
     constexpr std::array<std::string_view, 3> names{"plain", "pool", "managed"};
-    const auto* found = std::ranges::find(names, cuda_reg::tidy(value));
+    const auto* found = std::ranges::find(names, parsing::tidy(value));
     if (found == names.end()) {
         reject("--memory", value, "plain, pool or managed");
     }
@@ -104,8 +104,8 @@ std::vector<std::size_t> sizes(const std::string& value) {
 
 Interval distance(const std::string& value) {
     const std::size_t colon = value.find(':');
-    const auto min = cuda_reg::parse_size(value.substr(0, colon), 0, INT_MAX);
-    const auto max = cuda_reg::parse_size(value.substr(colon + 1), 0, INT_MAX);
+    const auto min = parsing::parse_size(value.substr(0, colon), 0, INT_MAX);
+    const auto max = parsing::parse_size(value.substr(colon + 1), 0, INT_MAX);
     if (colon == std::string::npos || !min || !max || *max <= *min) {
         reject("--distance", value, "MIN:MAX in whole nanoseconds, the smaller first");
     }

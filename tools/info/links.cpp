@@ -28,15 +28,15 @@ struct Node {
     Name host;
     std::size_t port_count;
     std::array<Name, max_rails> ports;
-    std::array<Card, max_rails> cards;
+    std::array<Address, max_rails> addresses;
 
     /// As the plugin's would be, with all the ports together.
-    [[nodiscard]] verbs::Card whole_card() const {
-        verbs::Card card{0, 0, static_cast<std::uint32_t>(port_count), {}};
+    [[nodiscard]] verbs::Address whole_address() const {
+        verbs::Address address{0, 0, static_cast<std::uint32_t>(port_count), {}};
         for (std::size_t i = 0; i < port_count; ++i) {
-            card.ports.at(i) = cards.at(i).verbs.ports[0];
+            address.ports.at(i) = addresses.at(i).verbs.ports[0];
         }
-        return card;
+        return address;
     }
     [[nodiscard]] std::string name(std::size_t port) const {
         return std::string(host.data()) + ' ' + ports.at(port).data();
@@ -61,10 +61,10 @@ class Checker {
         gethostname(mine.host.data(), mine.host.size() - 1);
         const Settings settings = job_settings();
         for (const verbs::Port& port : verbs::survey_ports(settings, "").usable) {
-            mine.cards.at(mine.port_count) =
+            mine.addresses.at(mine.port_count) =
                 probes_.emplace_back(id_of(me_, mine.port_count), settings, port.name)
                     .transport.lanes()
-                    .card();
+                    .address();
             mine.ports.at(mine.port_count++) = to_name(port.name);
         }
         nodes_.resize(count);
@@ -86,8 +86,8 @@ class Checker {
     void check_pair(int other) {
         const Node& mine = nodes_[me_];
         const Node& theirs = nodes_[other];
-        const verbs::Card ours = mine.whole_card();
-        const verbs::Card others = theirs.whole_card();
+        const verbs::Address ours = mine.whole_address();
+        const verbs::Address others = theirs.whole_address();
         std::vector<verbs::PortPair> routes;
         for (const verbs::PortPair pair :
              choose_pairs(ours, others, possible_pairs(ours, others), me_ < other)) {
@@ -106,7 +106,7 @@ class Checker {
             Probe& probe = probes_[route.mine];
             check_route(probe,
                         *probe.transport.add_peer(id_of(other, route.theirs),
-                                                  encode(theirs.cards.at(route.theirs))),
+                                                  encode(theirs.addresses.at(route.theirs))),
                         other, link);
             links_.push_back(link);
         }

@@ -3,10 +3,10 @@
 // that it sees. It lies in the BTL's library, and serves only jobs that named vrdma.
 #include "mca/component.hpp"
 
-#include "cuda_reg/text.hpp"
 #include "mca/device_copies.hpp"
 #include "mca/layout.hpp"
 #include "mca/other_btls.hpp"
+#include "parsing/text.hpp"
 
 // 4.1 lacks these, and must get as far as our message.
 #pragma weak opal_accelerator_base_framework
@@ -29,7 +29,7 @@ bool is_of_use() {
     return (is_open_choice ? mca::is_wanted() && !mca::is_named("smcuda")
                            : std::string_view(named).starts_with("vrdma")) &&
            (opal_cuda_support || !opal_built_with_cuda_support) &&
-           cuda_reg::parse_switch(mca::peek("opal", "btl", "vrdma", "cuda_copies", "1"))
+           parsing::parse_switch(mca::peek("opal", "btl", "vrdma", "cuda_copies", "1"))
                .value_or(true) &&
            copies::load();
 }

@@ -26,27 +26,27 @@ libvrdma_la_SOURCES = \
     %D%/core/settings.hpp \
     %D%/core/sized_pools.hpp \
     %D%/core/wire.hpp \
-    %D%/device/device_slots.hpp \
-    %D%/device/executor.cpp \
-    %D%/device/executor.hpp \
-    %D%/device/gdr_cache.cpp \
-    %D%/device/gdr_cache.hpp \
-    %D%/device/grants.cpp \
-    %D%/device/grants.hpp \
-    %D%/device/ipc_cache.cpp \
-    %D%/device/ipc_cache.hpp \
-    %D%/device/messages.hpp \
-    %D%/device/pipeline.cpp \
-    %D%/device/pipeline.hpp \
-    %D%/device/shortcuts.cpp \
-    %D%/device/shortcuts.hpp \
-    %D%/device/sink.cpp \
-    %D%/device/sink.hpp \
-    %D%/device/source.cpp \
-    %D%/device/source.hpp \
-    %D%/device/staging.cpp \
-    %D%/device/staging.hpp \
-    %D%/engine/card.hpp \
+    %D%/rma/cuda/device_slots.hpp \
+    %D%/rma/executor.cpp \
+    %D%/rma/executor.hpp \
+    %D%/rma/cuda/gdr_cache.cpp \
+    %D%/rma/cuda/gdr_cache.hpp \
+    %D%/rma/cuda/grants.cpp \
+    %D%/rma/cuda/grants.hpp \
+    %D%/rma/cuda/ipc_cache.cpp \
+    %D%/rma/cuda/ipc_cache.hpp \
+    %D%/rma/messages.hpp \
+    %D%/rma/pipeline.cpp \
+    %D%/rma/pipeline.hpp \
+    %D%/rma/cuda/direct_transfers.cpp \
+    %D%/rma/cuda/direct_transfers.hpp \
+    %D%/rma/sink.cpp \
+    %D%/rma/sink.hpp \
+    %D%/rma/source.cpp \
+    %D%/rma/source.hpp \
+    %D%/rma/staging.cpp \
+    %D%/rma/staging.hpp \
+    %D%/engine/address.hpp \
     %D%/engine/host.hpp \
     %D%/engine/lanes.cpp \
     %D%/engine/lanes.hpp \
@@ -90,7 +90,7 @@ libvrdma_la_SOURCES = \
     %D%/shm/cma.hpp \
     %D%/shm/cross_copy.cpp \
     %D%/shm/cross_copy.hpp \
-    %D%/shm/neighbour.hpp \
+    %D%/shm/local_peer.hpp \
     %D%/shm/segment.cpp \
     %D%/shm/segment.hpp \
     %D%/shm/shm_lane.cpp \

@@ -6,7 +6,7 @@ libcuda_reg_la_SOURCES = \
     %D%/gpu.hpp \
     %D%/pool.cpp \
     %D%/registry.cpp \
-    %D%/text.hpp
+    ompi/mca/common/parsing/text.hpp
 if HAVE_CUDA
 libcuda_reg_la_SOURCES += \
     %D%/cuda_gpu.hpp \

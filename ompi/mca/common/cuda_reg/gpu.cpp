@@ -1,6 +1,6 @@
-// Whose an address is, the program's contexts and devices, and page-locked host memory.
+// Which GPU owns an address, the program's contexts and devices, and page-locked host memory.
 #include "cuda_reg/cuda_gpu.hpp"
-#include "cuda_reg/text.hpp"
+#include "parsing/text.hpp"
 
 namespace cuda_reg {
 
@@ -83,7 +83,7 @@ int CudaGpu::attribute(CUdevice device, CUdevice_attribute name) const {
 std::string CudaGpu::address_of(CUdevice device) const {
     std::array<char, 32> address{};
     cu_.device_get_pci_bus_id(address.data(), address.size() - 1, device);
-    return tidy(address.data());
+    return parsing::tidy(address.data());
 }
 
 std::optional<std::vector<GpuDescription>> CudaGpu::list() {

@@ -7,7 +7,7 @@
 #include <filesystem>
 
 #include "cuda_reg/opal.hpp"
-#include "cuda_reg/text.hpp"
+#include "parsing/text.hpp"
 
 extern "C" {
 #include "opal/mca/base/mca_base_var.h"
@@ -67,7 +67,7 @@ void register_parameters(const char* framework, const char* component) {
     for (Switch& entry : switches) {
         // As text, since Open MPI's own parser lets bad values through.
         entry.text = const_cast<char*>("1");
-        const std::string help = std::string(entry.help) + ". Allowed: " + switch_values;
+        const std::string help = std::string(entry.help) + ". Allowed: " + parsing::switch_values;
         const int index =
             mca_base_var_register("opal", "common", "cuda_reg", entry.name, help.c_str(),
                                   MCA_BASE_VAR_TYPE_STRING, nullptr, 0, mca_base_var_flag_t{},
@@ -83,10 +83,10 @@ std::optional<Options> options_from_parameters(std::string& complaint) {
     std::vector<bool> values;
     for (const Switch& entry : switches) {
         const std::string text = entry.text != nullptr ? entry.text : "";
-        const std::optional<bool> value = parse_switch(text);
+        const std::optional<bool> value = parsing::parse_switch(text);
         if (!value) {
             complaint = help_text(help_file, "bad-parameter",
-                                  {entry.synonym, entry.name, text, switch_values});
+                                  {entry.synonym, entry.name, text, parsing::switch_values});
             return std::nullopt;
         }
         values.push_back(*value);

@@ -93,7 +93,7 @@ int del_procs(ompi_proc_t** procs, std::size_t count) noexcept {
 
 mca_pml_base_module_t& start_module() {
     matcher = new matching::Matcher(mca::runtime->transport, ompi_proc_world_size());
-    mca::runtime->publish();  // the card now says which PML runs
+    mca::runtime->publish();  // the address now says which PML runs
     Payload::look_for_devices();
     module = {};
     module.pml_add_procs = add_procs;

@@ -61,12 +61,12 @@ Request& Request::make(Kind kind, const Buffer& buffer, int rank, int tag,
     return request;
 }
 
-void Request::let_go() noexcept {
+void Request::drop_reference() noexcept {
     if (!opal_uses_threads && holders_ > 1) {
         --holders_;
     } else if (opal_uses_threads || req_persistent || req_f_to_c_index != MPI_UNDEFINED ||
                ompi::references(req_mpi_object.comm) == 1) [[unlikely]] {
-        let_go_slowly();
+        release_slowly();
     } else {
         req_state = OMPI_REQUEST_INVALID;
         --ompi::references(req_mpi_object.comm);
@@ -74,7 +74,7 @@ void Request::let_go() noexcept {
     }
 }
 
-void Request::let_go_slowly() noexcept {
+void Request::release_slowly() noexcept {
     if (--std::atomic_ref(holders_) > 0) {
         return;
     }
@@ -112,7 +112,7 @@ void Request::post() noexcept {
 }
 
 [[gnu::flatten]] int Request::free(ompi_request_t** request) noexcept {
-    static_cast<Request*>(std::exchange(*request, &ompi_request_null.request))->let_go();
+    static_cast<Request*>(std::exchange(*request, &ompi_request_null.request))->drop_reference();
     return OMPI_SUCCESS;
 }
 
@@ -133,7 +133,7 @@ int Request::cancel(ompi_request_t* request, int /*complete*/) noexcept {
     }
     self.req_status = {self.status.source, self.status.tag, MPI_SUCCESS, 0, self.status.size};
     ompi_request_complete(&self, true);
-    self.let_go();
+    self.drop_reference();
 }
 
 [[gnu::noinline]] void Request::finish(Completion& completion) noexcept {
@@ -151,7 +151,7 @@ int Request::cancel(ompi_request_t* request, int /*complete*/) noexcept {
     self.req_status._cancelled = self.outcome == Outcome::cancelled ? 1 : 0;
     self.req_status.MPI_ERROR = error_of(self.outcome);
     ompi_request_complete(&self, true);  // whose callback may free it, or start it again
-    self.let_go();
+    self.drop_reference();
 }
 
 int Request::send() noexcept {
@@ -173,7 +173,7 @@ int Request::send_buffered() noexcept {
     const std::size_t size = buffer_.size();
     void* copy = size > 0 ? mca_pml_base_bsend_request_alloc_buf(size) : nullptr;
     if (copy == nullptr && size > 0 && !matcher->is_eager(size)) {
-        let_go();  // for the matching layer
+        drop_reference();  // for the matching layer
         return OMPI_ERR_BUFFER;
     }
     if (copy == nullptr && size > 0) {  // ob1 sends a short one with no buffer too
@@ -188,7 +188,7 @@ int Request::send_buffered() noexcept {
     carrier.attached_ = copy;
     carrier.activate();
     matcher->send(carrier);
-    carrier.let_go();
+    carrier.drop_reference();
     outcome = Outcome::done;
     finish(*this);
     return OMPI_SUCCESS;
@@ -214,7 +214,7 @@ int Request::wait(ompi_status_public_t* result) noexcept {
     ompi_request_wait_completion(this);
     set_status(result, status);
     const int error = req_status.MPI_ERROR;
-    let_go();
+    drop_reference();
     return error;
 }
 

@@ -40,7 +40,7 @@ class Request final : public ompi_request_t, public matching::Request {
     void post(matching::Message::Owner message) noexcept;
     /// Waits for its end, and frees it. Returns its error code.
     int wait(ompi_status_public_t* result) noexcept;
-    void let_go() noexcept;
+    void drop_reference() noexcept;
 
     static int start_all(std::size_t count, ompi_request_t** requests) noexcept;
     static void free_spares() noexcept;
@@ -73,7 +73,7 @@ class Request final : public ompi_request_t, public matching::Request {
     /// The same, for one that goes to the matching layer next.
     void start() noexcept;
     int send_buffered() noexcept;
-    [[gnu::noinline]] void let_go_slowly() noexcept;
+    [[gnu::noinline]] void release_slowly() noexcept;
     static void finish_plain_receive(Completion& completion) noexcept;
     static void finish(Completion& completion) noexcept;
     static int free(ompi_request_t** request) noexcept;

@@ -19,7 +19,7 @@ Request& make_send(const Buffer& buffer, int rank, int tag, mca_pml_base_send_mo
     Request& request = make_send({base, count, type}, rank, tag, mode, comm);
     request.blocking = handle == nullptr;
     if (const int error = request.send(); error != OMPI_SUCCESS) {
-        request.let_go();
+        request.drop_reference();
         return error;
     }
     progress_now_and_then();

@@ -38,8 +38,8 @@ struct Peer {
     std::uint64_t bytes_to = 0;    // in messages, and written by us
     std::uint64_t bytes_from = 0;  // read by us
     void* endpoint = nullptr;      // what the Protocol keeps about it
-    /// The same process on the verbs lane, through which atomic operations reach its device.
-    Peer* over_verbs = nullptr;
+    /// The same process on a lane whose device runs atomic operations, or null.
+    Peer* for_atomics = nullptr;
     /// The most that both ranks take in one message. Any rank takes this much.
     static constexpr std::uint32_t least_message = 256;
     std::uint32_t max_message = least_message;
@@ -72,7 +72,7 @@ struct Copy {
     RailSet far_rails = 0;   // those too far from a `local` that is device memory
 
     // For a lane that cuts it into pieces: the bytes still out, and the worst end that any has met.
-    std::size_t unsettled = 0;
+    std::size_t bytes_outstanding = 0;
     RailSet barred_rails = 0;  // the far ones, and those for which `pin` has no key
     Result verdict = Result::done;
 
@@ -123,8 +123,15 @@ struct Services {
 
 class Lane {
   public:
-    Lane(const char* its_name, LaneCounters& its_counters, bool wants_keys)
-        : name(its_name), counters(its_counters), needs_keys(wants_keys) {}
+    struct Traits {
+        /// Direct copies need memory that is registered with the lane's device.
+        bool needs_registration;
+        /// Its peers are on this node, so they can open our device memory by IPC.
+        bool is_local;
+    };
+
+    Lane(const char* its_name, LaneCounters& its_counters, Traits its_traits)
+        : name(its_name), counters(its_counters), traits(its_traits) {}
     Lane(const Lane&) = delete;
     Lane& operator=(const Lane&) = delete;
     virtual ~Lane() = default;
@@ -156,7 +163,7 @@ class Lane {
     /// Whether start() is worth trying on the peer's host memory behind `handle`.
     virtual bool reaches(Peer& peer, const Handle& handle) noexcept = 0;
     /// Never refuses. The copy may finish before this returns; a write, once the peer can see it.
-    /// Atomic operations go only to a Peer::over_verbs.
+    /// Atomic operations go only to a Peer::for_atomics.
     virtual void start(Peer& peer, Copy& copy) noexcept = 0;
 
     /// The rails that are too far for GPUDirect RDMA from the GPU at that PCI address. Empty if all
@@ -179,8 +186,7 @@ class Lane {
 
     const char* const name;
     LaneCounters& counters;
-    /// Whether direct copies need memory that is registered with verbs.
-    const bool needs_keys;
+    const Traits traits;
 };
 
 inline void Peer::count_message(std::size_t size) noexcept {

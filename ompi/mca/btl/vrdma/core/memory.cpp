@@ -41,7 +41,7 @@ Memory& MemoryTable::add(void* base, std::size_t size, Access access, RailSet ra
         fence(memory, access == Access::all);
     }
     if (memory.device != nullptr) {
-        settled(memory);  // or the peer has to ask
+        poll_fence(memory);  // or the peer has to ask
     } else if (rails != 0 && size > 0 && memory.layout == nullptr) {
         memory.pinned = cache_.acquire(base, size, access, rails);
         if (memory.pinned.pin != nullptr) {
@@ -56,7 +56,7 @@ Memory& MemoryTable::add(void* base, std::size_t size, Access access, RailSet ra
     memory.handle = host_handle(memory.pinned.pin, access);
     memory.handle.id = id;
     memory.handle.on_device = memory.device != nullptr ? 1 : 0;
-    memory.handle.settled = memory.fence == nullptr && !memory.broken ? 1 : 0;
+    memory.handle.kernels_done = memory.fence == nullptr && !memory.broken ? 1 : 0;
     return memory;
 }
 
@@ -69,7 +69,7 @@ void MemoryTable::fence(Memory& memory, bool is_window) noexcept {
         break_down(memory);
     }
     // A window's handle is given out once, and would say for ever that its owner must be asked.
-    while (is_window && settled(memory) == Result::pending) {
+    while (is_window && poll_fence(memory) == Result::pending) {
     }
 }
 
@@ -114,7 +114,7 @@ bool MemoryTable::is_writable(std::uint64_t address, std::size_t size) noexcept 
            });
 }
 
-Result MemoryTable::settled(Memory& memory) noexcept {
+Result MemoryTable::poll_fence(Memory& memory) noexcept {
     if (memory.fence != nullptr) {
         Gpu& gpu = *services_.registry.gpu();
         const Gpu::State state = gpu.poll(*memory.fence);

@@ -48,7 +48,7 @@ struct Memory {
     std::shared_ptr<const DevicePin> device_pin;
     /// The end of the default stream's work when the range was registered; null once reached.
     cuda_reg::GpuEvent* fence = nullptr;
-    unsigned users = 0;   // Open MPI, and the peers' errands under way
+    unsigned users = 0;   // Open MPI, and the peers' remote requests under way
     bool broken = false;  // the fence failed, so the contents cannot be trusted
 };
 
@@ -86,7 +86,7 @@ class MemoryTable {
     [[nodiscard]] bool has_sends() const noexcept { return sends_ > 0; }
 
     /// Pending until the kernels launched before the range was registered have run.
-    Result settled(Memory& memory) noexcept;
+    Result poll_fence(Memory& memory) noexcept;
 
   private:
     void fence(Memory& memory, bool is_window) noexcept;

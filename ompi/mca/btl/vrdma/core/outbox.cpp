@@ -8,7 +8,7 @@ Outbox::Outbox(const Services& services)
     : counters_(services.counters),
       pools_(services.registry, services.settings.max_message, Access::none) {}
 
-void Outbox::furnish(Fragment& fragment, std::size_t size) noexcept {
+void Outbox::allocate_buffer(Fragment& fragment, std::size_t size) noexcept {
     fragment.buffer = pools_.take(size);
     if (fragment.buffer != nullptr) {
         fragment.data = fragment.buffer->data;
@@ -20,7 +20,7 @@ void Outbox::furnish(Fragment& fragment, std::size_t size) noexcept {
     fragment.tail = {};
 }
 
-void Outbox::strip(Fragment& fragment) noexcept {
+void Outbox::release_buffer(Fragment& fragment) noexcept {
     if (fragment.buffer != nullptr) {
         cuda_reg::Pool::give(fragment.buffer);
         fragment.buffer = nullptr;
@@ -64,7 +64,7 @@ void Outbox::post(Peer& peer, Tag tag, Bytes message) noexcept {
 
 std::byte* Outbox::queue(Peer& peer, Tag tag, std::size_t size) noexcept {
     Fragment& fragment = own_.take();
-    furnish(fragment, size);
+    allocate_buffer(fragment, size);
     fragment.peer = &peer;
     fragment.tag = tag;
     hold(fragment);
@@ -77,7 +77,7 @@ int Outbox::progress() noexcept {
         while (!peer->backlog.empty() && (write(*peer->backlog.front()) || peer->lost)) {
             Fragment& fragment = *peer->backlog.pop();
             if (tag::is_ours(fragment.tag)) {
-                strip(fragment);
+                release_buffer(fragment);
                 own_.give(fragment);
             } else {
                 sent_.push(fragment);

@@ -60,8 +60,8 @@ class Outbox {
     }
 
     /// Gives the fragment `size` bytes at `data`, pinned as long as the pools last.
-    void furnish(Fragment& fragment, std::size_t size) noexcept;
-    static void strip(Fragment& fragment) noexcept;
+    void allocate_buffer(Fragment& fragment, std::size_t size) noexcept;
+    static void release_buffer(Fragment& fragment) noexcept;
 
     /// True if it has gone. Otherwise next_sent() yields it later.
     bool send(Fragment& fragment) noexcept;

@@ -6,13 +6,13 @@
 #include <csignal>
 
 #include "core/notice.hpp"
-#include "cuda_reg/text.hpp"
+#include "parsing/text.hpp"
 
 namespace vrdma {
 namespace {
 
-using cuda_reg::parse_size;
-using cuda_reg::tidy;
+using parsing::parse_size;
+using parsing::tidy;
 using Text = std::string_view;
 
 constexpr std::size_t kib = 1024;
@@ -131,9 +131,9 @@ constexpr std::array table{
               }},
     Parameter{"relaxed_ordering", "1", 6,
               "Whether host memory that no peer writes to is registered with PCIe relaxed ordering",
-              cuda_reg::switch_values,
+              parsing::switch_values,
               [](Settings& s, Text text) {
-                  return store(s.relaxed_ordering, cuda_reg::parse_switch(text));
+                  return store(s.relaxed_ordering, parsing::parse_switch(text));
               }},
     Parameter{
         "service_level", "0", 5,
@@ -175,12 +175,11 @@ constexpr std::array table{
               "Chunks in flight to or from one peer. 1 turns the overlap of copies and wire off",
               "a count from 1 to 64",
               [](Settings& s, Text text) { return store(s.depth, parse_size(text, 1, 64)); }},
-    Parameter{
-        "shm_cma", "1", 5,
-        "Whether large host messages within a node are copied straight between processes "
-        "(cross-memory attach). Where that is off or forbidden, they are staged",
-        cuda_reg::switch_values,
-        [](Settings& s, Text text) { return store(s.shm_cma, cuda_reg::parse_switch(text)); }},
+    Parameter{"shm_cma", "1", 5,
+              "Whether large host messages within a node are copied straight between processes "
+              "(cross-memory attach). Where that is off or forbidden, they are staged",
+              parsing::switch_values,
+              [](Settings& s, Text text) { return store(s.shm_cma, parsing::parse_switch(text)); }},
     Parameter{"shm_ring_size", "auto", 5,
               "Size of the shared-memory ring from each rank to each other that it talks to. auto "
               "goes from 1M down to 32k as ranks on the node grow in number. "
@@ -207,21 +206,21 @@ constexpr std::array table{
         "osc_lock_fix", "1", 9,
         "Whether vrdma keeps dynamic windows from deadlocking in Open MPI 4.1.4 and earlier, by "
         "hiding one bit of a lock from osc/rdma",
-        cuda_reg::switch_values,
-        [](Settings& s, Text text) { return store(s.osc_lock_fix, cuda_reg::parse_switch(text)); }},
+        parsing::switch_values,
+        [](Settings& s, Text text) { return store(s.osc_lock_fix, parsing::parse_switch(text)); }},
     Parameter{
         "cuda_copies", "1", 9,
         "Whether vrdma is Open MPI's accelerator: it tells device buffers from others, and makes "
         "Open MPI's own copies of them. Without that, only a CUDA-aware Open MPI 5 takes device "
         "buffers",
-        cuda_reg::switch_values,
-        [](Settings& s, Text text) { return store(s.cuda_copies, cuda_reg::parse_switch(text)); }},
+        parsing::switch_values,
+        [](Settings& s, Text text) { return store(s.cuda_copies, parsing::parse_switch(text)); }},
     Parameter{
         "cuda_ipc", "1", 4,
         "Whether large messages between GPUs of one node are copied straight from one to "
         "the other (CUDA IPC). Where that is off or unavailable, they are staged",
-        cuda_reg::switch_values,
-        [](Settings& s, Text text) { return store(s.cuda_ipc, cuda_reg::parse_switch(text)); }},
+        parsing::switch_values,
+        [](Settings& s, Text text) { return store(s.cuda_ipc, parsing::parse_switch(text)); }},
     Parameter{
         "cuda_ipc_handles", "auto", 5,
         "How many of its peers' device allocations a rank keeps open between messages. auto is "
@@ -232,29 +231,29 @@ constexpr std::array table{
         "cuda_default_stream", "1", 3,
         "Whether a device buffer waits for the work that the calling thread has put on its default "
         "stream. 0 is for programs that synchronise before each call to MPI",
-        cuda_reg::switch_values,
+        parsing::switch_values,
         [](Settings& s, Text text) {
-            return store(s.cuda_default_stream, cuda_reg::parse_switch(text));
+            return store(s.cuda_default_stream, parsing::parse_switch(text));
         }},
     Parameter{
         "cuda_gdr", "0", 4,
         "Whether RDMA devices read and write device memory themselves (GPUDirect RDMA). "
         "Where that is off or unavailable, it is staged. It has not yet run on hardware",
-        cuda_reg::switch_values,
-        [](Settings& s, Text text) { return store(s.cuda_gdr, cuda_reg::parse_switch(text)); }},
+        parsing::switch_values,
+        [](Settings& s, Text text) { return store(s.cuda_gdr, parsing::parse_switch(text)); }},
     Parameter{
         "cuda_gdr_across_bridges", "0", 5,
         "Whether GPUDirect RDMA also uses ports under another PCIe host bridge than the GPU's. "
         "On many hosts that is slow, or fails",
-        cuda_reg::switch_values,
+        parsing::switch_values,
         [](Settings& s, Text text) {
-            return store(s.cuda_gdr_across_bridges, cuda_reg::parse_switch(text));
+            return store(s.cuda_gdr_across_bridges, parsing::parse_switch(text));
         }},
     Parameter{"report", "0", 2,
               "Whether each rank prints at finalize which paths its data took, and why any fast "
               "path was missed",
-              cuda_reg::switch_values,
-              [](Settings& s, Text text) { return store(s.report, cuda_reg::parse_switch(text)); }},
+              parsing::switch_values,
+              [](Settings& s, Text text) { return store(s.report, parsing::parse_switch(text)); }},
     Parameter{"report_signal", "none", 2,
               "A signal on which each rank gives its report, with what it waits for, and goes on",
               "none, USR1, USR2, QUIT or URG", parse_signal},
@@ -268,7 +267,7 @@ constexpr std::array table{
               "A folder in which each rank writes its report as JSON, for vrdma-report to merge",
               "a path, or empty for none",
               [](Settings& s, Text text) {
-                  s.report_dir = cuda_reg::unquote(text);
+                  s.report_dir = parsing::unquote(text);
                   return true;
               }},
 };

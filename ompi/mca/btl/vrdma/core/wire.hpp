@@ -16,7 +16,7 @@
 
 namespace vrdma {
 
-inline constexpr std::uint32_t wire_version = 4;
+inline constexpr std::uint32_t wire_version = 5;
 inline constexpr std::size_t max_rails = cuda_reg::max_domains;
 
 using cuda_reg::Access;
@@ -86,7 +86,7 @@ struct Handle {
     /// other is atomic against it, nor is the CPU. With 0 the owner runs them itself.
     std::uint8_t atomic_rail;
     /// No kernel was still to run on this device memory, so its owner need not be asked.
-    std::uint8_t settled;
+    std::uint8_t kernels_done;
     RailSet barred_rails;  // those with no key, or too far from this device memory
     std::array<std::uint8_t, 2> reserved;
 };

@@ -3,11 +3,11 @@
 
 #include "core/memory.hpp"
 #include "core/outbox.hpp"
-#include "device/staging.hpp"
+#include "rma/staging.hpp"
 
 namespace vrdma {
 
-using device::Transfer;
+using rma::Transfer;
 
 class Host : public PinCache {
   public:

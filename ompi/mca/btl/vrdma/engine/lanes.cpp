@@ -47,27 +47,27 @@ void Lanes::open_verbs() {
     }
 }
 
-Card Lanes::card() const noexcept {
+Address Lanes::address() const noexcept {
     return {wire_version, static_cast<std::uint32_t>(services_.settings.max_message),
-            matches ? 1U : 0U, shm_ ? shm_->card() : shm::Card{},
-            verbs_ ? verbs_->card() : verbs::Card{}};
+            matches ? 1U : 0U, shm_ ? shm_->address() : shm::Address{},
+            verbs_ ? verbs_->address() : verbs::Address{}};
 }
 
-Peer* Lanes::choose(PeerId id, Bytes card_bytes) {
-    const auto version = decode_front<std::uint32_t>(card_bytes);
-    const auto card = decode<Card>(card_bytes);
-    if (!card || version != wire_version || card->max_message < Peer::least_message) {
+Peer* Lanes::choose(PeerId id, Bytes address_bytes) {
+    const auto version = decode_front<std::uint32_t>(address_bytes);
+    const auto address = decode<Address>(address_bytes);
+    if (!address || version != wire_version || address->max_message < Peer::least_message) {
         throw Error(
             {"wire-version", {std::to_string(wire_version), std::to_string(version.value_or(0))}});
     }
-    if ((card->matches != 0) != matches) {
+    if ((address->matches != 0) != matches) {
         throw Error({"pmls-differ", {matches ? "vrdma" : "ob1", matches ? "ob1" : "vrdma"}});
     }
     Peer* peer = self_ && id == services_.me ? &self_->peer() : nullptr;
     if (peer == nullptr && shm_) {
-        peer = shm_->peer(id, card->shm);
+        peer = shm_->peer(id, address->shm);
     }
-    Peer* over_verbs = verbs_ ? verbs_->peer(id, card->verbs) : nullptr;
+    Peer* over_verbs = verbs_ ? verbs_->peer(id, address->verbs) : nullptr;
     if (peer == nullptr) {
         uses_verbs_ = uses_verbs_ || over_verbs != nullptr;
         peer = over_verbs;
@@ -76,19 +76,19 @@ Peer* Lanes::choose(PeerId id, Bytes card_bytes) {
         if (!std::exchange(peer->is_chosen, true)) {
             chosen_.push_back(peer);
         }
-        peer->over_verbs = over_verbs;
+        peer->for_atomics = over_verbs;
         peer->max_message =
-            std::min<std::size_t>(card->max_message, services_.settings.max_message);
+            std::min<std::size_t>(address->max_message, services_.settings.max_message);
     }
     return peer;
 }
 
-std::string Lanes::why_not(Bytes card_bytes) const {
+std::string Lanes::why_not(Bytes address_bytes) const {
     if (!verbs_) {
         return no_verbs_;
     }
-    const auto card = decode<Card>(card_bytes);
-    return card && card->verbs.port_count > 0
+    const auto address = decode<Address>(address_bytes);
+    return address && address->verbs.port_count > 0
                ? "its ports and ours differ in link layer, InfiniBand subnet or IP version"
                : "it has no RDMA port in use";
 }

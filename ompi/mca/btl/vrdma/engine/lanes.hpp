@@ -4,7 +4,7 @@
 #include <memory>
 #include <optional>
 
-#include "engine/card.hpp"
+#include "engine/address.hpp"
 #include "self/self_lane.hpp"
 #include "shm/shm_lane.hpp"
 #include "verbs/verbs_lane.hpp"
@@ -16,22 +16,22 @@ class Lanes {
     /// A lane that fails is left out with a warning. Throws Error if it was asked for by name.
     explicit Lanes(const Services& services);
 
-    [[nodiscard]] Card card() const noexcept;
+    [[nodiscard]] Address address() const noexcept;
     [[nodiscard]] bool has_verbs() const noexcept { return verbs_ != nullptr; }
 
     /// Whether any peer is on the verbs lane. Until one is, windows are not worth pinning.
     [[nodiscard]] bool uses_verbs() const noexcept { return uses_verbs_; }
     /// This process on the verbs lane, or null.
-    Peer* loopback() { return verbs_ ? verbs_->peer(services_.me, verbs_->card()) : nullptr; }
+    Peer* loopback() { return verbs_ ? verbs_->peer(services_.me, verbs_->address()) : nullptr; }
     /// These two are VerbsLane's.
     RailSet prepare_rdma(Peer* peer) noexcept { return verbs_->prepare_rdma(peer); }
     std::uint8_t atomic_rail(RailSet barred) noexcept { return verbs_->atomic_rail(barred); }
 
     /// The peer on the first lane that reaches it, or null.
     /// Throws Error if the two ranks could not understand each other.
-    Peer* choose(PeerId id, Bytes card);
+    Peer* choose(PeerId id, Bytes address);
     /// Why choose() found no lane.
-    [[nodiscard]] std::string why_not(Bytes card) const;
+    [[nodiscard]] std::string why_not(Bytes address) const;
 
     /// Each peer on the lane that was chosen for it.
     [[nodiscard]] const std::vector<Peer*>& peers() const noexcept { return chosen_; }

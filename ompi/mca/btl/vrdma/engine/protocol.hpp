@@ -3,8 +3,8 @@
 
 #include <vector>
 
-#include "device/staging.hpp"
 #include "engine/pending.hpp"
+#include "rma/staging.hpp"
 
 namespace vrdma {
 
@@ -20,7 +20,7 @@ class Protocol {
     /// Takes a message for which tag::is_matching() holds. Returns false if it is malformed.
     virtual bool receive(Peer& from, Tag tag, Bytes message) noexcept = 0;
     /// A transfer that it gave to Transport::enqueue() has ended.
-    virtual void transferred(device::Transfer& transfer) noexcept = 0;
+    virtual void transferred(rma::Transfer& transfer) noexcept = 0;
     /// Called only while it is `busy`. Returns how many things happened.
     virtual int progress() noexcept = 0;
     /// Adds the peers that it is waiting for.

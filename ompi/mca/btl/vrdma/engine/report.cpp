@@ -134,7 +134,7 @@ void add_pending(std::ostream& out, const Report& report) {
     if (report.pending.size() > most_lines) {
         out << "    and " << report.pending.size() - most_lines << " more\n";
     }
-    for (const Report::Neighbour& peer : report.peers) {
+    for (const Report::PeerRow& peer : report.peers) {
         if (named.contains(peer.id)) {
             out << "    " << name_of(peer.id, report.me) << " is on the " << peer.lane
                 << " lane: " << peer.state << '\n';
@@ -198,7 +198,7 @@ std::string Report::json() const {
         sections[1].records.push_back(
             {{"reason", reason}, {"count", number(count)}, {"fix", fix_for(reason)}});
     }
-    for (const Neighbour& peer : peers) {
+    for (const PeerRow& peer : peers) {
         sections[2].records.push_back(naming(peer.id) +
                                       Record{{"lane", std::string(peer.lane)},
                                              {"state", peer.state},

@@ -6,7 +6,7 @@
 namespace vrdma {
 
 struct Report {
-    struct Neighbour {
+    struct PeerRow {
         PeerId id;
         const char* lane;
         std::string state;
@@ -32,7 +32,7 @@ struct Report {
     Counters counters;
     std::size_t pinned_bytes = 0;
     std::vector<Observer::Entry> pending;
-    std::vector<Neighbour> peers;
+    std::vector<PeerRow> peers;
 };
 
 }  // namespace vrdma

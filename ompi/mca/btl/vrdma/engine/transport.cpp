@@ -16,15 +16,15 @@ Transport::Transport(PeerId me, Settings settings, cuda_reg::Registry& registry,
       outbox_(services_),
       pipeline_(services_, memories_, outbox_, lanes_.loopback()) {}
 
-Peer* Transport::add_peer(PeerId id, Bytes card) {
+Peer* Transport::add_peer(PeerId id, Bytes address) {
     const std::scoped_lock guard(lock_);
-    return lanes_.choose(id, card);
+    return lanes_.choose(id, address);
 }
 
 void Transport::drain(Peer& peer) noexcept {
     const auto drained = [&] {
         const std::scoped_lock guard(lock_);
-        Peer* twin = peer.over_verbs;
+        Peer* twin = peer.for_atomics;
         return peer.lost || (peer.backlog.empty() && peer.lane.flush(peer) &&
                              (twin == nullptr || twin->lost || twin->lane.flush(*twin)));
     };
@@ -35,14 +35,14 @@ void Transport::drain(Peer& peer) noexcept {
     }
 }
 
-void Transport::furnish(Fragment& fragment, std::size_t size) noexcept {
+void Transport::allocate_buffer(Fragment& fragment, std::size_t size) noexcept {
     const std::scoped_lock guard(lock_);
-    outbox_.furnish(fragment, size);
+    outbox_.allocate_buffer(fragment, size);
 }
 
-void Transport::strip(Fragment& fragment) noexcept {
+void Transport::release_buffer(Fragment& fragment) noexcept {
     const std::scoped_lock guard(lock_);
-    Outbox::strip(fragment);
+    Outbox::release_buffer(fragment);
 }
 
 bool Transport::send(Fragment& fragment) noexcept {
@@ -63,7 +63,8 @@ cuda_reg::GpuContext* Transport::locate(const void* address) noexcept {
 Memory& Transport::add_memory(Peer* peer, void* base, std::size_t size, Access access,
                               const BufferFacts* facts) noexcept {
     const std::scoped_lock guard(lock_);
-    const bool for_verbs = peer != nullptr ? peer->lane.needs_keys : lanes_.uses_verbs();
+    const bool for_verbs =
+        peer != nullptr ? peer->lane.traits.needs_registration : lanes_.uses_verbs();
     Memory& memory =
         memories_.add(base, size, access, for_verbs ? lanes_.prepare_rdma(peer) : 0, facts);
     if (memory.layout != nullptr) {

@@ -8,10 +8,10 @@
 
 #include "core/clock.hpp"
 #include "core/lock.hpp"
-#include "device/pipeline.hpp"
 #include "engine/host.hpp"
 #include "engine/lanes.hpp"
 #include "engine/protocol.hpp"
+#include "rma/pipeline.hpp"
 
 namespace vrdma {
 
@@ -23,7 +23,7 @@ class Transport final : Listener {
 
     [[nodiscard]] const Lanes& lanes() const noexcept { return lanes_; }
     /// As Lanes::choose().
-    Peer* add_peer(PeerId id, Bytes card);
+    Peer* add_peer(PeerId id, Bytes address);
     /// Waits until all that was sent to the peer will arrive even if this process exits.
     void drain(Peer& peer) noexcept;
 
@@ -41,9 +41,9 @@ class Transport final : Listener {
                    copy_short(room + head.size(), body);
                });
     }
-    /// Gives the fragment `size` bytes of room, until strip().
-    void furnish(Fragment& fragment, std::size_t size) noexcept;
-    void strip(Fragment& fragment) noexcept;
+    /// Gives the fragment `size` bytes of room, until release_buffer().
+    void allocate_buffer(Fragment& fragment, std::size_t size) noexcept;
+    void release_buffer(Fragment& fragment) noexcept;
     /// True if it has gone. Otherwise Host::sent() follows.
     bool send(Fragment& fragment) noexcept;
     /// To be called before device memory is copied into the room that the calls above give.
@@ -115,7 +115,7 @@ class Transport final : Listener {
     [[gnu::noinline]] int progress_waiting_work() noexcept;
     [[nodiscard]] bool has_news() const noexcept {
         return !completions_.empty() || !failures_.empty() || outbox_.has_sent() ||
-               pipeline_.has_landed();
+               pipeline_.has_completed();
     }
     [[nodiscard]] bool protocol_is_busy() const noexcept {
         return protocol_ != nullptr && protocol_->busy;
@@ -129,7 +129,7 @@ class Transport final : Listener {
     Lanes lanes_;
     MemoryTable memories_;
     Outbox outbox_;
-    device::Pipeline pipeline_;
+    rma::Pipeline pipeline_;
     Protocol* protocol_ = nullptr;
     Queue<Completion> completions_;
     std::deque<Failure> failures_;

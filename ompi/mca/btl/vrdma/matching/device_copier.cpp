@@ -49,7 +49,7 @@ void DeviceCopier::write(Request& receive, std::size_t offset, Bytes bytes) noex
         const Bytes part = bytes.first(std::min(bytes.size(), services_.settings.max_message));
         Piece& piece = waiting_.emplace_back(Piece{&receive, offset, part.size(), false});
         ++data.pieces;
-        if (has_settled(data) && (piece.pinned = inbound_.take(part.size())) != nullptr) {
+        if (has_passed_fence(data) && (piece.pinned = inbound_.take(part.size())) != nullptr) {
             copy_bytes(piece.pinned->data, part);
         } else {
             piece.unpinned.assign(part.begin(), part.end());
@@ -75,7 +75,7 @@ void DeviceCopier::finish(Request& request) noexcept {
     transport_.complete(request);
 }
 
-bool DeviceCopier::has_settled(DeviceData& data) noexcept {
+bool DeviceCopier::has_passed_fence(DeviceData& data) noexcept {
     const Gpu::State state = data.fence != nullptr ? gpu().poll(*data.fence) : Gpu::State::done;
     if (state != Gpu::State::pending && data.fence != nullptr) {
         gpu().release(*std::exchange(data.fence, nullptr));
@@ -88,7 +88,7 @@ bool DeviceCopier::has_settled(DeviceData& data) noexcept {
 }
 
 bool DeviceCopier::is_ready(Piece& piece) noexcept {
-    if (piece.pinned == nullptr && has_settled(*piece.request->payload.cuda()) &&
+    if (piece.pinned == nullptr && has_passed_fence(*piece.request->payload.cuda()) &&
         (piece.pinned = (piece.is_fetch ? outbound_ : inbound_).take(piece.size)) != nullptr) {
         copy_bytes(piece.pinned->data, std::exchange(piece.unpinned, {}));
     }

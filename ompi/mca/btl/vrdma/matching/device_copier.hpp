@@ -50,7 +50,7 @@ class DeviceCopier {
     };
 
     [[nodiscard]] cuda_reg::Gpu& gpu() const noexcept { return *services_.registry.gpu(); }
-    bool has_settled(DeviceData& data) noexcept;
+    bool has_passed_fence(DeviceData& data) noexcept;
     bool is_ready(Piece& piece) noexcept;
     void start_batch(std::list<Piece>& ready) noexcept;
     void end(Piece& piece, bool failed) noexcept;

@@ -22,7 +22,7 @@ struct Outgoing : Link<0> {
 };
 
 /// A receive that has matched an Rts.
-struct Incoming : Link<0>, device::Transfer {
+struct Incoming : Link<0>, rma::Transfer {
     Request* request = nullptr;
     std::uint64_t send = 0;
     std::size_t arrived = 0;  // in Data messages

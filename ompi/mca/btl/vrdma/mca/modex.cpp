@@ -12,7 +12,7 @@ unsigned starts = 0;
 
 // With no version in it, so that ranks of different releases find each other and can say so.
 // Launchers keep what they have once fetched, so within a job each start has a key of its own.
-std::string card_key(bool same_job) {
+std::string address_key(bool same_job) {
     return "btl.vrdma.card" + (same_job && starts > 1 ? '.' + std::to_string(starts) : "");
 }
 
@@ -24,11 +24,12 @@ void count_start() {
 
 // NOLINTBEGIN: the bodies are Open MPI's macros
 
-void publish_card(Bytes card) {
-    for (std::string key : std::set{card_key(true), card_key(false)}) {
+void publish_address(Bytes address) {
+    for (std::string key : std::set{address_key(true), address_key(false)}) {
         int result = OPAL_SUCCESS;
         OPAL_MODEX_SEND_STRING(result, ompi::global_scope, key.data(),
-                               const_cast<std::byte*>(card.data()), static_cast<int>(card.size()));
+                               const_cast<std::byte*>(address.data()),
+                               static_cast<int>(address.size()));
         if (result != OPAL_SUCCESS) {
             throw std::runtime_error("the launcher refused its address (PMIx error " +
                                      std::to_string(result) + ")");
@@ -36,16 +37,16 @@ void publish_card(Bytes card) {
     }
 }
 
-std::vector<std::byte> look_up_card(opal_process_name_t name) {
-    const std::string key = card_key(name.jobid == OPAL_PROC_MY_NAME.jobid);
+std::vector<std::byte> look_up_address(opal_process_name_t name) {
+    const std::string key = address_key(name.jobid == OPAL_PROC_MY_NAME.jobid);
     int result = OPAL_SUCCESS;
     std::uint8_t* data = nullptr;
     std::size_t size = 0;
     OPAL_MODEX_RECV_STRING(result, key.c_str(), &name, &data, &size);
     const auto* first = reinterpret_cast<const std::byte*>(data);
-    std::vector<std::byte> card(first, first + (result == OPAL_SUCCESS ? size : 0));
+    std::vector<std::byte> address(first, first + (result == OPAL_SUCCESS ? size : 0));
     std::free(data);
-    return card;
+    return address;
 }
 
 // NOLINTEND

@@ -1,4 +1,4 @@
-// Ranks' names, and the exchange of their cards through the launcher.
+// Ranks' names, and the exchange of their addresses through the launcher.
 #pragma once
 
 #include <vector>
@@ -19,8 +19,8 @@ inline opal_process_name_t name_of(PeerId id) {
 /// To be called each time that Open MPI starts.
 void count_start();
 /// Throws std::runtime_error.
-void publish_card(Bytes card);
+void publish_address(Bytes address);
 /// Empty if that rank does not run vrdma.
-std::vector<std::byte> look_up_card(opal_process_name_t name);
+std::vector<std::byte> look_up_address(opal_process_name_t name);
 
 }  // namespace vrdma::mca

@@ -26,7 +26,8 @@ bool note_lane(opal_process_name_t name, const Peer* peer, bool runs_vrdma) {
     static std::set<PeerId> noted;
     const Services& services = runtime->transport.services();
     const bool is_shut_off =
-        runs_vrdma && services.settings.shm_lane && (peer == nullptr || peer->lane.needs_keys) &&
+        runs_vrdma && services.settings.shm_lane &&
+        (peer == nullptr || !peer->lane.traits.is_local) &&
         OPAL_PROC_ON_LOCAL_NODE(opal_proc_for_name(name)->proc_flags);  // NOLINT
     const std::scoped_lock guard(runtime->transport.lock());
     if ((is_shut_off || peer == nullptr) && noted.insert(id_of(name)).second) {
@@ -43,15 +44,15 @@ bool note_lane(opal_process_name_t name, const Peer* peer, bool runs_vrdma) {
 
 Peer* find_peer(opal_process_name_t name) {
     const PeerId id = id_of(name);
-    std::vector<std::byte> card;
+    std::vector<std::byte> address;
     if (id == id_of(OPAL_PROC_MY_NAME)) {
-        const Card mine = runtime->transport.lanes().card();
-        card.assign(encode(mine).begin(), encode(mine).end());
+        const Address mine = runtime->transport.lanes().address();
+        address.assign(encode(mine).begin(), encode(mine).end());
     } else {
-        card = look_up_card(name);
+        address = look_up_address(name);
     }
     try {
-        Peer* peer = card.empty() ? nullptr : runtime->transport.add_peer(id, card);
+        Peer* peer = address.empty() ? nullptr : runtime->transport.add_peer(id, address);
         if (peer != nullptr) {
             note_lane(name, peer, true);
             log(peer_name(id) + " is on the " + peer->lane.name + " lane");
@@ -68,14 +69,14 @@ Peer* find_peer(opal_process_name_t name) {
         warn(about(id, error.notice()));
         return nullptr;
     }
-    const std::string why =
-        card.empty() ? "the peer does not run vrdma" : runtime->transport.lanes().why_not(card);
+    const std::string why = address.empty() ? "the peer does not run vrdma"
+                                            : runtime->transport.lanes().why_not(address);
     log("no lane to " + peer_name(id) + ": " + why);
-    if (note_lane(name, nullptr, !card.empty())) {
+    if (note_lane(name, nullptr, !address.empty())) {
         if (is_wanted() && !other_btls_are_named()) {
             warn(about(id, {"other-container", {}}));
         }
-    } else if (is_wanted() || (!card.empty() && runtime->transport.lanes().has_verbs())) {
+    } else if (is_wanted() || (!address.empty() && runtime->transport.lanes().has_verbs())) {
         warn(about(id, {"unreachable", {why}}));
     }
     return nullptr;
@@ -162,7 +163,7 @@ Runtime::Runtime(Settings settings, cuda_reg::Options options, Counters& its_cou
 }
 
 void Runtime::publish() const {
-    publish_card(encode(transport.lanes().card()));
+    publish_address(encode(transport.lanes().address()));
 }
 
 void Runtime::fail(const Notice& why, Peer* culprit) noexcept {

@@ -8,9 +8,9 @@
 #include "core/lane.hpp"
 #include "core/notice.hpp"
 #include "cuda_reg/mca.hpp"
-#include "cuda_reg/text.hpp"
 #include "mca/trace.hpp"
 #include "ompi/mca/pml/vrdma/ompi.hpp"
+#include "parsing/text.hpp"
 
 namespace vrdma::mca {
 namespace {
@@ -74,7 +74,7 @@ std::size_t reread(const Standard& standard) {
     auto* as_size = reinterpret_cast<std::size_t*>(variable->mbv_storage);
     auto* as_unsigned = reinterpret_cast<unsigned*>(variable->mbv_storage);
     if (const char* text = typed_text(*variable)) {
-        const auto value = cuda_reg::parse_size(text, standard.min, standard.max);
+        const auto value = parsing::parse_size(text, standard.min, standard.max);
         if (!value) {
             throw BadParameter(
                 standard.name, text,

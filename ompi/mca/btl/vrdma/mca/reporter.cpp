@@ -4,12 +4,12 @@
 #include <filesystem>
 #include <fstream>
 
-#include "cuda_reg/text.hpp"
 #include "engine/report.hpp"
 #include "mca/messages.hpp"
 #include "mca/other_btls.hpp"
 #include "mca/parameters.hpp"
 #include "ompi/mca/pml/vrdma/ompi.hpp"
+#include "parsing/text.hpp"
 
 namespace vrdma::mca::reporter {
 namespace {
@@ -182,8 +182,8 @@ void stop() {
 }
 
 void on_standing_aside(const std::string& why) {
-    const bool is_asked = cuda_reg::parse_switch(text_of_parameter("report")).value_or(false) ||
-                          !cuda_reg::tidy(text_of_parameter("report_dir")).empty();
+    const bool is_asked = parsing::parse_switch(text_of_parameter("report")).value_or(false) ||
+                          !parsing::tidy(text_of_parameter("report_dir")).empty();
     if (is_asked && OPAL_PROC_MY_NAME.vpid == 0) {
         print("vrdma report: other transports carry all of this job's data, as " + why + ".\n");
     }

@@ -38,7 +38,7 @@ mca_btl_base_descriptor_t* alloc(mca_btl_base_module_t* /*module*/,
         return nullptr;
     }
     auto& descriptor = runtime->take<Descriptor>();
-    runtime->transport.furnish(descriptor, size);
+    runtime->transport.allocate_buffer(descriptor, size);
     descriptor.segments[0].seg_addr.pval = descriptor.data;
     descriptor.segments[0].seg_len = size;
     descriptor.des_segments = descriptor.segments.data();
@@ -50,7 +50,7 @@ mca_btl_base_descriptor_t* alloc(mca_btl_base_module_t* /*module*/,
 }
 
 int free_descriptor(mca_btl_base_module_t* /*module*/, mca_btl_base_descriptor_t* base) noexcept {
-    runtime->transport.strip(descriptor_of(base));
+    runtime->transport.release_buffer(descriptor_of(base));
     runtime->give(descriptor_of(base));
     return OPAL_SUCCESS;
 }

@@ -7,9 +7,9 @@
 #include <set>
 #include <sstream>
 
-#include "cuda_reg/text.hpp"
 #include "mca/messages.hpp"
 #include "mca/other_btls.hpp"
+#include "parsing/text.hpp"
 
 namespace vrdma::mca {
 namespace {
@@ -101,7 +101,7 @@ void warn_of_stray_parameters() {
     const Names known = names_known();
     std::string lines;
     for (const std::string& name : given) {
-        const std::string plain = cuda_reg::tidy(name);
+        const std::string plain = parsing::tidy(name);
         if ((plain.starts_with(ours) || plain.starts_with("pml_vrdma_")) && !known.contains(name)) {
             lines += "\n  " + name + " is no parameter. The nearest is " +
                      nearest("btl" + plain.substr(3), known) + '.';

@@ -54,10 +54,10 @@ void add_rail(std::size_t index, const RailCounters& rail) {
 }
 
 void add_cache(const std::string& name, const std::string& misses, const CacheCounters& cache,
-               const std::string& what) {
-    add(misses, cache.misses, "Times that this rank had to " + what);
-    variables.push_back({name + "_cache_hits", "Times that the cache saved it having to " + what,
-                         [&cache] { return cache.hits(); }});
+               const std::string& what, const std::string& memory) {
+    add(misses, cache.misses, what + " misses for " + memory);
+    variables.push_back(
+        {name + "_cache_hits", what + " hits for " + memory, [&cache] { return cache.hits(); }});
 }
 
 void list_variables(Counters& counters) {
@@ -67,18 +67,17 @@ void list_variables(Counters& counters) {
     for (std::size_t index = 0; index < max_rails; ++index) {
         add_rail(index, counters.rails.at(index));
     }
-    add_cache("host", "registrations", counters.host_cache,
-              "register a range of the program's host memory with verbs");
-    add_cache("ipc", "ipc_opens", counters.ipc_cache, "open a peer's device allocation");
-    add_cache("gdr", "gdr_registrations", counters.gdr_cache,
-              "register a device allocation with verbs");
+    add_cache("host", "registrations", counters.host_cache, "Registration cache", "host memory");
+    add_cache("ipc", "ipc_opens", counters.ipc_cache, "CUDA IPC cache", "peers' device memory");
+    add_cache("gdr", "gdr_registrations", counters.gdr_cache, "Registration cache",
+              "device memory");
     add("ipc_handles", counters.ipc_handles, "Peers' device allocations that are open now");
     variables.push_back({"pinned_bytes", "Host memory that is pinned with verbs now",
                          [] { return runtime != nullptr ? runtime->registry.pinned() : 0; }});
     add("backlogged", counters.backlogged, "Messages that had to wait for room or a connection");
     add("unmatched_bytes", counters.unmatched_bytes,
         "Memory that messages with no receive hold now, under pml/vrdma");
-    add("unmatched_peak", counters.unmatched_peak, "The most memory that they have held");
+    add("unmatched_peak", counters.unmatched_peak, "Peak memory of unmatched messages");
     add("loans", counters.loans, "Times that a sender was let past btl_vrdma_unmatched_limit");
     add("bounce_bytes", counters.bounce_bytes, "Bounce memory that transfers hold now");
     add("bounce_peak", counters.bounce_peak, "The most bounce memory that transfers have held");

@@ -10,7 +10,7 @@ constexpr std::size_t ring_size = std::size_t{32} << 10U;
 }  // namespace
 
 SelfLane::SelfLane(const Services& services)
-    : Lane("self", services.counters.self, false),
+    : Lane("self", services.counters.self, {.needs_registration = false, .is_local = true}),
       listener_(services.listener),
       me_(*this, services.me),
       memory_(services.registry, RingLayout::footprint(ring_size, services.settings.max_message),

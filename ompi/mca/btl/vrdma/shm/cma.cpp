@@ -15,19 +15,20 @@ Cma::Cma(const Services& services) : services_(services) {
     }
 }
 
-bool Cma::works(Neighbour& peer) noexcept {
-    if (peer.cma == Neighbour::Cma::untried) {
+bool Cma::works(LocalPeer& peer) noexcept {
+    if (peer.cma == LocalPeer::Cma::untried) {
         // Reading the secret also shows that the process id means the same process to us.
         std::uint64_t secret = 0;
-        const Range range{to_wire(&secret), peer.card.base, sizeof secret};
+        const Range range{to_wire(&secret), peer.address.base, sizeof secret};
         const bool reached = services_.settings.shm_cma &&
-                             move(peer, Direction::read, {&range, 1}) && secret == peer.card.secret;
-        peer.cma = reached ? Neighbour::Cma::works : Neighbour::Cma::forbidden;
+                             move(peer, Direction::read, {&range, 1}) &&
+                             secret == peer.address.secret;
+        peer.cma = reached ? LocalPeer::Cma::works : LocalPeer::Cma::forbidden;
     }
-    return peer.cma == Neighbour::Cma::works;
+    return peer.cma == LocalPeer::Cma::works;
 }
 
-bool Cma::move(Neighbour& peer, Direction direction, std::span<const Range> ranges) noexcept {
+bool Cma::move(LocalPeer& peer, Direction direction, std::span<const Range> ranges) noexcept {
     const auto call = direction == Direction::read ? process_vm_readv : process_vm_writev;
     std::array<iovec, most_ranges> here;
     std::array<iovec, most_ranges> there;
@@ -42,14 +43,14 @@ bool Cma::move(Neighbour& peer, Direction direction, std::span<const Range> rang
             total += range.size;
         }
         const ssize_t moved =
-            count > 0 ? call(peer.card.pid, here.data(), count, there.data(), count, 0) : 0;
+            count > 0 ? call(peer.address.pid, here.data(), count, there.data(), count, 0) : 0;
         done += std::max<ssize_t>(moved, 0);
         if (done == total) {
             return true;
         }
         if (moved <= 0) {
             if (errno != EFAULT) {  // which concerns one buffer, such as a device's mapping
-                peer.cma = Neighbour::Cma::forbidden;
+                peer.cma = LocalPeer::Cma::forbidden;
             }
             services_.listener.fall_back("cross-memory attach: " +
                                          std::generic_category().message(errno));

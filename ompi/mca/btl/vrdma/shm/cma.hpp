@@ -1,7 +1,7 @@
 // Reading and writing another process's memory through the kernel: cross-memory attach (CMA).
 #pragma once
 
-#include "shm/neighbour.hpp"
+#include "shm/local_peer.hpp"
 
 namespace vrdma::shm {
 
@@ -18,9 +18,9 @@ class Cma {
     explicit Cma(const Services& services);
 
     /// Tries it once for each peer.
-    bool works(Neighbour& peer) noexcept;
+    bool works(LocalPeer& peer) noexcept;
     /// In one system call, as a rule. After a failure, any part may have been copied.
-    bool move(Neighbour& peer, Direction direction, std::span<const Range> ranges) noexcept;
+    bool move(LocalPeer& peer, Direction direction, std::span<const Range> ranges) noexcept;
 
   private:
     const Services& services_;

@@ -25,7 +25,7 @@ enum class Task : std::uint16_t { read, write, unpack };
 /// Followed by `count` Ranges as the owner sees them, and to unpack, by their data.
 struct Offer {
     std::uint64_t number;
-    std::uint32_t word;  // index in the door of the ring that carries this
+    std::uint32_t word;  // index in the claim of the ring that carries this
     std::uint16_t count;
     Task task;
 };
@@ -43,7 +43,7 @@ std::size_t first_half(const Copy& copy) {
 
 /// Ranks that exchange data are both busy. Sharing only now and then would be worst of all, as each
 /// change of hands drags a buffer from one core's cache to the other's.
-bool has_time(Neighbour& owner, const Copy& copy) {
+bool has_time(LocalPeer& owner, const Copy& copy) {
     constexpr unsigned one_way_copies_needed = 8;
     owner.crossed = copy.crossing ? one_way_copies_needed : std::max(owner.crossed, 1U) - 1;
     return owner.crossed == 0;
@@ -68,7 +68,7 @@ CrossCopy::CrossCopy(const Services& services)
       most_copies_(std::min(Cma::most_ranges,
                             (services.settings.max_message - sizeof(Offer)) / sizeof(Range))) {}
 
-bool CrossCopy::may_join(const Neighbour& peer, const Copy& copy) const noexcept {
+bool CrossCopy::may_join(const LocalPeer& peer, const Copy& copy) const noexcept {
     const Batch& batch = gathering_;
     const bool to_enclose = batch.short_writes && peer.rest == 0;
     return batch.peer == &peer && batch.copies.front()->direction == copy.direction &&
@@ -76,7 +76,7 @@ bool CrossCopy::may_join(const Neighbour& peer, const Copy& copy) const noexcept
             offer_size(batch.count + 1, batch.bytes + copy.size) <= peer.max_message);
 }
 
-void CrossCopy::start(Neighbour& peer, Copy& copy) noexcept {
+void CrossCopy::start(LocalPeer& peer, Copy& copy) noexcept {
     if (gathering_.count > 0 && !may_join(peer, copy)) {
         launch();
     }
@@ -121,12 +121,12 @@ bool CrossCopy::offer(Batch& batch, Part part) noexcept {
     const Task halves =
         batch.copies.front()->direction == Direction::read ? Task::write : Task::read;
     const Offer offer{first_number + offers_made_,
-                      static_cast<std::uint32_t>(offers_made_ % Door::offer_count),
+                      static_cast<std::uint32_t>(offers_made_ % RingClaim::offer_count),
                       static_cast<std::uint16_t>(ranges.size()), encloses ? Task::unpack : halves};
     ++offers_made_;
     const std::size_t size = offer_size(ranges.size(), encloses ? batch.bytes : 0);
     auto& ring = *batch.peer->out;
-    std::atomic<std::uint64_t>& word = ring.door.offers[offer.word];
+    std::atomic<std::uint64_t>& word = ring.claim.offers[offer.word];
     const bool possible =
         !ranges.empty() && size <= batch.peer->max_message && word.load() == unused;
     std::byte* room = possible ? ring.end.reserve(size) : nullptr;
@@ -148,14 +148,14 @@ bool CrossCopy::offer(Batch& batch, Part part) noexcept {
     return true;
 }
 
-std::size_t CrossCopy::settle_offers() noexcept {
-    return std::erase_if(offered_, [this](Batch& batch) { return settle(batch); });
+std::size_t CrossCopy::finish_offers() noexcept {
+    return std::erase_if(offered_, [this](Batch& batch) { return try_finish(batch); });
 }
 
 void CrossCopy::launch() noexcept {
-    settle_offers();  // which frees their words
+    finish_offers();  // which frees their words
     Batch batch = std::exchange(gathering_, {});
-    Neighbour& peer = *batch.peer;
+    LocalPeer& peer = *batch.peer;
     const bool rests = batch.short_writes && peer.rest > 0;
     peer.rest -= rests ? 1 : 0;
     if (batch.short_writes && !rests && offer(batch, Part::whole)) {
@@ -166,12 +166,12 @@ void CrossCopy::launch() noexcept {
     }
     if (batch.word == nullptr) {
         finish(batch, move(batch, Part::whole));
-    } else if (batch.offered == Part::whole || !settle(batch)) {
+    } else if (batch.offered == Part::whole || !try_finish(batch)) {
         offered_.push_back(batch);
     }
 }
 
-bool CrossCopy::settle(Batch& batch) noexcept {
+bool CrossCopy::try_finish(Batch& batch) noexcept {
     std::uint64_t state = batch.word->load(std::memory_order_acquire);
     if (state >= first_number) {
         const bool may_wait = batch.offered == Part::whole;
@@ -207,14 +207,14 @@ int CrossCopy::progress() noexcept {
             batch.peer->lane.probe(*batch.peer);
         }
     }
-    const std::size_t ended = settle_offers();
+    const std::size_t ended = finish_offers();
     busy_ = !offered_.empty();
     return launched + static_cast<int>(ended);
 }
 
-bool CrossCopy::consider(Neighbour& peer, Bytes message) noexcept {
+bool CrossCopy::consider(LocalPeer& peer, Bytes message) noexcept {
     auto offer = decode_front<Offer>(message);
-    if (!offer || offer->word >= Door::offer_count || offer->number < first_number ||
+    if (!offer || offer->word >= RingClaim::offer_count || offer->number < first_number ||
         offer->task > Task::unpack || offer->count > Cma::most_ranges ||
         message.size() < offer_size(offer->count, 0)) {
         return false;
@@ -227,7 +227,7 @@ bool CrossCopy::consider(Neighbour& peer, Bytes message) noexcept {
     if (unpacks && !add_up_to(ranges, data.size())) {
         return false;
     }
-    std::atomic<std::uint64_t>& word = peer.in->door.offers[offer->word];
+    std::atomic<std::uint64_t>& word = peer.in->claim.offers[offer->word];
     if (!(unpacks || works(peer)) || !word.compare_exchange_strong(offer->number, taken)) {
         return true;
     }

@@ -18,11 +18,11 @@ class CrossCopy {
   public:
     explicit CrossCopy(const Services& services);
 
-    bool works(Neighbour& peer) noexcept { return cma_.works(peer); }
+    bool works(LocalPeer& peer) noexcept { return cma_.works(peer); }
     /// The peer's `out` ring is open.
-    void start(Neighbour& peer, Copy& copy) noexcept;
+    void start(LocalPeer& peer, Copy& copy) noexcept;
     /// Acts on a message with tag::offer. False if it is malformed.
-    bool consider(Neighbour& peer, Bytes message) noexcept;
+    bool consider(LocalPeer& peer, Bytes message) noexcept;
 
     [[nodiscard]] bool idle() const noexcept { return !busy_; }
     int progress() noexcept;
@@ -32,7 +32,7 @@ class CrossCopy {
     enum class Part : std::uint8_t { whole, first_halves, second_halves };
 
     struct Batch {
-        Neighbour* peer = nullptr;
+        LocalPeer* peer = nullptr;
         Queue<Copy> copies;
         std::size_t count = 0;
         std::size_t bytes = 0;
@@ -46,14 +46,14 @@ class CrossCopy {
     using Ranges = std::array<Range, Cma::most_ranges>;
 
     /// Whether the copy may be added to those being gathered, of which there are some.
-    [[nodiscard]] bool may_join(const Neighbour& peer, const Copy& copy) const noexcept;
+    [[nodiscard]] bool may_join(const LocalPeer& peer, const Copy& copy) const noexcept;
     static std::span<const Range> list(const Batch& batch, Part part, Ranges& ranges) noexcept;
     bool move(const Batch& batch, Part part) noexcept;
     bool offer(Batch& batch, Part part) noexcept;
     void launch() noexcept;
     /// Returns whether the batch has ended.
-    bool settle(Batch& batch) noexcept;
-    std::size_t settle_offers() noexcept;
+    bool try_finish(Batch& batch) noexcept;
+    std::size_t finish_offers() noexcept;
     static void finish(Batch& batch, bool done) noexcept;
 
     Listener& listener_;

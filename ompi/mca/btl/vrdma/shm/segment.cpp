@@ -19,7 +19,7 @@ namespace {
 using cuda_reg::whole_pages;
 
 // A ring that is never used takes no memory, unless the kernel is set never to overcommit.
-constexpr std::size_t spare_doors = 256;
+constexpr std::size_t spare_rings = 256;
 constexpr std::size_t smallest_ring = std::size_t{32} << 10U;
 constexpr std::size_t spare_ring = std::size_t{256} << 10U;
 // Some cores take twice as long over a ring whose last lap is still in their own caches.
@@ -60,8 +60,8 @@ bool could_fit(const Rings& rings, std::uint64_t segment_size) {
            std::has_single_bit(rings.capacity) && rings.capacity < rings.stride;
 }
 
-std::size_t rings_offset(std::size_t door_count) {
-    return whole_pages(sizeof(Header) + door_count * sizeof(Door));
+std::size_t rings_offset(std::size_t ring_count) {
+    return whole_pages(sizeof(Header) + ring_count * sizeof(RingClaim));
 }
 
 std::byte* attach(int segment) {
@@ -77,7 +77,7 @@ void Segment::Unmap::operator()(std::byte* start) const noexcept {
 
 Segment::Segment(const Settings& settings) {
     const Rings first = lay_out(settings.local_ranks, ring_capacity(settings), settings);
-    const Rings spare = lay_out(spare_doors, std::min(first.capacity, spare_ring), settings);
+    const Rings spare = lay_out(spare_rings, std::min(first.capacity, spare_ring), settings);
     const std::size_t slot_stride = whole_pages(settings.chunk_size);
     const std::size_t size = rings_offset(first.count + spare.count) + first.bytes() +
                              spare.bytes() + settings.bounce_slots() * slot_stride;
@@ -94,22 +94,22 @@ Segment::Segment(const Settings& settings) {
                      {std::to_string(size), segment < 0 ? "shmget" : "shmat",
                       std::generic_category().message(cause)}});
     }
-    card_ = {node_key(), namespace_of("pid"), make_secret(), to_wire(base_.get()), segment,
-             getpid()};
+    address_ = {node_key(), namespace_of("pid"), make_secret(), to_wire(base_.get()), segment,
+                getpid()};
     new (base_.get())
-        Header{card_.secret, first, spare, settings.bounce_slots(), slot_stride, {}, {}};
+        Header{address_.secret, first, spare, settings.bounce_slots(), slot_stride, {}, {}};
 }
 
-Segment::Segment(const Card& card) : card_(card) {
+Segment::Segment(const Address& address) : address_(address) {
     shmid_ds status{};
-    if (shmctl(card.segment, IPC_STAT, &status) == 0) {
+    if (shmctl(address.segment, IPC_STAT, &status) == 0) {
         size_ = whole_pages(status.shm_segsz);
-        base_ = {attach(card.segment), {size_}};
+        base_ = {attach(address.segment), {size_}};
     }
     if (!base_) {
         throw std::system_error(errno, std::generic_category(), "shmat");
     }
-    if (header().secret != card.secret) {  // the id has gone to another segment since
+    if (header().secret != address.secret) {  // the id has gone to another segment since
         throw std::system_error(EIDRM, std::generic_category(), "shmat");
     }
     const Header& layout = header();
@@ -119,7 +119,7 @@ Segment::Segment(const Card& card) : card_(card) {
         to_wire(slots()) + layout.slot_count * layout.slot_stride > to_wire(base_.get()) + most) {
         throw std::system_error(EBADMSG, std::generic_category(), "its header");
     }
-    const std::size_t kept = rings_offset(doors().size());
+    const std::size_t kept = rings_offset(claims().size());
     munmap(base_.get() + kept, size_ - kept);
     base_.get_deleter().size = kept;
 }
@@ -127,7 +127,7 @@ Segment::Segment(const Card& card) : card_(card) {
 Segment::Mapping Segment::map(const std::byte* start, std::size_t size) const {
     const std::size_t offset = to_wire(start) - to_wire(base_.get());
     assert(offset > 0 && offset + size <= size_);
-    std::byte* whole = attach(card_.segment);  // System V has no way to attach a part
+    std::byte* whole = attach(address_.segment);  // System V has no way to attach a part
     if (whole == nullptr) {
         throw std::system_error(errno, std::generic_category(), "shmat");
     }
@@ -136,8 +136,8 @@ Segment::Mapping Segment::map(const std::byte* start, std::size_t size) const {
     return {whole + offset, {size}};
 }
 
-std::span<Door> Segment::doors() const noexcept {
-    return {reinterpret_cast<Door*>(base_.get() + sizeof(Header)),
+std::span<RingClaim> Segment::claims() const noexcept {
+    return {reinterpret_cast<RingClaim*>(base_.get() + sizeof(Header)),
             header().first.count + header().spare.count};
 }
 
@@ -146,20 +146,20 @@ void Segment::populate(std::byte* ring, std::size_t capacity) noexcept {
     madvise(ring, whole_pages(RingLayout::control + capacity), populate_write);
 }
 
-void Segment::vacate(std::size_t door) const noexcept {
-    if (madvise(ring(door), rings(door).stride, MADV_REMOVE) != 0) {
-        std::memset(ring(door), 0, rings(door).stride);
+void Segment::vacate(std::size_t claim) const noexcept {
+    if (madvise(ring(claim), rings(claim).stride, MADV_REMOVE) != 0) {
+        std::memset(ring(claim), 0, rings(claim).stride);
     }
-    for (auto& offer : doors()[door].offers) {
+    for (auto& offer : claims()[claim].offers) {
         offer = 0;
     }
-    doors()[door].state = Door::vacant;
+    claims()[claim].state = RingClaim::vacant;
 }
 
-std::byte* Segment::ring(std::size_t door) const noexcept {
-    const std::size_t of_first = std::min<std::size_t>(door, header().first.count);
-    return base_.get() + rings_offset(doors().size()) + of_first * header().first.stride +
-           (door - of_first) * header().spare.stride;
+std::byte* Segment::ring(std::size_t claim) const noexcept {
+    const std::size_t of_first = std::min<std::size_t>(claim, header().first.count);
+    return base_.get() + rings_offset(claims().size()) + of_first * header().first.stride +
+           (claim - of_first) * header().spare.stride;
 }
 
 }  // namespace vrdma::shm

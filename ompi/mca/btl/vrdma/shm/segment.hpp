@@ -22,7 +22,7 @@ inline constexpr std::size_t cache_line = 256;
 #endif
 
 /// How to find a rank's segment.
-struct Card {
+struct Address {
     std::uint64_t node;       // equal for processes that can share memory; 0 if the lane is off
     std::uint64_t pid_space;  // equal for processes that see the same process ids
     std::uint64_t secret;     // stands at the head of the segment
@@ -32,13 +32,13 @@ struct Card {
 };
 
 /// One sender's claim on the ring of the same number.
-struct alignas(cache_line) Door {
+struct alignas(cache_line) RingClaim {
     enum State : std::uint32_t { vacant, claimed, open };
     static constexpr std::size_t offer_count = 16;
 
     std::atomic<State> state;
     PeerId sender;
-    Card card;
+    Address address;
     /// For the sender's offers to share a copy; see cross_copy.hpp.
     alignas(cache_line) std::array<std::atomic<std::uint64_t>, offer_count> offers;
 };
@@ -59,8 +59,8 @@ struct Header {  // NOLINT(clang-analyzer-optin.performance.Padding): on purpose
     std::uint64_t slot_count;
     std::uint64_t slot_stride;
     std::atomic<std::uint32_t> closed;
-    /// Raised after each change of a door, so that the owner polls one word for all of them.
-    alignas(cache_line) std::atomic<std::uint32_t> knocks;
+    /// Raised after each change of a claim, so that the owner polls one word for all of them.
+    alignas(cache_line) std::atomic<std::uint32_t> claim_generation;
 };
 
 class Segment {
@@ -74,34 +74,34 @@ class Segment {
 
     /// Makes this rank's own. Throws Error.
     explicit Segment(const Settings& settings);
-    /// Maps the header and the doors of a peer's, and no more. Throws std::system_error.
-    explicit Segment(const Card& card);
+    /// Maps the header and the claims of a peer's, and no more. Throws std::system_error.
+    explicit Segment(const Address& address);
 
-    [[nodiscard]] const Card& card() const noexcept { return card_; }
+    [[nodiscard]] const Address& address() const noexcept { return address_; }
     [[nodiscard]] Header& header() const noexcept {
         return *reinterpret_cast<Header*>(base_.get());
     }
-    [[nodiscard]] std::span<Door> doors() const noexcept;
-    [[nodiscard]] std::byte* ring(std::size_t door) const noexcept;
-    /// Those of which that door's ring is one.
-    [[nodiscard]] const Rings& rings(std::size_t door) const noexcept {
-        return door < header().first.count ? header().first : header().spare;
+    [[nodiscard]] std::span<RingClaim> claims() const noexcept;
+    [[nodiscard]] std::byte* ring(std::size_t claim) const noexcept;
+    /// The group that this ring belongs to: this job's, or other jobs'.
+    [[nodiscard]] const Rings& rings(std::size_t claim) const noexcept {
+        return claim < header().first.count ? header().first : header().spare;
     }
-    [[nodiscard]] std::byte* slots() const noexcept { return ring(doors().size()); }
+    [[nodiscard]] std::byte* slots() const noexcept { return ring(claims().size()); }
     /// Maps whole pages of a peer's, from where ring() or translate() has them start.
     /// Throws std::system_error.
     [[nodiscard]] Mapping map(const std::byte* start, std::size_t size) const;
     /// Maps a ring's pages in one go. Page faults would double the latency of its first lap.
     static void populate(std::byte* ring, std::size_t capacity) noexcept;
-    /// Frees a ring's memory and its door, once its sender has gone.
-    void vacate(std::size_t door) const noexcept;
+    /// Frees a ring's memory and its claim, once its sender has gone.
+    void vacate(std::size_t claim) const noexcept;
     /// An address of the owner's as we see it.
     [[nodiscard]] std::byte* translate(std::uint64_t address) const noexcept {
-        return from_wire(to_wire(base_.get()) + (address - card_.base));
+        return from_wire(to_wire(base_.get()) + (address - address_.base));
     }
 
   private:
-    Card card_{};
+    Address address_{};
     Mapping base_{nullptr, {0}};
     std::size_t size_ = 0;
 };

@@ -9,14 +9,14 @@ namespace {
 // From one ring in one go, so that a flood from one peer does not keep the others waiting.
 constexpr int burst = 64;
 
-Neighbour& neighbour(Peer& peer) {
-    return static_cast<Neighbour&>(peer);
+LocalPeer& local_peer(Peer& peer) {
+    return static_cast<LocalPeer&>(peer);
 }
 
 }  // namespace
 
 ShmLane::ShmLane(const Services& services)
-    : Lane("shm", services.counters.shm, false),
+    : Lane("shm", services.counters.shm, {.needs_registration = false, .is_local = true}),
       services_(services),
       listener_(services.listener),
       largest_(services.settings.max_message),
@@ -29,39 +29,40 @@ ShmLane::~ShmLane() {
     segment_.header().closed = 1;
 }
 
-Neighbour* ShmLane::peer(PeerId id, const Card& card) {
-    if (card.node != segment_.card().node) {
+LocalPeer* ShmLane::peer(PeerId id, const Address& address) {
+    if (address.node != segment_.address().node) {
         return nullptr;
     }
-    const auto [entry, added] = peers_.try_emplace(id, *this, id, card);
-    if (added && services_.settings.shm_cma && card.pid_space != segment_.card().pid_space) {
-        entry->second.cma = Neighbour::Cma::forbidden;
+    const auto [entry, added] = peers_.try_emplace(id, *this, id, address);
+    if (added && services_.settings.shm_cma && address.pid_space != segment_.address().pid_space) {
+        entry->second.cma = LocalPeer::Cma::forbidden;
         listener_.fall_back("cross-memory attach: the ranks are in different PID namespaces");
     }
     return &entry->second;
 }
 
-void ShmLane::lose(Neighbour& peer, const std::string& why) noexcept {
-    listener_.lose(peer, {"neighbour-lost", {std::to_string(peer.card.pid), why}});
+void ShmLane::lose(LocalPeer& peer, const std::string& why) noexcept {
+    listener_.lose(peer, {"neighbour-lost", {std::to_string(peer.address.pid), why}});
 }
 
-void ShmLane::map_segment(Neighbour& peer) {
+void ShmLane::map_segment(LocalPeer& peer) {
     if (!peer.segment) {
-        peer.segment.emplace(peer.card);
-        ++segment_.header().knocks;  // a newcomer is the time to clear up after those who left
+        peer.segment.emplace(peer.address);
+        ++segment_.header()
+              .claim_generation;  // a newcomer is the time to clear up after those who left
     }
 }
 
 bool ShmLane::is_present(Peer& peer) noexcept {
     try {
-        map_segment(neighbour(peer));
+        map_segment(local_peer(peer));
     } catch (const std::system_error&) {
         return false;
     }
-    return neighbour(peer).segment->header().closed == 0;
+    return local_peer(peer).segment->header().closed == 0;
 }
 
-bool ShmLane::attach(Neighbour& peer) noexcept {
+bool ShmLane::attach(LocalPeer& peer) noexcept {
     try {
         map_segment(peer);
     } catch (const std::system_error& error) {
@@ -70,7 +71,7 @@ bool ShmLane::attach(Neighbour& peer) noexcept {
     return peer.segment.has_value();
 }
 
-Segment::Mapping ShmLane::map_part(Neighbour& peer, const std::byte* start,
+Segment::Mapping ShmLane::map_part(LocalPeer& peer, const std::byte* start,
                                    std::size_t size) noexcept {
     try {
         return peer.segment->map(start, size);
@@ -81,41 +82,42 @@ Segment::Mapping ShmLane::map_part(Neighbour& peer, const std::byte* start,
     }
 }
 
-bool ShmLane::open_ring(Neighbour& peer) noexcept {
+bool ShmLane::open_ring(LocalPeer& peer) noexcept {
     if (!attach(peer)) {
         return false;
     }
-    const std::span doors = peer.segment->doors();
-    for (std::size_t number = 0; number < doors.size(); ++number) {
-        Door& door = doors[number];
-        Door::State expected = Door::vacant;
-        if (door.state.compare_exchange_strong(expected, Door::claimed)) {
+    const std::span claims = peer.segment->claims();
+    for (std::size_t number = 0; number < claims.size(); ++number) {
+        RingClaim& claim = claims[number];
+        RingClaim::State expected = RingClaim::vacant;
+        if (claim.state.compare_exchange_strong(expected, RingClaim::claimed)) {
             auto part =
                 map_part(peer, peer.segment->ring(number), peer.segment->rings(number).stride);
             if (!part) {
-                door.state = Door::vacant;
+                claim.state = RingClaim::vacant;
                 return false;
             }
-            door.sender = services_.me;
-            door.card = card();
+            claim.sender = services_.me;
+            claim.address = address();
             peer.out.emplace(services_.registry, *peer.segment, number, std::move(part));
             peer.ring = peer.lost ? nullptr : &peer.out->end;
-            door.state = Door::open;
-            ++peer.segment->header().knocks;
+            claim.state = RingClaim::open;
+            ++peer.segment->header().claim_generation;
             return true;
         }
     }
-    listener_.fail({"no-ring", {std::to_string(doors.size())}, peer.id});
+    listener_.fail({"no-ring", {std::to_string(claims.size())}, peer.id});
     peer.lost = true;
     return false;
 }
 
-void ShmLane::answer_knocks() noexcept {
-    knocks_answered_ = segment_.header().knocks;
-    const std::span doors = segment_.doors();
-    for (std::size_t number = 0; number < doors.size(); ++number) {
-        const Door& door = doors[number];
-        Neighbour* sender = door.state == Door::open ? peer(door.sender, door.card) : nullptr;
+void ShmLane::accept_claims() noexcept {
+    accepted_generation_ = segment_.header().claim_generation;
+    const std::span claims = segment_.claims();
+    for (std::size_t number = 0; number < claims.size(); ++number) {
+        const RingClaim& claim = claims[number];
+        LocalPeer* sender =
+            claim.state == RingClaim::open ? peer(claim.sender, claim.address) : nullptr;
         if (sender != nullptr && !sender->in) {
             sender->in.emplace(services_.registry, segment_, number);
             sender->inbound = sender->lost ? nullptr : &sender->in->end;
@@ -126,18 +128,18 @@ void ShmLane::answer_knocks() noexcept {
         // Ranks of our own job stay as long as we do.
         if (job_of(id) != job_of(services_.me) && (peer.in || peer.segment) &&
             why_gone(peer) != nullptr) {
-            let_go(peer);
+            release_peer(peer);
         }
     }
 }
 
 /// Open MPI says nothing when jobs disconnect, so a server would keep a ring for each past client.
-void ShmLane::let_go(Neighbour& peer) noexcept {
+void ShmLane::release_peer(LocalPeer& peer) noexcept {
     if (!cross_copy_.idle() || (peer.in && !peer.in->end.idle())) {
         return;
     }
     if (peer.in) {
-        const auto number = static_cast<std::size_t>(&peer.in->door - segment_.doors().data());
+        const auto number = static_cast<std::size_t>(&peer.in->claim - segment_.claims().data());
         std::erase(senders_, &peer);
         peer.inbound = nullptr;
         peer.in.reset();
@@ -153,17 +155,17 @@ void ShmLane::let_go(Neighbour& peer) noexcept {
 }
 
 std::byte* ShmLane::reserve(Peer& peer, std::size_t size) noexcept {
-    Neighbour& to = neighbour(peer);
+    LocalPeer& to = local_peer(peer);
     return to.out || open_ring(to) ? to.out->end.reserve(size) : nullptr;
 }
 
 void ShmLane::commit(Peer& peer, Tag tag, std::size_t size) noexcept {
-    neighbour(peer).out->end.commit(tag, size);
+    local_peer(peer).out->end.commit(tag, size);
 }
 
 bool ShmLane::reaches(Peer& peer, const Handle& /*handle*/) noexcept {
-    const bool tried = neighbour(peer).cma != Neighbour::Cma::untried;
-    const bool works = cross_copy_.works(neighbour(peer));
+    const bool tried = local_peer(peer).cma != LocalPeer::Cma::untried;
+    const bool works = cross_copy_.works(local_peer(peer));
     if (tried && !works && services_.settings.shm_cma) {
         listener_.fall_back("cross-memory attach: it is forbidden between these ranks");
     }
@@ -171,7 +173,7 @@ bool ShmLane::reaches(Peer& peer, const Handle& /*handle*/) noexcept {
 }
 
 void ShmLane::start(Peer& peer, Copy& copy) noexcept {
-    Neighbour& owner = neighbour(peer);
+    LocalPeer& owner = local_peer(peer);
     if (owner.out || open_ring(owner)) {  // for the offer
         cross_copy_.start(owner, copy);
     } else {
@@ -180,7 +182,7 @@ void ShmLane::start(Peer& peer, Copy& copy) noexcept {
 }
 
 const std::byte* ShmLane::view(Peer& peer, std::uint64_t address, std::size_t size) noexcept {
-    Neighbour& owner = neighbour(peer);
+    LocalPeer& owner = local_peer(peer);
     if (!attach(owner)) {
         return nullptr;
     }
@@ -203,7 +205,7 @@ const std::byte* ShmLane::view(Peer& peer, std::uint64_t address, std::size_t si
     return owner.slots.at(number).part.get();
 }
 
-void ShmLane::look_into(Neighbour& peer, Bytes message) noexcept {
+void ShmLane::look_into(LocalPeer& peer, Bytes message) noexcept {
     if (message.size() > largest_) {
         lose(peer, "its ring holds a message of an impossible size");
     } else if (!cross_copy_.consider(peer, message)) {
@@ -211,7 +213,7 @@ void ShmLane::look_into(Neighbour& peer, Bytes message) noexcept {
     }
 }
 
-int ShmLane::drain(Neighbour& from) noexcept {
+int ShmLane::drain(LocalPeer& from) noexcept {
     const auto take = [&](Tag tag, Bytes message) {
         if (message.size() <= largest_ && tag != tag::offer) [[likely]] {
             listener_.receive(from, tag, message);
@@ -227,8 +229,9 @@ int ShmLane::drain(Neighbour& from) noexcept {
 }
 
 int ShmLane::progress() noexcept {
-    if (segment_.header().knocks.load(std::memory_order_relaxed) != knocks_answered_) [[unlikely]] {
-        answer_knocks();
+    if (segment_.header().claim_generation.load(std::memory_order_relaxed) != accepted_generation_)
+        [[unlikely]] {
+        accept_claims();
     }
     int count = 0;
     // NOLINTNEXTLINE(modernize-loop-convert): a nested call may add a sender
@@ -240,24 +243,25 @@ int ShmLane::progress() noexcept {
     return cross_copy_.idle() ? count : count + cross_copy_.progress();
 }
 
-const char* ShmLane::why_gone(const Neighbour& peer) const noexcept {
+const char* ShmLane::why_gone(const LocalPeer& peer) const noexcept {
     if (peer.segment && peer.segment->header().closed != 0) {
         return "it has already finalized MPI";
     }
-    const bool ended =
-        peer.card.pid_space == card().pid_space && kill(peer.card.pid, 0) != 0 && errno == ESRCH;
+    const bool ended = peer.address.pid_space == address().pid_space &&
+                       kill(peer.address.pid, 0) != 0 && errno == ESRCH;
     return ended ? "the process has ended" : nullptr;
 }
 
 std::string ShmLane::state_of(Peer& peer) {
-    const char* gone = why_gone(neighbour(peer));
-    return gone != nullptr ? gone
-                           : "process " + std::to_string(neighbour(peer).card.pid) + " is running";
+    const char* gone = why_gone(local_peer(peer));
+    return gone != nullptr
+               ? gone
+               : "process " + std::to_string(local_peer(peer).address.pid) + " is running";
 }
 
 void ShmLane::probe(Peer& peer) noexcept {
-    if (const char* why = why_gone(neighbour(peer))) {
-        lose(neighbour(peer), why);
+    if (const char* why = why_gone(local_peer(peer))) {
+        lose(local_peer(peer), why);
     }
 }
 

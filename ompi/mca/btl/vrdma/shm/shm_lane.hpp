@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "shm/cross_copy.hpp"
-#include "shm/neighbour.hpp"
+#include "shm/local_peer.hpp"
 
 namespace vrdma::shm {
 
@@ -15,9 +15,9 @@ class ShmLane final : public Lane {
     explicit ShmLane(const Services& services);
     ~ShmLane() override;
 
-    [[nodiscard]] const Card& card() const noexcept { return segment_.card(); }
-    /// Null if the card is not of this node. Nothing is attached until the first message.
-    Neighbour* peer(PeerId id, const Card& card);
+    [[nodiscard]] const Address& address() const noexcept { return segment_.address(); }
+    /// Null if the address is not of this node. Nothing is attached until the first message.
+    LocalPeer* peer(PeerId id, const Address& address);
 
     std::byte* reserve(Peer& peer, std::size_t size) noexcept override;
     void commit(Peer& peer, Tag tag, std::size_t size) noexcept override;
@@ -34,28 +34,28 @@ class ShmLane final : public Lane {
 
   private:
     /// Throws std::system_error.
-    void map_segment(Neighbour& peer);
-    bool attach(Neighbour& peer) noexcept;
+    void map_segment(LocalPeer& peer);
+    bool attach(LocalPeer& peer) noexcept;
     /// Null, with the peer lost, if it cannot be done.
-    Segment::Mapping map_part(Neighbour& peer, const std::byte* start, std::size_t size) noexcept;
-    bool open_ring(Neighbour& peer) noexcept;
-    [[gnu::noinline]] void answer_knocks() noexcept;
-    void let_go(Neighbour& peer) noexcept;
+    Segment::Mapping map_part(LocalPeer& peer, const std::byte* start, std::size_t size) noexcept;
+    bool open_ring(LocalPeer& peer) noexcept;
+    [[gnu::noinline]] void accept_claims() noexcept;
+    void release_peer(LocalPeer& peer) noexcept;
     /// Null if it is still there.
-    [[nodiscard]] const char* why_gone(const Neighbour& peer) const noexcept;
-    [[gnu::noinline]] int drain(Neighbour& from) noexcept;
+    [[nodiscard]] const char* why_gone(const LocalPeer& peer) const noexcept;
+    [[gnu::noinline]] int drain(LocalPeer& from) noexcept;
     /// A message that is the lane's own business.
-    [[gnu::noinline]] void look_into(Neighbour& peer, Bytes message) noexcept;
-    void lose(Neighbour& peer, const std::string& why) noexcept;
+    [[gnu::noinline]] void look_into(LocalPeer& peer, Bytes message) noexcept;
+    void lose(LocalPeer& peer, const std::string& why) noexcept;
 
     const Services& services_;
     Listener& listener_;
     const std::size_t largest_;
     Segment segment_;
-    std::uint32_t knocks_answered_ = 0;
-    std::vector<Neighbour*> senders_;
+    std::uint32_t accepted_generation_ = 0;
+    std::vector<LocalPeer*> senders_;
     CrossCopy cross_copy_;
-    std::unordered_map<PeerId, Neighbour> peers_;
+    std::unordered_map<PeerId, LocalPeer> peers_;
     cuda_reg::Pool outbound_;
     cuda_reg::Pool inbound_;
 };

@@ -32,7 +32,7 @@ struct PortAddress {
     }
 };
 
-struct Card {
+struct Address {
     std::uint64_t secret;      // opens every control message to this rank
     std::uint32_t generation;  // raised whenever a port changes
     std::uint32_t port_count;

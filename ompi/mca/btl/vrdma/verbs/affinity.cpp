@@ -64,10 +64,10 @@ std::uint8_t distance_to(const ibv_device& device, const std::string& gpu) {
 
 bool is_far_from(const ibv_device& device, const std::string& gpu) {
     const fs::path port = entry_of(device);
-    const fs::path card = entry_of_gpu(device, gpu);
+    const fs::path address = entry_of_gpu(device, gpu);
     // A device that is on no PCI bus shares no bridge even with itself.
-    return shared_bridges(port, port) > 0 && shared_bridges(card, card) > 0 &&
-           shared_bridges(port, card) == 0;
+    return shared_bridges(port, port) > 0 && shared_bridges(address, address) > 0 &&
+           shared_bridges(port, address) == 0;
 }
 
 std::uint8_t bond_members(const ibv_device& device) {

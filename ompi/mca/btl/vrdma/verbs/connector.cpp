@@ -50,11 +50,11 @@ Connector::Connector(const Services& services, Rails& rails, std::vector<Skipped
     : context_{services.me, services.settings.peer_timeout, max_connections,
                [this](News news) { publish(std::move(news)); }},
       ports_(context_, services.settings, std::move(skipped)) {
-    context_.card.secret = make_secret();
+    context_.address.secret = make_secret();
     for (DatagramPort& port : rails.datagram_ports()) {
         ports_.add(port);
     }
-    first_card_ = context_.card;
+    first_address_ = context_.address;
     ports_.forget_changes();
     const SignalsBlocked blocked;
     thread_ = std::thread([this] { run(); });
@@ -74,9 +74,9 @@ Connector::~Connector() {
     }
 }
 
-void Connector::order(PeerId peer, const Card& card,
+void Connector::order(PeerId peer, const Address& address,
                       std::function<void(Handshake&)> task) noexcept {
-    enqueue([this, peer, card, task = std::move(task)] { task(wake(peer, card)); });
+    enqueue([this, peer, address, task = std::move(task)] { task(wake(peer, address)); });
 }
 
 void Connector::order(std::function<void(PortMonitor&)> task) noexcept {
@@ -105,8 +105,8 @@ std::vector<News> Connector::take_news() noexcept {
     return std::exchange(news_, {});
 }
 
-Handshake& Connector::wake(PeerId peer, const Card& card) {
-    Handshake& handshake = handshakes_.try_emplace(peer, context_, peer, card).first->second;
+Handshake& Connector::wake(PeerId peer, const Address& address) {
+    Handshake& handshake = handshakes_.try_emplace(peer, context_, peer, address).first->second;
     wake(handshake);
     return handshake;
 }
@@ -144,7 +144,7 @@ void Connector::run() {
             task();
         }
         if (const std::optional<RailSet> moved = ports_.service()) {
-            publish(news::OwnCardChanged{context_.card});
+            publish(news::OwnAddressChanged{context_.address});
             for (auto& [peer, handshake] : handshakes_) {
                 handshake.on_own_change(*moved);
                 wake(handshake);
@@ -161,9 +161,9 @@ void Connector::run() {
 Millis Connector::read_datagrams() {
     const auto take = [this](Bytes datagram) {
         const auto message = decode<ControlMessage>(datagram);
-        if (message && message->secret == context_.card.secret &&
+        if (message && message->secret == context_.address.secret &&
             message->version == wire_version) {
-            wake(message->from, message->card).on_message(*message);
+            wake(message->from, message->address).on_message(*message);
         }
     };
     Millis due = Millis::max();

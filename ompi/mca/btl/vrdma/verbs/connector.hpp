@@ -23,10 +23,10 @@ class Connector {
     Connector& operator=(const Connector&) = delete;
     ~Connector();
 
-    [[nodiscard]] const Card& first_card() const noexcept { return first_card_; }
+    [[nodiscard]] const Address& first_address() const noexcept { return first_address_; }
 
     /// These have the thread call `task`.
-    void order(PeerId peer, const Card& card, std::function<void(Handshake&)> task) noexcept;
+    void order(PeerId peer, const Address& address, std::function<void(Handshake&)> task) noexcept;
     void order(std::function<void(PortMonitor&)> task) noexcept;
 
     [[nodiscard]] bool has_news() const noexcept {
@@ -49,7 +49,7 @@ class Connector {
     void publish(News news);
     void run();
     void sleep_until(Millis due);
-    Handshake& wake(PeerId peer, const Card& card);
+    Handshake& wake(PeerId peer, const Address& address);
     void wake(Handshake& handshake);
     Millis read_datagrams();
     Millis service_handshakes();
@@ -58,7 +58,7 @@ class Connector {
     std::vector<std::function<void()>> orders_;
     std::vector<News> news_;
     std::atomic<bool> has_news_ = false;
-    Card first_card_{};
+    Address first_address_{};
     Alarm alarm_;
 
     // The thread's alone.

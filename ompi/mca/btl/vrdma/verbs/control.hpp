@@ -27,13 +27,13 @@ struct ControlMessage {
     PeerId from;
     std::uint32_t version;
     std::uint32_t epoch;
-    std::uint32_t known_generation;  // of the addressee's card
+    std::uint32_t known_generation;  // of the addressee's address
     Kind kind;
     RouteKey route;  // this and `via` are as the sender sees them
     PortPair via;    // it need not travel on the route that it is about
     std::array<std::uint8_t, 6> reserved;
     ConnectionEnd end;
-    Card card;
+    Address address;
 };
 
 namespace news {
@@ -48,7 +48,7 @@ struct Probed {
     PairSet answered;
     PairSet silent;
 };
-struct CardChanged {};
+struct AddressChanged {};
 struct Left {};
 struct Lost {
     std::string why;
@@ -56,11 +56,11 @@ struct Lost {
 
 struct OfPeer {
     PeerId peer;
-    Card card;
-    std::variant<RouteChanged, Probed, CardChanged, Left, Lost> what;
+    Address address;
+    std::variant<RouteChanged, Probed, AddressChanged, Left, Lost> what;
 };
-struct OwnCardChanged {
-    Card card;
+struct OwnAddressChanged {
+    Address address;
 };
 struct DeviceGone {
     Rail* rail;
@@ -75,7 +75,7 @@ struct Crowded {
 
 }  // namespace news
 
-using News = std::variant<news::OfPeer, news::OwnCardChanged, news::DeviceGone, news::PortFound,
+using News = std::variant<news::OfPeer, news::OwnAddressChanged, news::DeviceGone, news::PortFound,
                           news::Crowded>;
 
 }  // namespace vrdma::verbs

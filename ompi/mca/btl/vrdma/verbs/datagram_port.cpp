@@ -143,7 +143,7 @@ bool DatagramPort::receive(const std::function<void(Bytes)>& take) {
     reap_sends();
     if (broken_) {
         // A link that goes down can take the queue pair with it. Starting it afresh keeps its
-        // number, which peers have on our card.
+        // number, which peers have on our address.
         move_to(IBV_QPS_RESET, qp_);
         for (ibv_wc done{}; ibv_poll_cq(arrivals_.get(), 1, &done) > 0;) {
         }

@@ -34,14 +34,15 @@ LaneContext::LaneContext(const Services& its_services, Survey survey, const Budg
       stock(services, rails),
       connections(services.counters),
       connector(services, rails, std::move(survey.skipped), budget.max_connections()),
-      card(connector.first_card()) {
+      address(connector.first_address()) {
     send_buffers.prime();
 }
 
 Endpoint::Endpoint(LaneContext& lane, RemotePeer& its_peer)
     : peer(its_peer),
       lane_(lane),
-      routes_(lane.connector, lane.services.me, lane.card, peer, lane.history.suspects(peer.card)),
+      routes_(lane.connector, lane.services.me, lane.address, peer,
+              lane.history.suspects(peer.address)),
       rdma_(routes_, peer, lane.stock) {}
 
 cuda_reg::Buffer* Endpoint::reserve_slowly() noexcept {
@@ -220,7 +221,7 @@ void Endpoint::retest() noexcept {
         return;
     }
     next_retest_ = now() + time_between_retests;
-    const PairSet suspects = routes_.silent & lane_.history.suspects(peer.card);
+    const PairSet suspects = routes_.silent & lane_.history.suspects(peer.address);
     const PairSet pairs =
         suspects.empty() || lane_.history.retest.due() ? routes_.silent : routes_.silent - suspects;
     if (!pairs.empty()) {

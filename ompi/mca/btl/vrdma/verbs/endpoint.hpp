@@ -21,7 +21,7 @@ struct LaneContext {
     PairHistory history;
     std::vector<Endpoint*> watched;  // those with business pending
     Connector connector;
-    Card card;  // as the control thread last told of it
+    Address address;  // as the control thread last told of it
 };
 
 class Endpoint {
@@ -63,7 +63,7 @@ class Endpoint {
 
     void on_news(news::RouteChanged& news) noexcept;
     void on_news(const news::Probed& news) noexcept;
-    void on_news(news::CardChanged /*news*/) noexcept;
+    void on_news(news::AddressChanged /*news*/) noexcept;
     void on_news(news::Left /*news*/) noexcept;
     void on_news(const news::Lost& news) noexcept { give_up(news.why); }
     void on_rail_down(Rail& rail, const std::string& cause) noexcept;

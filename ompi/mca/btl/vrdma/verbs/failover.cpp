@@ -14,7 +14,7 @@ constexpr Millis ripe_age(30'000);
 }  // namespace
 
 std::string Endpoint::name_of(PortPair pair) const {
-    return lane_.rails[pair.mine].port.name + " to " + to_string(peer.card.ports[pair.theirs]);
+    return lane_.rails[pair.mine].port.name + " to " + to_string(peer.address.ports[pair.theirs]);
 }
 
 void Endpoint::on_news(news::RouteChanged& news) noexcept {
@@ -40,7 +40,7 @@ void Endpoint::on_news(news::RouteChanged& news) noexcept {
         route.has_worked = true;
         route.failure.clear();
         route.changed = route.connection->last_used = now();
-        lane_.history.note(peer.card, route.key.ports, {});
+        lane_.history.note(peer.address, route.key.ports, {});
         routes_.silent = routes_.silent - route.key.ports;
         ++lane_.services.counters.connections;
         lane_.services.listener.log("connected to " + peer_name(peer.id) + " from " +
@@ -50,7 +50,7 @@ void Endpoint::on_news(news::RouteChanged& news) noexcept {
 }
 
 void Endpoint::on_news(const news::Probed& news) noexcept {
-    lane_.history.note(peer.card, news.answered, news.silent);
+    lane_.history.note(peer.address, news.answered, news.silent);
     routes_.silent = (routes_.silent | news.silent) - news.answered;
     for (const Route& route : routes_) {
         if (news.silent.has(route.key.ports) &&
@@ -61,7 +61,7 @@ void Endpoint::on_news(const news::Probed& news) noexcept {
     reroute();
 }
 
-void Endpoint::on_news(news::CardChanged /*news*/) noexcept {
+void Endpoint::on_news(news::AddressChanged /*news*/) noexcept {
     routes_.choose();
     reroute();
 }

@@ -75,16 +75,17 @@ void Handshake::send(Kind kind, PortPair via, const Route* route) {
     if (port == nullptr || port->rail().gone) {
         return;
     }
-    ControlMessage message{card_.secret, context_.me, wire_version, 0,  card_.generation, kind,
-                           {},           via,         {},           {}, context_.card};
+    ControlMessage message{
+        address_.secret, context_.me, wire_version, 0, address_.generation, kind, {}, via, {}, {},
+        context_.address};
     if (route != nullptr) {
-        const bool is_obituary = kind == Kind::closed || kind == Kind::refusal;
+        const bool reports_dead_epoch = kind == Kind::closed || kind == Kind::refusal;
         message.route = route->key;
-        message.epoch = route->epoch - (is_obituary && route->connection ? 1 : 0);
+        message.epoch = route->epoch - (reports_dead_epoch && route->connection ? 1 : 0);
         message.end = route->connection ? route->connection->end() : ConnectionEnd{};
     }
     try {
-        port->send(card_.ports[via.theirs], encode(message));
+        port->send(address_.ports[via.theirs], encode(message));
     } catch (const std::system_error& error) {
         trouble_ = error.what();  // there is no path just now
     }
@@ -154,7 +155,7 @@ void Handshake::note_failure(const std::system_error& error) {
 /// If that fails, the route is left without a queue pair.
 bool Handshake::arm(Route& route, const ConnectionEnd& other) {
     try {
-        route.connection->arm(card_.ports[route.key.ports.theirs], other);
+        route.connection->arm(address_.ports[route.key.ports.theirs], other);
         return true;
     } catch (const std::system_error& error) {
         note_failure(error);
@@ -169,13 +170,13 @@ bool Handshake::arm(Route& route, const ConnectionEnd& other) {
 }
 
 void Handshake::on_message(const ControlMessage& message) {
-    if (ended_ || message.card.secret != card_.secret) {
+    if (ended_ || message.address.secret != address_.secret) {
         return;
     }
-    take_card(message.card);
+    take_address(message.address);
     const auto exists = [this](PortPair pair) {
-        return pair.mine < context_.card.port_count &&
-               pair.theirs < std::min<std::size_t>(card_.port_count, max_rails);
+        return pair.mine < context_.address.port_count &&
+               pair.theirs < std::min<std::size_t>(address_.port_count, max_rails);
     };
     const PortPair via = mirrored(message.via);
     const RouteKey key{mirrored(message.route.ports), message.route.slot};
@@ -188,7 +189,7 @@ void Handshake::on_message(const ControlMessage& message) {
     } else if (message.kind == Kind::probe) {
         send(Kind::probe_reply, via);
     } else if (message.kind == Kind::probe_reply) {
-        if (message.known_generation == context_.card.generation) {
+        if (message.known_generation == context_.address.generation) {
             on_probe_reply(via);
         }
     } else if (message.kind < Kind::probe && exists(key.ports) && key.slot < RouteKey::slots &&

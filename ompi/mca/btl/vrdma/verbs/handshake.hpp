@@ -22,7 +22,7 @@ struct ControlContext {
     std::size_t max_connections;
     std::function<void(News)> publish;
 
-    Card card{};
+    Address address{};
     std::array<DatagramPort*, max_rails> ports{};
     /// Requests that are likely to be answered soon. More would only be dropped, and sent again.
     unsigned young_requests = 0;
@@ -32,8 +32,8 @@ struct ControlContext {
 
 class Handshake {
   public:
-    Handshake(ControlContext& context, PeerId peer, const Card& card)
-        : context_(context), peer_(peer), card_(card) {}
+    Handshake(ControlContext& context, PeerId peer, const Address& address)
+        : context_(context), peer_(peer), address_(address) {}
 
     void need(RouteKey key);
     /// The data path has released that connection, or found fault with it.
@@ -42,7 +42,7 @@ class Handshake {
     void probe(PairSet pairs, bool or_lose);
     /// Asks once on pairs that were silent, and tells only of those that answer.
     void retest(PairSet pairs);
-    /// Our card has changed. Connections of the `moved` ports are no good any more.
+    /// Our address has changed. Connections of the `moved` ports are no good any more.
     void on_own_change(RailSet moved);
     void on_message(const ControlMessage& message);
     /// Kills the connections, and makes no more.
@@ -81,7 +81,7 @@ class Handshake {
     void report(const Route& route);
     template <typename What>
     void tell(What what) {
-        context_.publish(news::OfPeer{peer_, card_, std::move(what)});
+        context_.publish(news::OfPeer{peer_, address_, std::move(what)});
     }
     void send(Kind kind, PortPair via, const Route* route = nullptr);
     [[nodiscard]] Millis first_pause() const noexcept;
@@ -95,7 +95,7 @@ class Handshake {
     void on_request(Route& route, const ControlMessage& message, PortPair via, bool is_new);
     void on_timer(Route& route, Millis time);
 
-    void take_card(const Card& card);
+    void take_address(const Address& address);
     void drop_routes(const std::function<bool(PortPair)>& is_dead,
                      const std::function<bool(PortPair)>& is_down);
     void on_probe_reply(PortPair via);
@@ -104,7 +104,7 @@ class Handshake {
 
     ControlContext& context_;
     const PeerId peer_;
-    Card card_;
+    Address address_;
     std::vector<Route> routes_;
     std::optional<Probe> probe_;
     PairSet retested_;

@@ -42,7 +42,7 @@ struct Candidate {
     unsigned speed;
 };
 
-std::vector<Candidate> list_candidates(const Card& mine, const Card& theirs) {
+std::vector<Candidate> list_candidates(const Address& mine, const Address& theirs) {
     std::vector<Candidate> candidates;
     candidates.reserve(max_rails * max_rails);
     for (std::size_t i = 0; i < std::min<std::size_t>(mine.port_count, max_rails); ++i) {
@@ -73,7 +73,7 @@ unsigned speed_between(const PortAddress& a, const PortAddress& b) noexcept {
     return std::max(1, std::min(a.speed * a.members, b.speed * b.members));
 }
 
-PairSet possible_pairs(const Card& mine, const Card& theirs) noexcept {
+PairSet possible_pairs(const Address& mine, const Address& theirs) noexcept {
     const std::vector<Candidate> candidates = list_candidates(mine, theirs);
     PairSet possible;
     for (const Candidate& candidate : candidates) {
@@ -88,7 +88,7 @@ PairSet possible_pairs(const Card& mine, const Card& theirs) noexcept {
     return possible;
 }
 
-PairSet choose_pairs(const Card& mine, const Card& theirs, PairSet allowed, bool i_am_first) {
+PairSet choose_pairs(const Address& mine, const Address& theirs, PairSet allowed, bool i_am_first) {
     std::vector<Candidate> candidates = list_candidates(mine, theirs);
     std::erase_if(candidates, [&](const Candidate& each) { return !allowed.has(each.pair); });
     unsigned top = 0;

@@ -7,7 +7,7 @@
 
 namespace vrdma::verbs {
 
-/// Indices into two cards' ports.
+/// Indices into two addresses' ports.
 struct PortPair {
     std::uint8_t mine;
     std::uint8_t theirs;
@@ -59,10 +59,10 @@ unsigned speed_between(const PortAddress& a, const PortAddress& b) noexcept;
 
 /// The pairs that could talk, by their addresses, if their ports were up. A port is not paired
 /// across a router if a partner on its own subnet is as fast.
-PairSet possible_pairs(const Card& mine, const Card& theirs) noexcept;
+PairSet possible_pairs(const Address& mine, const Address& theirs) noexcept;
 
 /// Gives each port a partner, by those of the `allowed` pairs that are fastest and closest. Both
 /// ends choose alike, if they differ in `i_am_first`.
-PairSet choose_pairs(const Card& mine, const Card& theirs, PairSet allowed, bool i_am_first);
+PairSet choose_pairs(const Address& mine, const Address& theirs, PairSet allowed, bool i_am_first);
 
 }  // namespace vrdma::verbs

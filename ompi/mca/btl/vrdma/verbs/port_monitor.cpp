@@ -28,13 +28,13 @@ void PortMonitor::add(DatagramPort& port) {
     const std::size_t index = port.rail().index;
     make_non_blocking(port.rail().port.context->async_fd);
     context_.ports.at(index) = &port;
-    context_.card.port_count = std::max<std::size_t>(context_.card.port_count, index + 1);
+    context_.address.port_count = std::max<std::size_t>(context_.address.port_count, index + 1);
     gone_ &= ~(1U << index);
     update(index, port.address());
 }
 
 void PortMonitor::update(std::size_t index, const PortAddress& address) {
-    PortAddress& known = context_.card.ports.at(index);
+    PortAddress& known = context_.address.ports.at(index);
     if (address != known) {
         moved_ = moved_.value_or(0) | (address.is_at(known) ? 0 : 1U << index);
         known = address;
@@ -45,7 +45,7 @@ void PortMonitor::follow_gpu(const std::string& gpu) {
     for (DatagramPort* port : context_.ports) {
         if (port != nullptr && !port->rail().gone) {
             Rail& rail = port->rail();
-            PortAddress address = context_.card.ports[rail.index];
+            PortAddress address = context_.address.ports[rail.index];
             address.distance = rail.port.distance = distance_to(*rail.port.context->device, gpu);
             update(rail.index, address);
         }
@@ -101,7 +101,7 @@ void PortMonitor::read_events(DatagramPort& port) {
 void PortMonitor::refresh(DatagramPort& port) {
     Rail& rail = port.rail();
     const auto indices = std::pair(rail.port.gid_index, rail.port.pkey_index);
-    PortAddress address = context_.card.ports[rail.index];
+    PortAddress address = context_.address.ports[rail.index];
     const bool was_down = address.down != 0;
     address.down = 1;
     try {
@@ -110,7 +110,7 @@ void PortMonitor::refresh(DatagramPort& port) {
         address.down = 1;  // the entry that btl_vrdma_gid_index names is empty
     }
     const bool moved = indices != std::pair(rail.port.gid_index, rail.port.pkey_index) ||
-                       !address.is_at(context_.card.ports[rail.index]);
+                       !address.is_at(context_.address.ports[rail.index]);
     if (moved) {
         moved_ = moved_.value_or(0) | 1U << rail.index;
     }
@@ -148,7 +148,7 @@ std::optional<RailSet> PortMonitor::service() {
             context_.publish(news::DeviceGone{&rail});
             gone_ |= 1U << rail.index;
             moved_ = moved_.value_or(0) | 1U << rail.index;
-            context_.card.ports[rail.index].down = 1;
+            context_.address.ports[rail.index].down = 1;
             search_ = Retry{};
         }
     }
@@ -162,14 +162,14 @@ std::optional<RailSet> PortMonitor::service() {
         return gone;
     });
     if (search_ && search_->due <= now()) {
-        if (gone_ != 0 || context_.card.port_count < max_rails) {
+        if (gone_ != 0 || context_.address.port_count < max_rails) {
             search();
         }
         // No event tells of a device that comes back.
         search_->note_try(now(), 500ms, 30s);
         search_ = gone_ != 0 ? search_ : std::nullopt;
     }
-    context_.card.generation += moved_ ? 1 : 0;
+    context_.address.generation += moved_ ? 1 : 0;
     return std::exchange(moved_, std::nullopt);
 }
 

@@ -1,4 +1,4 @@
-// The control thread's watch on this host's ports: it keeps the card true, and finds new rails.
+// The control thread's watch on this host's ports: it keeps the address true, and finds new rails.
 #pragma once
 
 #include "verbs/handshake.hpp"
@@ -10,14 +10,14 @@ class PortMonitor {
     /// `skipped` are the ports that may yet become usable. Throws std::system_error.
     PortMonitor(ControlContext& context, const Settings& settings, std::vector<Skipped> skipped);
 
-    /// Puts a rail's port on the card. Throws std::system_error.
+    /// Puts a rail's port on the address. Throws std::system_error.
     void add(DatagramPort& port);
-    /// No peer has seen the card yet.
+    /// No peer has seen the address yet.
     void forget_changes() noexcept { moved_.reset(); }
     /// The GPU at that PCI address is the one that distances are from.
     void follow_gpu(const std::string& gpu);
 
-    /// Acts on the devices' events. If the card has changed, returns the rails that have moved.
+    /// Acts on the devices' events. If the address has changed, returns the rails that have moved.
     std::optional<RailSet> service();
     [[nodiscard]] Millis due() const noexcept { return search_ ? search_->due : Millis::max(); }
     /// Those that become readable when the control thread has something to do.

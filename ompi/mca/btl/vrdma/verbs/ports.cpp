@@ -8,7 +8,7 @@
 #include <utility>
 
 #include "core/notice.hpp"
-#include "cuda_reg/text.hpp"
+#include "parsing/text.hpp"
 #include "verbs/affinity.hpp"
 #include "verbs/gid.hpp"
 #include "verbs/pairing.hpp"
@@ -26,7 +26,7 @@ struct Candidate {
         return number == 0 ? device_name : device_name + ':' + std::to_string(number);
     }
     [[nodiscard]] bool is(const PortName& wanted) const {
-        return wanted.device == cuda_reg::tidy(device_name) &&
+        return wanted.device == parsing::tidy(device_name) &&
                (wanted.port == 0 || number == 0 || wanted.port == number);
     }
     [[nodiscard]] bool in(const PortList& list) const {

@@ -1,4 +1,4 @@
-// How a Handshake learns which pairs of ports work, and follows the two cards' changes.
+// How a Handshake learns which pairs of ports work, and follows the two addresses' changes.
 #include "verbs/handshake.hpp"
 
 namespace vrdma::verbs {
@@ -76,7 +76,7 @@ void Handshake::on_probe_timer(Millis time) {
         return;
     }
     if (probe.retry.tries >= tries_alone || probe.asked.empty()) {
-        probe.targets |= possible_pairs(context_.card, card_);
+        probe.targets |= possible_pairs(context_.address, address_);
     }
     for (const PortPair pair : probe.targets - probe.answered) {
         send(Kind::probe, pair);
@@ -108,25 +108,27 @@ void Handshake::drop_routes(const std::function<bool(PortPair)>& is_dead,
     }
 }
 
-void Handshake::take_card(const Card& card) {
-    if (card.generation <= card_.generation) {
+void Handshake::take_address(const Address& address) {
+    if (address.generation <= address_.generation) {
         return;
     }
-    const Card old = card_;
-    card_ = card;
-    tell(news::CardChanged{});
+    const Address old = address_;
+    address_ = address;
+    tell(news::AddressChanged{});
     drop_routes(
-        [&](PortPair pair) { return !card.ports[pair.theirs].is_at(old.ports[pair.theirs]); },
-        [&](PortPair pair) { return card.ports[pair.theirs].down > old.ports[pair.theirs].down; });
+        [&](PortPair pair) { return !address.ports[pair.theirs].is_at(old.ports[pair.theirs]); },
+        [&](PortPair pair) {
+            return address.ports[pair.theirs].down > old.ports[pair.theirs].down;
+        });
 }
 
 void Handshake::on_own_change(RailSet moved) {
     drop_routes([moved](PortPair pair) { return (moved >> pair.mine & 1U) != 0; },
-                [this](PortPair pair) { return context_.card.ports[pair.mine].down != 0; });
+                [this](PortPair pair) { return context_.address.ports[pair.mine].down != 0; });
     for (Route& route : routes_) {
         route.retry.due = {};
     }
-    // Every message carries the card, and a reply shows that it has arrived.
+    // Every message carries the address, and a reply shows that it has arrived.
     probe_.reset();
     probe({}, false);
 }

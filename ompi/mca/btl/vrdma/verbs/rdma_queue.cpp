@@ -48,7 +48,7 @@ ibv_send_wr request_for(const Piece& piece, std::uint32_t key) {
 
 void RdmaQueue::add(Copy& copy) noexcept {
     ++copies_;
-    copy.unsettled = copy.size;
+    copy.bytes_outstanding = copy.size;
     copy.verdict = Result::done;
     if (copy.direction != Direction::atomic) {
         copy.barred_rails = copy.far_rails | ~stock_.services.registry.live_domains(*copy.pin);
@@ -90,13 +90,13 @@ void RdmaQueue::place_all(Queue<Piece>& pieces) noexcept {
 void RdmaQueue::place(Piece& piece) noexcept {
     const Copy& copy = *piece.copy;
     if (abandoned_ || copy.verdict != Result::done) {
-        settle(piece, abandoned_ ? Result::failed : copy.verdict);
+        complete_piece(piece, abandoned_ ? Result::failed : copy.verdict);
     } else if (routes_.chosen().empty()) {
         homeless_.push(piece);
     } else if (copy.direction == Direction::atomic) {
         place_atomic(piece);
     } else if (const PairSet pairs = open_to(copy, routes_.chosen()); pairs.empty()) {
-        settle(piece, Result::stage);
+        complete_piece(piece, Result::stage);
     } else if (piece.size < stripe_from && !copy.chunk) {
         place_whole(piece, pairs);
     } else {
@@ -130,7 +130,7 @@ void RdmaQueue::place_atomic(Piece& piece) noexcept {
     if (now() - atomics_waiting_since_.emplace(atomics_waiting_since_.value_or(now())) < patience) {
         homeless_.push(piece);
     } else {
-        settle(piece, Result::stage);
+        complete_piece(piece, Result::stage);
     }
 }
 
@@ -260,7 +260,7 @@ bool RdmaQueue::post_next(Route& route) noexcept {
     Piece& posted = size < piece.size ? cut_off(piece, size) : *route.waiting.pop();
     // A write completes once the far port has it. What comes through another port of that host
     // could still overtake it on the way to memory.
-    posted.needs_flush = writes && peer_.card.port_count > 1;
+    posted.needs_flush = writes && peer_.address.port_count > 1;
     connection.needs_flush = connection.needs_flush || posted.needs_flush;
     connection.in_flight.push(posted);
     rail.counters.rdma.add(size);
@@ -331,12 +331,12 @@ bool RdmaQueue::finish(Route& route, Connection& connection, Piece& piece,
         if (piece.word != nullptr) {
             std::memcpy(piece.copy->local, piece.word->data, piece.size);
         }
-        settle(piece, Result::done);
+        complete_piece(piece, Result::done);
     } else if (status == IBV_WC_REM_ACCESS_ERR ||
                (status == IBV_WC_LOC_PROT_ERR && piece.word == nullptr)) {
-        settle(piece, Result::stage);  // no repeat will mend that
+        complete_piece(piece, Result::stage);  // no repeat will mend that
     } else if (direction == Direction::atomic) {
-        settle(piece, Result::failed);
+        complete_piece(piece, Result::failed);
         return abandoned_;
     } else if (direction == Direction::write && !abandoned_ &&
                route.fenced_epoch < connection.epoch) {
@@ -347,15 +347,15 @@ bool RdmaQueue::finish(Route& route, Connection& connection, Piece& piece,
     return true;
 }
 
-void RdmaQueue::settle(Piece& piece, Result result) noexcept {
+void RdmaQueue::complete_piece(Piece& piece, Result result) noexcept {
     Copy& copy = *piece.copy;
     copy.verdict = std::max(copy.verdict, result);
-    copy.unsettled -= piece.size;
+    copy.bytes_outstanding -= piece.size;
     if (piece.word != nullptr) {
         cuda_reg::Pool::give(piece.word);
     }
     stock_.pieces.give(piece);
-    if (copy.unsettled == 0) {
+    if (copy.bytes_outstanding == 0) {
         --copies_;
         copy.finish(copy.verdict);
     }

@@ -60,7 +60,7 @@ class RdmaQueue {
     bool post_flush(Connection& connection) noexcept;
     static bool post(Connection& connection, ibv_send_wr& request, ibv_sge local) noexcept;
     bool finish(Route& route, Connection& connection, Piece& piece, ibv_wc_status status) noexcept;
-    void settle(Piece& piece, Result result) noexcept;
+    void complete_piece(Piece& piece, Result result) noexcept;
 
     Routes& routes_;
     const RemotePeer& peer_;

@@ -18,13 +18,13 @@ bool is_resting(const Route& route) {
 
 }  // namespace
 
-void PairHistory::note(const Card& theirs, PairSet answered, PairSet silent) noexcept {
+void PairHistory::note(const Address& theirs, PairSet answered, PairSet silent) noexcept {
     for (const PortPair pair : answered | silent) {
         (answered.has(pair) ? worked_ : silent_)[pair.mine] |= bit_of(theirs, pair);
     }
 }
 
-PairSet PairHistory::suspects(const Card& theirs) const noexcept {
+PairSet PairHistory::suspects(const Address& theirs) const noexcept {
     PairSet found;
     for (std::uint8_t i = 0; i < max_rails; ++i) {
         for (std::uint8_t j = 0; j < max_rails; ++j) {
@@ -36,7 +36,7 @@ PairSet PairHistory::suspects(const Card& theirs) const noexcept {
     return found;
 }
 
-Routes::Routes(Connector& connector, PeerId me, const Card& mine, const RemotePeer& peer,
+Routes::Routes(Connector& connector, PeerId me, const Address& mine, const RemotePeer& peer,
                PairSet silent)
     : silent(silent), connector_(connector), me_(me), mine_(mine), peer_(peer) {
     choose();
@@ -84,15 +84,16 @@ PairSet Routes::allow() const noexcept {
 
 void Routes::choose() noexcept {
     up_ = {};
-    for (const PortPair pair : possible_pairs(mine_, peer_.card)) {
+    for (const PortPair pair : possible_pairs(mine_, peer_.address)) {
         const bool is_down =
-            mine_.ports[pair.mine].down != 0 || peer_.card.ports[pair.theirs].down != 0;
+            mine_.ports[pair.mine].down != 0 || peer_.address.ports[pair.theirs].down != 0;
         up_ |= is_down ? PairSet{} : pair;
     }
     allowed_ = allow();
     const bool i_am_first = me_ < peer_.id;
-    preferred_ = choose_pairs(mine_, peer_.card, up_, i_am_first);
-    chosen_ = allowed_ == up_ ? preferred_ : choose_pairs(mine_, peer_.card, allowed_, i_am_first);
+    preferred_ = choose_pairs(mine_, peer_.address, up_, i_am_first);
+    chosen_ =
+        allowed_ == up_ ? preferred_ : choose_pairs(mine_, peer_.address, allowed_, i_am_first);
     top_speed_ = 0;
     for (const PortPair pair : chosen_) {
         top_speed_ = std::max(top_speed_, speed(pair));
@@ -128,7 +129,7 @@ void Routes::weigh() noexcept {
     for (Route& route : *this) {
         if (const auto [i, j] = route.key.ports; route.weight > 0) {
             route.weight = std::max(1U, std::min(share(mine_.ports[i], sharing_mine[i]),
-                                                 share(peer_.card.ports[j], sharing_theirs[j])));
+                                                 share(peer_.address.ports[j], sharing_theirs[j])));
         }
     }
 }
@@ -136,7 +137,7 @@ void Routes::weigh() noexcept {
 Routes::Cost Routes::cost(PortPair pair) const noexcept {
     // A management network can be the nearest, so no pair of under half the top speed is chosen.
     return {!allowed_.has(pair), 2 * speed(pair) < top_speed_,
-            mine_.ports[pair.mine].distance + peer_.card.ports[pair.theirs].distance,
+            mine_.ports[pair.mine].distance + peer_.address.ports[pair.theirs].distance,
             UINT_MAX - speed(pair)};
 }
 
@@ -160,7 +161,7 @@ PortPair Routes::best(PairSet among) const noexcept {
 
 unsigned Routes::members(PortPair pair) const noexcept {
     return std::clamp<unsigned>(
-        std::max(mine_.ports[pair.mine].members, peer_.card.ports[pair.theirs].members), 1,
+        std::max(mine_.ports[pair.mine].members, peer_.address.ports[pair.theirs].members), 1,
         RouteKey::slots - RouteKey::first_rdma);
 }
 

@@ -40,14 +40,14 @@ struct Route {
 /// pair that has been silent and has never worked is not tried first with a new peer.
 class PairHistory {
   public:
-    void note(const Card& theirs, PairSet answered, PairSet silent) noexcept;
-    [[nodiscard]] PairSet suspects(const Card& theirs) const noexcept;
+    void note(const Address& theirs, PairSet answered, PairSet silent) noexcept;
+    [[nodiscard]] PairSet suspects(const Address& theirs) const noexcept;
 
     /// Due when one of the peers may try the suspects again.
     Ticker retest{Millis(5000)};
 
   private:
-    static std::uint64_t bit_of(const Card& theirs, PortPair pair) noexcept {
+    static std::uint64_t bit_of(const Address& theirs, PortPair pair) noexcept {
         return std::uint64_t{1} << (theirs.ports[pair.theirs].ordinal % 64U);
     }
 
@@ -58,18 +58,18 @@ class PairHistory {
 
 /// A peer over verbs. Until its first use, it has only this.
 struct RemotePeer : Peer {
-    RemotePeer(Lane& its_lane, PeerId its_id, const Card& its_card)
-        : Peer(its_lane, its_id), card(its_card) {
-        over_verbs = this;
+    RemotePeer(Lane& its_lane, PeerId its_id, const Address& its_address)
+        : Peer(its_lane, its_id), address(its_address) {
+        for_atomics = this;
     }
 
     bool left = false;  // it has finalized
-    Card card;
+    Address address;
 };
 
 class Routes : public std::list<Route> {
   public:
-    Routes(Connector& connector, PeerId me, const Card& mine, const RemotePeer& peer,
+    Routes(Connector& connector, PeerId me, const Address& mine, const RemotePeer& peer,
            PairSet silent);
 
     /// Null if there is none yet.
@@ -80,10 +80,10 @@ class Routes : public std::list<Route> {
     /// Has the control thread take the route's connection through that event.
     void order_end(const Route& route, RouteEvent event) noexcept;
     void order(std::function<void(Handshake&)> task) noexcept {
-        connector_.order(peer_.id, peer_.card, std::move(task));
+        connector_.order(peer_.id, peer_.address, std::move(task));
     }
 
-    /// Chooses the pairs afresh, after a change to a card.
+    /// Chooses the pairs afresh, after a change to an address.
     void choose() noexcept;
     /// Sets the weights, and chooses afresh if a pair has fallen silent or ended its rest.
     void update() noexcept;
@@ -107,14 +107,14 @@ class Routes : public std::list<Route> {
     using Cost = std::tuple<bool, bool, int, unsigned>;
     [[nodiscard]] Cost cost(PortPair pair) const noexcept;
     [[nodiscard]] unsigned speed(PortPair pair) const noexcept {
-        return speed_between(mine_.ports[pair.mine], peer_.card.ports[pair.theirs]);
+        return speed_between(mine_.ports[pair.mine], peer_.address.ports[pair.theirs]);
     }
     [[nodiscard]] PairSet allow() const noexcept;
     void weigh() noexcept;
 
     Connector& connector_;
     const PeerId me_;
-    const Card& mine_;
+    const Address& mine_;
     const RemotePeer& peer_;
     PairSet up_;
     PairSet allowed_;

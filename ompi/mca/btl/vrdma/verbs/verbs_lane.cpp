@@ -28,21 +28,21 @@ std::unique_ptr<VerbsLane> VerbsLane::open(const Services& services, Survey surv
 }
 
 VerbsLane::VerbsLane(const Services& services, Survey survey, const Budget& budget)
-    : Lane("verbs", services.counters.verbs, true),
+    : Lane("verbs", services.counters.verbs, {.needs_registration = true, .is_local = false}),
       services_(services),
       budget_(budget),
       context_(services, std::move(survey), budget_),
       outbound_(services.registry, budget.bounce_buffers(Access::remote_read)),
       inbound_(services.registry, budget.bounce_buffers(Access::local_write)) {}
 
-Peer* VerbsLane::peer(PeerId id, const Card& card) {
+Peer* VerbsLane::peer(PeerId id, const Address& address) {
     if (const auto known = peers_.find(id); known != peers_.end()) {
         return &known->second;
     }
-    if (possible_pairs(context_.card, card).empty()) {
+    if (possible_pairs(context_.address, address).empty()) {
         return nullptr;
     }
-    return &peers_.try_emplace(id, *this, id, card).first->second;
+    return &peers_.try_emplace(id, *this, id, address).first->second;
 }
 
 Endpoint* VerbsLane::make_endpoint(Entry& entry) noexcept {
@@ -72,7 +72,7 @@ RailSet VerbsLane::prepare_rdma(Peer* peer) noexcept {
 std::uint8_t VerbsLane::atomic_rail(RailSet barred) noexcept {
     read_news();
     const auto cost = [&](const Rail* rail) {
-        const PortAddress& port = context_.card.ports[rail->index];
+        const PortAddress& port = context_.address.ports[rail->index];
         return std::tuple(!rail->can.has_atomics || rail->gone || (barred >> rail->index & 1U) != 0,
                           port.down != 0 || rail->warned, -port.speed, port.distance);
     };
@@ -264,21 +264,21 @@ void VerbsLane::read_news() noexcept {
 }
 
 void VerbsLane::on_news(news::OfPeer& news) noexcept {
-    Entry& entry = peers_.try_emplace(news.peer, *this, news.peer, news.card).first->second;
-    const bool is_newer = news.card.generation > entry.card.generation;
-    entry.card = is_newer ? news.card : entry.card;
+    Entry& entry = peers_.try_emplace(news.peer, *this, news.peer, news.address).first->second;
+    const bool is_newer = news.address.generation > entry.address.generation;
+    entry.address = is_newer ? news.address : entry.address;
     if (Endpoint* endpoint = endpoint_of(entry)) {
         if (is_newer) {
-            endpoint->on_news(news::CardChanged{});
+            endpoint->on_news(news::AddressChanged{});
         }
         std::visit([endpoint](auto& what) { endpoint->on_news(what); }, news.what);
     }
 }
 
-void VerbsLane::on_news(const news::OwnCardChanged& news) noexcept {
-    const Card old = std::exchange(context_.card, news.card);
+void VerbsLane::on_news(const news::OwnAddressChanged& news) noexcept {
+    const Address old = std::exchange(context_.address, news.address);
     for (Rail* rail : context_.rails) {
-        const int change = news.card.ports[rail->index].down - old.ports[rail->index].down;
+        const int change = news.address.ports[rail->index].down - old.ports[rail->index].down;
         const std::string cause =
             rail->gone ? cause_of_loss_ : "the port is down, or has lost its address";
         if (change != 0) {
@@ -293,7 +293,7 @@ void VerbsLane::on_news(const news::OwnCardChanged& news) noexcept {
     }
     for (auto& [id, entry] : peers_) {
         if (entry.verbs) {
-            entry.verbs->on_news(news::CardChanged{});
+            entry.verbs->on_news(news::AddressChanged{});
         }
     }
 }

@@ -13,9 +13,9 @@ class VerbsLane final : public Lane {
     /// The survey has a usable port. Throws Error.
     static std::unique_ptr<VerbsLane> open(const Services& services, Survey survey);
 
-    [[nodiscard]] const Card& card() const noexcept { return context_.card; }
-    /// Null if none of the card's ports can pair with one of ours. Connects on first use.
-    Peer* peer(PeerId id, const Card& card);
+    [[nodiscard]] const Address& address() const noexcept { return context_.address; }
+    /// Null if none of the address's ports can pair with one of ours. Connects on first use.
+    Peer* peer(PeerId id, const Address& address);
     /// To be called before the program's memory is registered for a peer, or with null for any.
     /// Returns the rails to register it on.
     RailSet prepare_rdma(Peer* peer) noexcept;
@@ -68,7 +68,7 @@ class VerbsLane final : public Lane {
 
     [[gnu::noinline]] void read_news() noexcept;
     void on_news(news::OfPeer& news) noexcept;
-    void on_news(const news::OwnCardChanged& news) noexcept;
+    void on_news(const news::OwnAddressChanged& news) noexcept;
     void on_news(news::DeviceGone news) noexcept;
     void on_news(news::PortFound& news) noexcept;
     void on_news(news::Crowded news) noexcept;

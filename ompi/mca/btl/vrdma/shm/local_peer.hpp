@@ -20,14 +20,14 @@ struct RingEnd {
           region(registry, segment.rings(number).stride, Access::none,
                  part ? part.get() : segment.ring(number)),
           end(region.data(), segment.rings(number).capacity),
-          door(segment.doors()[number]) {
+          claim(segment.claims()[number]) {
         Segment::populate(region.data(), segment.rings(number).capacity);
     }
 
     Segment::Mapping part;
     cuda_reg::Region region;
     End end;
-    Door& door;
+    RingClaim& claim;
 };
 
 /// One of a peer's bounce buffers.
@@ -39,13 +39,13 @@ struct Slot {
     cuda_reg::Region region;
 };
 
-struct Neighbour : Peer {
+struct LocalPeer : Peer {
     enum class Cma : std::uint8_t { untried, works, forbidden };
 
-    Neighbour(Lane& its_lane, PeerId its_id, const Card& its_card)
-        : Peer(its_lane, its_id), card(its_card) {}
+    LocalPeer(Lane& its_lane, PeerId its_id, const Address& its_address)
+        : Peer(its_lane, its_id), address(its_address) {}
 
-    const Card card;
+    const Address address;
     Cma cma = Cma::untried;
     // For how many more batches it is not to be asked to help: of short writes, and of long copies.
     unsigned rest = 0;

@@ -1,9 +1,9 @@
-#include "device/executor.hpp"
+#include "rma/executor.hpp"
 
 #include <atomic>
 #include <utility>
 
-namespace vrdma::device {
+namespace vrdma::rma {
 
 void Executor::start(Transfer& operation) noexcept {
     if (operation.memory->device != nullptr) {
@@ -36,7 +36,7 @@ int Executor::progress() noexcept {
 Result Executor::advance(Transfer& operation) noexcept {
     Memory& memory = *operation.memory;
     if (slot_ == nullptr) {
-        const Result settled = staging_.memories.settled(memory);
+        const Result settled = staging_.memories.poll_fence(memory);
         if (settled != Result::done) {
             return settled;
         }
@@ -59,4 +59,4 @@ Result Executor::advance(Transfer& operation) noexcept {
                                copying_);
 }
 
-}  // namespace vrdma::device
+}  // namespace vrdma::rma

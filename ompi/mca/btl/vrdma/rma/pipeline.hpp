@@ -1,57 +1,57 @@
 // Gets, puts and atomic operations: directly where the lane or the GPU can, and otherwise with the
-// help of the peer, through the chunk pipeline or as an errand.
+// help of the peer, through the chunk pipeline or as a remote request.
 #pragma once
 
 #include <unordered_map>
 
 #include "core/clock.hpp"
-#include "device/executor.hpp"
-#include "device/grants.hpp"
-#include "device/shortcuts.hpp"
-#include "device/sink.hpp"
-#include "device/source.hpp"
+#include "rma/cuda/direct_transfers.hpp"
+#include "rma/cuda/grants.hpp"
+#include "rma/executor.hpp"
+#include "rma/sink.hpp"
+#include "rma/source.hpp"
 
-namespace vrdma::device {
+namespace vrdma::rma {
 
 class Pipeline {
   public:
     /// `loopback` is this process on the verbs lane, if there is one.
     Pipeline(const Services& services, MemoryTable& memories, Outbox& outbox, Peer* loopback);
 
-    /// As Shortcuts::prepare().
+    /// As DirectTransfers::prepare().
     void prepare(Memory& memory, bool for_node, bool for_verbs) noexcept {
-        shortcuts_.prepare(memory, for_node, for_verbs ? &loopback_->lane : nullptr);
+        direct_.prepare(memory, for_node, for_verbs ? &loopback_->lane : nullptr);
     }
 
     /// Never refuses. next_finished() yields the transfer when it is done or has failed.
     void start(Transfer& transfer) noexcept;
-    [[nodiscard]] bool has_landed() const noexcept { return !landed_.empty(); }
-    Transfer* next_finished() noexcept { return landed_.empty() ? nullptr : sort_landed(); }
+    [[nodiscard]] bool has_completed() const noexcept { return !completed_.empty(); }
+    Transfer* next_finished() noexcept { return completed_.empty() ? nullptr : route_completed(); }
 
-    /// Takes one of the messages of messages.hpp. False if it makes no sense.
+    /// Takes one of the messages of messages.hpp. Returns false for a malformed one.
     bool receive(Peer& from, Tag tag, Bytes message) noexcept;
 
     [[nodiscard]] bool idle() const noexcept {
         return source_.idle() && sink_.idle() && executor_.idle() && grants_.idle() &&
-               shortcuts_.idle() && errands_.empty();
+               direct_.idle() && remote_requests_.empty();
     }
     /// Adds the peers that staged transfers are waiting for.
     void list_peers(std::vector<Peer*>& peers) const;
-    /// Fails the errands that a lost peer will never answer.
+    /// Fails the remote requests that a lost peer will never answer.
     void abandon(Peer& peer) noexcept;
     int progress() noexcept;
 
   private:
-    /// A peer's errand that we are running.
-    struct Favour : Transfer {
+    /// A peer's remote request that we are running.
+    struct ServedRequest : Transfer {
         std::uint64_t old_word = 0;
     };
 
     void stage(Transfer& transfer, bool direct) noexcept;
-    Transfer* sort_landed() noexcept;
+    Transfer* route_completed() noexcept;
     void count(const Transfer& transfer) const noexcept;
-    /// Null, and answered, if the peer has no right to the range.
-    Favour* accept(Peer& peer, std::uint64_t errand, Memory* memory) noexcept;
+    /// If the range is outside the registration, sends an error reply and returns null.
+    ServedRequest* accept(Peer& peer, std::uint64_t request_id, Memory* memory) noexcept;
     bool on_pull(Peer& peer, const Pull& pull) noexcept;
     bool on_execute(Peer& peer, const Execute& execute) noexcept;
     bool on_answer(Peer& peer, const Answer& answer) noexcept;
@@ -60,14 +60,14 @@ class Pipeline {
     Source source_;
     Executor executor_;
     Grants grants_;
-    Shortcuts shortcuts_;
+    DirectTransfers direct_;
     Sink sink_;
     Ticker sweep_ticker_{Millis(100)};
     Peer* loopback_;
-    Queue<Copy> landed_;
-    std::uint64_t errands_given_ = 0;
-    std::unordered_map<std::uint64_t, Transfer*> errands_;  // ours, that peers are running
-    Recycler<Favour> favours_;
+    Queue<Copy> completed_;
+    std::uint64_t remote_requests_made_ = 0;
+    std::unordered_map<std::uint64_t, Transfer*> remote_requests_;  // ours, that peers are running
+    Recycler<ServedRequest> served_;
 };
 
-}  // namespace vrdma::device
+}  // namespace vrdma::rma

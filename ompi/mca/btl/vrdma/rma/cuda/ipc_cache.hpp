@@ -6,9 +6,9 @@
 #include <memory>
 
 #include "core/lane.hpp"
-#include "device/messages.hpp"
+#include "rma/messages.hpp"
 
-namespace vrdma::device {
+namespace vrdma::rma {
 
 /// Closes itself. One that would not open is kept too, so that it is tried only once.
 class Import {
@@ -64,4 +64,4 @@ class IpcCache {
     List unwanted_;
 };
 
-}  // namespace vrdma::device
+}  // namespace vrdma::rma

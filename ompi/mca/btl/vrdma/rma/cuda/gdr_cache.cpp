@@ -1,11 +1,11 @@
-#include "device/gdr_cache.hpp"
+#include "rma/cuda/gdr_cache.hpp"
 
 #include <unistd.h>
 
 #include <algorithm>
 #include <system_error>
 
-namespace vrdma::device {
+namespace vrdma::rma {
 namespace {
 
 constexpr std::size_t most_entries = 256;
@@ -94,4 +94,4 @@ void GdrCache::sweep() noexcept {
         [this](const auto& entry) { return staging_.has_been_freed(entry->allocation); });
 }
 
-}  // namespace vrdma::device
+}  // namespace vrdma::rma

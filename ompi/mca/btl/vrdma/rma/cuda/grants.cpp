@@ -1,6 +1,6 @@
-#include "device/grants.hpp"
+#include "rma/cuda/grants.hpp"
 
-namespace vrdma::device {
+namespace vrdma::rma {
 namespace {
 
 // So that a sweep stays short. The others have their turn in later ones.
@@ -24,13 +24,13 @@ int Grants::progress() noexcept {
 bool Grants::answer(Peer& peer, const Inquiry& inquiry) noexcept {
     Memory* memory =
         staging_.memories.find(inquiry.memory, inquiry.address, inquiry.size, Direction::read);
-    const Result state = memory != nullptr ? staging_.memories.settled(*memory) : Result::failed;
+    const Result state = memory != nullptr ? staging_.memories.poll_fence(*memory) : Result::failed;
     if (state == Result::pending) {
         return false;
     }
     Grant grant{inquiry.number, 0, {}};
     if (state == Result::done &&
-        (!is_neighbour(peer, staging_.services) || share(peer, *memory, grant))) {
+        (!is_local_peer(peer, staging_.services) || share(peer, *memory, grant))) {
         grant.granted = 1;
     }
     staging_.tell(peer, tag::grant, grant);
@@ -70,4 +70,4 @@ void Grants::sweep() noexcept {
     }
 }
 
-}  // namespace vrdma::device
+}  // namespace vrdma::rma

@@ -1,8 +1,8 @@
-#include "device/ipc_cache.hpp"
+#include "rma/cuda/ipc_cache.hpp"
 
 #include <algorithm>
 
-namespace vrdma::device {
+namespace vrdma::rma {
 
 Import::Import(const Services& services, const Peer& its_owner, cuda_reg::GpuContext& its_context,
                const Share& share)
@@ -92,4 +92,4 @@ bool IpcCache::on_revocation(Peer& owner, const Revocation& revocation) noexcept
     return true;
 }
 
-}  // namespace vrdma::device
+}  // namespace vrdma::rma

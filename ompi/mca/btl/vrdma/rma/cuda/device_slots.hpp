@@ -6,9 +6,9 @@
 
 #include <vector>
 
-#include "device/staging.hpp"
+#include "rma/staging.hpp"
 
-namespace vrdma::device {
+namespace vrdma::rma {
 
 class DeviceSlots {
   public:
@@ -34,4 +34,4 @@ class DeviceSlots {
     std::vector<std::byte*> free;
 };
 
-}  // namespace vrdma::device
+}  // namespace vrdma::rma

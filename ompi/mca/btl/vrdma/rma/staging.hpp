@@ -4,16 +4,16 @@
 
 #include "core/memory.hpp"
 #include "core/outbox.hpp"
-#include "device/messages.hpp"
+#include "rma/messages.hpp"
 
-namespace vrdma::device {
+namespace vrdma::rma {
 
 /// A get, a put or an atomic operation, on host or device memory.
 struct Transfer : Copy {
     Peer* peer = nullptr;
     Memory* memory = nullptr;  // covers `local`, unless this is an atomic operation
-    /// Not 0 if this carries out the peer's errand of that number.
-    std::uint64_t errand = 0;
+    /// Not 0 if this carries out the peer's remote request of that number.
+    std::uint64_t request_id = 0;
     Way way = Way::direct;
     bool for_protocol = false;  // and not for the Host
 };
@@ -76,7 +76,7 @@ inline bool directly_reachable(Peer& peer, const Handle& handle, Direction direc
 /// Whether the lane can copy to or from `memory` itself.
 inline bool directly_usable(const Lane& lane, const Memory& memory) noexcept {
     return memory.device == nullptr && memory.layout == nullptr &&
-           (!lane.needs_keys || memory.pinned.pin != nullptr);
+           (!lane.traits.needs_registration || memory.pinned.pin != nullptr);
 }
 
-}  // namespace vrdma::device
+}  // namespace vrdma::rma

@@ -1,6 +1,6 @@
-#include "device/pipeline.hpp"
+#include "rma/pipeline.hpp"
 
-namespace vrdma::device {
+namespace vrdma::rma {
 namespace {
 
 template <typename Message, typename Part>
@@ -17,24 +17,24 @@ Pipeline::Pipeline(const Services& services, MemoryTable& memories, Outbox& outb
       source_(staging_),
       executor_(staging_),
       grants_(staging_),
-      shortcuts_(staging_),
-      sink_(staging_, shortcuts_.ipc),
+      direct_(staging_),
+      sink_(staging_, direct_.ipc),
       loopback_(loopback) {}
 
 void Pipeline::start(Transfer& transfer) noexcept {
     Peer& peer = *transfer.peer;
     transfer.result = Result::pending;
-    transfer.report_to = &landed_;
+    transfer.report_to = &completed_;
     transfer.way = Way::direct;
     peer.lane.counters.one_sided +=
-        transfer.handle.access == Access::all && transfer.errand == 0 ? 1 : 0;
+        transfer.handle.access == Access::all && transfer.request_id == 0 ? 1 : 0;
     if (peer.lost || transfer.size == 0) {
         transfer.finish(peer.lost ? Result::failed : Result::done);
         return;
     }
     if (transfer.direction == Direction::atomic) {
-        if (transfer.handle.atomic_rail != 0 && peer.over_verbs != nullptr) {
-            peer.over_verbs->lane.start(*peer.over_verbs, transfer);
+        if (transfer.handle.atomic_rail != 0 && peer.for_atomics != nullptr) {
+            peer.for_atomics->lane.start(*peer.for_atomics, transfer);
         } else {
             stage(transfer, false);
         }
@@ -43,7 +43,7 @@ void Pipeline::start(Transfer& transfer) noexcept {
     transfer.pin = transfer.memory->pinned.pin;
     transfer.crossing = staging_.memories.has_sends();
     if ((transfer.handle.on_device != 0 || transfer.memory->device != nullptr) &&
-        shortcuts_.start(transfer)) {
+        direct_.start(transfer)) {
         return;
     }
     const bool reachable = directly_reachable(peer, transfer.handle, transfer.direction);
@@ -61,26 +61,26 @@ void Pipeline::stage(Transfer& transfer, bool direct) noexcept {
         transfer.finish(Result::failed);
     } else if (transfer.direction == Direction::read) {
         sink_.start(transfer, direct);
-    } else if (transfer.errand != 0) {
+    } else if (transfer.request_id != 0) {
         // We are the owner, and our own device is out of reach. The CPU must not stand in for it.
         staging_.services.listener.fail({"atomic-rail-down", {}, peer.id});
         transfer.finish(Result::failed);
     } else {
-        errands_.emplace(++errands_given_, &transfer);
+        remote_requests_.emplace(++remote_requests_made_, &transfer);
         if (transfer.direction == Direction::atomic) {
-            staging_.tell(
-                peer, tag::execute,
-                Execute{errands_given_, transfer.handle.id, transfer.remote, transfer.atomic});
+            staging_.tell(peer, tag::execute,
+                          Execute{remote_requests_made_, transfer.handle.id, transfer.remote,
+                                  transfer.atomic});
         } else {
             staging_.tell(peer, tag::pull,
-                          Pull{errands_given_, transfer.handle.id, transfer.remote,
+                          Pull{remote_requests_made_, transfer.handle.id, transfer.remote,
                                to_wire(transfer.local), transfer.size, transfer.memory->handle});
         }
     }
 }
 
-Transfer* Pipeline::sort_landed() noexcept {
-    while (Copy* copy = landed_.pop()) {
+Transfer* Pipeline::route_completed() noexcept {
+    while (Copy* copy = completed_.pop()) {
         auto& transfer = static_cast<Transfer&>(*copy);
         if (transfer.result == Result::stage) {
             stage(transfer, false);
@@ -90,14 +90,14 @@ Transfer* Pipeline::sort_landed() noexcept {
         if (done && transfer.direction != Direction::atomic) {
             count(transfer);
         }
-        if (transfer.errand == 0) {
+        if (transfer.request_id == 0) {
             return &transfer;
         }
-        auto& favour = static_cast<Favour&>(transfer);
-        staging_.tell(*favour.peer, tag::answer,
-                      Answer{favour.errand, done ? 1U : 0U, favour.old_word});
-        staging_.memories.release(*favour.memory);
-        favours_.give(favour);
+        auto& served = static_cast<ServedRequest&>(transfer);
+        staging_.tell(*served.peer, tag::answer,
+                      Answer{served.request_id, done ? 1U : 0U, served.old_word});
+        staging_.memories.release(*served.memory);
+        served_.give(served);
     }
     return nullptr;
 }
@@ -118,67 +118,68 @@ void Pipeline::count(const Transfer& transfer) const noexcept {
     }
 }
 
-Pipeline::Favour* Pipeline::accept(Peer& peer, std::uint64_t errand, Memory* memory) noexcept {
+Pipeline::ServedRequest* Pipeline::accept(Peer& peer, std::uint64_t request_id,
+                                          Memory* memory) noexcept {
     if (memory == nullptr) {
-        staging_.tell(peer, tag::answer, Answer{errand, 0, 0});
+        staging_.tell(peer, tag::answer, Answer{request_id, 0, 0});
         return nullptr;
     }
-    Favour& favour = favours_.take() = {};
-    favour.peer = &peer;
-    favour.memory = memory;
+    ServedRequest& served = served_.take() = {};
+    served.peer = &peer;
+    served.memory = memory;
     ++memory->users;
-    favour.errand = errand;
-    favour.report_to = &landed_;
-    return &favour;
+    served.request_id = request_id;
+    served.report_to = &completed_;
+    return &served;
 }
 
 bool Pipeline::on_pull(Peer& peer, const Pull& pull) noexcept {
-    if (pull.errand == 0) {
+    if (pull.request_id == 0) {
         return false;
     }
     Memory* memory = staging_.memories.find(pull.target_memory, pull.target_address, pull.size,
                                             Direction::write);
-    if (Favour* favour = accept(peer, pull.errand, memory)) {
-        favour->direction = Direction::read;
-        favour->local = from_wire(pull.target_address);
-        favour->remote = pull.origin_address;
-        favour->handle = pull.origin;
-        favour->size = pull.size;
-        start(*favour);
+    if (ServedRequest* served = accept(peer, pull.request_id, memory)) {
+        served->direction = Direction::read;
+        served->local = from_wire(pull.target_address);
+        served->remote = pull.origin_address;
+        served->handle = pull.origin;
+        served->size = pull.size;
+        start(*served);
     }
     return true;
 }
 
 bool Pipeline::on_execute(Peer& peer, const Execute& execute) noexcept {
     constexpr std::size_t word = sizeof(std::uint64_t);
-    if (execute.errand == 0 || execute.address % word != 0) {
+    if (execute.request_id == 0 || execute.address % word != 0) {
         return false;
     }
     Memory* memory =
         staging_.memories.find(execute.memory, execute.address, word, Direction::atomic);
-    if (Favour* favour = accept(peer, execute.errand, memory)) {
-        favour->direction = Direction::atomic;
-        favour->local = reinterpret_cast<std::byte*>(&favour->old_word);
-        favour->remote = execute.address;
-        favour->handle = memory->handle;
-        favour->size = word;
-        favour->atomic = execute.atomic;
+    if (ServedRequest* served = accept(peer, execute.request_id, memory)) {
+        served->direction = Direction::atomic;
+        served->local = reinterpret_cast<std::byte*>(&served->old_word);
+        served->remote = execute.address;
+        served->handle = memory->handle;
+        served->size = word;
+        served->atomic = execute.atomic;
         if (memory->handle.atomic_rail != 0) {
-            loopback_->lane.start(*loopback_, *favour);
+            loopback_->lane.start(*loopback_, *served);
         } else {
-            executor_.start(*favour);
+            executor_.start(*served);
         }
     }
     return true;
 }
 
 bool Pipeline::on_answer(Peer& peer, const Answer& answer) noexcept {
-    const auto errand = errands_.find(answer.errand);
-    if (errand == errands_.end() || errand->second->peer != &peer) {
+    const auto request_id = remote_requests_.find(answer.request_id);
+    if (request_id == remote_requests_.end() || request_id->second->peer != &peer) {
         return false;
     }
-    Transfer& transfer = *errand->second;
-    errands_.erase(errand);
+    Transfer& transfer = *request_id->second;
+    remote_requests_.erase(request_id);
     if (answer.succeeded == 0) {
         staging_.services.listener.fail({"refused", {}, peer.id});
     } else if (transfer.direction == Direction::atomic) {
@@ -196,9 +197,9 @@ bool Pipeline::receive(Peer& from, Tag tag, Bytes message) noexcept {
         case tag::inquiry:
             return dispatch(grants_, &Grants::on_inquiry, from, message);
         case tag::grant:
-            return dispatch(shortcuts_, &Shortcuts::on_grant, from, message);
+            return dispatch(direct_, &DirectTransfers::on_grant, from, message);
         case tag::revocation:
-            return dispatch(shortcuts_.ipc, &IpcCache::on_revocation, from, message);
+            return dispatch(direct_.ipc, &IpcCache::on_revocation, from, message);
         case tag::request:
             return dispatch(source_, &Source::on_request, from, message);
         case tag::credit:
@@ -221,8 +222,8 @@ bool Pipeline::receive(Peer& from, Tag tag, Bytes message) noexcept {
 void Pipeline::list_peers(std::vector<Peer*>& peers) const {
     source_.list_peers(peers);
     sink_.list_peers(peers);
-    shortcuts_.list_peers(peers);
-    for (const auto& [number, transfer] : errands_) {
+    direct_.list_peers(peers);
+    for (const auto& [number, transfer] : remote_requests_) {
         peers.push_back(transfer->peer);
     }
 }
@@ -230,21 +231,21 @@ void Pipeline::list_peers(std::vector<Peer*>& peers) const {
 int Pipeline::progress() noexcept {
     if (sweep_ticker_.due()) {
         grants_.sweep();
-        shortcuts_.gdr.sweep();
-        shortcuts_.ipc.sweep();
+        direct_.gdr.sweep();
+        direct_.ipc.sweep();
     }
     const int steps =
-        source_.progress() + executor_.progress() + grants_.progress() + shortcuts_.progress();
+        source_.progress() + executor_.progress() + grants_.progress() + direct_.progress();
     return steps + sink_.progress();
 }
 
 void Pipeline::abandon(Peer& peer) noexcept {
-    std::erase_if(errands_, [&](const auto& errand) {
-        if (errand.second->peer == &peer) {
-            errand.second->finish(Result::failed);
+    std::erase_if(remote_requests_, [&](const auto& request_id) {
+        if (request_id.second->peer == &peer) {
+            request_id.second->finish(Result::failed);
         }
-        return errand.second->peer == &peer;
+        return request_id.second->peer == &peer;
     });
 }
 
-}  // namespace vrdma::device
+}  // namespace vrdma::rma

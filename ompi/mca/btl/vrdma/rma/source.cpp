@@ -1,9 +1,9 @@
-#include "device/source.hpp"
+#include "rma/source.hpp"
 
 #include <algorithm>
 #include <utility>
 
-namespace vrdma::device {
+namespace vrdma::rma {
 namespace {
 
 // Peers that are inside MPI give a buffer back well within this time.
@@ -82,7 +82,7 @@ int Source::advance(Peer& peer, Flow& flow) noexcept {
         Memory* memory = staging_.memories.find(request->memory, request->address, request->size,
                                                 Direction::read);
         const Result state =
-            memory != nullptr ? staging_.memories.settled(*memory) : Result::failed;
+            memory != nullptr ? staging_.memories.poll_fence(*memory) : Result::failed;
         if (state == Result::pending) {
             ++request;  // its kernels need not hold up the others
             continue;
@@ -189,4 +189,4 @@ void Source::announce(Peer& peer, Loan& loan, Result filled) noexcept {
     }
 }
 
-}  // namespace vrdma::device
+}  // namespace vrdma::rma

@@ -5,9 +5,9 @@
 #include <unordered_map>
 
 #include "core/clock.hpp"
-#include "device/device_slots.hpp"
+#include "rma/cuda/device_slots.hpp"
 
-namespace vrdma::device {
+namespace vrdma::rma {
 
 class Source {
   public:
@@ -51,4 +51,4 @@ class Source {
     std::unordered_map<cuda_reg::GpuContext*, DeviceSlots> device_slots_;
 };
 
-}  // namespace vrdma::device
+}  // namespace vrdma::rma

@@ -1,12 +1,12 @@
 // The messages of a transfer that needs the peer. The rank that wants the data is the sink; its
-// owner is the source. A staged put is an errand for the target, to get the data; an atomic
+// owner is the source. A staged put is a remote request for the target, to get the data; an atomic
 // operation can be one too.
 #pragma once
 
 #include "core/wire.hpp"
 #include "cuda_reg/gpu.hpp"
 
-namespace vrdma::device {
+namespace vrdma::rma {
 
 /// For the trace.
 constexpr const char* name_of(Tag tag) {
@@ -56,7 +56,7 @@ struct Refusal {
 
 /// Origin of a put to its target.
 struct Pull {
-    std::uint64_t errand;  // the origin's number for it, never 0
+    std::uint64_t request_id;  // the origin's number for it, never 0
     std::uint64_t target_memory;
     std::uint64_t target_address;
     std::uint64_t origin_address;
@@ -66,7 +66,7 @@ struct Pull {
 
 /// Origin of an atomic operation to the owner of its word.
 struct Execute {
-    std::uint64_t errand;
+    std::uint64_t request_id;
     std::uint64_t memory;
     std::uint64_t address;
     Atomic atomic;
@@ -74,7 +74,7 @@ struct Execute {
 
 /// Back to the origin of either.
 struct Answer {
-    std::uint64_t errand;
+    std::uint64_t request_id;
     std::uint64_t succeeded;
     std::uint64_t old_word;
 };
@@ -99,4 +99,4 @@ struct Revocation {
     std::uint64_t allocation;
 };
 
-}  // namespace vrdma::device
+}  // namespace vrdma::rma

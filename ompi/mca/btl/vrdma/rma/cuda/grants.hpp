@@ -4,13 +4,13 @@
 
 #include <list>
 
-#include "device/staging.hpp"
+#include "rma/staging.hpp"
 
-namespace vrdma::device {
+namespace vrdma::rma {
 
 /// Whether the peer needs an IPC handle to read our device memory, and we to read its.
-inline bool is_neighbour(const Peer& peer, const Services& services) {
-    return !peer.lane.needs_keys && peer.id != services.me;
+inline bool is_local_peer(const Peer& peer, const Services& services) {
+    return peer.lane.traits.is_local && peer.id != services.me;
 }
 
 class Grants {
@@ -39,4 +39,4 @@ class Grants {
     std::list<Shared> shared_;  // in the order in which they are to be checked
 };
 
-}  // namespace vrdma::device
+}  // namespace vrdma::rma

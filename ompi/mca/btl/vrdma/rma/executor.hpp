@@ -1,9 +1,9 @@
 // Atomic operations that the owner of the word carries out, because no RDMA device does.
 #pragma once
 
-#include "device/staging.hpp"
+#include "rma/staging.hpp"
 
-namespace vrdma::device {
+namespace vrdma::rma {
 
 class Executor {
   public:
@@ -26,4 +26,4 @@ class Executor {
     bool writing_back_ = false;
 };
 
-}  // namespace vrdma::device
+}  // namespace vrdma::rma

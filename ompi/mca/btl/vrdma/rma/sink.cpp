@@ -1,10 +1,10 @@
-#include "device/sink.hpp"
+#include "rma/sink.hpp"
 
 #include <utility>
 
-#include "device/grants.hpp"
+#include "rma/cuda/grants.hpp"
 
-namespace vrdma::device {
+namespace vrdma::rma {
 namespace {
 
 // Below this, the fixed cost of a piece outweighs the overlap that it buys.
@@ -23,7 +23,7 @@ void Sink::start(Transfer& transfer, bool direct) noexcept {
     Fetch fetch{++fetches_started_, &transfer, piece_size(transfer, services.settings.depth),
                 direct};
     fetch.takes_ipc = services.settings.cuda_ipc && transfer.memory->device != nullptr &&
-                      is_neighbour(*transfer.peer, services);
+                      is_local_peer(*transfer.peer, services);
     Flow& flow = flows_[transfer.peer];
     flow.unplanned.push_back(&flow.fetches.emplace(fetch.number, fetch).first->second);
     plan(*transfer.peer, flow);  // so that the owner is at work before we are called again
@@ -108,7 +108,7 @@ void Sink::plan(Peer& peer, Flow& flow) noexcept {
     for (auto entry = flow.unplanned.begin(); entry != flow.unplanned.end() && !peer.lost;) {
         Fetch& fetch = **entry;
         const Transfer& transfer = *fetch.transfer;
-        const Result state = staging_.memories.settled(*transfer.memory);
+        const Result state = staging_.memories.poll_fence(*transfer.memory);
         if (state == Result::pending) {
             ++entry;
             continue;
@@ -270,4 +270,4 @@ void Sink::abandon(Flow& flow) noexcept {
     flow.fetches.clear();
 }
 
-}  // namespace vrdma::device
+}  // namespace vrdma::rma

@@ -8,10 +8,10 @@
 #include <list>
 #include <unordered_map>
 
-#include "device/ipc_cache.hpp"
-#include "device/staging.hpp"
+#include "rma/cuda/ipc_cache.hpp"
+#include "rma/staging.hpp"
 
-namespace vrdma::device {
+namespace vrdma::rma {
 
 class Sink {
   public:
@@ -82,4 +82,4 @@ class Sink {
     std::unordered_map<Peer*, Flow> flows_;
 };
 
-}  // namespace vrdma::device
+}  // namespace vrdma::rma

@@ -2,23 +2,26 @@
 // One that turns out to be impossible ends with Result::stage.
 #pragma once
 
-#include "device/gdr_cache.hpp"
-#include "device/ipc_cache.hpp"
+#include "rma/cuda/gdr_cache.hpp"
+#include "rma/cuda/ipc_cache.hpp"
 
-namespace vrdma::device {
+namespace vrdma::rma {
 
-class Shortcuts {
+class DirectTransfers {
   public:
-    explicit Shortcuts(Staging& staging) : ipc(staging.services), gdr(staging), staging_(staging) {}
+    explicit DirectTransfers(Staging& staging)
+        : ipc(staging.services), gdr(staging), staging_(staging) {}
 
     /// Readies new device memory for peers on this node, and with `verbs` for those on that lane.
     void prepare(Memory& memory, bool for_node, Lane* verbs) noexcept;
-    /// False if there is no shortcut for this get or put.
+    /// False if there is no direct way for this get or put.
     bool start(Transfer& transfer) noexcept;
-    /// False if the message makes no sense.
+    /// Returns false for a malformed message.
     bool on_grant(Peer& peer, const Grant& grant) noexcept;
 
-    [[nodiscard]] bool idle() const noexcept { return trips_.empty() && gdr.idle() && ipc.idle(); }
+    [[nodiscard]] bool idle() const noexcept {
+        return transfers_.empty() && gdr.idle() && ipc.idle();
+    }
     void list_peers(std::vector<Peer*>& peers) const;
     int progress() noexcept;
 
@@ -26,7 +29,7 @@ class Shortcuts {
     GdrCache gdr;
 
   private:
-    struct Trip {
+    struct DirectTransfer {
         enum class Stage : std::uint8_t { inquiring, own_kernels, on_wire, copying };
 
         Transfer* transfer = nullptr;
@@ -39,14 +42,14 @@ class Shortcuts {
 
     [[nodiscard]] std::optional<Way> way_for(const Transfer& transfer) const noexcept;
     /// Returns whether it has ended.
-    bool step(Trip& trip) noexcept;
-    Result advance(Trip& trip) noexcept;
-    Result launch(Trip& trip) noexcept;
-    Result land(const Trip& trip) noexcept;
+    bool step(DirectTransfer& direct) noexcept;
+    Result advance(DirectTransfer& direct) noexcept;
+    Result start_copy(DirectTransfer& direct) noexcept;
+    Result complete(const DirectTransfer& direct) noexcept;
 
     Staging& staging_;
     std::uint64_t inquiries_made_ = 0;
-    std::list<Trip> trips_;
+    std::list<DirectTransfer> transfers_;
 };
 
-}  // namespace vrdma::device
+}  // namespace vrdma::rma

@@ -6,12 +6,12 @@
 
 namespace vrdma {
 
-struct Card {
+struct Address {
     std::uint32_t version;  // stays first in every version
     std::uint32_t max_message;
     std::uint64_t matches;  // 1 under pml/vrdma, and 0 under ob1
-    shm::Card shm;
-    verbs::Card verbs;
+    shm::Address shm;
+    verbs::Address verbs;
 };
 
 }  // namespace vrdma

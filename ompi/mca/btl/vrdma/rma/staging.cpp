@@ -1,8 +1,8 @@
-#include "device/staging.hpp"
+#include "rma/staging.hpp"
 
 #include <algorithm>
 
-namespace vrdma::device {
+namespace vrdma::rma {
 
 using cuda_reg::Gpu;
 
@@ -70,4 +70,4 @@ Result Staging::report_driver() noexcept {
     return Result::failed;
 }
 
-}  // namespace vrdma::device
+}  // namespace vrdma::rma

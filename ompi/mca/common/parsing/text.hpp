@@ -8,7 +8,7 @@
 #include <string>
 #include <string_view>
 
-namespace cuda_reg {
+namespace parsing {
 
 /// Without the blanks around it or the quotes that a parameter file leaves on.
 inline std::string_view unquote(std::string_view text) {
@@ -75,4 +75,4 @@ inline std::optional<bool> parse_switch(std::string_view text) {
     return std::nullopt;
 }
 
-}  // namespace cuda_reg
+}  // namespace parsing

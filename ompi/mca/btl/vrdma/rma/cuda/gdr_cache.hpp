@@ -4,9 +4,9 @@
 
 #include <list>
 
-#include "device/staging.hpp"
+#include "rma/staging.hpp"
 
-namespace vrdma::device {
+namespace vrdma::rma {
 
 class GdrCache {
   public:
@@ -34,4 +34,4 @@ class GdrCache {
     std::list<std::shared_ptr<Entry>> entries_;  // the latest first
 };
 
-}  // namespace vrdma::device
+}  // namespace vrdma::rma

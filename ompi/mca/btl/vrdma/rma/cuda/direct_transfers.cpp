@@ -1,0 +1,179 @@
+#include "rma/cuda/direct_transfers.hpp"
+
+#include <algorithm>
+
+#include "rma/cuda/grants.hpp"
+
+namespace vrdma::rma {
+
+void DirectTransfers::prepare(Memory& memory, bool for_node, Lane* verbs) noexcept {
+    const Services& services = staging_.services;
+    const bool for_ipc = for_node && services.settings.cuda_ipc;
+    const bool for_gdr = verbs != nullptr && services.settings.cuda_gdr;
+    if (!for_ipc && !for_gdr) {
+        return;
+    }
+    const cuda_reg::Allocation allocation = services.registry.gpu()->allocation_at(memory.base);
+    if (!allocation.holds(to_wire(memory.base), memory.size)) {
+        if (for_gdr) {
+            services.listener.fall_back(
+                "GPUDirect RDMA: a buffer is not from cudaMalloc, but from a pool, mapped or "
+                "managed");
+        }
+        return;
+    }
+    memory.handle.allocation = for_ipc ? allocation.id : 0;
+    if (for_gdr) {
+        gdr.pin(*verbs, memory, allocation);
+    }
+}
+
+std::optional<Way> DirectTransfers::way_for(const Transfer& transfer) const noexcept {
+    const Memory& mine = *transfer.memory;
+    const Handle& theirs = transfer.handle;
+    const bool reads = transfer.direction == Direction::read;
+    if (mine.layout != nullptr || !permits(theirs.access, transfer.direction) ||
+        (theirs.on_device != 0 && !reads)) {
+        return std::nullopt;
+    }
+    if (!transfer.peer->lane.traits.is_local) {
+        const bool pinned = mine.device_pin || mine.pinned.pin != nullptr;
+        return pinned && theirs.has_keys != 0 ? std::optional(Way::gdr) : std::nullopt;
+    }
+    return staging_.services.settings.cuda_ipc && reads && mine.device != nullptr &&
+                   theirs.allocation != 0
+               ? std::optional(Way::ipc)
+               : std::nullopt;
+}
+
+bool DirectTransfers::start(Transfer& transfer) noexcept {
+    const std::optional<Way> way = way_for(transfer);
+    if (!way) {
+        return false;
+    }
+    transfer.way = *way;
+    Peer& peer = *transfer.peer;
+    const Handle& theirs = transfer.handle;
+    DirectTransfer& direct = transfers_.emplace_back();
+    direct.transfer = &transfer;
+    const bool imports = is_local_peer(peer, staging_.services);
+    if (imports) {
+        ++staging_.services.counters.ipc_cache.lookups;
+        direct.import = ipc.find(peer, *transfer.memory->device, theirs.allocation);
+    }
+    if ((imports && !direct.import) || (theirs.on_device != 0 && theirs.kernels_done == 0)) {
+        direct.stage = DirectTransfer::Stage::inquiring;
+        direct.inquiry = ++inquiries_made_;
+        staging_.tell(peer, tag::inquiry,
+                      Inquiry{direct.inquiry, theirs.id, transfer.remote, transfer.size});
+    } else if (step(direct)) {
+        transfers_.pop_back();
+    }
+    return true;
+}
+
+bool DirectTransfers::on_grant(Peer& peer, const Grant& grant) noexcept {
+    const auto direct = std::ranges::find_if(transfers_, [&](const DirectTransfer& candidate) {
+        return candidate.stage == DirectTransfer::Stage::inquiring &&
+               candidate.inquiry == grant.number && candidate.transfer->peer == &peer;
+    });
+    if (direct == transfers_.end()) {
+        return false;
+    }
+    Transfer& transfer = *direct->transfer;
+    if (grant.granted == 0) {
+        transfers_.erase(direct);
+        transfer.finish(Result::stage);
+        return true;
+    }
+    if (is_local_peer(peer, staging_.services) && !direct->import) {
+        direct->import = ipc.open(peer, *transfer.memory->device, grant.share);
+    }
+    direct->stage = DirectTransfer::Stage::own_kernels;
+    return true;
+}
+
+void DirectTransfers::list_peers(std::vector<Peer*>& peers) const {
+    for (const DirectTransfer& direct : transfers_) {
+        if (direct.stage == DirectTransfer::Stage::inquiring) {
+            peers.push_back(direct.transfer->peer);
+        }
+    }
+}
+
+int DirectTransfers::progress() noexcept {
+    return static_cast<int>(
+        transfers_.remove_if([this](DirectTransfer& direct) { return step(direct); }));
+}
+
+bool DirectTransfers::step(DirectTransfer& direct) noexcept {
+    const Result result = advance(direct);
+    if (result != Result::pending) {
+        direct.transfer->finish(result);
+    }
+    return result != Result::pending;
+}
+
+Result DirectTransfers::advance(DirectTransfer& direct) noexcept {
+    const Transfer& transfer = *direct.transfer;
+    if (direct.stage == DirectTransfer::Stage::copying) {
+        return staging_.poll(direct.event);
+    }
+    if (direct.stage == DirectTransfer::Stage::on_wire) {
+        return complete(direct);
+    }
+    if (transfer.peer->lost) {
+        return Result::failed;
+    }
+    const Result state = direct.stage == DirectTransfer::Stage::inquiring
+                             ? Result::pending
+                             : staging_.memories.poll_fence(*transfer.memory);
+    return state == Result::done ? start_copy(direct) : state;
+}
+
+Result DirectTransfers::start_copy(DirectTransfer& direct) noexcept {
+    const Transfer& transfer = *direct.transfer;
+    const Memory& mine = *transfer.memory;
+    if (transfer.way == Way::gdr) {
+        direct.wire = static_cast<const Copy&>(transfer);
+        direct.wire.report_to = nullptr;
+        if (mine.device_pin) {
+            direct.wire.pin = &mine.device_pin->pin;
+            direct.wire.on_device = true;
+            direct.wire.far_rails = mine.device_pin->far_rails;
+        }
+        direct.stage = DirectTransfer::Stage::on_wire;
+        transfer.peer->lane.start(*transfer.peer, direct.wire);
+        return Result::pending;
+    }
+    const std::byte* from = direct.import ? direct.import->view(transfer.remote, transfer.size)
+                                          : from_wire(transfer.remote);
+    if (from == nullptr) {
+        return Result::stage;
+    }
+    cuda_reg::Gpu& gpu = *staging_.services.registry.gpu();
+    const cuda_reg::Rows whole{transfer.local, from, transfer.size};
+    direct.event = gpu.copy(*mine.device, cuda_reg::Gpu::Toward::other_device, {&whole, 1});
+    if (direct.event == nullptr) {
+        staging_.services.listener.fall_back("CUDA IPC: " + gpu.last_failure());
+        return Result::stage;
+    }
+    direct.stage = DirectTransfer::Stage::copying;
+    return Result::pending;
+}
+
+Result DirectTransfers::complete(const DirectTransfer& direct) noexcept {
+    const Transfer& transfer = *direct.transfer;
+    cuda_reg::GpuContext* written =
+        transfer.direction == Direction::read ? transfer.memory->device : nullptr;
+    if (direct.wire.result == Result::stage) {
+        staging_.services.listener.fall_back(
+            "GPUDirect RDMA: no working rail is near both GPUs, or the port refused the access");
+    } else if (direct.wire.result == Result::done && written != nullptr &&
+               !staging_.services.registry.gpu()->flush(*written)) {
+        return staging_.report_driver();
+    }
+    return direct.wire.result;
+}
+
+}  // namespace vrdma::rma
