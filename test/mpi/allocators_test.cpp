@@ -2,6 +2,7 @@
 #include <cuda.h>
 
 #include <set>
+#include <thread>
 
 #include "mpi/gpu.hpp"
 
@@ -95,13 +96,16 @@ TEST_F(DeviceAllocators, PoolsWork) {
 }
 
 // main() has let the ranks talk before any of them started CUDA.
-TEST_F(DeviceAllocators, ABufferFromAPoolLeavesTheThreadsContextAlone) {
-    std::array<void*, 2> contexts{};
+TEST_F(DeviceAllocators, OpenMpiCanPackABufferFromAPoolInAThreadWithNoContext) {
+    constexpr int length = 100;
     std::byte* data = from_pool();
-    cuda::call("cuCtxGetCurrent", contexts.data());
-    MPI_Bcast(data, 100, MPI_BYTE, 0, MPI_COMM_WORLD);
-    cuda::call("cuCtxGetCurrent", &contexts[1]);
-    EXPECT_EQ(contexts[0], contexts[1]);
+    Buffer(device, data, size).fill(0, length, 3);
+    const Buffer packed(Place::host, length);
+    std::thread([&] {
+        int position = 0;
+        MPI_Pack(data, length, MPI_BYTE, packed.data(), length, &position, MPI_COMM_SELF);
+    }).join();
+    EXPECT_EQ(packed.check(0, length, 3), std::nullopt);
     cuda::call("cuMemFree_v2", data);
 }
 

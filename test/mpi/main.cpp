@@ -53,7 +53,8 @@ int main(int argc, char** argv) {
         std::getenv("VRDMA_TEST_THREADS") != nullptr ? MPI_THREAD_MULTIPLE : MPI_THREAD_SINGLE,
         &threads);
     MPI_T_init_thread(threads, &threads);  // Open MPI takes this for the level of all of MPI
-    MPI_Barrier(MPI_COMM_WORLD);           // before CUDA has started, as in most programs
+    // As in most programs, Open MPI sees a buffer before CUDA has started.
+    MPI_Bcast(&threads, 1, MPI_INT, 0, MPI_COMM_WORLD);
     testing::TestEventListeners& listeners = testing::UnitTest::GetInstance()->listeners();
     if (rank() != 0) {
         delete listeners.Release(listeners.default_result_printer());

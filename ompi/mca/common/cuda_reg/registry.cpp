@@ -4,6 +4,7 @@
 #include <sys/resource.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <bitset>
 #include <cerrno>
 #include <stdexcept>
@@ -103,14 +104,14 @@ void Registry::set_domains(const std::vector<ibv_pd*>& domains) {
 bool Registry::add_domain(std::size_t index, ibv_pd* pd) noexcept {
     domains_.resize(std::max(domains_.size(), index + 1));
     domains_[index] = {pd, has_atomics(pd)};
-    for (Region* region : regions_) {
-        if (region->pin_ && region->later_access_ != Access::none &&
-            !extend(region->pin_, index, region->data(), region->size(), region->later_access_)) {
-            drop_domain(index);
-            return false;
-        }
+    const bool extended = std::ranges::all_of(regions_, [&](Region* region) {
+        return !region->pin_ || region->later_access_ == Access::none ||
+               extend(region->pin_, index, region->data(), region->size(), region->later_access_);
+    });
+    if (!extended) {
+        drop_domain(index);
     }
-    return true;
+    return extended;
 }
 
 Domains Registry::live_domains(const Pin& pin) const noexcept {

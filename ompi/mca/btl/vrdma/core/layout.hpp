@@ -63,7 +63,7 @@ class Layout {
                 (height > 1 && distance != height * pitch)) {
                 return false;
             }
-            pitch = distance / height++;
+            pitch = height++ == 1 ? distance : pitch;
             return true;
         }
     };

@@ -95,9 +95,9 @@ inline bool is_on_device(const void* address) {
 template <IsOnDevice* on_device, CopyBlock* copy, CopyBlock* move>
 void offer_device_functions() {
     if (accelerator() == "vrdma") {
-        std::strcpy(static_cast<char*>(
+        std::memcpy(static_cast<char*>(
                         opal_accelerator_base_selected_component.base_version.mca_component_name),
-                    "cuda");  // NOLINT: it is shorter
+                    "cuda", sizeof "cuda");
     }
 }
 

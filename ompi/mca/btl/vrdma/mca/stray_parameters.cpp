@@ -99,21 +99,22 @@ void warn_of_stray_parameters() {
     }
     const Names given = names_given();
     const Names known = names_known();
-    std::string lines;
+    std::ostringstream lines;
     for (const std::string& name : given) {
         const std::string plain = parsing::tidy(name);
         if ((plain.starts_with(ours) || plain.starts_with("pml_vrdma_")) && !known.contains(name)) {
-            lines += "\n  " + name + " is no parameter. The nearest is " +
-                     nearest("btl" + plain.substr(3), known) + '.';
+            lines << "\n  " << name << " is no parameter. The nearest is "
+                  << nearest("btl" + plain.substr(3), known) << '.';
         } else if (name.starts_with(openib) && !is_open("openib")) {
             const std::string counterpart = counterpart_of(name.substr(openib.size()), known);
             if (!counterpart.empty() && !given.contains(counterpart)) {
-                lines += "\n  " + name + " is not read. Its counterpart is " + counterpart + '.';
+                lines << "\n  " << name << " is not read. Its counterpart is " << counterpart
+                      << '.';
             }
         }
     }
-    if (!lines.empty()) {
-        print(text_of({"stray-parameters", {lines}}));
+    if (lines.tellp() > 0) {
+        print(text_of({"stray-parameters", {lines.str()}}));
     }
 }
 
