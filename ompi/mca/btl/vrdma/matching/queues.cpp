@@ -132,10 +132,8 @@ Message::Owner UnexpectedQueue::take(Message& message) noexcept {
 }
 
 Message::Owner UnexpectedQueue::take_any() noexcept {
-    if (empty()) {
-        return nullptr;
-    }
-    return take(recent_.empty() ? *exact_.lists.begin()->second.front() : *recent_.front());
+    Message* any = exact_.lists.empty() ? recent_.front() : exact_.lists.begin()->second.front();
+    return any != nullptr ? take(*any) : nullptr;
 }
 
 }  // namespace vrdma::matching
