@@ -1,7 +1,7 @@
 # `make check` builds the test programs; test/run runs them.
 check_PROGRAMS =
 check_LTLIBRARIES =
-EXTRA_DIST += %D%/run %D%/lib.sh %D%/bench %D%/doubles/examples %D%/gpu %D%/jobs %D%/slurm %D%/suites %D%/vm
+EXTRA_DIST += %D%/run %D%/lib.sh %D%/bench %D%/doubles/examples %D%/fuzz/coverage.txt %D%/gpu %D%/jobs %D%/slurm %D%/suites %D%/vm
 
 if HAVE_GTEST
 check_PROGRAMS += %D%/mpi-tests
@@ -24,6 +24,10 @@ check_LTLIBRARIES += %D%/doubles/libtable.la
 %C%_doubles_libtable_la_LDFLAGS = -rpath /nowhere -avoid-version
 %C%_doubles_libtable_la_SOURCES = %D%/doubles/table_library.cpp
 EXTRA_%C%_mpi_tests_DEPENDENCIES = %D%/doubles/libtable.la
+
+check_LTLIBRARIES += %D%/doubles/libpadded-heap.la
+%C%_doubles_libpadded_heap_la_LDFLAGS = -rpath /nowhere -avoid-version
+%C%_doubles_libpadded_heap_la_SOURCES = %D%/doubles/padded_heap.cpp
 
 # Programs that start or end MPI in their own way.
 check_PROGRAMS += %D%/lifetimes

@@ -101,21 +101,6 @@ lifetime() {
     on_vrdma "${@:2}" "$build/test/lifetimes" "$1"
 }
 
-# despite_launcher RANKS COMMAND...: when jobs connect across nodes, 5.0.7's launcher overruns an array
-# of its own (connect_release in PRRTE), on any BTL, and may then crash. So its crash is forgiven if all
-# ranks have said "ok"; otherwise it gets another try, with its heap laid out differently.
-despite_launcher() {
-    local try status
-    for try in 1 2 3; do
-        VRDMA_TEST_PADDING=$(seq -s , $((try * 40))) "${@:2}" >"$scratch/try" 2>&1
-        status=$?
-        [[ $ompi_version = 5.* && ($status = 134 || $status = 139) ]] || break
-        [ "$(grep -ac '^ok: ' "$scratch/try")" != "$1" ] || { status=0 && break; }
-    done
-    cat "$scratch/try"
-    return $status
-}
-
 # repeated COUNT COMMAND...
 repeated() {
     local round

@@ -7,7 +7,7 @@ $1 ~ /^(mpich|hpcc|mpi4py|osu)$/ {
     row = $1 == "mpich" ? $1 " " substr(test, 1, match(test, "[/ ]") - 1) : $1
     if (!(row in known)) rows[known[row] = ++row_count] = row
     count[row, $2, $3]++
-    if ($3 == "retried") retried = retried $1 " " test ": it had failed under vrdma before\n"
+    if ($3 == "retried") retried = retried $1 " " test ": the first tries differed\n"
     if ($3 ~ /^(passed|failed|skipped)$/) {
         if (!(($1, test) in seen)) tests[seen[$1, test] = ++test_count] = $1 SUBSEP test
         result[$1, test, $2] = $3

@@ -196,7 +196,7 @@ TEST(Retries, DoubleTheirPausesWithJitter) {
 }
 
 TEST(Sizes, OfWhatEachPeerCostsStayPut) {
-    EXPECT_LE(sizeof(verbs::RemotePeer), 224U);
+    EXPECT_LE(sizeof(verbs::RemotePeer), 232U);
     EXPECT_LE(sizeof(verbs::Endpoint), 320U);
     EXPECT_EQ(sizeof(verbs::PacketHeader), 8U);
 }

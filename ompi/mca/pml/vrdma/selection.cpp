@@ -18,11 +18,14 @@ bool is_on(const char* name) {
         mca_base_var_get(index, &variable) != OPAL_SUCCESS) {
         return false;
     }
-    const mca_base_var_storage_t& value = *variable->mbv_storage;
+    // The storage has only the size and alignment of its own type, not those of the union.
+    const void* value = variable->mbv_storage;
     if (variable->mbv_type == MCA_BASE_VAR_TYPE_STRING) {
-        return value.stringval != nullptr && value.stringval[0] != '\0';
+        const char* text = *static_cast<const char* const*>(value);
+        return text != nullptr && text[0] != '\0';
     }
-    return variable->mbv_type == MCA_BASE_VAR_TYPE_BOOL ? value.boolval : value.intval != 0;
+    return variable->mbv_type == MCA_BASE_VAR_TYPE_BOOL ? *static_cast<const bool*>(value)
+                                                        : *static_cast<const int*>(value) != 0;
 }
 
 }  // namespace

@@ -3,6 +3,7 @@
 #include <csignal>
 #include <filesystem>
 #include <fstream>
+#include <thread>
 
 #include "engine/report.hpp"
 #include "mca/messages.hpp"
@@ -68,6 +69,13 @@ void give_in_trouble(const std::string& occasion) {
     give(occasion, state->settings.report || state->folder.empty());
 }
 
+/// Open MPI 4.1's launcher kills all of a node's ranks as soon as one has ended, so each leaves the
+/// others time for their reports.
+void terminate() {
+    std::this_thread::sleep_for(Millis(400));
+    kill(getpid(), SIGTERM);
+}
+
 int progress() {
     const std::unique_lock guard(state->mutex, std::try_to_lock);
     if (!guard) {
@@ -84,7 +92,7 @@ int progress() {
     }
     if (ending) {
         give_in_trouble("as the job is aborted");
-        kill(getpid(), SIGTERM);
+        terminate();
     }
     return 0;
 }
@@ -174,7 +182,7 @@ void stop() {
     // The report's signal keeps its handler, so that one which comes late ends no rank.
     restore(SIGTERM, reinterpret_cast<const void*>(on_termination), {});
     if (ending) {
-        kill(getpid(), SIGTERM);
+        terminate();
     } else if (last_moment) {
         timer_delete(*std::exchange(last_moment, std::nullopt));
     }
