@@ -54,8 +54,8 @@ class Load {
         for (; !moves_.empty(); moves_.pop_front()) {
             const Move& move = moves_.front();
             EXPECT_EQ(move.to.check(0, move.to.size(), move.seed), std::nullopt);
-            pair_.a.transport.remove_memory(*move.theirs);
-            pair_.b.transport.remove_memory(*move.mine);
+            pair_.a.transport.deregister_memory(*move.theirs);
+            pair_.b.transport.deregister_memory(*move.mine);
         }
         return testing::AssertionSuccess();
     }

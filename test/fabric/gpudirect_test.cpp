@@ -26,7 +26,8 @@ class GpuDirect : public Sysfs {
     static void machine_has(const char* way) { setenv("VRDMA_STANDIN_GDR", way, 1); }
 
     static std::uint64_t direct_bytes(Pair& pair) {
-        return pair.a.counters.verbs[Way::gdr].bytes + pair.b.counters.verbs[Way::gdr].bytes;
+        return pair.a.counters.verbs[TransferPath::gdr].bytes +
+               pair.b.counters.verbs[TransferPath::gdr].bytes;
     }
     /// Whether a pattern that arrives did so in one copy.
     static bool goes_direct(Pair& pair, Direction direction = Direction::read,
@@ -142,7 +143,7 @@ TEST_F(GpuDirect, TheKeyOfASendBufferCannotWriteToIt) {
     theirs.fill(0, mib, 1);
     Memory forged = pair.a.expose(pair.a_to_b, theirs, Access::remote_read);
     ASSERT_NE(forged.handle.has_keys, 0);
-    pair.a.transport.remove_memory(pair.a.expose(pair.a_to_b, theirs, Access::all));
+    pair.a.transport.deregister_memory(pair.a.expose(pair.a_to_b, theirs, Access::all));
     forged.handle.access = Access::all;
     forged.handle.on_device = 0;
     const Transfer& put =

@@ -21,7 +21,7 @@ TEST_F(Limits, TheLeastThatAnErrorAsksForIsEnoughForAnyMessage) {
         pair.a.send(pair.a_to_b, settings.max_message, i);
     }
     shares(8 * mib);
-    EXPECT_GE(pair.b.counters.verbs[Way::staged].bytes, 8 * mib);
+    EXPECT_GE(pair.b.counters.verbs[TransferPath::staged].bytes, 8 * mib);
     EXPECT_TRUE(pair.run([&] { return pair.b.inbox.size() == 200; }));
     EXPECT_LT(memlock, 2 * mib);
 }
@@ -54,7 +54,7 @@ TEST_F(Limits, OnePoorPortLowersNoLimitOfTheOthers) {
     Pair& pair = start({rail(0, 1), poor, broken}, {rail(0, 2), rail(1, 2), rail(2, 2)});
     EXPECT_NEAR(shares(mib)[1], 0.5, 0.01);
     EXPECT_NEAR(shares(4 * mib)[0], 1, 0.01);
-    EXPECT_EQ(pair.b.counters.verbs[Way::direct].bytes, 5 * mib);
+    EXPECT_EQ(pair.b.counters.verbs[TransferPath::direct].bytes, 5 * mib);
     EXPECT_STREQ(pair.a.warnings.at(0).topic, "no-rail");
 }
 

@@ -282,7 +282,7 @@ class Crowd {
             const auto [entry, added] =
                 connections_.try_emplace(message.from, bare_.rail, message.route, 1);
             if (added) {
-                entry->second.arm(theirs.ports[0], message.end);
+                entry->second.to_rts(theirs.ports[0], message.end);
                 bare_.rail.add(entry->second.number(), entry->second);
             }
             message.end = entry->second.end();

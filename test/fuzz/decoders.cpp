@@ -66,21 +66,21 @@ void pipeline_messages(Pair& pair, Input& input) {
     };
     using namespace rma;
     struct DeviceReady {
-        Ready ready;
+        ChunkReady ready;
         Share share;
     };
     const std::array<std::function<void()>, 12> moves{
         [&] {
-            send(tag::request, Request{1, 0, ours.handle.id, here, ours.size, 4 * kib, 1});
+            send(tag::request, ChunkRequest{1, 0, ours.handle.id, here, ours.size, 4 * kib, 1});
         },
         [&] {
-            send(tag::ready, Ready{1, 0, 4 * kib, there, keys});
+            send(tag::ready, ChunkReady{1, 0, 4 * kib, there, keys});
         },
         [&] {
             send(tag::ready,
                  DeviceReady{{1, 0, 4 * kib, there, keys}, {{1, there, theirs.size}, {}}});
         },
-        [&] { send(tag::credit, Credit{here}); },
+        [&] { send(tag::credit, ChunkDone{here}); },
         [&] {
             send(tag::refusal, Refusal{1, 4 * kib});
         },
@@ -142,7 +142,7 @@ void matching_messages(Input& input) {
             send(tag::cts, Cts{first_send, 500});
         },
         [&] { send(tag::fin, Fin{first_send + 1}); },
-        [&] { send(tag::refill, Refill{100}); },
+        [&] { send(tag::credit_return, CreditReturn{100}); },
         [&] {
             send(tag::alias, Alias{Alias::flag, {7, 9}});
         },
@@ -186,7 +186,7 @@ void packets(Input& input) {
     BareRail bare(settings);
     cuda_reg::Pool pool(bare.registry, {64, 8, 1, Access::local_read});
     verbs::Connection connection(bare.rail, {}, 1);
-    connection.arm(bare.port.address(), connection.end());
+    connection.to_rts(bare.port.address(), connection.end());
     verbs::MessageQueue queue;
     queue.attach(connection);
     for (int i = input.ConsumeIntegralInRange(0, 8); i > 0 && queue.has_room(); --i) {

@@ -53,8 +53,10 @@ int main(int argc, char** argv) {
         std::getenv("VRDMA_TEST_THREADS") != nullptr ? MPI_THREAD_MULTIPLE : MPI_THREAD_SINGLE,
         &threads);
     MPI_T_init_thread(threads, &threads);  // Open MPI takes this for the level of all of MPI
-    // As in most programs, Open MPI sees a buffer before CUDA has started.
-    MPI_Bcast(&threads, 1, MPI_INT, 0, MPI_COMM_WORLD);
+    if (GTEST_FLAG_GET(filter).find("Device") != std::string::npos) {
+        // As in most programs, Open MPI sees a buffer before CUDA has started.
+        MPI_Bcast(&threads, 1, MPI_INT, 0, MPI_COMM_WORLD);
+    }
     testing::TestEventListeners& listeners = testing::UnitTest::GetInstance()->listeners();
     if (rank() != 0) {
         delete listeners.Release(listeners.default_result_printer());

@@ -110,8 +110,8 @@ TEST_P(Lane, ReadsReadOnlyMemoryInOneCopyWhereItCan) {
     EXPECT_EQ(to.check(0, mib, 1), std::nullopt);
     LaneCounters& counted = pair.b_to_a.lane.counters;
     const bool staged = std::string_view(GetParam()) == "shm_without_cma";
-    EXPECT_EQ(counted[Way::direct].bytes, staged ? 0 : mib);
-    EXPECT_EQ(counted[Way::staged].bytes, staged ? mib : 0);
+    EXPECT_EQ(counted[TransferPath::direct].bytes, staged ? 0 : mib);
+    EXPECT_EQ(counted[TransferPath::staged].bytes, staged ? mib : 0);
 }
 
 TEST_P(Lane, RefusesAPutIntoASendBuffer) {
@@ -129,8 +129,8 @@ TEST_P(Lane, RefusesAPutIntoASendBuffer) {
 }
 
 TEST_P(Lane, DropsAPeerWhoseProtocolMessagesMakeNoSense) {
-    const rma::Ready unasked{1, 0, 8, 0, {}};
-    const rma::Credit unlent{64};
+    const rma::ChunkReady unasked{1, 0, 8, 0, {}};
+    const rma::ChunkDone unlent{64};
     for (const auto& [tag, message] :
          {std::pair(tag::ready, encode(unasked)), std::pair(tag::credit, encode(unlent)),
           std::pair(tag::request, encode(unlent))}) {
@@ -156,7 +156,7 @@ TEST_P(Peers, GetWhatWasDrainedBeforeTheSenderEnded) {
         for (std::size_t i = 0; i < 12; ++i) {
             sender.send(peer, 500, i);
         }
-        sender.transport.drain(peer);
+        sender.transport.flush(peer);
         EXPECT_TRUE(sender.failures.empty());
     }
     ASSERT_TRUE(run({&receiver}, [&] { return receiver.inbox.size() == 12; }));
@@ -173,7 +173,7 @@ TEST_P(Peers, ThatEndRightAfterABarrierNeverLeaveEachOtherWaiting) {
             Rank& rank = *ranks[me];
             rank.send(*peers[me], 0, 0);
             EXPECT_TRUE(run({&rank}, [&] { return rank.unsent == 0 && !rank.inbox.empty(); }));
-            rank.transport.drain(*peers[me]);
+            rank.transport.flush(*peers[me]);
             EXPECT_TRUE(rank.failures.empty());
             ranks[me].reset();
         };

@@ -113,7 +113,7 @@ TEST_F(Ipc, StagesAndNamesTheCallWhenTheDriverRefuses) {
         Buffer from(Place::device, mib);
         standin_fail(call.c_str(), 1);
         EXPECT_LE(move(pair, from), mib);
-        EXPECT_EQ(pair.b.counters.shm[Way::staged].bytes, mib);
+        EXPECT_EQ(pair.b.counters.shm[TransferPath::staged].bytes, mib);
         standin_fail(call.c_str(), 0);
         const Counters& counters = (pair.a.counters.fallbacks > 0 ? pair.a : pair.b).counters;
         ASSERT_EQ(counters.fallback_reasons.size(), 1U);

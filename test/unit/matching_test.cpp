@@ -147,9 +147,9 @@ TEST(ShmPath, TheParameterForcesEitherAndAutoTriesBoth) {
             ASSERT_TRUE(receive.holds(size, i));
         }
         LaneCounters& counted = world[1].rank.counters.shm;
-        EXPECT_EQ(counted[Way::pushed].count + counted[Way::direct].count, 32);
-        EXPECT_EQ(counted[Way::pushed].count > 0, path != ShmPath::cma);
-        EXPECT_EQ(counted[Way::direct].count > 0, path != ShmPath::ring);
+        EXPECT_EQ(counted[TransferPath::pushed].count + counted[TransferPath::direct].count, 32);
+        EXPECT_EQ(counted[TransferPath::pushed].count > 0, path != ShmPath::cma);
+        EXPECT_EQ(counted[TransferPath::direct].count > 0, path != ShmPath::ring);
     }
 }
 

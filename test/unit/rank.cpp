@@ -49,7 +49,7 @@ void Rank::receive(Peer& from, Tag tag, Bytes message) noexcept {
 }
 
 Memory& Rank::expose(Peer& to, Buffer& buffer, Access access) {
-    return transport.add_memory(&to, buffer.data(), buffer.size(), access);
+    return transport.register_memory(&to, buffer.data(), buffer.size(), access);
 }
 
 Operation& Rank::prepare(Direction direction, Peer& peer, const Memory& theirs) {
@@ -160,8 +160,8 @@ Result Pair::move(Direction direction, Buffer& from, Buffer& to) {
         b.expose(b_to_a, get ? to : from, get ? Access::local_write : Access::local_read);
     const Transfer& transfer = b.start(direction, b_to_a, mine, theirs);
     EXPECT_TRUE(settle());
-    a.transport.remove_memory(theirs);
-    b.transport.remove_memory(mine);
+    a.transport.deregister_memory(theirs);
+    b.transport.deregister_memory(mine);
     return transfer.result;
 }
 

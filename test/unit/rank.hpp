@@ -1,4 +1,5 @@
-// A transport with a Host of the tests' own, so that several ranks can live in one process.
+// A transport with callbacks of the tests' own, so that several ranks can live in one
+// process.
 #pragma once
 
 #include <gtest/gtest.h>
@@ -23,7 +24,7 @@ struct Operation : Transfer {
     std::atomic<bool> reported = false;
 };
 
-class Rank final : public Host {
+class Rank final : public TransportCallbacks {
   public:
     Rank(PeerId its_id, const Settings& settings, cuda_reg::Options options = {});
 

@@ -135,7 +135,7 @@ TEST(Shm, APutThatCarriesItsDataIsRefusedOutsideTheWindow) {
     Buffer target(Place::host, 128);
     Buffer source(Place::host, 64);
     target.fill(0, 128, 1);
-    Memory theirs = pair.a.transport.add_memory(&pair.a_to_b, target.data(), 64, Access::all);
+    Memory theirs = pair.a.transport.register_memory(&pair.a_to_b, target.data(), 64, Access::all);
     theirs.base += 1;
     const Operation& put =
         pair.b.start(Direction::write, pair.b_to_a,
@@ -178,8 +178,8 @@ TEST(Shm, StagesLargeMessagesOnceCmaTurnsOutToBeForbidden) {
         EXPECT_EQ(pair.move(Direction::read, from, to), Result::done);
     }).join();
     EXPECT_EQ(to.check(0, to.size(), 1), std::nullopt);
-    EXPECT_EQ(pair.b.counters.shm[Way::direct].bytes, from.size());
-    EXPECT_EQ(pair.b.counters.shm[Way::staged].bytes, from.size());
+    EXPECT_EQ(pair.b.counters.shm[TransferPath::direct].bytes, from.size());
+    EXPECT_EQ(pair.b.counters.shm[TransferPath::staged].bytes, from.size());
 }
 
 TEST(Shm, ALargeReadIsRightWhetherTheOwnerHelpsFailsToOrIsAway) {

@@ -203,7 +203,7 @@ TEST_F(Verbs, LetsGoOfTheQueuePairsOfPeersThatHaveLeft) {
         Rank client(id, settings);
         Peer& peer = client.meet(server);
         client.send(peer, 1, 0);
-        client.transport.drain(peer);
+        client.transport.flush(peer);
     }
     EXPECT_TRUE(run({&server},
                     [&] { return server.inbox.size() == 4 && verbs_counts().queue_pairs == 0; }));

@@ -7,7 +7,7 @@
 
 namespace vrdma::info {
 
-class Probe final : public Host {
+class Probe final : public TransportCallbacks {
   public:
     /// Throws Error.
     Probe(PeerId me, const Settings& job, const std::string& port);

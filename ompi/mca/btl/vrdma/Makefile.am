@@ -47,7 +47,7 @@ libvrdma_la_SOURCES = \
     %D%/rma/staging.cpp \
     %D%/rma/staging.hpp \
     %D%/engine/address.hpp \
-    %D%/engine/host.hpp \
+    %D%/engine/callbacks.hpp \
     %D%/engine/lanes.cpp \
     %D%/engine/lanes.hpp \
     %D%/engine/observer.cpp \

@@ -133,13 +133,14 @@ template <Kind kind, auto function, auto owner, typename Count, typename... Rest
 int block(const void* in, void* out, Count count, ompi_datatype_t* type, ompi_op_t* op,
           Rest... rest) noexcept {
     const Call<kind, Count, Rest...> call{in, out, count, type, op, {rest...}};
-    bool is_plain = !may_be_on_device;
+    bool is_contiguous_host = !may_be_on_device;
     if constexpr (treats_each_element_alike<kind>) {
-        is_plain = is_plain && count * type->super.size < 2 * step_bytes;
+        is_contiguous_host = is_contiguous_host && count * type->super.size < 2 * step_bytes;
     }
     const Table& below = call.module().below;
-    return is_plain ? call.pass(below.*function, below.*owner, in, out, count)
-                    : block_with_care<kind, function, owner>(Call<kind, Count, Rest...>{call});
+    return is_contiguous_host
+               ? call.pass(below.*function, below.*owner, in, out, count)
+               : block_with_care<kind, function, owner>(Call<kind, Count, Rest...>{call});
 }
 
 template <Kind kind, auto init, auto owner, typename Count, typename... Rest>

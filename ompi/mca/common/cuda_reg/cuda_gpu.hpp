@@ -61,7 +61,7 @@ class CudaGpu final : public Gpu {
     bool is_registered(void* base) noexcept override;
     void unregister_host(void* base) noexcept override;
 
-    GpuEvent* mark(GpuContext& context) noexcept override;
+    GpuEvent* record_event(GpuContext& context) noexcept override;
     GpuEvent* copy(GpuContext& context, Toward toward,
                    std::span<const Rows> copies) noexcept override;
     State poll(GpuEvent& event) noexcept override;

@@ -104,14 +104,14 @@ class Gpu {
 
     /// An event that follows the work now on the default stream, be that the legacy one or the
     /// calling thread's own. Null on failure.
-    virtual GpuEvent* mark(GpuContext& context) noexcept = 0;
+    virtual GpuEvent* record_event(GpuContext& context) noexcept = 0;
     /// Starts copies that wait for no other stream. Null on failure.
     virtual GpuEvent* copy(GpuContext& context, Toward toward,
                            std::span<const Rows> copies) noexcept = 0;
     /// Asks the driver only about the oldest event of its stream, and once for all that wait on it.
     virtual State poll(GpuEvent& event) noexcept = 0;
     virtual void release(GpuEvent& event) noexcept = 0;
-    /// Copies in order, perhaps after what mark() would follow, and waits once for all.
+    /// Copies in order, perhaps after what record_event() would follow, and waits once for all.
     virtual bool copy_now(GpuContext& context, std::span<const Rows> copies,
                           bool after_kernels) noexcept = 0;
 
@@ -128,8 +128,7 @@ class Gpu {
     /// Does nothing if the mapping has gone with its context.
     virtual void close(GpuContext& context, IpcMapping mapping) noexcept = 0;
 
-    /// Has the program's blocking copies to and from the block really end before they return, as
-    /// an RDMA device waits for no stream.
+    /// Sets CU_POINTER_ATTRIBUTE_SYNC_MEMOPS on the allocation, as GPUDirect RDMA requires.
     virtual bool synchronise_copies(GpuContext& context, const Allocation& allocation) noexcept = 0;
     /// A dma-buf descriptor for whole pages, which the caller closes, or -1.
     virtual int export_dma_buf(GpuContext& context, void* base, std::size_t size) noexcept = 0;

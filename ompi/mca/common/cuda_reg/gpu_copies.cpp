@@ -38,7 +38,7 @@ GpuEvent* CudaGpu::record(GpuContext& context, GpuStream& stream) {
     return event;
 }
 
-GpuEvent* CudaGpu::mark(GpuContext& context) noexcept {
+GpuEvent* CudaGpu::record_event(GpuContext& context) noexcept {
     GpuEvent* event = nullptr;
     inside(context.handle, [&] {
         GpuStream* stream = default_stream(context);

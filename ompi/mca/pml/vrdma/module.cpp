@@ -85,7 +85,7 @@ int add_procs(ompi_proc_t** procs, std::size_t count) noexcept {
 
 /// The last moment at which waiting is safe: the launcher is gone before stop_module().
 int del_procs(ompi_proc_t** procs, std::size_t count) noexcept {
-    matcher->drain();
+    matcher->flush();
     return mca_bml.bml_del_procs(count, procs);
 }
 

@@ -36,13 +36,13 @@ class Payload final : matching::Packer {
     static void look_for_devices() noexcept { may_be_on_device_ = ompi::has_accelerator(); }
 
     /// Whether it is host memory with no gaps.
-    [[gnu::always_inline]] static bool is_plain(const Buffer& buffer) noexcept {
+    [[gnu::always_inline]] static bool is_contiguous_host(const Buffer& buffer) noexcept {
         return !buffer.has_gaps() && !(may_be_on_device_ && buffer.size() > 0 &&
                                        ompi::is_on_device(buffer.bytes().data()));
     }
 
-    /// The usual case of that, which takes no call to tell.
-    static bool is_surely_plain(const Buffer& buffer) noexcept {
+    /// is_contiguous_host() without asking the accelerator. Always false while one is active.
+    static bool is_known_contiguous_host(const Buffer& buffer) noexcept {
         return (buffer.type->super.flags & OPAL_DATATYPE_FLAG_NO_GAPS) != 0 && !may_be_on_device_;
     }
 

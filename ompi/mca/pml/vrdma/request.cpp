@@ -91,7 +91,7 @@ void Request::activate() noexcept {
     req_state = OMPI_REQUEST_ACTIVE;
     req_complete = REQUEST_PENDING;
     req_status.MPI_ERROR = MPI_SUCCESS;
-    if (Payload::is_plain(buffer_)) {
+    if (Payload::is_contiguous_host(buffer_)) {
         payload = {buffer_.bytes().data(), buffer_.size()};
     } else {
         converted_ = converted_ != nullptr ? std::move(converted_) : std::make_unique<Payload>();

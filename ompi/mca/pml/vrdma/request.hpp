@@ -70,7 +70,7 @@ class Request final : public ompi_request_t, public matching::Request {
     }
     static Request* lock_and_take_spare(ompi_communicator_t* comm) noexcept;
     void activate() noexcept;
-    /// The same, for one that goes to the matching layer next.
+    /// activate(), and then records the CUDA event for a device buffer.
     void start() noexcept;
     int send_buffered() noexcept;
     [[gnu::noinline]] void release_slowly() noexcept;

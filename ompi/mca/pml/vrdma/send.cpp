@@ -31,12 +31,12 @@ Request& make_send(const Buffer& buffer, int rank, int tag, mca_pml_base_send_mo
 }
 
 /// With a null `handle`, it waits for the end.
-[[gnu::noinline]] int send_any(const void* base, std::size_t count, ompi_datatype_t* type, int rank,
-                               int tag, mca_pml_base_send_mode_t mode, ompi_communicator_t* comm,
-                               ompi_request_t** handle) noexcept {
+[[gnu::noinline]] int send_general(const void* base, std::size_t count, ompi_datatype_t* type,
+                                   int rank, int tag, mca_pml_base_send_mode_t mode,
+                                   ompi_communicator_t* comm, ompi_request_t** handle) noexcept {
     const Buffer buffer{base, count, type};
-    if (mode == MCA_PML_BASE_SEND_SYNCHRONOUS || !Payload::is_plain(buffer) ||
-        !(matcher->send_by_lane(context_of(comm), rank, tag, buffer.bytes()) ||
+    if (mode == MCA_PML_BASE_SEND_SYNCHRONOUS || !Payload::is_contiguous_host(buffer) ||
+        !(matcher->send_without_ring(context_of(comm), rank, tag, buffer.bytes()) ||
           matcher->send_now(context_of(comm), rank, tag, buffer.bytes()))) {
         return send_by_request(base, count, type, rank, tag, mode, comm, handle);
     }
@@ -51,7 +51,7 @@ Request& make_send(const Buffer& buffer, int rank, int tag, mca_pml_base_send_mo
 [[gnu::always_inline]] inline bool send_short(const Buffer& buffer, int rank, int tag,
                                               mca_pml_base_send_mode_t mode,
                                               const ompi_communicator_t* comm) {
-    return mode != MCA_PML_BASE_SEND_SYNCHRONOUS && Payload::is_surely_plain(buffer) &&
+    return mode != MCA_PML_BASE_SEND_SYNCHRONOUS && Payload::is_known_contiguous_host(buffer) &&
            matcher->send_short(context_of(comm), rank, tag, buffer.bytes());
 }
 
@@ -59,7 +59,7 @@ int send(const void* base, std::size_t count, ompi_datatype_t* type, int rank, i
          mca_pml_base_send_mode_t mode, ompi_communicator_t* comm) noexcept {
     return send_short({base, count, type}, rank, tag, mode, comm)
                ? OMPI_SUCCESS
-               : send_any(base, count, type, rank, tag, mode, comm, nullptr);
+               : send_general(base, count, type, rank, tag, mode, comm, nullptr);
 }
 
 int isend(const void* base, std::size_t count, ompi_datatype_t* type, int rank, int tag,
@@ -69,7 +69,7 @@ int isend(const void* base, std::size_t count, ompi_datatype_t* type, int rank, 
         *handle = &ompi_request_empty;
         return OMPI_SUCCESS;
     }
-    return send_any(base, count, type, rank, tag, mode, comm, handle);
+    return send_general(base, count, type, rank, tag, mode, comm, handle);
 }
 
 int isend_init(const void* base, std::size_t count, ompi_datatype_t* type, int rank, int tag,

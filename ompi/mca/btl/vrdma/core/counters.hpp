@@ -13,7 +13,7 @@
 namespace vrdma {
 
 /// How the data of a get, a put or a long message travels. What is pushed comes in messages.
-enum class Way : std::uint8_t { direct, staged, ipc, gdr, pushed };
+enum class TransferPath : std::uint8_t { direct, staged, ipc, gdr, pushed };
 
 struct Tally {
     std::uint64_t count = 0;
@@ -27,10 +27,12 @@ struct Tally {
 
 struct LaneCounters {
     Tally messages;
-    std::array<Tally, 5> transfers;  // by Way
+    std::array<Tally, 5> transfers;  // by TransferPath
     std::uint64_t one_sided = 0;
 
-    Tally& operator[](Way way) noexcept { return transfers[static_cast<std::size_t>(way)]; }
+    Tally& operator[](TransferPath way) noexcept {
+        return transfers[static_cast<std::size_t>(way)];
+    }
 };
 
 /// Of the work requests that this rank posted on one port.

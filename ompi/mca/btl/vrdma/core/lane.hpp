@@ -30,8 +30,8 @@ struct Peer {
     Lane& lane;
     const PeerId id;
     Queue<Fragment> backlog;
-    /// If set, writing to this is all that the lane's reserve() and commit() do. It goes with
-    /// `lost`.
+    /// The ring to a shared-memory peer, which callers may write directly. Cleared when the peer is
+    /// lost.
     RingWriter* ring = nullptr;
     /// If set, its messages come through this, and may be taken from it outside of progress.
     RingReader* inbound = nullptr;
@@ -40,11 +40,10 @@ struct Peer {
     void* endpoint = nullptr;      // what the Protocol keeps about it
     /// The same process on a lane whose device runs atomic operations, or null.
     Peer* for_atomics = nullptr;
-    /// The most that both ranks take in one message. Any rank takes this much.
-    static constexpr std::uint32_t least_message = 256;
-    std::uint32_t max_message = least_message;
-    bool is_chosen = false;  // its messages go by this lane
-    bool lost = false;       // nothing more goes to it
+    static constexpr std::uint32_t least_message = 256;  // the size that every rank accepts
+    std::uint32_t max_message = least_message;           // the largest that both ranks accept
+    bool is_chosen = false;                              // its messages go by this lane
+    bool lost = false;                                   // nothing more goes to it
 };
 
 enum class Direction : std::uint8_t { read, write, atomic };
@@ -52,7 +51,7 @@ enum class Direction : std::uint8_t { read, write, atomic };
 enum class Result : std::uint8_t {
     pending,
     done,
-    stage,  // the direct way turned out to be closed, so go through the owner
+    needs_staging,  // the direct way turned out to be closed, so go through the owner
     failed,
 };
 
@@ -66,15 +65,15 @@ struct Copy {
     Handle handle{};  // covers `remote`
     std::size_t size = 0;
     Atomic atomic{};
-    bool on_device = false;  // `local` is, so the CPU cannot read it
-    bool chunk = false;      // one of several that make up a transfer
-    bool crossing = false;   // peers are to read from us meanwhile, so they have work of their own
-    RailSet far_rails = 0;   // those too far from a `local` that is device memory
+    bool on_device = false;       // `local` is, so the CPU cannot read it
+    bool chunk = false;           // one of several that make up a transfer
+    bool peers_are_busy = false;  // reading our buffers, so shm offers them no half of it
+    RailSet far_rails = 0;        // those too far from a `local` that is device memory
 
     // For a lane that cuts it into pieces: the bytes still out, and the worst end that any has met.
     std::size_t bytes_outstanding = 0;
     RailSet barred_rails = 0;  // the far ones, and those for which `pin` has no key
-    Result verdict = Result::done;
+    Result worst_result = Result::done;
 
     Result result = Result::pending;
     Queue<Copy>* report_to = nullptr;  // null if the starter watches `result`
@@ -142,7 +141,8 @@ class Lane {
     /// Sends it. It will arrive once, and after all that was committed before it.
     virtual void commit(Peer& peer, Tag tag, std::size_t size) noexcept = 0;
 
-    /// Those two and the copy in one call, for a peer with no ring. False if there is no room.
+    /// reserve(), the copy and commit() in one call, for a peer with no ring. False if there is no
+    /// room.
     virtual bool send(Peer& peer, Tag tag, Bytes head, Bytes body) noexcept {
         std::byte* room = reserve(peer, head.size() + body.size());
         if (room != nullptr) {

@@ -36,12 +36,13 @@ Memory& MemoryTable::add(void* base, std::size_t size, Access access, RailSet ra
     if (facts != nullptr) {
         memory.layout = facts->layout;
         memory.device = facts->device;
-        memory.fence = facts->fence;
+        memory.kernel_event = facts->kernel_event;
     } else if (size > 0 && (memory.device = services_.registry.locate(base)) != nullptr) {
-        fence(memory, access == Access::all);
+        kernel_event(memory, access == Access::all);
     }
     if (memory.device != nullptr) {
-        poll_fence(memory);  // or the peer has to ask
+        // If the kernels have finished, the handle says so and the peer sends no Inquiry.
+        poll_kernel_event(memory);
     } else if (rails != 0 && size > 0 && memory.layout == nullptr) {
         memory.pinned = cache_.acquire(base, size, access, rails);
         if (memory.pinned.pin != nullptr) {
@@ -56,20 +57,20 @@ Memory& MemoryTable::add(void* base, std::size_t size, Access access, RailSet ra
     memory.handle = host_handle(memory.pinned.pin, access);
     memory.handle.id = id;
     memory.handle.on_device = memory.device != nullptr ? 1 : 0;
-    memory.handle.kernels_done = memory.fence == nullptr && !memory.broken ? 1 : 0;
+    memory.handle.kernels_done = memory.kernel_event == nullptr && !memory.broken ? 1 : 0;
     return memory;
 }
 
-void MemoryTable::fence(Memory& memory, bool is_window) noexcept {
+void MemoryTable::kernel_event(Memory& memory, bool is_window) noexcept {
     if (!services_.settings.cuda_default_stream) {
         return;
     }
-    memory.fence = services_.registry.gpu()->mark(*memory.device);
-    if (memory.fence == nullptr) {
+    memory.kernel_event = services_.registry.gpu()->record_event(*memory.device);
+    if (memory.kernel_event == nullptr) {
         break_down(memory);
     }
     // A window's handle is given out once, and would say for ever that its owner must be asked.
-    while (is_window && poll_fence(memory) == Result::pending) {
+    while (is_window && poll_kernel_event(memory) == Result::pending) {
     }
 }
 
@@ -81,8 +82,8 @@ void MemoryTable::release(Memory& memory) noexcept {
     if (memory.pinned.pin != nullptr) {
         cache_.release(memory.pinned);
     }
-    if (memory.fence != nullptr) {
-        services_.registry.gpu()->release(*memory.fence);
+    if (memory.kernel_event != nullptr) {
+        services_.registry.gpu()->release(*memory.kernel_event);
     }
     const std::uint64_t next_id = memory.handle.id + (std::uint64_t{1} << 32U);
     memory = {};
@@ -114,15 +115,15 @@ bool MemoryTable::is_writable(std::uint64_t address, std::size_t size) noexcept 
            });
 }
 
-Result MemoryTable::poll_fence(Memory& memory) noexcept {
-    if (memory.fence != nullptr) {
+Result MemoryTable::poll_kernel_event(Memory& memory) noexcept {
+    if (memory.kernel_event != nullptr) {
         Gpu& gpu = *services_.registry.gpu();
-        const Gpu::State state = gpu.poll(*memory.fence);
+        const Gpu::State state = gpu.poll(*memory.kernel_event);
         if (state == Gpu::State::pending) {
             return Result::pending;
         }
-        gpu.release(*memory.fence);
-        memory.fence = nullptr;
+        gpu.release(*memory.kernel_event);
+        memory.kernel_event = nullptr;
         if (state == Gpu::State::failed) {
             break_down(memory);
         }

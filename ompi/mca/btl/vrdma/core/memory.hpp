@@ -1,4 +1,4 @@
-// The ranges that Open MPI has registered, by the ids that peers know them by.
+// Buffers registered by Open MPI or the matching layer, looked up by the id in their handle.
 #pragma once
 
 #include <deque>
@@ -34,7 +34,7 @@ struct DevicePin {
 struct BufferFacts {
     const Layout* layout = nullptr;
     cuda_reg::GpuContext* device = nullptr;
-    cuda_reg::GpuEvent* fence = nullptr;  // which the Memory takes over
+    cuda_reg::GpuEvent* kernel_event = nullptr;  // which the Memory takes over
 };
 
 struct Memory {
@@ -47,9 +47,9 @@ struct Memory {
     cuda_reg::GpuContext* device = nullptr;
     std::shared_ptr<const DevicePin> device_pin;
     /// The end of the default stream's work when the range was registered; null once reached.
-    cuda_reg::GpuEvent* fence = nullptr;
+    cuda_reg::GpuEvent* kernel_event = nullptr;
     unsigned users = 0;   // Open MPI, and the peers' remote requests under way
-    bool broken = false;  // the fence failed, so the contents cannot be trusted
+    bool broken = false;  // the kernel event failed, so the contents cannot be trusted
 };
 
 /// Whether a peer may move data in that direction. Memory with local_read is the source of a put,
@@ -86,10 +86,10 @@ class MemoryTable {
     [[nodiscard]] bool has_sends() const noexcept { return sends_ > 0; }
 
     /// Pending until the kernels launched before the range was registered have run.
-    Result poll_fence(Memory& memory) noexcept;
+    Result poll_kernel_event(Memory& memory) noexcept;
 
   private:
-    void fence(Memory& memory, bool is_window) noexcept;
+    void kernel_event(Memory& memory, bool is_window) noexcept;
     void break_down(Memory& memory) noexcept;
 
     const Services& services_;

@@ -122,8 +122,8 @@ class RingWriter : RingLayout {
         const std::uint64_t start = std::exchange(head_, end);
         const auto mine = header(start);
         const auto next = header(end);
-        // Payload of an earlier lap must not pass for the next header. Looking is far cheaper than
-        // clearing, which would take the line from the reader.
+        // Old payload where the next header goes could look like a valid one. It is overwritten
+        // only then, as a store takes the cache line from the reader.
         const std::uint64_t stale = next.load(std::memory_order_relaxed);
         if (static_cast<std::uint32_t>(stale) == stamp(end)) [[unlikely]] {
             next.store(~stale, std::memory_order_relaxed);

@@ -59,7 +59,7 @@ inline constexpr Tag tail = 0xf3;
 inline constexpr Tag cts = 0xf4;
 inline constexpr Tag data = 0xf5;
 inline constexpr Tag fin = 0xf6;
-inline constexpr Tag refill = 0xf7;
+inline constexpr Tag credit_return = 0xf7;
 inline constexpr Tag stalled = 0xf8;
 inline constexpr Tag alias = 0xf9;
 
@@ -132,7 +132,7 @@ std::optional<T> decode_front(Bytes bytes) noexcept {
     return bytes.size() >= sizeof(T) ? decode<T>(bytes.first(sizeof(T))) : std::nullopt;
 }
 
-/// The same, of enough bytes. An optional would go through memory, and stall a short message.
+/// decode_front(), of enough bytes. An optional would go through memory, and stall a message.
 template <WireFormat T>
 T load(Bytes bytes) noexcept {
     assert(bytes.size() >= sizeof(T));

@@ -49,7 +49,7 @@ void Lanes::open_verbs() {
 
 Address Lanes::address() const noexcept {
     return {wire_version, static_cast<std::uint32_t>(services_.settings.max_message),
-            matches ? 1U : 0U, shm_ ? shm_->address() : shm::Address{},
+            has_protocol ? 1U : 0U, shm_ ? shm_->address() : shm::Address{},
             verbs_ ? verbs_->address() : verbs::Address{}};
 }
 
@@ -60,8 +60,9 @@ Peer* Lanes::choose(PeerId id, Bytes address_bytes) {
         throw Error(
             {"wire-version", {std::to_string(wire_version), std::to_string(version.value_or(0))}});
     }
-    if ((address->matches != 0) != matches) {
-        throw Error({"pmls-differ", {matches ? "vrdma" : "ob1", matches ? "ob1" : "vrdma"}});
+    if ((address->matches != 0) != has_protocol) {
+        throw Error(
+            {"pmls-differ", {has_protocol ? "vrdma" : "ob1", has_protocol ? "ob1" : "vrdma"}});
     }
     Peer* peer = self_ && id == services_.me ? &self_->peer() : nullptr;
     if (peer == nullptr && shm_) {

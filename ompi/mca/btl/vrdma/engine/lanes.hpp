@@ -39,15 +39,15 @@ class Lanes {
     int progress() noexcept {
         int count = self_ ? self_->progress() : 0;
         count += shm_ ? shm_->progress() : 0;
-        // A message from this node goes back to the program ahead of a look at quiet ports.
-        if (!verbs_ || (count > 0 && verbs_->is_quiet() && ++looks_put_off_ % 8 != 0)) {
+        // After a local message, skip an idle verbs lane seven times in eight, to return sooner.
+        if (!verbs_ || (count > 0 && verbs_->is_quiet() && ++polls_skipped_ % 8 != 0)) {
             return count;
         }
         return count + verbs_->progress();
     }
 
     /// Whether the matching layer runs. Peers must agree.
-    bool matches = false;
+    bool has_protocol = false;
 
   private:
     void open_verbs();
@@ -59,7 +59,7 @@ class Lanes {
     std::unique_ptr<verbs::VerbsLane> verbs_;
     std::vector<Peer*> chosen_;
     bool uses_verbs_ = false;
-    unsigned looks_put_off_ = 0;
+    unsigned polls_skipped_ = 0;
 };
 
 }  // namespace vrdma

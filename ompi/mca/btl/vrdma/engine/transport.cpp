@@ -6,13 +6,13 @@
 namespace vrdma {
 
 Transport::Transport(PeerId me, Settings settings, cuda_reg::Registry& registry, Counters& counters,
-                     Host& host, const bool& threaded)
-    : host_(host),
+                     TransportCallbacks& callbacks, const bool& threaded)
+    : callbacks_(callbacks),
       lock_(threaded),
       settings_(std::move(settings)),
       services_{me, settings_, registry, counters, *this},
       lanes_(services_),
-      memories_(services_, host),
+      memories_(services_, callbacks),
       outbox_(services_),
       pipeline_(services_, memories_, outbox_, lanes_.loopback()) {}
 
@@ -21,7 +21,7 @@ Peer* Transport::add_peer(PeerId id, Bytes address) {
     return lanes_.choose(id, address);
 }
 
-void Transport::drain(Peer& peer) noexcept {
+void Transport::flush(Peer& peer) noexcept {
     const auto drained = [&] {
         const std::scoped_lock guard(lock_);
         Peer* twin = peer.for_atomics;
@@ -60,8 +60,8 @@ cuda_reg::GpuContext* Transport::locate(const void* address) noexcept {
     return services_.registry.locate(address);
 }
 
-Memory& Transport::add_memory(Peer* peer, void* base, std::size_t size, Access access,
-                              const BufferFacts* facts) noexcept {
+Memory& Transport::register_memory(Peer* peer, void* base, std::size_t size, Access access,
+                                   const BufferFacts* facts) noexcept {
     const std::scoped_lock guard(lock_);
     const bool for_verbs =
         peer != nullptr ? peer->lane.traits.needs_registration : lanes_.uses_verbs();
@@ -78,7 +78,7 @@ Memory& Transport::add_memory(Peer* peer, void* base, std::size_t size, Access a
     return memory;
 }
 
-void Transport::remove_memory(Memory& memory) noexcept {
+void Transport::deregister_memory(Memory& memory) noexcept {
     const std::scoped_lock guard(lock_);
     memories_.release(memory);
 }
@@ -86,7 +86,7 @@ void Transport::remove_memory(Memory& memory) noexcept {
 void Transport::start(Transfer& transfer) noexcept {
     const std::scoped_lock guard(lock_);
     pipeline_.start(transfer);
-    report();
+    run_completions();
 }
 
 int Transport::progress() noexcept {
@@ -98,7 +98,7 @@ int Transport::progress() noexcept {
     if (!outbox_.idle() || !pipeline_.idle() || protocol_is_busy()) {
         count += progress_waiting_work();
     }
-    return count + report();
+    return count + run_completions();
 }
 
 int Transport::progress_waiting_work() noexcept {
@@ -145,21 +145,21 @@ void Transport::visit_pending(const VisitPending& visit) {
     }
 }
 
-int Transport::report_news() noexcept {
+int Transport::run_queued_completions() noexcept {
     for (int count = 0;; ++count) {
         if (!failures_.empty()) [[unlikely]] {
             const Failure failure = std::move(failures_.front());
             failures_.pop_front();
-            unlocked([&] { host_.fail(failure.why, failure.culprit); });
+            unlocked([&] { callbacks_.fail(failure.why, failure.culprit); });
         } else if (Completion* completion = completions_.pop()) {
             unlocked([&] { completion->notify(*completion); });
         } else if (Fragment* fragment = outbox_.next_sent()) {
-            unlocked([&] { host_.sent(*fragment); });
+            unlocked([&] { callbacks_.sent(*fragment); });
         } else if (Transfer* transfer = pipeline_.next_finished()) {
             if (transfer->for_protocol) {
                 protocol_->transferred(*transfer);
             } else {
-                unlocked([&] { host_.transferred(*transfer); });
+                unlocked([&] { callbacks_.transferred(*transfer); });
             }
         } else {
             return count;
@@ -176,7 +176,7 @@ void Transport::receive(Peer& from, Tag tag, Bytes message) noexcept {
     } else if (!tag::is_ours(tag) && !lock_.is_needed()) {
         // ob1 copies eager data from our buffers to the device without a word to us.
         services_.registry.catch_up();
-        host_.receive(from, tag, message);
+        callbacks_.receive(from, tag, message);
     } else {
         receive_slowly(from, tag, message);
     }
@@ -185,7 +185,7 @@ void Transport::receive(Peer& from, Tag tag, Bytes message) noexcept {
 void Transport::receive_slowly(Peer& from, Tag tag, Bytes message) noexcept {
     if (!tag::is_ours(tag)) {
         services_.registry.catch_up();
-        unlocked([&] { host_.receive(from, tag, message); });
+        unlocked([&] { callbacks_.receive(from, tag, message); });
     } else if (!from.lost && !pipeline_.receive(from, tag, message)) {
         reject(from, tag, message);
     }
@@ -211,7 +211,7 @@ void Transport::lose(Peer& peer, Notice why) noexcept {
 void Transport::fall_back(const std::string& reason) noexcept {
     ++services_.counters.fallbacks;
     if (++services_.counters.fallback_reasons[reason] == 1) {
-        host_.log("staging in place of " + reason);
+        callbacks_.log("staging in place of " + reason);
     }
 }
 

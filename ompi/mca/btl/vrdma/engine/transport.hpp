@@ -8,7 +8,7 @@
 
 #include "core/clock.hpp"
 #include "core/lock.hpp"
-#include "engine/host.hpp"
+#include "engine/callbacks.hpp"
 #include "engine/lanes.hpp"
 #include "engine/protocol.hpp"
 #include "rma/pipeline.hpp"
@@ -19,13 +19,13 @@ class Transport final : Listener {
   public:
     /// `threaded` may turn true later, while no call is under way. Throws as Lanes does.
     Transport(PeerId me, Settings settings, cuda_reg::Registry& registry, Counters& counters,
-              Host& host, const bool& threaded);
+              TransportCallbacks& callbacks, const bool& threaded);
 
     [[nodiscard]] const Lanes& lanes() const noexcept { return lanes_; }
     /// As Lanes::choose().
     Peer* add_peer(PeerId id, Bytes address);
     /// Waits until all that was sent to the peer will arrive even if this process exits.
-    void drain(Peer& peer) noexcept;
+    void flush(Peer& peer) noexcept;
 
     /// Has `fill(std::byte*)` write a message straight into the lane, unless it would have to wait.
     template <typename Fill>
@@ -44,7 +44,7 @@ class Transport final : Listener {
     /// Gives the fragment `size` bytes of room, until release_buffer().
     void allocate_buffer(Fragment& fragment, std::size_t size) noexcept;
     void release_buffer(Fragment& fragment) noexcept;
-    /// True if it has gone. Otherwise Host::sent() follows.
+    /// True if it has gone. Otherwise TransportCallbacks::sent() follows.
     bool send(Fragment& fragment) noexcept;
     /// To be called before device memory is copied into the room that the calls above give.
     void expect_device_data(const void* address) noexcept;
@@ -52,10 +52,10 @@ class Transport final : Listener {
     cuda_reg::GpuContext* locate(const void* address) noexcept;
 
     /// Never fails. A null `peer` stands for any.
-    Memory& add_memory(Peer* peer, void* base, std::size_t size, Access access,
-                       const BufferFacts* facts = nullptr) noexcept;
-    void remove_memory(Memory& memory) noexcept;
-    /// Never refuses. Host::transferred() follows, perhaps before this returns.
+    Memory& register_memory(Peer* peer, void* base, std::size_t size, Access access,
+                            const BufferFacts* facts = nullptr) noexcept;
+    void deregister_memory(Memory& memory) noexcept;
+    /// Never refuses. TransportCallbacks::transferred() follows, perhaps before this returns.
     void start(Transfer& transfer) noexcept;
 
     /// Returns how many things happened.
@@ -68,7 +68,7 @@ class Transport final : Listener {
     /// The protocol must live until it is replaced, perhaps by null.
     void attach(Protocol* protocol) noexcept {
         protocol_ = protocol;
-        lanes_.matches = protocol != nullptr;
+        lanes_.has_protocol = protocol != nullptr;
     }
     [[nodiscard]] const Services& services() const noexcept { return services_; }
     Lock& lock() noexcept { return lock_; }
@@ -82,8 +82,8 @@ class Transport final : Listener {
         pipeline_.start(transfer);
     }
     void complete(Completion& completion) noexcept { completions_.push(completion); }
-    /// Passes on what has ended, and drops the lock for each such call. It is held only once.
-    int report() noexcept { return has_news() ? report_news() : 0; }
+    /// Runs pending callbacks, and unlocks around each. The caller must hold the lock exactly once.
+    int run_completions() noexcept { return has_completions() ? run_queued_completions() : 0; }
 
   private:
     struct Failure {
@@ -97,11 +97,11 @@ class Transport final : Listener {
     }
     void lose(Peer& peer, Notice why) noexcept override;
     void fail(Notice why) noexcept override;
-    void warn(const Notice& notice) noexcept override { host_.warn(notice); }
-    void log(const std::string& line) noexcept override { host_.log(line); }
+    void warn(const Notice& notice) noexcept override { callbacks_.warn(notice); }
+    void log(const std::string& line) noexcept override { callbacks_.log(line); }
     void fall_back(const std::string& reason) noexcept override;
     void trace(const Peer& peer, const std::string& step) noexcept override {
-        host_.trace(peer, step);
+        callbacks_.trace(peer, step);
     }
 
     template <typename Call>
@@ -113,16 +113,16 @@ class Transport final : Listener {
     [[gnu::noinline]] void receive_slowly(Peer& from, Tag tag, Bytes message) noexcept;
     [[gnu::noinline]] void reject(Peer& from, Tag tag, Bytes message) noexcept;
     [[gnu::noinline]] int progress_waiting_work() noexcept;
-    [[nodiscard]] bool has_news() const noexcept {
+    [[nodiscard]] bool has_completions() const noexcept {
         return !completions_.empty() || !failures_.empty() || outbox_.has_sent() ||
                pipeline_.has_completed();
     }
     [[nodiscard]] bool protocol_is_busy() const noexcept {
         return protocol_ != nullptr && protocol_->busy;
     }
-    int report_news() noexcept;
+    int run_queued_completions() noexcept;
 
-    Host& host_;
+    TransportCallbacks& callbacks_;
     Lock lock_;
     const Settings settings_;
     const Services services_;

@@ -41,16 +41,16 @@ void Channel::post(Peer& peer, Tag tag, Bytes header, const Payload& payload) no
     }
 }
 
-Memory& Channel::expose(Peer& peer, const Payload& payload, std::size_t size,
-                        Access access) const noexcept {
+Memory& Channel::register_buffer(Peer& peer, const Payload& payload, std::size_t size,
+                                 Access access) const noexcept {
     BufferFacts facts{payload.layout()};
     if (DeviceData* data = payload.cuda()) {
         facts.device = data->context;
-        facts.fence = std::exchange(data->fence, nullptr);
+        facts.kernel_event = std::exchange(data->kernel_event, nullptr);
     }
-    return transport.add_memory(&peer,
-                                facts.layout != nullptr ? facts.layout->first_byte() : payload.data,
-                                size, access, &facts);
+    return transport.register_memory(
+        &peer, facts.layout != nullptr ? facts.layout->first_byte() : payload.data, size, access,
+        &facts);
 }
 
 void Channel::trace(const Peer& peer, bool outward, Tag tag, Bytes message,

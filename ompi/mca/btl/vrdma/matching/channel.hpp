@@ -47,8 +47,8 @@ class Channel {
         }
     }
     /// Registers the first `size` bytes of a request's buffer, for a transfer.
-    Memory& expose(Peer& peer, const Payload& payload, std::size_t size,
-                   Access access) const noexcept;
+    Memory& register_buffer(Peer& peer, const Payload& payload, std::size_t size,
+                            Access access) const noexcept;
     /// Asks for progress calls.
     void wake() noexcept { protocol_.busy = true; }
 

@@ -19,12 +19,13 @@ std::int64_t window_for(const Settings& settings, std::size_t job_ranks) {
 Credits::Credits(Channel& channel, std::size_t job_ranks)
     : channel_(channel), window_(window_for(channel.settings, job_ranks)) {}
 
-bool Credits::refill(Endpoint& to, std::int64_t bytes) const noexcept {
+bool Credits::give(Endpoint& to, std::int64_t bytes) const noexcept {
     assert(bytes > 0);
-    const Refill refill{static_cast<std::uint64_t>(bytes)};
+    const CreditReturn credit_return{static_cast<std::uint64_t>(bytes)};
     const bool needless = to.peer.id == channel_.transport.services().me || to.peer.lost ||
                           !to.peer.lane.is_present(to.peer);
-    if (!needless && !channel_.write(to.peer, tag::refill, encode(refill), {{}, 0, 0})) {
+    if (!needless &&
+        !channel_.write(to.peer, tag::credit_return, encode(credit_return), {{}, 0, 0})) {
         return false;
     }
     to.owed -= bytes;
@@ -51,10 +52,10 @@ void Credits::progress(const std::function<bool(const Endpoint&)>& is_awaited) n
         const bool waited_enough = time - stall.since >= time_before_loan;
         if (sender.owed > 0) {
             if (polled_enough || waited_enough || sender.owed >= batch_) {
-                refill(sender, sender.owed);
+                give(sender, sender.owed);
             }
         } else if (waited_enough || (polled_enough && is_awaited(sender))) {
-            channel_.counters.loans += refill(sender, window_) ? 1 : 0;
+            channel_.counters.loans += give(sender, window_) ? 1 : 0;
         }
     }
 }

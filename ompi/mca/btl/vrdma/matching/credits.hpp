@@ -22,7 +22,7 @@ class Credits {
     void give_back(Endpoint& from, std::int64_t cost) noexcept {
         from.owed += cost;
         if (from.owed >= batch_) [[unlikely]] {
-            refill(from, from.owed);
+            give(from, from.owed);
         }
     }
     void on_stalled(Endpoint& from) noexcept;
@@ -41,7 +41,7 @@ class Credits {
     };
 
     /// Only if there is room. The sender may have left, and one that needs it says so.
-    bool refill(Endpoint& to, std::int64_t bytes) const noexcept;
+    bool give(Endpoint& to, std::int64_t bytes) const noexcept;
 
     Channel& channel_;
     const std::int64_t window_;

@@ -20,7 +20,7 @@ void DeviceCopier::begin(Request& request) noexcept {
     DeviceData& data = *request.payload.cuda();
     data = {data.context};
     if (services_.settings.cuda_default_stream &&
-        (data.fence = gpu().mark(*data.context)) == nullptr) {
+        (data.kernel_event = gpu().record_event(*data.context)) == nullptr) {
         data.failed = true;
         report_driver();
     }
@@ -65,8 +65,8 @@ void DeviceCopier::finish(Request& request) noexcept {
     if (data.pieces > 0) {
         return;
     }
-    if (data.fence != nullptr) {
-        gpu().release(*std::exchange(data.fence, nullptr));
+    if (data.kernel_event != nullptr) {
+        gpu().release(*std::exchange(data.kernel_event, nullptr));
     }
     if (data.fetched != nullptr) {
         cuda_reg::Pool::give(std::exchange(data.fetched, nullptr));
@@ -76,9 +76,10 @@ void DeviceCopier::finish(Request& request) noexcept {
 }
 
 bool DeviceCopier::has_passed_fence(DeviceData& data) noexcept {
-    const Gpu::State state = data.fence != nullptr ? gpu().poll(*data.fence) : Gpu::State::done;
-    if (state != Gpu::State::pending && data.fence != nullptr) {
-        gpu().release(*std::exchange(data.fence, nullptr));
+    const Gpu::State state =
+        data.kernel_event != nullptr ? gpu().poll(*data.kernel_event) : Gpu::State::done;
+    if (state != Gpu::State::pending && data.kernel_event != nullptr) {
+        gpu().release(*std::exchange(data.kernel_event, nullptr));
     }
     if (state == Gpu::State::failed) {
         data.failed = true;

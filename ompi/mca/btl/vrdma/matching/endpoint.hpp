@@ -43,19 +43,19 @@ struct Endpoint {
     Peer& peer;
 
     // As its sender.
-    std::int64_t credit;         // an envelope may go while this is above 0
-    List<Request> held;          // sends that wait for credit or for room, in order
-    Millis held_since{};         // when the first of them came to the front
-    unsigned fetched_ahead = 0;  // of those, since the front last moved
-    List<Outgoing> pushing;      // those that owe Data, in order
-    bool said_stalled = false;   // since the last Refill
-    bool sending = false;        // it is on the Sender's list
-    bool in_burst = false;       // a long message has gone to it since the last progress
+    std::int64_t credit;          // an envelope may go while this is above 0
+    List<Request> pending_sends;  // sends that wait for credit or for room, in order
+    Millis pending_since{};       // when the first of them came to the front
+    unsigned fetched_ahead = 0;   // of those, since the front last moved
+    List<Outgoing> pushing;       // those that owe Data, in order
+    bool said_stalled = false;    // since the last CreditReturn
+    bool sending = false;         // it is on the Sender's list
+    bool in_burst = false;        // a long message has gone to it since the last progress
     std::map<unsigned, PathChooser> choosers;  // by the bit width of the size
 
     // As its receiver.
     std::int64_t owed = 0;  // credit to return; below 0 after a loan
-    bool stalled = false;   // it has said so, and has had no Refill since
+    bool stalled = false;   // it has said so, and has had no CreditReturn since
     Assembly assembly;
     List<Incoming> awaiting;  // receives that wait for Data, in order
     std::unordered_map<std::uint32_t, GlobalName> aliases;

@@ -102,7 +102,7 @@ void Matcher::lock_and_post(Request& receive) noexcept {
     if (!connected && receive.is_linked()) [[unlikely]] {
         withdraw(receive, Outcome::failed);
     }
-    transport_.report();
+    transport_.run_completions();
 }
 
 void Matcher::prepare(Request& request) noexcept {
@@ -119,14 +119,14 @@ void Matcher::send(Request& send) noexcept {
     } else {
         channel_.finish(send, Outcome::failed);
     }
-    transport_.report();
+    transport_.run_completions();
 }
 
 void Matcher::cancel(Request& receive) noexcept {
     const std::scoped_lock guard(lock_);
     if (receive.is_linked()) {
         withdraw(receive, Outcome::cancelled);
-        transport_.report();
+        transport_.run_completions();
     }
 }
 
@@ -151,10 +151,10 @@ Message::Owner Matcher::claim(Context& context, Pattern pattern) noexcept {
 void Matcher::receive(Request& receive, Message::Owner message) noexcept {
     const std::scoped_lock guard(lock_);
     receiver_.accept(receive, std::move(message));
-    transport_.report();
+    transport_.run_completions();
 }
 
-void Matcher::drain() noexcept {
+void Matcher::flush() noexcept {
     std::unique_lock guard(lock_);
     // NOLINTNEXTLINE(modernize-loop-convert): progress may add an endpoint
     for (std::size_t i = 0; i < endpoints_.size(); ++i) {
@@ -167,7 +167,7 @@ void Matcher::drain() noexcept {
             guard.lock();
         }
         guard.unlock();
-        transport_.drain(endpoint.peer);
+        transport_.flush(endpoint.peer);
         guard.lock();
     }
 }
@@ -244,9 +244,9 @@ bool Matcher::dispatch(Peer& peer, Tag tag, Bytes message) noexcept {
             const auto fin = decode<Fin>(message);
             return fin && sender_.on_fin(from, *fin);
         }
-        case tag::refill: {
-            const auto refill = decode<Refill>(message);
-            return refill && Sender::on_refill(from, *refill);
+        case tag::credit_return: {
+            const auto credit_return = decode<CreditReturn>(message);
+            return credit_return && Sender::on_credit_return(from, *credit_return);
         }
         case tag::stalled:
             credits_.on_stalled(from);

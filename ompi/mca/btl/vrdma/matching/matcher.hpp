@@ -27,24 +27,25 @@ class Matcher final : Protocol {
 
     /// Sends a standard message of host memory with no request, if all of it can go at once.
     bool send_now(Context& context, int rank, int tag, Bytes data) noexcept;
-    /// The same with no call, for a message of one cache line in a program without threads.
+    /// Inlined send_now(), for up to 44 bytes to a shared-memory peer. False in threaded programs.
     [[gnu::always_inline]] bool send_short(Context& context, int rank, int tag,
                                            Bytes data) const noexcept {
         Endpoint* to = threaded_ ? nullptr : context.endpoints.find(rank);
         return to != nullptr && sender_.send_short(*to, {context.id, context.my_rank, tag}, data);
     }
-    /// The same with one call, for any eager message to a peer that has no ring.
-    [[gnu::always_inline]] bool send_by_lane(Context& context, int rank, int tag,
-                                             Bytes data) const noexcept {
+    /// send_now() as one call to Lane::send(), for a peer with no ring. False in threaded programs.
+    [[gnu::always_inline]] bool send_without_ring(Context& context, int rank, int tag,
+                                                  Bytes data) const noexcept {
         Endpoint* to = threaded_ ? nullptr : context.endpoints.find(rank);
-        return to != nullptr && sender_.send_by_lane(*to, {context.id, context.my_rank, tag}, data);
+        return to != nullptr &&
+               sender_.send_without_ring(*to, {context.id, context.my_rank, tag}, data);
     }
     /// To be called before a request on a CUDA device is started, by the thread that starts it.
     void prepare(Request& request) noexcept;
     void send(Request& send) noexcept;
     /// Whether a message of host memory this long goes before its receive is posted.
     [[nodiscard]] bool is_eager(std::size_t size) const noexcept {
-        return sender_.is_short({nullptr, size});
+        return sender_.fits_eager_limit({nullptr, size});
     }
 
     /// Receives into host memory with no request, if nothing is ahead of this receive and its
@@ -72,7 +73,7 @@ class Matcher final : Protocol {
     void receive(Request& receive, Message::Owner message) noexcept;
 
     /// Waits until every envelope that was sent will arrive even if this process exits.
-    void drain() noexcept;
+    void flush() noexcept;
 
   private:
     bool receive(Peer& from, Tag tag, Bytes message) noexcept override;

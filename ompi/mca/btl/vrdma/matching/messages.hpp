@@ -7,8 +7,8 @@ namespace vrdma::matching {
 
 /// For the trace.
 constexpr const char* name_of(Tag tag) {
-    constexpr std::array names{"Eager", "Head", "RTS",    "Tail",    "CTS",
-                               "Data",  "FIN",  "Refill", "Stalled", "Alias"};
+    constexpr std::array names{"Eager", "Head", "RTS",          "Tail",    "CTS",
+                               "Data",  "FIN",  "CreditReturn", "Stalled", "Alias"};
     return names[tag - tag::eager];
 }
 
@@ -32,7 +32,9 @@ struct Head {
 /// Request to send: announces a long message, whose data stays with the sender until it is matched.
 struct Rts {
     Envelope envelope;
-    std::uint32_t readable;  // whether the data lies in one piece at `address`, behind `handle`
+    /// Whether the receiver may get the data by `address` and `handle`. CUDA data with gaps counts
+    /// too, as it is staged.
+    std::uint32_t readable;
     std::uint64_t size;
     std::uint64_t send;
     std::uint64_t address;
@@ -52,7 +54,7 @@ struct Fin {
 };
 
 /// Gives the sender more credit. One that has run out says so with tag::stalled and no bytes.
-struct Refill {
+struct CreditReturn {
     std::uint64_t bytes;
 };
 

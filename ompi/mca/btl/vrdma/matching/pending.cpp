@@ -27,7 +27,7 @@ void Matcher::visit_pending(const VisitPending& visit) {
         });
     });
     for (const Endpoint& endpoint : endpoints_) {
-        endpoint.held.for_each([&](Request& send) {
+        endpoint.pending_sends.for_each([&](Request& send) {
             show(endpoint.credit > 0 ? "send, queued" : "send, out of credit", send,
                  &endpoint.peer);
         });

@@ -106,8 +106,8 @@ struct Message : Link<0>, Link<1>, Link<2>, Link<3> {
     Tag kind;
     std::size_t size;  // of the program's data
     std::size_t length;
-    std::uint64_t send = 0;        // as Head::send
-    std::uint32_t first_seen = 0;  // as Pending has it
+    std::uint64_t send = 0;        // the sender's id for it, if it wants a FIN
+    std::uint32_t first_seen = 0;  // by the report's observer; 0 until then
 };
 
 class UnexpectedQueue {

@@ -105,7 +105,7 @@ void Receiver::assemble(Endpoint& from, Bytes data) noexcept {
     }
     --assembling_;
     if (head.size + sizeof(Head) > channel_.settings.max_message) {
-        from.peer.lane.counters[Way::pushed].add(head.size);
+        from.peer.lane.counters[TransferPath::pushed].add(head.size);
     }
     if (assembly.receive != nullptr) {
         channel_.finish(*assembly.receive, assembly.receive->outcome);

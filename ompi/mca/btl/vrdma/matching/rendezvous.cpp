@@ -35,7 +35,7 @@ void Rendezvous::start(Request& receive, Endpoint& from, const Rts& rts) noexcep
     if (may_read(payload, from.peer, rts)) {
         incoming.remote = rts.address;
         incoming.handle = rts.handle;
-        incoming.memory = &channel_.expose(from.peer, payload, size, Access::local_write);
+        incoming.memory = &channel_.register_buffer(from.peer, payload, size, Access::local_write);
         incoming.local = incoming.memory->base;
         reading_.push(incoming);
         channel_.transport.enqueue(incoming);
@@ -51,7 +51,7 @@ void Rendezvous::transferred(Transfer& transfer) noexcept {
     auto& incoming = static_cast<Incoming&>(transfer);
     Request& receive = *incoming.request;
     incoming.unlink();
-    channel_.transport.remove_memory(*incoming.memory);
+    channel_.transport.deregister_memory(*incoming.memory);
     channel_.post(*incoming.peer, tag::fin, encode(Fin{incoming.send}));
     channel_.finish(receive, incoming.result == Result::done ? receive.outcome : Outcome::failed);
     incoming_.give(incoming);
@@ -65,7 +65,7 @@ bool Rendezvous::on_data(Endpoint& from, Bytes data) noexcept {
     channel_.deliver(*incoming->request, incoming->arrived, data);
     incoming->arrived += data.size();
     if (incoming->arrived >= incoming->size) {
-        from.peer.lane.counters[Way::pushed].add(incoming->size);
+        from.peer.lane.counters[TransferPath::pushed].add(incoming->size);
         stop_awaiting(*incoming, incoming->request->outcome);
     }
     return true;

@@ -16,7 +16,8 @@ inline constexpr int any_tag = -1;
 /// A request's buffer in a GPU's memory, and how far the DeviceCopier has come with it.
 struct DeviceData {
     cuda_reg::GpuContext* context = nullptr;  // null if it is not on a CUDA device
-    cuda_reg::GpuEvent* fence = nullptr;  // follows the kernels before the call; null once reached
+    cuda_reg::GpuEvent* kernel_event =
+        nullptr;                          // follows the kernels before the call; null once reached
     unsigned pieces = 0;                  // that are yet to be copied
     cuda_reg::Buffer* fetched = nullptr;  // holds a short send's data, once `pieces` is 0
     bool finishing = false;               // the request ends with its last piece
@@ -39,7 +40,7 @@ class Packer {
 };
 
 struct Payload {
-    std::byte* data = nullptr;  // null if it has gaps
+    std::byte* data = nullptr;  // null if it has gaps, or is on a device that is not CUDA's
     std::size_t size = 0;
     Packer* packer = nullptr;  // null for host memory without gaps
     bool on_device = false;
@@ -100,7 +101,7 @@ struct Request : Completion, Link<0> {
 
     /// The place of a posted receive in the order of posting, once it is in the index; else 0.
     std::uint64_t sequence = 0;
-    std::uint32_t first_seen = 0;  // as Pending has it
+    std::uint32_t first_seen = 0;  // by the report's observer; 0 until then
     std::size_t sent = 0;          // of an eager send that goes in pieces
 };
 

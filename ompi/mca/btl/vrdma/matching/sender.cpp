@@ -22,10 +22,10 @@ Envelope envelope_of(const Request& send) {
 
 Sender::Sender(Channel& channel)
     : channel_(channel),
-      whole_below_(channel.settings.trace
-                       ? 0
-                       : std::min(channel.settings.eager_limit, channel.settings.max_message) -
-                             sizeof(Head) + 1) {}
+      no_request_limit_(channel.settings.trace
+                            ? 0
+                            : std::min(channel.settings.eager_limit, channel.settings.max_message) -
+                                  sizeof(Head) + 1) {}
 
 bool Sender::send_now(Endpoint& to, const Envelope& envelope, Bytes data) noexcept {
     if (!may_send_now(to, data.size())) {
@@ -40,7 +40,7 @@ bool Sender::send_now(Endpoint& to, const Envelope& envelope, Bytes data) noexce
     return true;
 }
 
-bool Sender::is_short(const Payload& payload) const noexcept {
+bool Sender::fits_eager_limit(const Payload& payload) const noexcept {
     const Settings& settings = channel_.settings;
     return payload.size + sizeof(Head) <=
            std::min(settings.max_message,
@@ -62,13 +62,13 @@ void Sender::start(Endpoint& to, Request& send) noexcept {
     send.first_seen = 0;
     if (to.peer.lost) {
         channel_.finish(send, Outcome::failed);
-    } else if (!to.held.empty() || !advance(to, send)) {
-        if (send.payload.cuda() != nullptr && !to.held.empty() && to.credit > 0 &&
+    } else if (!to.pending_sends.empty() || !advance(to, send)) {
+        if (send.payload.cuda() != nullptr && !to.pending_sends.empty() && to.credit > 0 &&
             is_eager(to, send.payload) && to.fetched_ahead++ < most_fetched_ahead) {
             channel_.copier.fetch(send);
         }
-        to.held_since = to.held.empty() ? now() : to.held_since;
-        to.held.push(send);
+        to.pending_since = to.pending_sends.empty() ? now() : to.pending_since;
+        to.pending_sends.push(send);
         ++channel_.counters.backlogged;
         watch(to);
     }
@@ -88,19 +88,19 @@ bool Sender::advance(Endpoint& to, Request& send) noexcept {
 }
 
 bool Sender::is_eager(const Endpoint& to, const Payload& payload) const noexcept {
-    return is_short(payload) && payload.size + sizeof(Head) <= to.peer.max_message;
+    return fits_eager_limit(payload) && payload.size + sizeof(Head) <= to.peer.max_message;
 }
 
 /// The kernel that a short device message waits for may itself wait for the peer, which may need a
 /// later message first. Such a send becomes a rendezvous, whose envelope goes ahead of its data.
 bool Sender::may_hold_up_others(Endpoint& to, const Request& send) noexcept {
-    if (!send.is_linked() || now() - to.held_since < patience) {
+    if (!send.is_linked() || now() - to.pending_since < patience) {
         return false;
     }
-    for (const Request* later = to.held.after(send); later != nullptr;
-         later = to.held.after(*later)) {
+    for (const Request* later = to.pending_sends.after(send); later != nullptr;
+         later = to.pending_sends.after(*later)) {
         if (const DeviceData* data = later->payload.cuda();
-            data == nullptr || data->fence == nullptr) {
+            data == nullptr || data->kernel_event == nullptr) {
             return true;
         }
     }
@@ -139,7 +139,7 @@ bool Sender::send_long(Endpoint& to, Request& send) noexcept {
             to.peer.ring->has_room(with_headers)) {
             return send_pieces(to, send);
         }
-        // A receiver can read a message while its sender computes, but cannot have it pushed.
+        // A nonblocking send stays readable, as a push would stall while the sender computes.
         readable = !send.blocking && !settings.shm_path;
     }
     send_rts(to, send, readable);
@@ -161,7 +161,7 @@ bool Sender::send_eager(Endpoint& to, Request& send) noexcept {
         }
     }
     const bool may_copy = send.synchronous || send.payload.on_device || !to.peer.backlog.empty() ||
-                          (send.is_linked() && now() - to.held_since >= patience);
+                          (send.is_linked() && now() - to.pending_since >= patience);
     if (!may_copy) {
         return send_pieces(to, send);
     }
@@ -211,7 +211,8 @@ void Sender::send_rts(Endpoint& to, Request& send, bool readable) noexcept {
     outgoing.is_long = true;
     Rts rts{envelope_of(send), 0, payload.size, outgoing.id, 0, {}};
     if (readable) {
-        outgoing.memory = &channel_.expose(to.peer, payload, payload.size, Access::remote_read);
+        outgoing.memory =
+            &channel_.register_buffer(to.peer, payload, payload.size, Access::remote_read);
         rts.readable = 1;
         rts.address = to_wire(outgoing.memory->base);
         rts.handle = outgoing.memory->handle;
@@ -230,7 +231,7 @@ Outgoing& Sender::track(Endpoint& to, Request& send) noexcept {
 
 void Sender::end(Outgoing& outgoing, Outcome outcome) noexcept {
     if (outgoing.memory != nullptr) {
-        channel_.transport.remove_memory(*outgoing.memory);
+        channel_.transport.deregister_memory(*outgoing.memory);
     }
     if (outgoing.is_linked()) {
         outgoing.unlink();
@@ -267,15 +268,16 @@ bool Sender::on_fin(Endpoint& from, const Fin& fin) noexcept {
     return true;
 }
 
-bool Sender::on_refill(Endpoint& from, const Refill& refill) noexcept {
+bool Sender::on_credit_return(Endpoint& from, const CreditReturn& credit_return) noexcept {
     from.said_stalled = false;
-    return refill.bytes <= INT64_MAX &&
-           !__builtin_add_overflow(from.credit, refill.bytes, &from.credit);
+    return credit_return.bytes <= INT64_MAX &&
+           !__builtin_add_overflow(from.credit, credit_return.bytes, &from.credit);
 }
 
-int Sender::release_held(Endpoint& to) noexcept {
+int Sender::start_pending(Endpoint& to) noexcept {
     int count = 0;
-    for (Request* send = to.held.front(); send != nullptr; send = to.held.front()) {
+    for (Request* send = to.pending_sends.front(); send != nullptr;
+         send = to.pending_sends.front()) {
         const std::size_t sent = send->sent;
         if (!advance(to, *send)) {
             count += send->sent != sent ? 1 : 0;
@@ -285,7 +287,7 @@ int Sender::release_held(Endpoint& to) noexcept {
         ++count;
     }
     if (count > 0) {
-        to.held_since = now();
+        to.pending_since = now();
         to.fetched_ahead = 0;
     }
     return count;
@@ -317,10 +319,10 @@ int Sender::progress() noexcept {
     int count = 0;
     std::erase_if(sending_, [&](Endpoint* to) {
         assert(to->sending);  // so watch() leaves the list alone
-        count += release_held(*to);
+        count += start_pending(*to);
         count += push(*to);
         to->in_burst = false;
-        to->sending = !to->held.empty() || !to->pushing.empty();
+        to->sending = !to->pending_sends.empty() || !to->pushing.empty();
         return !to->sending;
     });
     return count;
@@ -335,7 +337,7 @@ void Sender::list_peers(std::vector<Peer*>& peers) noexcept {
 }
 
 void Sender::abandon(Endpoint& endpoint) noexcept {
-    while (Request* send = endpoint.held.front()) {
+    while (Request* send = endpoint.pending_sends.front()) {
         send->unlink();
         channel_.finish(*send, Outcome::failed);
     }

@@ -17,7 +17,7 @@ void start(bool allowed, bool after_kernels);
 std::optional<int> device_of(const void* address) noexcept;
 /// Returns once the bytes are there. A failure ends the job.
 void copy(void* to, const void* from, std::size_t size) noexcept;
-/// The same, for ranges that may overlap.
+/// A blocking copy between ranges that may overlap.
 void move(void* to, const void* from, std::size_t size) noexcept;
 /// As ompi::pack(), for a convertor of device memory, with one wait for all of its blocks.
 std::size_t pack(opal_convertor_t& convertor, std::byte* to, std::size_t size) noexcept;

@@ -100,7 +100,7 @@ int del_procs(mca_btl_base_module_t* /*module*/, std::size_t count, opal_proc_t*
               mca_btl_base_endpoint_t** endpoints) noexcept {
     for (mca_btl_base_endpoint_t* endpoint : std::span(endpoints, count)) {
         if (endpoint != nullptr) {
-            runtime->transport.drain(peer_of(endpoint));
+            runtime->transport.flush(peer_of(endpoint));
         }
     }
     return OPAL_SUCCESS;

@@ -24,7 +24,7 @@ struct Operation : Transfer {
 };
 
 /// Exists from the component's init to the module's finalize.
-class Runtime final : public Host {
+class Runtime final : public TransportCallbacks {
   public:
     /// Throws Error, or another std::exception.
     Runtime(Settings settings, cuda_reg::Options options, Counters& its_counters);

@@ -29,7 +29,7 @@ OmpiHandle* register_mem(mca_btl_base_module_t* /*module*/, mca_btl_base_endpoin
     // NOLINTNEXTLINE(performance-no-int-to-ptr): Open MPI's macro
     Peer* peer =
         endpoint == MCA_BTL_ENDPOINT_ANY || endpoint == nullptr ? nullptr : &peer_of(endpoint);
-    Memory& memory = runtime->transport.add_memory(peer, base, size, access_for(flags));
+    Memory& memory = runtime->transport.register_memory(peer, base, size, access_for(flags));
     if (memory.device != nullptr && memory.handle.access == Access::all) {
         runtime->has_device_window = true;
     }
@@ -37,7 +37,7 @@ OmpiHandle* register_mem(mca_btl_base_module_t* /*module*/, mca_btl_base_endpoin
 }
 
 int deregister_mem(mca_btl_base_module_t* /*module*/, OmpiHandle* handle) noexcept {
-    runtime->transport.remove_memory(*reinterpret_cast<Memory*>(handle));
+    runtime->transport.deregister_memory(*reinterpret_cast<Memory*>(handle));
     return OPAL_SUCCESS;
 }
 
@@ -89,7 +89,7 @@ int transfer(mca_btl_base_module_t* /*module*/, mca_btl_base_endpoint_t* endpoin
         {endpoint, local, remote, local_handle, remote_handle, callback, context, argument},
         direction, size);
     if (local_handle == nullptr) {
-        operation.memory = &runtime->transport.add_memory(
+        operation.memory = &runtime->transport.register_memory(
             operation.peer, local, size,
             direction == Direction::read ? Access::local_write : Access::local_read);
     }
@@ -154,7 +154,7 @@ void prepare_rdma() {
 void Runtime::transferred(Transfer& transfer) noexcept {
     auto& operation = static_cast<Operation&>(transfer);
     if (operation.local_handle == nullptr && operation.memory != nullptr) {
-        transport.remove_memory(*operation.memory);
+        transport.deregister_memory(*operation.memory);
     }
     if (operation.hidden_bits != 0) {
         *reinterpret_cast<std::uint64_t*>(operation.local) &= ~operation.hidden_bits;

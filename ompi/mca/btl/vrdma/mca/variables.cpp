@@ -31,13 +31,14 @@ void add_lane(const std::string& name, LaneCounters& lane) {
     add(name + "_messages", lane.messages.count,
         "Messages sent" + where + ", protocol ones included");
     add(name + "_message_bytes", lane.messages.bytes, "Bytes, with headers, of those" + where);
-    add_way("direct", lane[Way::direct], "read or wrote in one copy of host memory");
-    add_way("staged", lane[Way::staged], "received through bounce buffers");
-    add_way("pushed", lane[Way::pushed], "received, under pml/vrdma, as a row of messages");
+    add_way("direct", lane[TransferPath::direct], "read or wrote in one copy of host memory");
+    add_way("staged", lane[TransferPath::staged], "received through bounce buffers");
+    add_way("pushed", lane[TransferPath::pushed],
+            "received, under pml/vrdma, as a row of messages");
     if (name == "verbs") {
-        add_way("gdr", lane[Way::gdr], "read or wrote by GPUDirect RDMA");
+        add_way("gdr", lane[TransferPath::gdr], "read or wrote by GPUDirect RDMA");
     } else {
-        add_way("ipc", lane[Way::ipc], "copied straight from GPU to GPU");
+        add_way("ipc", lane[TransferPath::ipc], "copied straight from GPU to GPU");
     }
     add(name + "_one_sided", lane.one_sided,
         "Puts, gets and atomic operations that this rank made on windows" + where);

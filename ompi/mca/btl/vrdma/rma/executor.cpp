@@ -36,7 +36,7 @@ int Executor::progress() noexcept {
 Result Executor::advance(Transfer& operation) noexcept {
     Memory& memory = *operation.memory;
     if (slot_ == nullptr) {
-        const Result settled = staging_.memories.poll_fence(memory);
+        const Result settled = staging_.memories.poll_kernel_event(memory);
         if (settled != Result::done) {
             return settled;
         }

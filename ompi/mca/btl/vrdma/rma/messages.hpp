@@ -10,19 +10,20 @@ namespace vrdma::rma {
 
 /// For the trace.
 constexpr const char* name_of(Tag tag) {
-    constexpr std::array names{"Inquiry", "Grant", "Revocation", "Request", "Ready", "Credit",
-                               "Refusal", "Pull",  "Answer",     "Execute", "Offer"};
+    constexpr std::array names{"Inquiry",    "Grant",     "Revocation", "ChunkRequest",
+                               "ChunkReady", "ChunkDone", "Refusal",    "Pull",
+                               "Answer",     "Execute",   "Offer"};
     return names[tag - tag::inquiry];
 }
 
-/// Sink to source: stage this range, in pieces of at most `piece` bytes.
-struct Request {
+/// Sink to source: stage this range, in chunks of at most `chunk` bytes.
+struct ChunkRequest {
     std::uint64_t fetch;   // the sink's number for the transfer
     std::uint64_t offset;  // of the range in that transfer
     std::uint64_t memory;
     std::uint64_t address;
     std::uint64_t size;
-    std::uint64_t piece;
+    std::uint64_t chunk;
     std::uint64_t takes_ipc;  // the sink would copy a device bounce buffer into device memory
 };
 
@@ -32,10 +33,10 @@ struct Share {
     cuda_reg::IpcHandle handle;
 };
 
-/// Source to sink: a piece is in this bounce buffer, which is yours until you send a Credit.
-/// If the source has no buffer to spare, the piece follows this instead, and no Credit is due.
+/// Source to sink: a chunk is in this bounce buffer, which is yours until you send a ChunkDone.
+/// If the source has no buffer to spare, the chunk follows this instead, and no ChunkDone is due.
 /// If the buffer is on a device, a Share follows.
-struct Ready {
+struct ChunkReady {
     std::uint64_t fetch;
     std::uint64_t offset;
     std::uint64_t size;
@@ -44,7 +45,7 @@ struct Ready {
 };
 
 /// Sink to source.
-struct Credit {
+struct ChunkDone {
     std::uint64_t slot;
 };
 

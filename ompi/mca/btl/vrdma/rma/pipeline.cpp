@@ -25,7 +25,7 @@ void Pipeline::start(Transfer& transfer) noexcept {
     Peer& peer = *transfer.peer;
     transfer.result = Result::pending;
     transfer.report_to = &completed_;
-    transfer.way = Way::direct;
+    transfer.way = TransferPath::direct;
     peer.lane.counters.one_sided +=
         transfer.handle.access == Access::all && transfer.request_id == 0 ? 1 : 0;
     if (peer.lost || transfer.size == 0) {
@@ -41,7 +41,7 @@ void Pipeline::start(Transfer& transfer) noexcept {
         return;
     }
     transfer.pin = transfer.memory->pinned.pin;
-    transfer.crossing = staging_.memories.has_sends();
+    transfer.peers_are_busy = staging_.memories.has_sends();
     if ((transfer.handle.on_device != 0 || transfer.memory->device != nullptr) &&
         direct_.start(transfer)) {
         return;
@@ -56,7 +56,7 @@ void Pipeline::start(Transfer& transfer) noexcept {
 
 void Pipeline::stage(Transfer& transfer, bool direct) noexcept {
     Peer& peer = *transfer.peer;
-    transfer.way = Way::staged;
+    transfer.way = TransferPath::staged;
     if (peer.lost) {
         transfer.finish(Result::failed);
     } else if (transfer.direction == Direction::read) {
@@ -82,7 +82,7 @@ void Pipeline::stage(Transfer& transfer, bool direct) noexcept {
 Transfer* Pipeline::route_completed() noexcept {
     while (Copy* copy = completed_.pop()) {
         auto& transfer = static_cast<Transfer&>(*copy);
-        if (transfer.result == Result::stage) {
+        if (transfer.result == Result::needs_staging) {
             stage(transfer, false);
             continue;
         }
@@ -104,7 +104,7 @@ Transfer* Pipeline::route_completed() noexcept {
 
 void Pipeline::count(const Transfer& transfer) const noexcept {
     const bool reads = transfer.direction == Direction::read;
-    if (transfer.way == Way::staged && !reads) {
+    if (transfer.way == TransferPath::staged && !reads) {
         return;  // the target has got it, and counted that
     }
     transfer.peer->lane.counters[transfer.way].add(transfer.size);
@@ -203,9 +203,9 @@ bool Pipeline::receive(Peer& from, Tag tag, Bytes message) noexcept {
         case tag::request:
             return dispatch(source_, &Source::on_request, from, message);
         case tag::credit:
-            return dispatch(source_, &Source::on_credit, from, message);
+            return dispatch(source_, &Source::on_chunk_done, from, message);
         case tag::ready:
-            return sink_.on_ready(from, message);
+            return sink_.on_chunk_ready(from, message);
         case tag::refusal:
             return dispatch(sink_, &Sink::on_refusal, from, message);
         case tag::pull:

@@ -7,11 +7,11 @@
 namespace vrdma::rma {
 namespace {
 
-// Below this, the fixed cost of a piece outweighs the overlap that it buys.
+// Below this, the fixed cost of a chunk outweighs the overlap that it buys.
 constexpr std::size_t smallest_piece = std::size_t{64} << 10U;
 
 /// A transfer of only a chunk or two is cut finer, so that its stages overlap too.
-std::size_t piece_size(const Transfer& transfer, std::size_t depth) {
+std::size_t chunk_size(const Transfer& transfer, std::size_t depth) {
     const std::size_t share = cuda_reg::whole_pages((transfer.size + depth - 1) / depth);
     return std::min(transfer.peer->lane.inbound().buffer_size(), std::max(share, smallest_piece));
 }
@@ -20,7 +20,7 @@ std::size_t piece_size(const Transfer& transfer, std::size_t depth) {
 
 void Sink::start(Transfer& transfer, bool direct) noexcept {
     const Services& services = staging_.services;
-    Fetch fetch{++fetches_started_, &transfer, piece_size(transfer, services.settings.depth),
+    Fetch fetch{++fetches_started_, &transfer, chunk_size(transfer, services.settings.depth),
                 direct};
     fetch.takes_ipc = services.settings.cuda_ipc && transfer.memory->device != nullptr &&
                       is_local_peer(*transfer.peer, services);
@@ -38,15 +38,15 @@ Sink::Fetch* Sink::find(Peer& peer, std::uint64_t number) noexcept {
     return fetch != flow->second.fetches.end() ? &fetch->second : nullptr;
 }
 
-bool Sink::on_ready(Peer& peer, Bytes message) noexcept {
-    const auto ready = decode_front<Ready>(message);
+bool Sink::on_chunk_ready(Peer& peer, Bytes message) noexcept {
+    const auto ready = decode_front<ChunkReady>(message);
     Fetch* fetch = ready ? find(peer, ready->fetch) : nullptr;
     if (fetch == nullptr || ready->size == 0 ||
-        ready->size > std::min(fetch->awaited, fetch->piece_size) ||
+        ready->size > std::min(fetch->awaited, fetch->chunk_size) ||
         ready->offset > fetch->transfer->size - ready->size) {
         return false;
     }
-    const Bytes enclosed = message.subspan(sizeof(Ready));
+    const Bytes enclosed = message.subspan(sizeof(ChunkReady));
     const auto share = ready->handle.on_device != 0 ? decode<Share>(enclosed) : std::nullopt;
     if (ready->handle.on_device != 0 ? !share || fetch->transfer->memory->device == nullptr
                                      : !enclosed.empty() && enclosed.size() != ready->size) {
@@ -55,10 +55,10 @@ bool Sink::on_ready(Peer& peer, Bytes message) noexcept {
     fetch->awaited -= ready->size;
     const Transfer& transfer = *fetch->transfer;
     if (enclosed.empty() || share) {
-        add_piece(flows_[&peer], *fetch, ready->offset, ready->size, ready->slot, ready->handle,
+        add_chunk(flows_[&peer], *fetch, ready->offset, ready->size, ready->slot, ready->handle,
                   true);
         if (share) {
-            flows_[&peer].pieces.back().import = ipc_.open(peer, *transfer.memory->device, *share);
+            flows_[&peer].chunks.back().import = ipc_.open(peer, *transfer.memory->device, *share);
         }
     } else {
         count(flows_[&peer], *fetch, ready->size,
@@ -90,12 +90,12 @@ int Sink::progress() noexcept {
     for (auto entry = flows_.begin(); entry != flows_.end();) {
         auto& [peer, flow] = *entry;
         plan(*peer, flow);
-        for (Piece& piece : flow.pieces) {
-            step(*peer, flow, piece);
+        for (Chunk& chunk : flow.chunks) {
+            step(*peer, flow, chunk);
         }
-        finished += flow.pieces.remove_if(
-            [](const Piece& piece) { return piece.stage == Piece::Stage::finished; });
-        if (peer->lost && flow.pieces.empty()) {
+        finished += flow.chunks.remove_if(
+            [](const Chunk& chunk) { return chunk.stage == Chunk::Stage::finished; });
+        if (peer->lost && flow.chunks.empty()) {
             abandon(flow);
         }
         entry = flow.fetches.empty() ? flows_.erase(entry) : ++entry;
@@ -108,17 +108,17 @@ void Sink::plan(Peer& peer, Flow& flow) noexcept {
     for (auto entry = flow.unplanned.begin(); entry != flow.unplanned.end() && !peer.lost;) {
         Fetch& fetch = **entry;
         const Transfer& transfer = *fetch.transfer;
-        const Result state = staging_.memories.poll_fence(*transfer.memory);
+        const Result state = staging_.memories.poll_kernel_event(*transfer.memory);
         if (state == Result::pending) {
             ++entry;
             continue;
         }
         while (state == Result::done && fetch.direct && fetch.planned < transfer.size) {
-            if (flow.pieces.size() >= depth) {
+            if (flow.chunks.size() >= depth) {
                 return;
             }
-            const std::size_t size = std::min(fetch.piece_size, transfer.size - fetch.planned);
-            add_piece(flow, fetch, fetch.planned, size, transfer.remote + fetch.planned,
+            const std::size_t size = std::min(fetch.chunk_size, transfer.size - fetch.planned);
+            add_chunk(flow, fetch, fetch.planned, size, transfer.remote + fetch.planned,
                       transfer.handle, false);
             fetch.planned += size;
         }
@@ -136,121 +136,121 @@ void Sink::ask(Fetch& fetch, std::size_t offset, std::size_t size) noexcept {
     const Transfer& transfer = *fetch.transfer;
     fetch.awaited += size;
     staging_.tell(*transfer.peer, tag::request,
-                  Request{fetch.number, offset, transfer.handle.id, transfer.remote + offset, size,
-                          fetch.piece_size, fetch.takes_ipc ? 1U : 0U});
+                  ChunkRequest{fetch.number, offset, transfer.handle.id, transfer.remote + offset,
+                               size, fetch.chunk_size, fetch.takes_ipc ? 1U : 0U});
 }
 
-void Sink::add_piece(Flow& flow, Fetch& fetch, std::size_t offset, std::size_t size,
+void Sink::add_chunk(Flow& flow, Fetch& fetch, std::size_t offset, std::size_t size,
                      std::uint64_t address, const Handle& handle, bool borrowed) {
     Copy wire;
     wire.remote = address;
     wire.handle = handle;
     wire.size = size;
     wire.chunk = size < fetch.transfer->size;
-    flow.pieces.push_back({&fetch, offset, wire, borrowed});
+    flow.chunks.push_back({&fetch, offset, wire, borrowed});
 }
 
-void Sink::step(Peer& peer, Flow& flow, Piece& piece) noexcept {
-    if (piece.stage == Piece::Stage::to_device) {
-        const Result result = staging_.poll(piece.event);
+void Sink::step(Peer& peer, Flow& flow, Chunk& chunk) noexcept {
+    if (chunk.stage == Chunk::Stage::to_device) {
+        const Result result = staging_.poll(chunk.event);
         if (result != Result::pending) {
-            finish(peer, flow, piece, result);
+            finish(peer, flow, chunk, result);
         }
     }
-    if (piece.stage == Piece::Stage::waiting) {
-        piece.import ? launch_from_device(peer, flow, piece) : launch(peer, flow, piece);
+    if (chunk.stage == Chunk::Stage::waiting) {
+        chunk.import ? start_device_read(peer, flow, chunk) : start_read(peer, flow, chunk);
     }
-    if (piece.stage == Piece::Stage::on_wire && piece.wire.result != Result::pending) {
-        land(peer, flow, piece);
+    if (chunk.stage == Chunk::Stage::on_wire && chunk.wire.result != Result::pending) {
+        on_read_done(peer, flow, chunk);
     }
 }
 
-void Sink::launch(Peer& peer, Flow& flow, Piece& piece) noexcept {
-    const Transfer& transfer = *piece.fetch->transfer;
+void Sink::start_read(Peer& peer, Flow& flow, Chunk& chunk) noexcept {
+    const Transfer& transfer = *chunk.fetch->transfer;
     const std::byte* shared =
-        piece.borrowed ? peer.lane.view(peer, piece.wire.remote, piece.wire.size) : nullptr;
+        chunk.borrowed ? peer.lane.view(peer, chunk.wire.remote, chunk.wire.size) : nullptr;
     if (peer.lost) {
-        finish(peer, flow, piece, Result::failed);
+        finish(peer, flow, chunk, Result::failed);
         return;
     }
     if (shared != nullptr) {
-        place(peer, flow, piece, shared);
+        copy_out(peer, flow, chunk, shared);
         return;
     }
     if (directly_usable(peer.lane, *transfer.memory)) {
-        piece.wire.local = transfer.local + piece.offset;
-        piece.wire.pin = transfer.memory->pinned.pin;
+        chunk.wire.local = transfer.local + chunk.offset;
+        chunk.wire.pin = transfer.memory->pinned.pin;
     } else {
         if (flow.slots < staging_.services.settings.depth) {
-            piece.slot = staging_.take_slot(peer.lane.inbound());
+            chunk.slot = staging_.take_slot(peer.lane.inbound());
         }
-        if (piece.slot == nullptr) {
+        if (chunk.slot == nullptr) {
             return;
         }
         ++flow.slots;
-        piece.wire.local = piece.slot->data;
-        piece.wire.pin = piece.slot->pin;
+        chunk.wire.local = chunk.slot->data;
+        chunk.wire.pin = chunk.slot->pin;
     }
-    piece.stage = Piece::Stage::on_wire;
-    peer.lane.start(peer, piece.wire);
+    chunk.stage = Chunk::Stage::on_wire;
+    peer.lane.start(peer, chunk.wire);
 }
 
-void Sink::launch_from_device(Peer& peer, Flow& flow, Piece& piece) noexcept {
-    if (const std::byte* from = piece.import->view(piece.wire.remote, piece.wire.size)) {
-        piece.fetch->transfer->way = Way::ipc;
-        place(peer, flow, piece, from);
+void Sink::start_device_read(Peer& peer, Flow& flow, Chunk& chunk) noexcept {
+    if (const std::byte* from = chunk.import->view(chunk.wire.remote, chunk.wire.size)) {
+        chunk.fetch->transfer->way = TransferPath::ipc;
+        copy_out(peer, flow, chunk, from);
         return;
     }
-    piece.fetch->takes_ipc = false;
-    ask(*piece.fetch, piece.offset, std::exchange(piece.wire.size, 0));
-    finish(peer, flow, piece, Result::done);  // of no bytes
+    chunk.fetch->takes_ipc = false;
+    ask(*chunk.fetch, chunk.offset, std::exchange(chunk.wire.size, 0));
+    finish(peer, flow, chunk, Result::done);  // with size 0, as it was asked for again
 }
 
-void Sink::land(Peer& peer, Flow& flow, Piece& piece) noexcept {
-    Result result = piece.wire.result;
-    if (result == Result::stage && !piece.borrowed) {
-        piece.fetch->direct = false;
-        ask(*piece.fetch, piece.offset, std::exchange(piece.wire.size, 0));
-        result = Result::done;  // of no bytes
-    } else if (result == Result::stage) {
+void Sink::on_read_done(Peer& peer, Flow& flow, Chunk& chunk) noexcept {
+    Result result = chunk.wire.result;
+    if (result == Result::needs_staging && !chunk.borrowed) {
+        chunk.fetch->direct = false;
+        ask(*chunk.fetch, chunk.offset, std::exchange(chunk.wire.size, 0));
+        result = Result::done;  // with size 0, as it was asked for again
+    } else if (result == Result::needs_staging) {
         staging_.services.listener.fail({"refused", {}, peer.id});
         result = Result::failed;
-    } else if (result == Result::done && piece.slot != nullptr) {
-        repay(peer, piece);
-        place(peer, flow, piece, piece.slot->data);
+    } else if (result == Result::done && chunk.slot != nullptr) {
+        return_bounce_buffer(peer, chunk);
+        copy_out(peer, flow, chunk, chunk.slot->data);
         return;
     }
-    finish(peer, flow, piece, result);
+    finish(peer, flow, chunk, result);
 }
 
-void Sink::place(Peer& peer, Flow& flow, Piece& piece, const std::byte* from) noexcept {
-    const Transfer& transfer = *piece.fetch->transfer;
-    piece.stage = Piece::Stage::to_device;
+void Sink::copy_out(Peer& peer, Flow& flow, Chunk& chunk, const std::byte* from) noexcept {
+    const Transfer& transfer = *chunk.fetch->transfer;
+    chunk.stage = Chunk::Stage::to_device;
     const Result result = staging_.copy({*transfer.memory,
-                                         to_wire(transfer.local) + piece.offset,
-                                         {from, piece.wire.size},
+                                         to_wire(transfer.local) + chunk.offset,
+                                         {from, chunk.wire.size},
                                          false,
-                                         piece.import != nullptr},
-                                        piece.event);
+                                         chunk.import != nullptr},
+                                        chunk.event);
     if (result != Result::pending) {
-        finish(peer, flow, piece, result);
+        finish(peer, flow, chunk, result);
     }
 }
 
-void Sink::repay(Peer& peer, Piece& piece) noexcept {
-    if (std::exchange(piece.borrowed, false)) {
-        staging_.tell(peer, tag::credit, Credit{piece.wire.remote});
+void Sink::return_bounce_buffer(Peer& peer, Chunk& chunk) noexcept {
+    if (std::exchange(chunk.borrowed, false)) {
+        staging_.tell(peer, tag::credit, ChunkDone{chunk.wire.remote});
     }
 }
 
-void Sink::finish(Peer& peer, Flow& flow, Piece& piece, Result result) noexcept {
-    repay(peer, piece);
-    if (piece.slot != nullptr) {
-        staging_.give_slot(piece.slot);
+void Sink::finish(Peer& peer, Flow& flow, Chunk& chunk, Result result) noexcept {
+    return_bounce_buffer(peer, chunk);
+    if (chunk.slot != nullptr) {
+        staging_.give_slot(chunk.slot);
         --flow.slots;
     }
-    piece.stage = Piece::Stage::finished;
-    count(flow, *piece.fetch, piece.wire.size, result);
+    chunk.stage = Chunk::Stage::finished;
+    count(flow, *chunk.fetch, chunk.wire.size, result);
 }
 
 void Sink::count(Flow& flow, Fetch& fetch, std::size_t size, Result result) noexcept {

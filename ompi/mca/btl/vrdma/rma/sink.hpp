@@ -1,6 +1,6 @@
-// The receiving end of the pipeline: brings pieces over the lane and copies them into place.
+// The receiving end of the pipeline: brings chunks over the lane and copies them into place.
 //
-// An inbound bounce buffer is taken only for a piece that is ready to be read, and is then held
+// An inbound bounce buffer is taken only for a chunk that is ready to be read, and is then held
 // only across the wire and the local device. It never waits for a peer to call MPI, so the pool
 // always drains, and with it every peer's outbound one.
 #pragma once
@@ -17,12 +17,12 @@ class Sink {
   public:
     Sink(Staging& staging, IpcCache& ipc) : staging_(staging), ipc_(ipc) {}
 
-    /// With `direct`, pieces are read from the peer's buffer itself; otherwise its owner stages
+    /// With `direct`, chunks are read from the peer's buffer itself; otherwise its owner stages
     /// them.
     void start(Transfer& transfer, bool direct) noexcept;
 
-    /// These return false for a message that makes no sense.
-    bool on_ready(Peer& peer, Bytes message) noexcept;
+    /// These return false for a malformed message.
+    bool on_chunk_ready(Peer& peer, Bytes message) noexcept;
     bool on_refusal(Peer& peer, const Refusal& refusal) noexcept;
 
     [[nodiscard]] bool idle() const noexcept { return flows_.empty(); }
@@ -30,11 +30,11 @@ class Sink {
     int progress() noexcept;
 
   private:
-    /// Each byte of a fetch is unplanned, then awaited from the source or in a Piece, then counted.
+    /// Each byte of a fetch is unplanned, then awaited from the source or in a Chunk, then counted.
     struct Fetch {
         std::uint64_t number;
         Transfer* transfer;
-        std::size_t piece_size;
+        std::size_t chunk_size;
         bool direct;
         std::size_t planned = 0;
         std::size_t awaited = 0;
@@ -42,13 +42,13 @@ class Sink {
         bool failed = false;
         bool takes_ipc = false;
     };
-    struct Piece {
+    struct Chunk {
         enum class Stage : std::uint8_t { waiting, on_wire, to_device, finished };
 
         Fetch* fetch;
         std::size_t offset;
         Copy wire;
-        bool borrowed;  // it lies in a bounce buffer of the source's, for which a Credit is due
+        bool borrowed;  // it lies in a bounce buffer of the source's, for which a ChunkDone is due
         Stage stage = Stage::waiting;
         cuda_reg::Buffer* slot = nullptr;
         cuda_reg::GpuEvent* event = nullptr;
@@ -57,22 +57,22 @@ class Sink {
     struct Flow {
         std::unordered_map<std::uint64_t, Fetch> fetches;
         std::list<Fetch*> unplanned;
-        std::list<Piece> pieces;
+        std::list<Chunk> chunks;
         std::size_t slots = 0;  // at most `depth`
     };
 
     Fetch* find(Peer& peer, std::uint64_t number) noexcept;
     void plan(Peer& peer, Flow& flow) noexcept;
     void ask(Fetch& fetch, std::size_t offset, std::size_t size) noexcept;
-    static void add_piece(Flow& flow, Fetch& fetch, std::size_t offset, std::size_t size,
+    static void add_chunk(Flow& flow, Fetch& fetch, std::size_t offset, std::size_t size,
                           std::uint64_t address, const Handle& handle, bool borrowed);
-    void step(Peer& peer, Flow& flow, Piece& piece) noexcept;
-    void launch(Peer& peer, Flow& flow, Piece& piece) noexcept;
-    void launch_from_device(Peer& peer, Flow& flow, Piece& piece) noexcept;
-    void land(Peer& peer, Flow& flow, Piece& piece) noexcept;
-    void place(Peer& peer, Flow& flow, Piece& piece, const std::byte* from) noexcept;
-    void repay(Peer& peer, Piece& piece) noexcept;
-    void finish(Peer& peer, Flow& flow, Piece& piece, Result result) noexcept;
+    void step(Peer& peer, Flow& flow, Chunk& chunk) noexcept;
+    void start_read(Peer& peer, Flow& flow, Chunk& chunk) noexcept;
+    void start_device_read(Peer& peer, Flow& flow, Chunk& chunk) noexcept;
+    void on_read_done(Peer& peer, Flow& flow, Chunk& chunk) noexcept;
+    void copy_out(Peer& peer, Flow& flow, Chunk& chunk, const std::byte* from) noexcept;
+    void return_bounce_buffer(Peer& peer, Chunk& chunk) noexcept;
+    void finish(Peer& peer, Flow& flow, Chunk& chunk, Result result) noexcept;
     static void count(Flow& flow, Fetch& fetch, std::size_t size, Result result) noexcept;
     static void abandon(Flow& flow) noexcept;
 

@@ -9,7 +9,7 @@ namespace {
 // Peers that are inside MPI give a buffer back well within this time.
 constexpr Millis patience(8);
 
-void shorten(Request& request, std::size_t size) {
+void shorten(ChunkRequest& request, std::size_t size) {
     request.offset += size;
     request.address += size;
     request.size -= size;
@@ -17,15 +17,15 @@ void shorten(Request& request, std::size_t size) {
 
 }  // namespace
 
-bool Source::on_request(Peer& peer, const Request& request) noexcept {
-    if (request.size == 0 || request.piece == 0) {
+bool Source::on_request(Peer& peer, const ChunkRequest& request) noexcept {
+    if (request.size == 0 || request.chunk == 0) {
         return false;
     }
     flows_[&peer].requests.push_back(request);
     return true;
 }
 
-bool Source::on_credit(Peer& peer, const Credit& credit) noexcept {
+bool Source::on_chunk_done(Peer& peer, const ChunkDone& credit) noexcept {
     const auto flow = flows_.find(&peer);
     if (flow == flows_.end()) {
         return false;
@@ -82,7 +82,7 @@ int Source::advance(Peer& peer, Flow& flow) noexcept {
         Memory* memory = staging_.memories.find(request->memory, request->address, request->size,
                                                 Direction::read);
         const Result state =
-            memory != nullptr ? staging_.memories.poll_fence(*memory) : Result::failed;
+            memory != nullptr ? staging_.memories.poll_kernel_event(*memory) : Result::failed;
         if (state == Result::pending) {
             ++request;  // its kernels need not hold up the others
             continue;
@@ -90,8 +90,8 @@ int Source::advance(Peer& peer, Flow& flow) noexcept {
         if (state == Result::failed) {
             staging_.tell(peer, tag::refusal, Refusal{request->fetch, request->size});
             request->size = 0;
-        } else if (!lend(peer, flow, *request, *memory) &&
-                   !enclose(peer, flow, *request, *memory)) {
+        } else if (!stage_chunk(peer, flow, *request, *memory) &&
+                   !send_chunk_inline(peer, flow, *request, *memory)) {
             break;
         }
         ++steps;
@@ -104,7 +104,7 @@ int Source::advance(Peer& peer, Flow& flow) noexcept {
     return steps;
 }
 
-DeviceSlots* Source::device_slots_for(const Request& request, const Memory& memory) noexcept {
+DeviceSlots* Source::device_slots_for(const ChunkRequest& request, const Memory& memory) noexcept {
     const Services& services = staging_.services;
     if (request.takes_ipc == 0 || memory.device == nullptr || !services.settings.cuda_ipc) {
         return nullptr;
@@ -122,7 +122,8 @@ void Source::end(Loan& loan) noexcept {
     }
 }
 
-bool Source::lend(Peer& peer, Flow& flow, Request& request, const Memory& memory) noexcept {
+bool Source::stage_chunk(Peer& peer, Flow& flow, ChunkRequest& request,
+                         const Memory& memory) noexcept {
     DeviceSlots* on_device = device_slots_for(request, memory);
     cuda_reg::Buffer* slot =
         on_device == nullptr ? staging_.take_slot(peer.lane.outbound()) : nullptr;
@@ -131,12 +132,12 @@ bool Source::lend(Peer& peer, Flow& flow, Request& request, const Memory& memory
     }
     const std::byte* room = slot != nullptr ? slot->data : on_device->free.back();
     const std::size_t size =
-        std::min({request.size, request.piece,
+        std::min({request.size, request.chunk,
                   slot != nullptr ? slot->pool->buffer_size() : on_device->size});
     Loan& loan = flow.loans.emplace_back(
         Loan{slot, on_device, nullptr,
-             Ready{request.fetch, request.offset, size, to_wire(room),
-                   host_handle(slot != nullptr ? slot->pin : nullptr, Access::remote_read)}});
+             ChunkReady{request.fetch, request.offset, size, to_wire(room),
+                        host_handle(slot != nullptr ? slot->pin : nullptr, Access::remote_read)}});
     if (on_device != nullptr) {
         on_device->free.pop_back();
         loan.ready.handle.on_device = 1;
@@ -151,21 +152,21 @@ bool Source::lend(Peer& peer, Flow& flow, Request& request, const Memory& memory
     return true;
 }
 
-bool Source::enclose(Peer& peer, const Flow& flow, Request& request,
-                     const Memory& memory) noexcept {
+bool Source::send_chunk_inline(Peer& peer, const Flow& flow, ChunkRequest& request,
+                               const Memory& memory) noexcept {
     if (!flow.loans.empty() || now() - flow.last_lent < patience) {
         return false;
     }
     const std::size_t size =
-        std::min({request.size, request.piece, peer.max_message - sizeof(Ready)});
-    std::byte* room = Outbox::reserve(peer, sizeof(Ready) + size);
+        std::min({request.size, request.chunk, peer.max_message - sizeof(ChunkReady)});
+    std::byte* room = Outbox::reserve(peer, sizeof(ChunkReady) + size);
     if (room == nullptr) {
         return false;
     }
-    if (staging_.copy_now({memory, request.address, {room + sizeof(Ready), size}, true}) ==
+    if (staging_.copy_now({memory, request.address, {room + sizeof(ChunkReady), size}, true}) ==
         Result::done) {
-        copy_bytes(room, encode(Ready{request.fetch, request.offset, size, 0, {}}));
-        Outbox::commit(peer, tag::ready, sizeof(Ready) + size);
+        copy_bytes(room, encode(ChunkReady{request.fetch, request.offset, size, 0, {}}));
+        Outbox::commit(peer, tag::ready, sizeof(ChunkReady) + size);
     } else {
         copy_bytes(room, encode(Refusal{request.fetch, size}));
         Outbox::commit(peer, tag::refusal, sizeof(Refusal));
@@ -176,7 +177,7 @@ bool Source::enclose(Peer& peer, const Flow& flow, Request& request,
 
 void Source::announce(Peer& peer, Loan& loan, Result filled) noexcept {
     struct SharedReady {
-        Ready ready;
+        ChunkReady ready;
         Share share;
     };
     if (filled != Result::done) {

@@ -1,4 +1,4 @@
-// The owner's end of the pipeline: copies pieces into outbound bounce buffers and lends them out.
+// The owner's end of the pipeline: copies chunks into outbound bounce buffers and lends them out.
 #pragma once
 
 #include <list>
@@ -13,9 +13,9 @@ class Source {
   public:
     explicit Source(Staging& staging) : staging_(staging) {}
 
-    /// These return false for a message that makes no sense.
-    bool on_request(Peer& peer, const Request& request) noexcept;
-    bool on_credit(Peer& peer, const Credit& credit) noexcept;
+    /// These return false for a malformed message.
+    bool on_request(Peer& peer, const ChunkRequest& request) noexcept;
+    bool on_chunk_done(Peer& peer, const ChunkDone& credit) noexcept;
 
     [[nodiscard]] bool idle() const noexcept { return flows_.empty(); }
     void list_peers(std::vector<Peer*>& peers) const;
@@ -27,22 +27,23 @@ class Source {
         cuda_reg::Buffer* slot;
         DeviceSlots* device_slots;
         cuda_reg::GpuEvent* filling;  // null once the sink has been told
-        Ready ready;
+        ChunkReady ready;
     };
     /// All that one peer has asked for. It holds at most `depth` buffers, so a peer that stops
     /// calling MPI leaves the rest of the pool to others.
     struct Flow {
-        std::list<Request> requests;  // each shrinks from the front as its pieces are started
+        std::list<ChunkRequest> requests;  // each shrinks from the front as its chunks are started
         std::list<Loan> loans;
         Millis last_lent = now();
     };
 
     int advance(Peer& peer, Flow& flow) noexcept;
-    bool lend(Peer& peer, Flow& flow, Request& request, const Memory& memory) noexcept;
-    /// For when peers that are outside MPI hold the whole pool: sends a piece within a message.
-    bool enclose(Peer& peer, const Flow& flow, Request& request, const Memory& memory) noexcept;
+    bool stage_chunk(Peer& peer, Flow& flow, ChunkRequest& request, const Memory& memory) noexcept;
+    /// For when peers that are outside MPI hold the whole pool: sends a chunk within a message.
+    bool send_chunk_inline(Peer& peer, const Flow& flow, ChunkRequest& request,
+                           const Memory& memory) noexcept;
     /// Null if that memory is not to go through them just now.
-    DeviceSlots* device_slots_for(const Request& request, const Memory& memory) noexcept;
+    DeviceSlots* device_slots_for(const ChunkRequest& request, const Memory& memory) noexcept;
     void end(Loan& loan) noexcept;
     void announce(Peer& peer, Loan& loan, Result filled) noexcept;
 

@@ -14,7 +14,7 @@ struct Transfer : Copy {
     Memory* memory = nullptr;  // covers `local`, unless this is an atomic operation
     /// Not 0 if this carries out the peer's remote request of that number.
     std::uint64_t request_id = 0;
-    Way way = Way::direct;
+    TransferPath way = TransferPath::direct;
     bool for_protocol = false;  // and not for the Host
 };
 

@@ -15,7 +15,7 @@ constexpr std::size_t enclose_up_to = std::size_t{2} << 10U;
 // An owner that is polling deals with an offer well within this time. One that does not is left
 // alone for so many batches.
 constexpr std::chrono::microseconds patience(3);
-constexpr unsigned rest = 64;
+constexpr unsigned backoff_batches = 64;
 
 // An offer's word holds one of these, or else the number of an offer that is still open.
 enum Word : std::uint64_t { unused, taken, made, not_made, refused, first_number };
@@ -45,8 +45,9 @@ std::size_t first_half(const Copy& copy) {
 /// change of hands drags a buffer from one core's cache to the other's.
 bool has_time(LocalPeer& owner, const Copy& copy) {
     constexpr unsigned one_way_copies_needed = 8;
-    owner.crossed = copy.crossing ? one_way_copies_needed : std::max(owner.crossed, 1U) - 1;
-    return owner.crossed == 0;
+    owner.long_copy_backoff =
+        copy.peers_are_busy ? one_way_copies_needed : std::max(owner.long_copy_backoff, 1U) - 1;
+    return owner.long_copy_backoff == 0;
 }
 
 /// Whether the sizes add up to exactly so much.
@@ -70,7 +71,7 @@ CrossCopy::CrossCopy(const Services& services)
 
 bool CrossCopy::may_join(const LocalPeer& peer, const Copy& copy) const noexcept {
     const Batch& batch = gathering_;
-    const bool to_enclose = batch.short_writes && peer.rest == 0;
+    const bool to_enclose = batch.short_writes && peer.short_write_backoff == 0;
     return batch.peer == &peer && batch.copies.front()->direction == copy.direction &&
            (!to_enclose ||
             offer_size(batch.count + 1, batch.bytes + copy.size) <= peer.max_message);
@@ -78,7 +79,7 @@ bool CrossCopy::may_join(const LocalPeer& peer, const Copy& copy) const noexcept
 
 void CrossCopy::start(LocalPeer& peer, Copy& copy) noexcept {
     if (gathering_.count > 0 && !may_join(peer, copy)) {
-        launch();
+        start_batch();
     }
     gathering_.peer = &peer;
     gathering_.copies.push(copy);
@@ -93,7 +94,7 @@ void CrossCopy::start(LocalPeer& peer, Copy& copy) noexcept {
             ? peer.in && peer.in->end.is_reading() && peer.in->end.has_message()
             : after_another;
     if (!more_to_come || gathering_.count == most_copies_ || gathering_.bytes >= batch_bytes) {
-        launch();
+        start_batch();
     }
 }
 
@@ -152,13 +153,13 @@ std::size_t CrossCopy::finish_offers() noexcept {
     return std::erase_if(offered_, [this](Batch& batch) { return try_finish(batch); });
 }
 
-void CrossCopy::launch() noexcept {
+void CrossCopy::start_batch() noexcept {
     finish_offers();  // which frees their words
     Batch batch = std::exchange(gathering_, {});
     LocalPeer& peer = *batch.peer;
-    const bool rests = batch.short_writes && peer.rest > 0;
-    peer.rest -= rests ? 1 : 0;
-    if (batch.short_writes && !rests && offer(batch, Part::whole)) {
+    const bool backs_off = batch.short_writes && peer.short_write_backoff > 0;
+    peer.short_write_backoff -= backs_off ? 1 : 0;
+    if (batch.short_writes && !backs_off && offer(batch, Part::whole)) {
         batch.deadline = Clock::now() + patience * (offered_.size() + 1);
     } else if (batch.bytes >= share_from && has_time(peer, *batch.copies.front()) &&
                offer(batch, Part::second_halves)) {
@@ -179,7 +180,9 @@ bool CrossCopy::try_finish(Batch& batch) noexcept {
             !batch.word->compare_exchange_strong(state, unused)) {
             return false;
         }
-        batch.peer->rest = may_wait ? rest : batch.peer->rest;
+        if (may_wait) {
+            batch.peer->short_write_backoff = backoff_batches;
+        }
     } else if (state == taken && !batch.peer->lost) {
         return false;
     } else {
@@ -193,14 +196,14 @@ bool CrossCopy::try_finish(Batch& batch) noexcept {
 
 void CrossCopy::finish(Batch& batch, bool done) noexcept {
     while (Copy* copy = batch.copies.pop()) {
-        copy->finish(done ? Result::done : Result::stage);
+        copy->finish(done ? Result::done : Result::needs_staging);
     }
 }
 
 int CrossCopy::progress() noexcept {
     const int launched = gathering_.count > 0 ? 1 : 0;
     if (launched != 0) {
-        launch();
+        start_batch();
     }
     if (!offered_.empty() && probe_ticker_.due()) {  // an owner may die with its part half done
         for (const Batch& batch : offered_) {

@@ -50,7 +50,7 @@ class CrossCopy {
     static std::span<const Range> list(const Batch& batch, Part part, Ranges& ranges) noexcept;
     bool move(const Batch& batch, Part part) noexcept;
     bool offer(Batch& batch, Part part) noexcept;
-    void launch() noexcept;
+    void start_batch() noexcept;
     /// Returns whether the batch has ended.
     bool try_finish(Batch& batch) noexcept;
     std::size_t finish_offers() noexcept;

@@ -47,9 +47,9 @@ struct LocalPeer : Peer {
 
     const Address address;
     Cma cma = Cma::untried;
-    // For how many more batches it is not to be asked to help: of short writes, and of long copies.
-    unsigned rest = 0;
-    unsigned crossed = 0;
+    // Batches left until the peer is offered work again.
+    unsigned short_write_backoff = 0;
+    unsigned long_copy_backoff = 0;
     std::optional<Segment> segment;          // attached when first needed
     std::optional<RingEnd<RingWriter>> out;  // in its segment
     std::optional<RingEnd<RingReader>> in;   // in ours

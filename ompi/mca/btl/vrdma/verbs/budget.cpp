@@ -48,14 +48,13 @@ Budget::Budget(const Settings& settings, const std::vector<Port>& ports)
       lockable_(claim_lockable_memory(settings.max_registered.value_or(SIZE_MAX))),
       total_(std::min(lockable_, settings.max_registered.value_or(SIZE_MAX))) {
     for (const Port& port : ports) {
-        const Capabilities can(port.limits, *this, settings);
+        const Capabilities caps(port.limits, *this, settings);
         port_names_ += (port_names_.empty() ? "" : ", ") + port.name;
-        rail_bytes_ += can.rail_bytes();
-        connection_bytes_ = std::max(connection_bytes_, can.connection_bytes());
+        rail_bytes_ += caps.rail_bytes();
+        connection_bytes_ = std::max(connection_bytes_, caps.connection_bytes());
         receive_bytes_ +=
-            can.has_shared_receives
-                ? whole_pages(can.first_receives * ReceiveQueue::stride(packet_size()))
-                : 0;
+            caps.has_srq ? whole_pages(caps.first_receives * ReceiveQueue::stride(packet_size()))
+                         : 0;
     }
 }
 

@@ -28,7 +28,7 @@ unsigned at_most(int limit, std::size_t wanted) {
 
 Capabilities::Capabilities(const ibv_device_attr& limits, const Budget& budget,
                            const Settings& settings)
-    : has_shared_receives(limits.max_srq > 0),
+    : has_srq(limits.max_srq > 0),
       has_atomics(limits.atomic_cap != IBV_ATOMIC_NONE),
       reads_served(at_most(limits.max_qp_rd_atom, 16)),
       reads_issued(at_most(limits.max_qp_init_rd_atom, 16)),
@@ -46,7 +46,7 @@ Capabilities::Capabilities(const ibv_device_attr& limits, const Budget& budget,
     const std::size_t each_peer =
         std::max<std::size_t>(budget.max_receives() / 2 / peers, least_window);
     std::size_t receives = 0;
-    if (has_shared_receives) {
+    if (has_srq) {
         max_receives =
             at_most(std::min(limits.max_srq_wr, limits.max_cqe / 2), budget.max_receives());
         first_receives = std::min<std::size_t>(max_receives, budget.first_receives());
@@ -72,11 +72,11 @@ std::size_t Capabilities::rail_bytes() const noexcept {
                                   queue_bytes(datagram_depth, receive_request_bytes) +
                                   2 * queue_bytes(datagram_depth, completion_bytes);
     return datagrams + queue_bytes(completions, completion_bytes) +
-           (has_shared_receives ? queue_bytes(max_receives, receive_request_bytes) : 0);
+           (has_srq ? queue_bytes(max_receives, receive_request_bytes) : 0);
 }
 
 std::size_t Capabilities::connection_bytes() const noexcept {
-    return queue_pair_bytes + (has_shared_receives ? 0 : whole_pages(max_receives * packet_size));
+    return queue_pair_bytes + (has_srq ? 0 : whole_pages(max_receives * packet_size));
 }
 
 }  // namespace vrdma::verbs

@@ -22,7 +22,7 @@ struct Capabilities {
     }
 
     /// With none, each connection for messages has receive buffers of its own.
-    bool has_shared_receives;
+    bool has_srq;
     bool has_atomics;
     std::uint8_t reads_served;
     std::uint8_t reads_issued;

@@ -32,22 +32,22 @@ cuda_reg::Registry& with_domain(cuda_reg::Registry& registry, const Rail& rail) 
 
 Connection::OwnReceives::OwnReceives(const Rail& rail, ibv_qp* qp)
     : registry({.load_cuda = false, .warn = nullptr}),
-      queue(with_domain(registry, rail), 0, nullptr, qp, rail.can.max_receives,
-            rail.can.packet_size) {}
+      queue(with_domain(registry, rail), 0, nullptr, qp, rail.caps.max_receives,
+            rail.caps.packet_size) {}
 
 Connection::Connection(Rail& its_rail, RouteKey its_key, std::uint32_t its_epoch)
     : rail(its_rail),
       key(its_key),
       epoch(its_epoch),
       // Queue pair numbers are reused, and packets for an earlier holder may still be about.
-      first_packet_(random_number() & packet_number_mask),
+      psn_(random_number() & packet_number_mask),
       qp_(rail.make_queue_pair(key.slot == RouteKey::messages, this)) {
     ibv_qp_attr attributes{};
     attributes.port_num = rail.port.number;
     attributes.pkey_index = rail.port.pkey_index;
     if (key.slot != RouteKey::messages) {
         attributes.qp_access_flags = IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE |
-                                     (rail.can.has_atomics ? IBV_ACCESS_REMOTE_ATOMIC : 0);
+                                     (rail.caps.has_atomics ? IBV_ACCESS_REMOTE_ATOMIC : 0);
     }
     move_to(IBV_QPS_INIT, qp_, attributes, IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS);
     ++rail.queue_pairs;
@@ -57,37 +57,38 @@ ConnectionEnd Connection::end() const noexcept {
     return {to_wire(rail.flush_page->data()),
             rail.flush_page->pin().remote_keys()[rail.index],
             number(),
-            first_packet_,
+            psn_,
             rail.port.attributes.max_msg_sz,
-            rail.can.reads_served,
-            rail.can.window};
+            rail.caps.reads_served,
+            rail.caps.window};
 }
 
-void Connection::arm(const PortAddress& address, const ConnectionEnd& other) {
-    far = other;
-    far.max_transfer = std::clamp(other.max_transfer, 1U, rail.port.attributes.max_msg_sz);
-    far.window = std::clamp<std::uint32_t>(other.window, 1, UINT8_MAX);
+void Connection::to_rts(const PortAddress& address, const ConnectionEnd& other) {
+    remote = other;
+    remote.max_transfer = std::clamp(other.max_transfer, 1U, rail.port.attributes.max_msg_sz);
+    remote.window = std::clamp<std::uint32_t>(other.window, 1, UINT8_MAX);
 
     const bool for_atomics = key.slot == RouteKey::atomics;
     ibv_qp_attr attributes{};
     attributes.ah_attr = rail.port.path_to(address, rail.settings);
     attributes.dest_qp_num = other.qp;
     attributes.path_mtu = std::min(rail.port.attributes.active_mtu, ibv_mtu(address.mtu & 7U));
-    attributes.rq_psn = other.first_packet & packet_number_mask;
-    attributes.max_dest_rd_atomic = rail.can.reads_served;
+    attributes.rq_psn = other.psn & packet_number_mask;
+    attributes.max_dest_rd_atomic = rail.caps.reads_served;
     attributes.min_rnr_timer = receiver_not_ready_pause;
-    attributes.sq_psn = first_packet_;
+    attributes.sq_psn = psn_;
     attributes.timeout = for_atomics ? atomic_timeout(rail.settings) : rail.settings.ack_timeout;
     attributes.retry_cnt = for_atomics ? atomic_retries : rail.settings.retry_count;
     attributes.rnr_retry = receiver_not_ready_retries;
-    attributes.max_rd_atomic = std::clamp<std::uint32_t>(other.max_reads, 1, rail.can.reads_issued);
+    attributes.max_rd_atomic =
+        std::clamp<std::uint32_t>(other.max_reads, 1, rail.caps.reads_issued);
     move_to(IBV_QPS_RTR, qp_, attributes,
             IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN |
                 IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER);
     move_to(IBV_QPS_RTS, qp_, attributes,
             IBV_QP_SQ_PSN | IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY |
                 IBV_QP_MAX_QP_RD_ATOMIC);
-    if (key.slot == RouteKey::messages && !rail.can.has_shared_receives) {
+    if (key.slot == RouteKey::messages && !rail.caps.has_srq) {
         own_ = std::make_unique<OwnReceives>(rail, qp_.get());
     }
 }

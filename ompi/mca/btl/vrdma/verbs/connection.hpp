@@ -14,7 +14,7 @@ struct ConnectionEnd {
     std::uint64_t flush_address;
     std::uint32_t flush_key;
     std::uint32_t qp;
-    std::uint32_t first_packet;
+    std::uint32_t psn;
     std::uint32_t max_transfer;  // its port's largest message
     std::uint32_t max_reads;     // that it can serve at once
     std::uint32_t window;
@@ -30,10 +30,10 @@ struct Piece {
     bool needs_flush;
 };
 
-/// The control thread makes, arms, seals and kills it. All else is the data path's.
+/// The control thread makes, connects, seals and kills it. All else is the data path's.
 class Connection {
   public:
-    /// Throws std::system_error, as arm() does.
+    /// Throws std::system_error, as to_rts() does.
     Connection(Rail& its_rail, RouteKey its_key, std::uint32_t its_epoch);
     Connection(const Connection&) = delete;
     Connection& operator=(const Connection&) = delete;
@@ -42,7 +42,7 @@ class Connection {
     [[nodiscard]] ConnectionEnd end() const noexcept;
     [[nodiscard]] std::uint32_t number() const noexcept { return qp_->qp_num; }
     /// Makes it ready to receive and to send.
-    void arm(const PortAddress& address, const ConnectionEnd& other);
+    void to_rts(const PortAddress& address, const ConnectionEnd& other);
     /// Once this returns, nothing more lands through it, and what it holds completes with an error.
     void kill() noexcept;
 
@@ -58,8 +58,8 @@ class Connection {
     /// False if the device refuses, which ends the connection's use: nothing may overtake it.
     bool post(ibv_send_wr& request) noexcept {
         ibv_send_wr* refused = nullptr;
-        refusal = ibv_post_send(qp_.get(), &request, &refused);
-        return refusal == 0;
+        post_errno = ibv_post_send(qp_.get(), &request, &refused);
+        return post_errno == 0;
     }
     [[nodiscard]] std::uint32_t outstanding() const noexcept { return requests - completed; }
     /// Null if the rail's are shared.
@@ -67,7 +67,7 @@ class Connection {
         return own_ ? &own_->queue : nullptr;
     }
 
-    /// Whether each of those has come back.
+    /// Whether every receive posted on this queue pair's own queue has been flushed.
     [[nodiscard]] bool has_all_receives_back() const noexcept {
         return own_ && receives_flushed + own_->queue.unposted() == own_->queue.size();
     }
@@ -75,13 +75,13 @@ class Connection {
     Rail& rail;
     const RouteKey key;
     const std::uint32_t epoch;
-    ConnectionEnd far{};
+    ConnectionEnd remote{};
     /// The device has said that it will take no more of the shared receive buffers.
-    std::atomic<bool> took_last_receive = false;
+    std::atomic<bool> last_wqe_reached = false;
 
     Endpoint* endpoint = nullptr;
     Millis last_used{};
-    int refusal = 0;  // an errno
+    int post_errno = 0;  // an errno
     // Work requests, which complete in order: completed <= signalled <= requests.
     std::uint32_t completed = 0;
     std::uint32_t signalled = 0;
@@ -109,7 +109,7 @@ class Connection {
     bool pass(Gate from, Gate to) noexcept { return gate_.compare_exchange_strong(from, to); }
 
     std::atomic<Gate> gate_ = Gate::open;
-    std::uint32_t first_packet_;
+    std::uint32_t psn_;
     std::unique_ptr<OwnReceives> own_;
     const Qp qp_;  // last, as its events name this object until it is destroyed
 };

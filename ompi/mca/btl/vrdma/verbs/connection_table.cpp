@@ -45,7 +45,7 @@ bool ConnectionTable::is_drained(Retired& retired) noexcept {
     }
     const bool is_quiet = connection.key.slot != RouteKey::messages
                               ? connection.in_flight.empty()
-                              : connection.took_last_receive || now() - retired.since >= grace ||
+                              : connection.last_wqe_reached || now() - retired.since >= grace ||
                                     connection.has_all_receives_back();
     // Until the control thread has let go of it, that may not have killed it.
     if (!is_quiet || retired.connection.use_count() > 1 || connection.receives_in_use > 0) {

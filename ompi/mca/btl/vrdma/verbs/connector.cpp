@@ -48,7 +48,7 @@ Connector::Alarm::~Alarm() {
 Connector::Connector(const Services& services, Rails& rails, std::vector<Skipped> skipped,
                      std::size_t max_connections)
     : context_{services.me, services.settings.peer_timeout, max_connections,
-               [this](News news) { publish(std::move(news)); }},
+               [this](ControlEvent event) { publish(std::move(event)); }},
       ports_(context_, services.settings, std::move(skipped)) {
     context_.address.secret = make_secret();
     for (DatagramPort& port : rails.datagram_ports()) {
@@ -74,12 +74,12 @@ Connector::~Connector() {
     }
 }
 
-void Connector::order(PeerId peer, const Address& address,
-                      std::function<void(Handshake&)> task) noexcept {
+void Connector::submit(PeerId peer, const Address& address,
+                       std::function<void(Handshake&)> task) noexcept {
     enqueue([this, peer, address, task = std::move(task)] { task(wake(peer, address)); });
 }
 
-void Connector::order(std::function<void(PortMonitor&)> task) noexcept {
+void Connector::submit(std::function<void(PortMonitor&)> task) noexcept {
     enqueue([this, task = std::move(task)] { task(ports_); });
 }
 
@@ -93,16 +93,16 @@ void Connector::enqueue(std::function<void()> task) noexcept {
     }
 }
 
-void Connector::publish(News news) {
+void Connector::publish(ControlEvent event) {
     const std::scoped_lock lock(mutex_);
-    news_.push_back(std::move(news));
-    has_news_ = true;
+    events_.push_back(std::move(event));
+    has_events_ = true;
 }
 
-std::vector<News> Connector::take_news() noexcept {
+std::vector<ControlEvent> Connector::take_events() noexcept {
     const std::scoped_lock lock(mutex_);
-    has_news_ = false;
-    return std::exchange(news_, {});
+    has_events_ = false;
+    return std::exchange(events_, {});
 }
 
 Handshake& Connector::wake(PeerId peer, const Address& address) {
@@ -144,7 +144,7 @@ void Connector::run() {
             task();
         }
         if (const std::optional<RailSet> moved = ports_.service()) {
-            publish(news::OwnAddressChanged{context_.address});
+            publish(events::OwnAddressChanged{context_.address});
             for (auto& [peer, handshake] : handshakes_) {
                 handshake.on_own_change(*moved);
                 wake(handshake);

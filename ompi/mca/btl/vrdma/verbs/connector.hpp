@@ -26,13 +26,13 @@ class Connector {
     [[nodiscard]] const Address& first_address() const noexcept { return first_address_; }
 
     /// These have the thread call `task`.
-    void order(PeerId peer, const Address& address, std::function<void(Handshake&)> task) noexcept;
-    void order(std::function<void(PortMonitor&)> task) noexcept;
+    void submit(PeerId peer, const Address& address, std::function<void(Handshake&)> task) noexcept;
+    void submit(std::function<void(PortMonitor&)> task) noexcept;
 
-    [[nodiscard]] bool has_news() const noexcept {
-        return has_news_.load(std::memory_order_relaxed);
+    [[nodiscard]] bool has_events() const noexcept {
+        return has_events_.load(std::memory_order_relaxed);
     }
-    std::vector<News> take_news() noexcept;
+    std::vector<ControlEvent> take_events() noexcept;
 
   private:
     /// An eventfd.
@@ -46,7 +46,7 @@ class Connector {
     };
 
     void enqueue(std::function<void()> task) noexcept;
-    void publish(News news);
+    void publish(ControlEvent event);
     void run();
     void sleep_until(Millis due);
     Handshake& wake(PeerId peer, const Address& address);
@@ -56,8 +56,8 @@ class Connector {
 
     std::mutex mutex_;  // for the two lists, and never held across a system call
     std::vector<std::function<void()>> orders_;
-    std::vector<News> news_;
-    std::atomic<bool> has_news_ = false;
+    std::vector<ControlEvent> events_;
+    std::atomic<bool> has_events_ = false;
     Address first_address_{};
     Alarm alarm_;
 

@@ -36,7 +36,7 @@ struct ControlMessage {
     Address address;
 };
 
-namespace news {
+namespace events {
 
 struct RouteChanged {
     RouteKey key;
@@ -73,9 +73,9 @@ struct Crowded {
     bool out_of_memory;
 };
 
-}  // namespace news
+}  // namespace events
 
-using News = std::variant<news::OfPeer, news::OwnAddressChanged, news::DeviceGone, news::PortFound,
-                          news::Crowded>;
+using ControlEvent = std::variant<events::OfPeer, events::OwnAddressChanged, events::DeviceGone,
+                                  events::PortFound, events::Crowded>;
 
 }  // namespace vrdma::verbs

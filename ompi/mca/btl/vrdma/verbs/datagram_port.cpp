@@ -21,7 +21,7 @@ DatagramPort::DatagramPort(cuda_reg::Registry& registry, Rail& rail)
     : rail_(rail),
       memory_(registry, footprint, Access::local_write, nullptr, 1U << rail.index),
       channel_(made("ibv_create_comp_channel", ibv_create_comp_channel(rail.pd->context))),
-      receive_depth_(std::min<unsigned>(receive_slots, rail.can.datagram_depth)),
+      receive_depth_(std::min<unsigned>(receive_slots, rail.caps.datagram_depth)),
       send_depth_(std::min<unsigned>(send_slots, receive_depth_)) {
     arrivals_.reset(made("ibv_create_cq", ibv_create_cq(rail.pd->context, receive_depth_, nullptr,
                                                         channel_.get(), 0)));

@@ -71,7 +71,7 @@ void Endpoint::on_odd_packet(MessageQueue::Arrival arrival) noexcept {
 
 void Endpoint::start(Copy& copy) noexcept {
     if (!watched_) {
-        routes_.update();  // a rest may have ended
+        routes_.update();  // a failed route's back-off may have expired
     }
     rdma_.add(copy);
     watch();
@@ -115,7 +115,7 @@ void Endpoint::probe() noexcept {
                              (route.connection == messages_.connection() || route.load > 0);
         in_use |= is_busy || is_connecting(route.state) ? route.key.ports : PairSet{};
     }
-    routes_.order([in_use](Handshake& handshake) { handshake.probe(in_use, true); });
+    routes_.submit([in_use](Handshake& handshake) { handshake.probe(in_use, true); });
     watch();
 }
 
@@ -172,9 +172,9 @@ bool Endpoint::tick(bool checking) noexcept {
             connection->requests) {
             connection->last_used = time;
         }
-        if (connection->refusal != 0) {
+        if (connection->post_errno != 0) {
             on_failure(route,
-                       "ibv_post_send: " + std::generic_category().message(connection->refusal));
+                       "ibv_post_send: " + std::generic_category().message(connection->post_errno));
         }
     }
     reroute();
@@ -207,7 +207,7 @@ void Endpoint::check_progress() noexcept {
         is_stalled = is_stalled || (is_busy && !moved);
         if (route.key.slot == RouteKey::atomics && !moved &&
             std::has_single_bit(stalled_checks_ + 1)) {
-            rdma_.nudge(*connection);
+            rdma_.provoke_nak(*connection);
         }
     }
     stalled_checks_ = is_stalled ? stalled_checks_ + 1 : 0;
@@ -225,7 +225,7 @@ void Endpoint::retest() noexcept {
     const PairSet pairs =
         suspects.empty() || lane_.history.retest.due() ? routes_.silent : routes_.silent - suspects;
     if (!pairs.empty()) {
-        routes_.order([pairs](Handshake& handshake) { handshake.retest(pairs); });
+        routes_.submit([pairs](Handshake& handshake) { handshake.retest(pairs); });
     }
 }
 

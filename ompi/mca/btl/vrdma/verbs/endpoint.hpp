@@ -16,7 +16,7 @@ struct LaneContext {
     const Services& services;
     Rails rails;
     SizedPools send_buffers;
-    RdmaStock stock;
+    RdmaPools stock;
     ConnectionTable connections;
     PairHistory history;
     std::vector<Endpoint*> watched;  // those with business pending
@@ -61,11 +61,11 @@ class Endpoint {
     /// For the report.
     [[nodiscard]] std::string state() const;
 
-    void on_news(news::RouteChanged& news) noexcept;
-    void on_news(const news::Probed& news) noexcept;
-    void on_news(news::AddressChanged /*news*/) noexcept;
-    void on_news(news::Left /*news*/) noexcept;
-    void on_news(const news::Lost& news) noexcept { give_up(news.why); }
+    void on_event(events::RouteChanged& event) noexcept;
+    void on_event(const events::Probed& event) noexcept;
+    void on_event(events::AddressChanged /*event*/) noexcept;
+    void on_event(events::Left /*event*/) noexcept;
+    void on_event(const events::Lost& event) noexcept { give_up(event.why); }
     void on_rail_down(Rail& rail, const std::string& cause) noexcept;
 
     /// For each tick of a clock, with `checking` five times a second. False once it needs no more.

@@ -17,20 +17,20 @@ std::string Endpoint::name_of(PortPair pair) const {
     return lane_.rails[pair.mine].port.name + " to " + to_string(peer.address.ports[pair.theirs]);
 }
 
-void Endpoint::on_news(news::RouteChanged& news) noexcept {
-    Route& route = routes_.at(news.key);
-    route.fenced_epoch = news.fenced_epoch;
-    if (news.connection && news.connection->epoch <= route.dead_epoch) {
+void Endpoint::on_event(events::RouteChanged& event) noexcept {
+    Route& route = routes_.at(event.key);
+    route.fenced_epoch = event.fenced_epoch;
+    if (event.connection && event.connection->epoch <= route.dead_epoch) {
         return;  // it has failed here, and the control thread had yet to hear of that
     }
-    if (news.connection.get() != route.connection) {
+    if (event.connection.get() != route.connection) {
         retire(route);
     }
-    if (news.connection && route.connection == nullptr) {
-        route.connection = &lane_.connections.add(std::move(news.connection), *this);
+    if (event.connection && route.connection == nullptr) {
+        route.connection = &lane_.connections.add(std::move(event.connection), *this);
         ++connections_;
     }
-    const RouteState last = std::exchange(route.state, news.state);
+    const RouteState last = std::exchange(route.state, event.state);
     assert(can_receive(route.state) == (route.connection != nullptr));
     if (has_ended()) {
         retire(route);
@@ -49,11 +49,11 @@ void Endpoint::on_news(news::RouteChanged& news) noexcept {
     reroute();
 }
 
-void Endpoint::on_news(const news::Probed& news) noexcept {
-    lane_.history.note(peer.address, news.answered, news.silent);
-    routes_.silent = (routes_.silent | news.silent) - news.answered;
+void Endpoint::on_event(const events::Probed& event) noexcept {
+    lane_.history.note(peer.address, event.answered, event.silent);
+    routes_.silent = (routes_.silent | event.silent) - event.answered;
     for (const Route& route : routes_) {
-        if (news.silent.has(route.key.ports) &&
+        if (event.silent.has(route.key.ports) &&
             (route.has_worked || routes_.preferred().has(route.key.ports))) {
             warn_of(route.key.ports, "packets get no answer");
         }
@@ -61,12 +61,12 @@ void Endpoint::on_news(const news::Probed& news) noexcept {
     reroute();
 }
 
-void Endpoint::on_news(news::AddressChanged /*news*/) noexcept {
+void Endpoint::on_event(events::AddressChanged /*event*/) noexcept {
     routes_.choose();
     reroute();
 }
 
-void Endpoint::on_news(news::Left /*news*/) noexcept {
+void Endpoint::on_event(events::Left /*event*/) noexcept {
     peer.left = true;
     if (!rdma_.idle()) {
         lane_.services.listener.lose(peer, {"remote-left", {}});
@@ -145,7 +145,7 @@ void Endpoint::give_up(const std::string& cause) noexcept {
     lane_.services.listener.lose(
         peer, {"remote-lost",
                {names, cause, std::to_string(lane_.services.settings.peer_timeout.count())}});
-    routes_.order([](Handshake& handshake) { handshake.end(); });
+    routes_.submit([](Handshake& handshake) { handshake.end(); });
     end();
 }
 

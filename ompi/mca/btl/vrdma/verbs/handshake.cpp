@@ -65,9 +65,9 @@ bool Handshake::apply(Route& route, RouteEvent event) {
 }
 
 void Handshake::report(const Route& route) {
-    tell(news::RouteChanged{route.key, route.state,
-                            can_receive(route.state) ? route.connection : nullptr,
-                            route.fenced_epoch});
+    tell(events::RouteChanged{route.key, route.state,
+                              can_receive(route.state) ? route.connection : nullptr,
+                              route.fenced_epoch});
 }
 
 void Handshake::send(Kind kind, PortPair via, const Route* route) {
@@ -103,7 +103,7 @@ void Handshake::give_up(RouteKey key, std::uint32_t epoch, RouteEvent event) {
     }
     Route& route = route_for(key);
     if (route.epoch != epoch || !route.connection) {
-        return;  // news of its end is on the way
+        return;  // the event for its end is on the way
     }
     if (event == RouteEvent::fault || route.connection->seal()) {
         apply(route, event);
@@ -125,7 +125,7 @@ bool Handshake::make_connection(Route& route, std::uint32_t epoch, bool incoming
     };
     bool out_of_memory = false;
     if (within(in_all, context_.max_connections) &&
-        within(rail.queue_pairs, rail.can.max_connections)) {
+        within(rail.queue_pairs, rail.caps.max_connections)) {
         try {
             route.connection = std::make_shared<Connection>(rail, route.key, epoch);
             route.epoch = epoch;
@@ -141,7 +141,7 @@ bool Handshake::make_connection(Route& route, std::uint32_t epoch, bool incoming
         }
     }
     if (!std::exchange(context_.said_crowded, true)) {
-        context_.publish(news::Crowded{out_of_memory});
+        context_.publish(events::Crowded{out_of_memory});
     }
     return false;
 }
@@ -153,14 +153,14 @@ void Handshake::note_failure(const std::system_error& error) {
 }
 
 /// If that fails, the route is left without a queue pair.
-bool Handshake::arm(Route& route, const ConnectionEnd& other) {
+bool Handshake::to_rts(Route& route, const ConnectionEnd& other) {
     try {
-        route.connection->arm(address_.ports[route.key.ports.theirs], other);
+        route.connection->to_rts(address_.ports[route.key.ports.theirs], other);
         return true;
     } catch (const std::system_error& error) {
         note_failure(error);
         if (is_out_of_memory(error)) {
-            context_.publish(news::Crowded{true});
+            context_.publish(events::Crowded{true});
         }
     }
     if (!apply(route, RouteEvent::got_closed)) {
@@ -184,7 +184,7 @@ void Handshake::on_message(const ControlMessage& message) {
         return;
     }
     if (message.kind == Kind::leave) {
-        tell(news::Left{});
+        tell(events::Left{});
         end();
     } else if (message.kind == Kind::probe) {
         send(Kind::probe_reply, via);
@@ -216,7 +216,7 @@ void Handshake::on_route_message(Route& route, const ControlMessage& message, Po
     if (kind == Kind::request && (is_new || is_live)) {
         on_request(route, message, via, is_new);
     } else if (kind == Kind::accept && is_live) {
-        if (route.state != RouteState::requesting || arm(route, message.end)) {
+        if (route.state != RouteState::requesting || to_rts(route, message.end)) {
             apply(route, RouteEvent::got_accept);
         }
         send(route.connection ? Kind::ready : Kind::refusal, via, &route);
@@ -244,7 +244,7 @@ void Handshake::on_request(Route& route, const ControlMessage& message, PortPair
     if (!is_new && route.state != RouteState::requesting) {
         return;  // the timer repeats our Accept
     }
-    if ((!is_new || make_connection(route, message.epoch, true)) && arm(route, message.end)) {
+    if ((!is_new || make_connection(route, message.epoch, true)) && to_rts(route, message.end)) {
         apply(route, RouteEvent::got_request);
     } else {
         send(failing_since_ ? Kind::refusal : Kind::closed, via, &route);
@@ -287,7 +287,7 @@ Millis Handshake::service(Millis time) {
         return since && time - *since >= context_.timeout;
     };
     if (is_overdue(unanswered_since_) || (unanswered_since_ && is_overdue(failing_since_))) {
-        tell(news::Lost{trouble_.empty() ? "no answer" : trouble_});
+        tell(events::Lost{trouble_.empty() ? "no answer" : trouble_});
         end();
     }
     const auto waits = [](const Route& route) {

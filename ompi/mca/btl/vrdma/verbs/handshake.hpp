@@ -20,7 +20,7 @@ struct ControlContext {
     PeerId me;
     Millis timeout;
     std::size_t max_connections;
-    std::function<void(News)> publish;
+    std::function<void(ControlEvent)> publish;
 
     Address address{};
     std::array<DatagramPort*, max_rails> ports{};
@@ -81,14 +81,14 @@ class Handshake {
     void report(const Route& route);
     template <typename What>
     void tell(What what) {
-        context_.publish(news::OfPeer{peer_, address_, std::move(what)});
+        context_.publish(events::OfPeer{peer_, address_, std::move(what)});
     }
     void send(Kind kind, PortPair via, const Route* route = nullptr);
     [[nodiscard]] Millis first_pause() const noexcept;
     [[nodiscard]] Millis longest_pause() const noexcept;
 
     bool make_connection(Route& route, std::uint32_t epoch, bool incoming);
-    bool arm(Route& route, const ConnectionEnd& other);
+    bool to_rts(Route& route, const ConnectionEnd& other);
     void note_failure(const std::system_error& error);
     void on_route_message(Route& route, const ControlMessage& message, PortPair via);
     void on_close(Route& route, PortPair via);

@@ -12,7 +12,7 @@ constexpr unsigned loan_bits = 8;
 std::uint32_t MessageQueue::attach(Connection& connection) noexcept {
     detach(false);
     connection_ = &connection;
-    credit_ = window_ = connection.far.window;
+    credit_ = window_ = connection.remote.window;
     post_packets();
     return next_ - acknowledged_;
 }
@@ -89,7 +89,7 @@ void MessageQueue::acknowledge() noexcept {
 
 bool MessageQueue::tick() noexcept {
     post_packets();
-    // A debt that is new since the last tick may yet ride on a reply.
+    // Wait one tick before a bare acknowledgement, in case a reply can carry it.
     if (owes_acknowledgement() && std::exchange(owed_at_tick_, true)) {
         acknowledge();
     }
@@ -108,7 +108,7 @@ bool MessageQueue::tick() noexcept {
     credit_ = window_;
     // Unsignalled sends stay in the rail's count, and idle peers must not keep it crowded.
     if (connection_ != nullptr && connection_->signalled != connection_->requests &&
-        4 * connection_->rail.sends_in_flight >= connection_->rail.can.max_sends) {
+        4 * connection_->rail.sends_in_flight >= connection_->rail.caps.max_sends) {
         acknowledge();
     }
     return false;

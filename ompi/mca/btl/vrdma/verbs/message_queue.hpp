@@ -53,7 +53,8 @@ class MessageQueue {
 
     /// Sends on `connection` from now on. Returns the number of packets to be replayed.
     std::uint32_t attach(Connection& connection) noexcept;
-    /// Holds everything. If the connection failed, so may its last acknowledgement have.
+    /// Stops posting, and marks unacknowledged packets for replay. If `failed`, our last
+    /// acknowledgement may have been lost, so it is owed again.
     void detach(bool failed) noexcept;
     [[nodiscard]] Connection* connection() const noexcept { return connection_; }
     /// Gives up on all that is unacknowledged or owed.
@@ -89,15 +90,15 @@ class MessageQueue {
 
     /// Once the rail has half of its sends out, each connection may have one, which is signalled.
     [[nodiscard]] static bool is_crowded(const Rail& rail) noexcept {
-        return 2 * rail.sends_in_flight >= rail.can.max_sends;
+        return 2 * rail.sends_in_flight >= rail.caps.max_sends;
     }
     [[nodiscard]] bool can_post() const noexcept {
-        if (connection_ == nullptr || connection_->refusal != 0) {
+        if (connection_ == nullptr || connection_->post_errno != 0) {
             return false;
         }
         const Rail& rail = connection_->rail;
-        return connection_->outstanding() < rail.can.message_depth &&
-               (!is_crowded(rail) || (rail.sends_in_flight < rail.can.max_sends &&
+        return connection_->outstanding() < rail.caps.message_depth &&
+               (!is_crowded(rail) || (rail.sends_in_flight < rail.caps.max_sends &&
                                       connection_->signalled == connection_->completed));
     }
     [[gnu::always_inline]] void post(const Packet* packet, std::uint32_t immediate) noexcept;
@@ -141,11 +142,11 @@ inline void MessageQueue::post(const Packet* packet, std::uint32_t immediate) no
     if (packet != nullptr) {
         *request.sg_list = {to_wire(&packet->header), size,
                             packet->buffer->pin->local_key(rail.index)};
-        flags = size <= rail.can.inline_size ? IBV_SEND_INLINE : 0;
+        flags = size <= rail.caps.inline_size ? IBV_SEND_INLINE : 0;
     }
     // Acknowledgements free the buffers, so completions are needed only to free the send queue.
     if (packet == nullptr || is_crowded(rail) ||
-        2 * (connection.requests - connection.signalled) >= rail.can.message_depth) {
+        2 * (connection.requests - connection.signalled) >= rail.caps.message_depth) {
         flags |= IBV_SEND_SIGNALED;
         connection.signalled = connection.requests;
     }
@@ -173,7 +174,7 @@ inline void MessageQueue::send(cuda_reg::Buffer& buffer, Tag tag, std::size_t si
 
 inline void MessageQueue::release(std::uint32_t count, unsigned loan) noexcept {
     if (count > next_ - acknowledged_) [[unlikely]] {
-        return;  // old news, from a replay
+        return;  // a duplicate, from a replay
     }
     credit_ = window_ + loan;
     for (; count > 0; --count, ++acknowledged_) {
@@ -195,7 +196,8 @@ inline MessageQueue::Arrival MessageQueue::on_packet(Rail& rail, std::uint32_t i
     ++received_;
     release(header.acknowledged - acknowledged_, header.loan);
     owed_bytes_ += packet.size();
-    if (++owed_ > (rail.can.window + loan_) / 2 || header.flags != 0 || owed_bytes_ >= owed_limit) {
+    if (++owed_ > (rail.caps.window + loan_) / 2 || header.flags != 0 ||
+        owed_bytes_ >= owed_limit) {
         return_credit(rail, (header.flags & PacketHeader::out_of_credit) != 0);
     }
     return Arrival::fresh;

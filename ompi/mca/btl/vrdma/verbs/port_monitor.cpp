@@ -80,7 +80,7 @@ void PortMonitor::read_events(DatagramPort& port) {
                 break;
             case IBV_EVENT_QP_LAST_WQE_REACHED:
                 if (auto* connection = static_cast<Connection*>(event.element.qp->qp_context)) {
-                    connection->took_last_receive = true;
+                    connection->last_wqe_reached = true;
                 }
                 break;
             case IBV_EVENT_DEVICE_FATAL:
@@ -133,7 +133,7 @@ void PortMonitor::search() {
             return port != nullptr && !port->rail().gone && port->rail().port.name == found.name;
         };
         if (std::ranges::none_of(context_.ports, is_it)) {
-            context_.publish(news::PortFound{std::make_unique<Port>(std::move(found))});
+            context_.publish(events::PortFound{std::make_unique<Port>(std::move(found))});
         }
     }
 }
@@ -145,7 +145,7 @@ std::optional<RailSet> PortMonitor::service() {
         }
         read_events(*port);
         if (Rail& rail = port->rail(); rail.gone) {
-            context_.publish(news::DeviceGone{&rail});
+            context_.publish(events::DeviceGone{&rail});
             gone_ |= 1U << rail.index;
             moved_ = moved_.value_or(0) | 1U << rail.index;
             context_.address.ports[rail.index].down = 1;

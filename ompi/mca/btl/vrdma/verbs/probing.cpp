@@ -45,7 +45,7 @@ void Handshake::on_probe_reply(PortPair via) {
     last_answer_ = via;
     if (retested_.has(via)) {
         retested_ = retested_ - via;
-        tell(news::Probed{via, {}});
+        tell(events::Probed{via, {}});
     }
     if (!probe_) {
         return;
@@ -63,7 +63,7 @@ void Handshake::on_probe_reply(PortPair via) {
     }
     probe_->answered |= via;
     if ((probe_->asked - probe_->answered).empty()) {
-        tell(news::Probed{probe_->answered, {}});
+        tell(events::Probed{probe_->answered, {}});
         probe_.reset();
     }
 }
@@ -88,7 +88,7 @@ void Handshake::on_probe_timer(Millis time) {
 
 void Handshake::finish_probe() {
     const PairSet silent = probe_->targets - probe_->answered;
-    tell(news::Probed{probe_->answered, silent});
+    tell(events::Probed{probe_->answered, silent});
     probe_.reset();
     drop_routes([](PortPair) { return false; },
                 [silent](PortPair pair) { return silent.has(pair); });
@@ -114,7 +114,7 @@ void Handshake::take_address(const Address& address) {
     }
     const Address old = address_;
     address_ = address;
-    tell(news::AddressChanged{});
+    tell(events::AddressChanged{});
     drop_routes(
         [&](PortPair pair) { return !address.ports[pair.theirs].is_at(old.ports[pair.theirs]); },
         [&](PortPair pair) {

@@ -14,24 +14,24 @@ Rail::Rail(Port its_port, std::uint8_t its_index, const Services& services, cons
       index(its_index),
       settings(services.settings),
       counters(services.counters.rails.at(index)),
-      can(port.limits, budget, settings),
+      caps(port.limits, budget, settings),
       pd(made("ibv_alloc_pd", ibv_alloc_pd(port.context.get()))) {
     send_request.opcode = IBV_WR_SEND_WITH_IMM;
     send_request.sg_list = &send_piece_;
 }
 
 void Rail::open(cuda_reg::Registry& registry) {
-    completions_.reset(made(
-        "ibv_create_cq",
-        ibv_create_cq(port.context.get(), static_cast<int>(can.completions), nullptr, nullptr, 0)));
+    completions_.reset(
+        made("ibv_create_cq", ibv_create_cq(port.context.get(), static_cast<int>(caps.completions),
+                                            nullptr, nullptr, 0)));
     flush_page.emplace(registry, 1, Access::all, nullptr, 1U << index);
-    if (can.has_shared_receives) {
+    if (caps.has_srq) {
         ibv_srq_init_attr shape{};
-        shape.attr.max_wr = can.max_receives;
+        shape.attr.max_wr = caps.max_receives;
         shape.attr.max_sge = 1;
         shared_queue_.reset(made("ibv_create_srq", ibv_create_srq(pd.get(), &shape)));
-        receives.emplace(registry, index, shared_queue_.get(), nullptr, can.first_receives,
-                         can.packet_size);
+        receives.emplace(registry, index, shared_queue_.get(), nullptr, caps.first_receives,
+                         caps.packet_size);
     }
     find_inline_size();
     counters.port = port.name;
@@ -40,7 +40,7 @@ void Rail::open(cuda_reg::Registry& registry) {
 /// No call tells a device's limit. These are what mlx5, bnxt_re and irdma, and older devices take.
 void Rail::find_inline_size() {
     for (const std::uint32_t size : {220, 96, 48, 0}) {
-        can.inline_size = size;
+        caps.inline_size = size;
         try {
             const Qp trial = make_queue_pair(true, nullptr);
             return;
@@ -58,12 +58,12 @@ Qp Rail::make_queue_pair(bool for_messages, void* owner) const {
     shape.send_cq = shape.recv_cq = completions_.get();
     shape.qp_type = IBV_QPT_RC;
     if (!for_messages) {
-        shape.cap = {can.rdma_depth, 1, 1, 1, can.inline_put_size()};
-    } else if (can.has_shared_receives) {
+        shape.cap = {caps.rdma_depth, 1, 1, 1, caps.inline_put_size()};
+    } else if (caps.has_srq) {
         shape.srq = shared_queue_.get();
-        shape.cap = {can.message_depth, 0, 1, 0, can.inline_size};
+        shape.cap = {caps.message_depth, 0, 1, 0, caps.inline_size};
     } else {
-        shape.cap = {can.message_depth, can.max_receives, 1, 1, can.inline_size};
+        shape.cap = {caps.message_depth, caps.max_receives, 1, 1, caps.inline_size};
     }
     return Qp(made("ibv_create_qp", ibv_create_qp(pd.get(), &shape)));
 }
@@ -82,13 +82,13 @@ unsigned Rail::lend(unsigned held, unsigned used) noexcept {
         return 0;
     }
     take_back(held);
-    const unsigned wanted = largest_window - can.window;
+    const unsigned wanted = largest_window - caps.window;
     // The rest are for the peers' own windows, acknowledgements, and the batch to be posted.
     const auto lendable = [this] { return static_cast<unsigned>(receives->size() * 3 / 8); };
-    if (can_grow_ && receives->size() < can.max_receives && lendable() < lent_ + wanted) {
+    if (can_grow_ && receives->size() < caps.max_receives && lendable() < lent_ + wanted) {
         try {
             receives->grow(
-                std::min<std::size_t>(can.first_receives, can.max_receives - receives->size()));
+                std::min<std::size_t>(caps.first_receives, caps.max_receives - receives->size()));
         } catch (const std::system_error&) {
             can_grow_ = false;
         }

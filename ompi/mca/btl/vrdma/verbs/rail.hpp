@@ -63,7 +63,7 @@ class Rail {
     const std::uint8_t index;  // also that of `pd` in the registry
     const Settings& settings;
     RailCounters& counters;
-    Capabilities can;
+    Capabilities caps;
     const Pd pd;
     /// Peers read this to learn that their writes have landed, and our such reads land in it.
     std::optional<cuda_reg::Region> flush_page;
@@ -73,7 +73,7 @@ class Rail {
     ibv_send_wr send_request{};
     unsigned sends_in_flight = 0;
     unsigned rdma_in_flight = 0;
-    /// What was in the queue when this was read has been taken by the time that it changes.
+    /// Counts polls that found the CQ empty. Once it changes, all earlier completions are taken.
     std::uint64_t times_empty = 0;
     bool warned = false;  // of this outage
 

@@ -49,16 +49,15 @@ DatagramPort* Rails::add(Port port) {
     current_.resize(std::max(current_.size(), index + 1));
     current_[index] = &rail;
 
-    const Capabilities& can = rail.can;
-    if (can.has_shared_receives &&
-        can.max_receives < services_.settings.receive_buffers.value_or(0)) {
+    const Capabilities& caps = rail.caps;
+    if (caps.has_srq && caps.max_receives < services_.settings.receive_buffers.value_or(0)) {
         services_.listener.warn(
-            {"fewer-buffers", {rail.port.name, std::to_string(can.max_receives)}});
+            {"fewer-buffers", {rail.port.name, std::to_string(caps.max_receives)}});
     }
     services_.listener.log("using " + rail.port.name + " at " + std::to_string(rail.port.speed()) +
                            " Gb/s with GID index " + std::to_string(rail.port.gid_index) + " and " +
-                           std::to_string(can.first_receives) + " receive buffers" +
-                           (can.has_shared_receives ? "" : " for each peer"));
+                           std::to_string(caps.first_receives) + " receive buffers" +
+                           (caps.has_srq ? "" : " for each peer"));
     return &datagram_ports_.back();
 }
 

@@ -49,7 +49,7 @@ ibv_send_wr request_for(const Piece& piece, std::uint32_t key) {
 void RdmaQueue::add(Copy& copy) noexcept {
     ++copies_;
     copy.bytes_outstanding = copy.size;
-    copy.verdict = Result::done;
+    copy.worst_result = Result::done;
     if (copy.direction != Direction::atomic) {
         copy.barred_rails = copy.far_rails | ~stock_.services.registry.live_domains(*copy.pin);
     }
@@ -65,17 +65,17 @@ void RdmaQueue::abandon() noexcept {
 void RdmaQueue::reroute() noexcept {
     for (Route& route : routes_) {
         if (abandoned_ || route.fenced_epoch >= route.dead_epoch) {
-            place_all(route.doubtful);
+            place_all(route.awaiting_peer_reset);
         }
         const bool is_open = route.key.is_rdma() ? route.takes_a_share() : route.is_ready();
         while ((abandoned_ || !is_open) && !route.waiting.empty()) {
             Piece& piece = *route.waiting.pop();
             route.load -= piece.size;
-            homeless_.push(piece);
+            unrouted_.push(piece);
         }
     }
-    place_all(homeless_);
-    if (homeless_.empty()) {
+    place_all(unrouted_);
+    if (unrouted_.empty()) {
         atomics_waiting_since_.reset();
     }
     pump();
@@ -89,14 +89,14 @@ void RdmaQueue::place_all(Queue<Piece>& pieces) noexcept {
 
 void RdmaQueue::place(Piece& piece) noexcept {
     const Copy& copy = *piece.copy;
-    if (abandoned_ || copy.verdict != Result::done) {
-        complete_piece(piece, abandoned_ ? Result::failed : copy.verdict);
+    if (abandoned_ || copy.worst_result != Result::done) {
+        complete_piece(piece, abandoned_ ? Result::failed : copy.worst_result);
     } else if (routes_.chosen().empty()) {
-        homeless_.push(piece);
+        unrouted_.push(piece);
     } else if (copy.direction == Direction::atomic) {
         place_atomic(piece);
     } else if (const PairSet pairs = open_to(copy, routes_.chosen()); pairs.empty()) {
-        complete_piece(piece, Result::stage);
+        complete_piece(piece, Result::needs_staging);
     } else if (piece.size < stripe_from && !copy.chunk) {
         place_whole(piece, pairs);
     } else {
@@ -108,7 +108,7 @@ void RdmaQueue::place_atomic(Piece& piece) noexcept {
     PairSet pairs;
     for (const PortPair pair : routes_.healthy()) {
         if (pair.theirs + 1 == piece.copy->handle.atomic_rail &&
-            stock_.rails[pair.mine].can.has_atomics) {
+            stock_.rails[pair.mine].caps.has_atomics) {
             pairs |= pair;
         }
     }
@@ -128,9 +128,9 @@ void RdmaQueue::place_atomic(Piece& piece) noexcept {
                             : pairs.empty() ? Millis(0)
                                             : atomic_patience;
     if (now() - atomics_waiting_since_.emplace(atomics_waiting_since_.value_or(now())) < patience) {
-        homeless_.push(piece);
+        unrouted_.push(piece);
     } else {
-        complete_piece(piece, Result::stage);
+        complete_piece(piece, Result::needs_staging);
     }
 }
 
@@ -149,7 +149,7 @@ void RdmaQueue::place_whole(Piece& piece, PairSet pairs) noexcept {
     }
     if (soonest == nullptr) {
         routes_.need({routes_.best(pairs), RouteKey::first_rdma});
-        homeless_.push(piece);
+        unrouted_.push(piece);
         return;
     }
     enqueue(*soonest, piece);
@@ -176,7 +176,7 @@ void RdmaQueue::stripe(Piece& piece, PairSet pairs) noexcept {
         weights += weight_of(route);
     }
     if (weights == 0) {
-        homeless_.push(piece);
+        unrouted_.push(piece);
         return;
     }
     for (Route& route : routes_) {
@@ -217,8 +217,8 @@ void RdmaQueue::pump() noexcept {
 
 bool RdmaQueue::post(Connection& connection, ibv_send_wr& request, ibv_sge local) noexcept {
     Rail& rail = connection.rail;
-    if (connection.refusal != 0 || connection.outstanding() == rail.can.rdma_depth ||
-        rail.rdma_in_flight == rail.can.max_rdma ||
+    if (connection.post_errno != 0 || connection.outstanding() == rail.caps.rdma_depth ||
+        rail.rdma_in_flight == rail.caps.max_rdma ||
         (connection.outstanding() == 0 && connection.unflushed.empty() && !connection.occupy())) {
         return false;
     }
@@ -241,17 +241,17 @@ bool RdmaQueue::post_next(Route& route) noexcept {
     const Copy& copy = *piece.copy;
     const bool atomic = copy.direction == Direction::atomic;
     const bool writes = copy.direction == Direction::write;
-    // Writes must not take every place as it comes free, and so keep their flush out.
+    // Post a due flush read first, or new writes would take every free slot of the send queue.
     if ((connection.needs_flush && !connection.flushing && !connection.unflushed.empty() &&
          !post_flush(connection)) ||
         (atomic && piece.word == nullptr && (piece.word = stock_.words.take()) == nullptr)) {
         return false;
     }
     const std::uint32_t size =
-        atomic ? piece.size : std::min<std::size_t>(piece.size, connection.far.max_transfer);
+        atomic ? piece.size : std::min<std::size_t>(piece.size, connection.remote.max_transfer);
     ibv_send_wr request = request_for(piece, copy.handle.keys[route.key.ports.theirs]);
     request.send_flags =
-        writes && size <= rail.can.inline_put_size() && !copy.on_device ? IBV_SEND_INLINE : 0;
+        writes && size <= rail.caps.inline_put_size() && !copy.on_device ? IBV_SEND_INLINE : 0;
     if (!post(connection, request,
               {to_wire(atomic ? piece.word->data : copy.local + piece.offset), size,
                (atomic ? piece.word->pin : copy.pin)->local_key(rail.index)})) {
@@ -272,7 +272,7 @@ bool RdmaQueue::post_flush(Connection& connection) noexcept {
     const cuda_reg::Region& page = *connection.rail.flush_page;
     ibv_send_wr request{};
     request.opcode = IBV_WR_RDMA_READ;
-    request.wr.rdma = {connection.far.flush_address, connection.far.flush_key};
+    request.wr.rdma = {connection.remote.flush_address, connection.remote.flush_key};
     if (!post(connection, request,
               {to_wire(page.data() + page.size() - 1), 1,
                page.pin().local_key(connection.rail.index)})) {
@@ -284,7 +284,7 @@ bool RdmaQueue::post_flush(Connection& connection) noexcept {
     return true;
 }
 
-void RdmaQueue::nudge(Connection& connection) noexcept {
+void RdmaQueue::provoke_nak(Connection& connection) noexcept {
     if (connection.outstanding() > 0) {
         post_flush(connection);
     }
@@ -334,13 +334,13 @@ bool RdmaQueue::finish(Route& route, Connection& connection, Piece& piece,
         complete_piece(piece, Result::done);
     } else if (status == IBV_WC_REM_ACCESS_ERR ||
                (status == IBV_WC_LOC_PROT_ERR && piece.word == nullptr)) {
-        complete_piece(piece, Result::stage);  // no repeat will mend that
+        complete_piece(piece, Result::needs_staging);  // no repeat will mend that
     } else if (direction == Direction::atomic) {
         complete_piece(piece, Result::failed);
         return abandoned_;
     } else if (direction == Direction::write && !abandoned_ &&
                route.fenced_epoch < connection.epoch) {
-        route.doubtful.push(piece);
+        route.awaiting_peer_reset.push(piece);
     } else {
         place(piece);
     }
@@ -349,7 +349,7 @@ bool RdmaQueue::finish(Route& route, Connection& connection, Piece& piece,
 
 void RdmaQueue::complete_piece(Piece& piece, Result result) noexcept {
     Copy& copy = *piece.copy;
-    copy.verdict = std::max(copy.verdict, result);
+    copy.worst_result = std::max(copy.worst_result, result);
     copy.bytes_outstanding -= piece.size;
     if (piece.word != nullptr) {
         cuda_reg::Pool::give(piece.word);
@@ -357,7 +357,7 @@ void RdmaQueue::complete_piece(Piece& piece, Result result) noexcept {
     stock_.pieces.give(piece);
     if (copy.bytes_outstanding == 0) {
         --copies_;
-        copy.finish(copy.verdict);
+        copy.finish(copy.worst_result);
     }
 }
 

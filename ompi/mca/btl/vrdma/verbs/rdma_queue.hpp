@@ -8,9 +8,9 @@
 namespace vrdma::verbs {
 
 /// What the queues of all peers draw on.
-struct RdmaStock {
+struct RdmaPools {
     /// Throws std::system_error.
-    RdmaStock(const Services& its_services, const Rails& its_rails)
+    RdmaPools(const Services& its_services, const Rails& its_rails)
         : services(its_services),
           rails(its_rails),
           words(services.registry, {sizeof(std::uint64_t), 64, 1, Access::local_write}) {
@@ -25,7 +25,7 @@ struct RdmaStock {
 
 class RdmaQueue {
   public:
-    RdmaQueue(Routes& routes, const RemotePeer& peer, RdmaStock& stock)
+    RdmaQueue(Routes& routes, const RemotePeer& peer, RdmaPools& stock)
         : routes_(routes), peer_(peer), stock_(stock) {}
 
     void add(Copy& copy) noexcept;
@@ -39,7 +39,7 @@ class RdmaQueue {
     void finish_unflushed(Connection& connection, ibv_wc_status status) noexcept;
     /// Has the far port notice at once any packet that it has missed, which a long ack timeout
     /// would leave for seconds.
-    void nudge(Connection& connection) noexcept;
+    void provoke_nak(Connection& connection) noexcept;
     /// Fails every copy, now or when its requests come back, and all later ones.
     void abandon() noexcept;
 
@@ -64,8 +64,8 @@ class RdmaQueue {
 
     Routes& routes_;
     const RemotePeer& peer_;
-    RdmaStock& stock_;
-    Queue<Piece> homeless_;
+    RdmaPools& stock_;
+    Queue<Piece> unrouted_;
     std::optional<Millis> atomics_waiting_since_;  // for a connection
     std::size_t copies_ = 0;
     std::uint32_t successes_ = 0;

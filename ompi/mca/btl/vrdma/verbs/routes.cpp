@@ -57,14 +57,14 @@ Route& Routes::need(RouteKey key) noexcept {
     if (const std::optional<RouteState> next = after(route.state, RouteEvent::need)) {
         route.state = *next;
         route.changed = route.strikes == 0 ? now() : route.changed;
-        order([key](Handshake& handshake) { handshake.need(key); });
+        submit([key](Handshake& handshake) { handshake.need(key); });
         weigh();
     }
     return route;
 }
 
 void Routes::order_end(const Route& route, RouteEvent event) noexcept {
-    order([key = route.key, epoch = route.connection->epoch, event](Handshake& handshake) {
+    submit([key = route.key, epoch = route.connection->epoch, event](Handshake& handshake) {
         handshake.give_up(key, epoch, event);
     });
 }

@@ -33,7 +33,7 @@ struct Route {
     std::size_t load = 0;  // bytes waiting and in flight
     /// Writes that failed on connections up to `dead_epoch`. They may yet land, and so must not be
     /// repeated until the peer has killed its end.
-    Queue<Piece> doubtful;
+    Queue<Piece> awaiting_peer_reset;
 };
 
 /// What earlier peers have shown of the pairs of our ports and theirs. Nodes are cabled alike, so a
@@ -79,8 +79,8 @@ class Routes : public std::list<Route> {
     Route& need(RouteKey key) noexcept;
     /// Has the control thread take the route's connection through that event.
     void order_end(const Route& route, RouteEvent event) noexcept;
-    void order(std::function<void(Handshake&)> task) noexcept {
-        connector_.order(peer_.id, peer_.address, std::move(task));
+    void submit(std::function<void(Handshake&)> task) noexcept {
+        connector_.submit(peer_.id, peer_.address, std::move(task));
     }
 
     /// Chooses the pairs afresh, after a change to an address.

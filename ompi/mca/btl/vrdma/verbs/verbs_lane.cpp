@@ -70,25 +70,27 @@ RailSet VerbsLane::prepare_rdma(Peer* peer) noexcept {
 }
 
 std::uint8_t VerbsLane::atomic_rail(RailSet barred) noexcept {
-    read_news();
+    read_events();
     const auto cost = [&](const Rail* rail) {
         const PortAddress& port = context_.address.ports[rail->index];
-        return std::tuple(!rail->can.has_atomics || rail->gone || (barred >> rail->index & 1U) != 0,
-                          port.down != 0 || rail->warned, -port.speed, port.distance);
+        return std::tuple(
+            !rail->caps.has_atomics || rail->gone || (barred >> rail->index & 1U) != 0,
+            port.down != 0 || rail->warned, -port.speed, port.distance);
     };
     const Rail* best = *std::ranges::min_element(context_.rails, {}, cost);
     return std::get<0>(cost(best)) ? 0 : best->index + 1;
 }
 
 std::optional<RailSet> VerbsLane::far_rails(const std::string& gpu) {
-    unsigned far = 0;
+    unsigned remote = 0;
     for (const Rail* rail : context_.rails) {
-        far |= !services_.settings.cuda_gdr_across_bridges &&
-                       is_far_from(*rail->port.context->device, gpu)
-                   ? 1U << rail->index
-                   : 0;
+        remote |= !services_.settings.cuda_gdr_across_bridges &&
+                          is_far_from(*rail->port.context->device, gpu)
+                      ? 1U << rail->index
+                      : 0;
     }
-    return far + 1 == 1U << context_.rails.size() ? std::nullopt : std::optional<RailSet>(far);
+    return remote + 1 == 1U << context_.rails.size() ? std::nullopt
+                                                     : std::optional<RailSet>(remote);
 }
 
 std::byte* VerbsLane::reserve(Peer& peer, std::size_t size) noexcept {
@@ -117,8 +119,8 @@ void VerbsLane::commit(Peer& peer, Tag tag, std::size_t size) noexcept {
 }
 
 void VerbsLane::start(Peer& peer, Copy& copy) noexcept {
-    if (copy.direction == Direction::atomic && context_.connector.has_news()) {
-        read_news();  // one that is posted to a dead connection cannot be told from one that ran
+    if (copy.direction == Direction::atomic && context_.connector.has_events()) {
+        read_events();  // one that is posted to a dead connection cannot be told from one that ran
     }
     if (entry_of(peer).left) {
         probe(peer);
@@ -176,7 +178,7 @@ inline void VerbsLane::complete(Rail& rail, const ibv_wc& completion) noexcept {
 void VerbsLane::complete_slowly(Rail& rail, ibv_wc completion) noexcept {
     const bool failed = completion.status != IBV_WC_SUCCESS;
     if (failed || rail.find(completion.qp_num) == nullptr) {
-        read_news();  // the peer may have left, or have been quicker than our look at the news
+        read_events();  // the peer may have finalized, or this queue pair may be new to us
     }
     Connection* connection = rail.find(completion.qp_num);
     const bool is_receive = work_kind(completion.wr_id) == Work::receive;
@@ -189,7 +191,7 @@ void VerbsLane::complete_slowly(Rail& rail, ibv_wc completion) noexcept {
         receive(*connection, completion);
         --connection->receives_in_use;
         const int refusal = own->recycle(completion.wr_id);
-        connection->refusal = refusal != 0 ? refusal : connection->refusal;
+        connection->post_errno = refusal != 0 ? refusal : connection->post_errno;
     } else if (connection != nullptr) {
         receive(*connection, completion);
     }
@@ -199,8 +201,8 @@ void VerbsLane::complete_slowly(Rail& rail, ibv_wc completion) noexcept {
 }
 
 int VerbsLane::progress() noexcept {
-    if (context_.connector.has_news()) [[unlikely]] {
-        read_news();
+    if (context_.connector.has_events()) [[unlikely]] {
+        read_events();
     }
     int count = 0;
     for (Rail* rail : context_.rails) {
@@ -231,7 +233,7 @@ void VerbsLane::tick() noexcept {
             checking && context_.rails.size() > 1 ? services_.registry.gpu_address() : "";
         !gpu.empty() && gpu != gpu_) {
         gpu_ = gpu;
-        context_.connector.order([gpu](PortMonitor& ports) { ports.follow_gpu(gpu); });
+        context_.connector.submit([gpu](PortMonitor& ports) { ports.follow_gpu(gpu); });
     }
     context_.connections.destroy_drained();
     if (crowded_until_) {
@@ -253,32 +255,32 @@ void VerbsLane::tick() noexcept {
 void VerbsLane::break_down(Rail& rail, const std::string& cause) noexcept {
     if (!rail.gone.exchange(true)) {
         cause_of_loss_ = cause;
-        context_.connector.order([](PortMonitor& /*ports*/) {});
+        context_.connector.submit([](PortMonitor& /*ports*/) {});
     }
 }
 
-void VerbsLane::read_news() noexcept {
-    for (News& news : context_.connector.take_news()) {
-        std::visit([this](auto& each) { on_news(each); }, news);
+void VerbsLane::read_events() noexcept {
+    for (ControlEvent& event : context_.connector.take_events()) {
+        std::visit([this](auto& each) { on_event(each); }, event);
     }
 }
 
-void VerbsLane::on_news(news::OfPeer& news) noexcept {
-    Entry& entry = peers_.try_emplace(news.peer, *this, news.peer, news.address).first->second;
-    const bool is_newer = news.address.generation > entry.address.generation;
-    entry.address = is_newer ? news.address : entry.address;
+void VerbsLane::on_event(events::OfPeer& event) noexcept {
+    Entry& entry = peers_.try_emplace(event.peer, *this, event.peer, event.address).first->second;
+    const bool is_newer = event.address.generation > entry.address.generation;
+    entry.address = is_newer ? event.address : entry.address;
     if (Endpoint* endpoint = endpoint_of(entry)) {
         if (is_newer) {
-            endpoint->on_news(news::AddressChanged{});
+            endpoint->on_event(events::AddressChanged{});
         }
-        std::visit([endpoint](auto& what) { endpoint->on_news(what); }, news.what);
+        std::visit([endpoint](auto& what) { endpoint->on_event(what); }, event.what);
     }
 }
 
-void VerbsLane::on_news(const news::OwnAddressChanged& news) noexcept {
-    const Address old = std::exchange(context_.address, news.address);
+void VerbsLane::on_event(const events::OwnAddressChanged& event) noexcept {
+    const Address old = std::exchange(context_.address, event.address);
     for (Rail* rail : context_.rails) {
-        const int change = news.address.ports[rail->index].down - old.ports[rail->index].down;
+        const int change = event.address.ports[rail->index].down - old.ports[rail->index].down;
         const std::string cause =
             rail->gone ? cause_of_loss_ : "the port is down, or has lost its address";
         if (change != 0) {
@@ -293,40 +295,40 @@ void VerbsLane::on_news(const news::OwnAddressChanged& news) noexcept {
     }
     for (auto& [id, entry] : peers_) {
         if (entry.verbs) {
-            entry.verbs->on_news(news::AddressChanged{});
+            entry.verbs->on_event(events::AddressChanged{});
         }
     }
 }
 
-void VerbsLane::on_news(news::DeviceGone news) noexcept {
-    if (&context_.rails[news.rail->index] == news.rail) {
-        services_.registry.drop_domain(news.rail->index);
+void VerbsLane::on_event(events::DeviceGone event) noexcept {
+    if (&context_.rails[event.rail->index] == event.rail) {
+        services_.registry.drop_domain(event.rail->index);
     }
     if (!context_.connections.empty() &&
         std::ranges::all_of(context_.rails, [](const Rail* rail) { return rail->gone.load(); })) {
-        services_.listener.fail({"device-failed", {news.rail->port.name, cause_of_loss_}});
+        services_.listener.fail({"device-failed", {event.rail->port.name, cause_of_loss_}});
     }
 }
 
-void VerbsLane::on_news(news::PortFound& news) noexcept {
-    const std::string name = news.port->name;
+void VerbsLane::on_event(events::PortFound& event) noexcept {
+    const std::string name = event.port->name;
     if (std::ranges::any_of(context_.rails, [&](const Rail* rail) {
             return !rail->gone && rail->port.name == name;
         })) {
         return;
     }
     try {
-        if (DatagramPort* port = context_.rails.add(std::move(*news.port))) {
+        if (DatagramPort* port = context_.rails.add(std::move(*event.port))) {
             services_.registry.evict_all();  // cached registrations have no key for it
-            context_.connector.order([port](PortMonitor& ports) { ports.add(*port); });
+            context_.connector.submit([port](PortMonitor& ports) { ports.add(*port); });
         }
     } catch (const std::system_error& error) {
         services_.listener.warn({"no-rail", {name, error.what()}});
     }
 }
 
-void VerbsLane::on_news(news::Crowded news) noexcept {
-    if (news.out_of_memory) {
+void VerbsLane::on_event(events::Crowded event) noexcept {
+    if (event.out_of_memory) {
         services_.registry.evict_all();
     }
     crowded_until_ = now() + time_to_make_room;

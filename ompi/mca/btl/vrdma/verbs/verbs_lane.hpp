@@ -1,4 +1,4 @@
-// The lane over InfiniBand or RoCE: it hands calls, completions and the control thread's news to
+// The lane over InfiniBand or RoCE: it hands calls, completions and the control thread's events to
 // the endpoints.
 #pragma once
 
@@ -66,12 +66,12 @@ class VerbsLane final : public Lane {
     [[gnu::noinline]] void break_down(Rail& rail, const std::string& cause) noexcept;
     [[gnu::noinline]] void tick() noexcept;
 
-    [[gnu::noinline]] void read_news() noexcept;
-    void on_news(news::OfPeer& news) noexcept;
-    void on_news(const news::OwnAddressChanged& news) noexcept;
-    void on_news(news::DeviceGone news) noexcept;
-    void on_news(news::PortFound& news) noexcept;
-    void on_news(news::Crowded news) noexcept;
+    [[gnu::noinline]] void read_events() noexcept;
+    void on_event(events::OfPeer& event) noexcept;
+    void on_event(const events::OwnAddressChanged& event) noexcept;
+    void on_event(events::DeviceGone event) noexcept;
+    void on_event(events::PortFound& event) noexcept;
+    void on_event(events::Crowded event) noexcept;
 
     const Services& services_;
     const Budget budget_;

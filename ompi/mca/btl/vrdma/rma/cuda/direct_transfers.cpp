@@ -28,7 +28,7 @@ void DirectTransfers::prepare(Memory& memory, bool for_node, Lane* verbs) noexce
     }
 }
 
-std::optional<Way> DirectTransfers::way_for(const Transfer& transfer) const noexcept {
+std::optional<TransferPath> DirectTransfers::way_for(const Transfer& transfer) const noexcept {
     const Memory& mine = *transfer.memory;
     const Handle& theirs = transfer.handle;
     const bool reads = transfer.direction == Direction::read;
@@ -38,16 +38,16 @@ std::optional<Way> DirectTransfers::way_for(const Transfer& transfer) const noex
     }
     if (!transfer.peer->lane.traits.is_local) {
         const bool pinned = mine.device_pin || mine.pinned.pin != nullptr;
-        return pinned && theirs.has_keys != 0 ? std::optional(Way::gdr) : std::nullopt;
+        return pinned && theirs.has_keys != 0 ? std::optional(TransferPath::gdr) : std::nullopt;
     }
     return staging_.services.settings.cuda_ipc && reads && mine.device != nullptr &&
                    theirs.allocation != 0
-               ? std::optional(Way::ipc)
+               ? std::optional(TransferPath::ipc)
                : std::nullopt;
 }
 
 bool DirectTransfers::start(Transfer& transfer) noexcept {
-    const std::optional<Way> way = way_for(transfer);
+    const std::optional<TransferPath> way = way_for(transfer);
     if (!way) {
         return false;
     }
@@ -83,7 +83,7 @@ bool DirectTransfers::on_grant(Peer& peer, const Grant& grant) noexcept {
     Transfer& transfer = *direct->transfer;
     if (grant.granted == 0) {
         transfers_.erase(direct);
-        transfer.finish(Result::stage);
+        transfer.finish(Result::needs_staging);
         return true;
     }
     if (is_local_peer(peer, staging_.services) && !direct->import) {
@@ -127,14 +127,14 @@ Result DirectTransfers::advance(DirectTransfer& direct) noexcept {
     }
     const Result state = direct.stage == DirectTransfer::Stage::inquiring
                              ? Result::pending
-                             : staging_.memories.poll_fence(*transfer.memory);
+                             : staging_.memories.poll_kernel_event(*transfer.memory);
     return state == Result::done ? start_copy(direct) : state;
 }
 
 Result DirectTransfers::start_copy(DirectTransfer& direct) noexcept {
     const Transfer& transfer = *direct.transfer;
     const Memory& mine = *transfer.memory;
-    if (transfer.way == Way::gdr) {
+    if (transfer.way == TransferPath::gdr) {
         direct.wire = static_cast<const Copy&>(transfer);
         direct.wire.report_to = nullptr;
         if (mine.device_pin) {
@@ -149,14 +149,14 @@ Result DirectTransfers::start_copy(DirectTransfer& direct) noexcept {
     const std::byte* from = direct.import ? direct.import->view(transfer.remote, transfer.size)
                                           : from_wire(transfer.remote);
     if (from == nullptr) {
-        return Result::stage;
+        return Result::needs_staging;
     }
     cuda_reg::Gpu& gpu = *staging_.services.registry.gpu();
     const cuda_reg::Rows whole{transfer.local, from, transfer.size};
     direct.event = gpu.copy(*mine.device, cuda_reg::Gpu::Toward::other_device, {&whole, 1});
     if (direct.event == nullptr) {
         staging_.services.listener.fall_back("CUDA IPC: " + gpu.last_failure());
-        return Result::stage;
+        return Result::needs_staging;
     }
     direct.stage = DirectTransfer::Stage::copying;
     return Result::pending;
@@ -166,7 +166,7 @@ Result DirectTransfers::complete(const DirectTransfer& direct) noexcept {
     const Transfer& transfer = *direct.transfer;
     cuda_reg::GpuContext* written =
         transfer.direction == Direction::read ? transfer.memory->device : nullptr;
-    if (direct.wire.result == Result::stage) {
+    if (direct.wire.result == Result::needs_staging) {
         staging_.services.listener.fall_back(
             "GPUDirect RDMA: no working rail is near both GPUs, or the port refused the access");
     } else if (direct.wire.result == Result::done && written != nullptr &&

@@ -1,5 +1,5 @@
 // Transfers of device memory in one copy: by CUDA IPC on a node, and GPUDirect RDMA between nodes.
-// One that turns out to be impossible ends with Result::stage.
+// One that turns out to be impossible ends with Result::needs_staging.
 #pragma once
 
 #include "rma/cuda/gdr_cache.hpp"
@@ -40,7 +40,7 @@ class DirectTransfers {
         cuda_reg::GpuEvent* event = nullptr;
     };
 
-    [[nodiscard]] std::optional<Way> way_for(const Transfer& transfer) const noexcept;
+    [[nodiscard]] std::optional<TransferPath> way_for(const Transfer& transfer) const noexcept;
     /// Returns whether it has ended.
     bool step(DirectTransfer& direct) noexcept;
     Result advance(DirectTransfer& direct) noexcept;

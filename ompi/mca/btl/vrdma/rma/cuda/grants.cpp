@@ -24,7 +24,8 @@ int Grants::progress() noexcept {
 bool Grants::answer(Peer& peer, const Inquiry& inquiry) noexcept {
     Memory* memory =
         staging_.memories.find(inquiry.memory, inquiry.address, inquiry.size, Direction::read);
-    const Result state = memory != nullptr ? staging_.memories.poll_fence(*memory) : Result::failed;
+    const Result state =
+        memory != nullptr ? staging_.memories.poll_kernel_event(*memory) : Result::failed;
     if (state == Result::pending) {
         return false;
     }
@@ -49,7 +50,7 @@ bool Grants::share(Peer& peer, const Memory& memory, Grant& grant) noexcept {
         return false;
     }
     grant.share = {allocation, *handle};
-    // Another job may have ended by the time that we have news for it.
+    // Another job may have ended by the time that we have a message for it.
     if (job_of(peer.id) == job_of(staging_.services.me)) {
         shared_.remove_if([&](const Shared& known) {
             return known.with == &peer && known.allocation.id == allocation.id;

@@ -9,7 +9,7 @@ namespace vrdma {
 
 using rma::Transfer;
 
-class Host : public PinCache {
+class TransportCallbacks : public PinCache {
   public:
     // These four are called with no lock held, and may call the transport.
 
@@ -28,7 +28,7 @@ class Host : public PinCache {
     virtual void trace(const Peer& peer, const std::string& step) noexcept = 0;
 
   protected:
-    ~Host() = default;
+    ~TransportCallbacks() = default;
 };
 
 }  // namespace vrdma
