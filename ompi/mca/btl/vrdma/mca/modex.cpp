@@ -1,5 +1,6 @@
 #include "mca/modex.hpp"
 
+#include <mutex>
 #include <set>
 #include <stdexcept>
 
@@ -38,6 +39,9 @@ void publish_address(Bytes address) {
 }
 
 std::vector<std::byte> look_up_address(opal_process_name_t name) {
+    // When two threads wait for the same rank's data, PMIx 5.0 may wake only the first.
+    static std::mutex one_at_a_time;
+    const std::scoped_lock guard(one_at_a_time);
     const std::string key = address_key(name.jobid == OPAL_PROC_MY_NAME.jobid);
     int result = OPAL_SUCCESS;
     std::uint8_t* data = nullptr;
