@@ -71,6 +71,18 @@ private_apt() {
     "$tool" "${options[@]}" "$@"
 }
 
+# Prints the path of Open MPI's source tarball in that Debian suite, which is fetched once.
+open_mpi_source() {
+    local dir=$cache/openmpi-source-$1
+    if [ ! -e "$dir/fetched" ]; then
+        say "fetching Debian's openmpi source package ($1)"
+        mkdir -p "$dir"
+        (cd "$dir" && private_apt deb-src "$1" main apt-get -qq source --download-only openmpi >&2) || return
+        touch "$dir/fetched"
+    fi
+    ls "$dir"/openmpi_*.orig.tar.*
+}
+
 # Prints a folder that has include/cuda.h and a link stub of libcuda, or nothing.
 installed_cuda() {
     local dir

@@ -19,6 +19,9 @@ device_tests='Device.*:DeviceStrided.*:DeviceAllocators.*:DeviceContexts.*:Devic
 pml=${VRDMA_TEST_PML:-vrdma} # or ob1
 export GTEST_COLOR=no
 
+# Whether this is the default run, which leaves each suite's longest jobs to a run that names it.
+brief() { [ -n "${VRDMA_TEST_BRIEF:-}" ]; }
+
 verdict() {
     if [ "$1" = 0 ]; then
         echo "PASS $label$2"
