@@ -3,12 +3,6 @@ check_PROGRAMS =
 check_LTLIBRARIES =
 EXTRA_DIST += %D%/run %D%/lib.sh %D%/bench %D%/doubles/examples %D%/fuzz/coverage.txt %D%/gpu %D%/jobs %D%/slurm %D%/suites %D%/vm
 
-# For contrib/quickstart. The compiler looks for it beside the header.
-EXTRA_DIST += %D%/precompiled.hpp
-CLEANFILES += precompiled.hpp precompiled.hpp.gch
-precompiled.hpp.gch: %D%/precompiled.hpp
-	cp $< precompiled.hpp && $(CXXCOMPILE) -fPIC -x c++-header -o $@ precompiled.hpp
-
 if HAVE_GTEST
 check_PROGRAMS += %D%/mpi-tests
 %C%_mpi_tests_CPPFLAGS = $(AM_CPPFLAGS) $(MPI_CPPFLAGS)
