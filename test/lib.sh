@@ -77,7 +77,7 @@ gtests() {
 
 # launch [MPIRUN OPTION...] PROGRAM...: with the plugin of the build in use.
 launch() {
-    timeout -k 10 "$limit" "${mpirun[@]}" --oversubscribe "$@"
+    env -u VRDMA_TEST_PML timeout -k 10 "$limit" "${mpirun[@]}" --oversubscribe "$@"
 }
 
 # on_vrdma [MPIRUN OPTION...] PROGRAM...: under $pml. Ours is left for --mca btl vrdma to choose.
@@ -90,7 +90,7 @@ on_vrdma() {
 # job FILTER [MPIRUN OPTION...]: runs those tests of test/mpi, less any that ob1 cannot pass under it.
 job() {
     local filter=$1
-    [ "$pml" = vrdma ] || filter+='-OwnPml.*:*.AShortReceive*'
+    [ "$pml" = vrdma ] || filter+='-OwnPml.*:*.AShortReceive*:CountedStreams.*:CountedStrided.*'
     on_vrdma -x "VRDMA_TEST_PML=$pml" "${@:2}" "$build/test/mpi-tests" --gtest_filter="$filter"
 }
 
