@@ -302,6 +302,7 @@ std::size_t heap() {
     return use.uordblks + use.hblkhd;
 }
 
+#ifdef __x86_64__
 volatile std::size_t steps = 0;
 
 /// Counted by the processor's trap flag, so that load on the machine cannot change it.
@@ -329,6 +330,12 @@ std::size_t instructions_of_idle_progress(Rank& rank) {
     }
     return least;
 }
+#else
+std::size_t instructions_of_idle_progress(Rank& /*rank*/) {
+    ADD_FAILURE() << "instructions are counted by x86's trap flag";
+    return 0;
+}
+#endif
 
 using Scale = Cluster;
 
