@@ -1,7 +1,8 @@
 # `make check` builds the test programs; test/run runs them.
 check_PROGRAMS =
 check_LTLIBRARIES =
-EXTRA_DIST += %D%/run %D%/lib.sh %D%/bench %D%/doubles/examples %D%/fuzz/coverage.txt %D%/gpu %D%/jobs %D%/slurm %D%/suites %D%/vm
+EXTRA_DIST += %D%/run %D%/lib.sh %D%/bench %D%/doubles/examples %D%/doubles/libibverbs/rest.cpp \
+    %D%/fuzz/coverage.txt %D%/gpu %D%/jobs %D%/slurm %D%/suites %D%/vm
 
 if HAVE_GTEST
 check_PROGRAMS += %D%/mpi-tests

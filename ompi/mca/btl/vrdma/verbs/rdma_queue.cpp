@@ -44,6 +44,12 @@ ibv_send_wr request_for(const Piece& piece, std::uint32_t key) {
     return request;
 }
 
+/// Rounds up to the largest MTU. A page may be 64 KiB, which would leave short pieces uncut.
+constexpr std::size_t whole_packets(std::size_t size) {
+    constexpr std::size_t mtu = 4096;
+    return (size + mtu - 1) / mtu * mtu;
+}
+
 }  // namespace
 
 void RdmaQueue::add(Copy& copy) noexcept {
@@ -182,7 +188,7 @@ void RdmaQueue::stripe(Piece& piece, PairSet pairs) noexcept {
     for (Route& route : routes_) {
         const unsigned weight = weight_of(route);
         const std::size_t share =
-            weight >= weights ? piece.size : cuda_reg::whole_pages(piece.size * weight / weights);
+            weight >= weights ? piece.size : whole_packets(piece.size * weight / weights);
         if (share >= piece.size) {
             enqueue(route, piece);
             return;
