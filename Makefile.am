@@ -15,13 +15,35 @@ include ompi/mca/btl/vrdma/Makefile.am
 include ompi/mca/pml/vrdma/Makefile.am
 include ompi/mca/coll/vrdma/Makefile.am
 if HAVE_ACCELERATORS
-mca_btl_vrdma_la_SOURCES += ompi/mca/accelerator/vrdma/component.cpp ompi/mca/op/vrdma/component.cpp
+plugin_files += ompi/mca/accelerator/vrdma/component.cpp ompi/mca/op/vrdma/component.cpp
 FRAMEWORKS = pml coll accelerator op
 else
 FRAMEWORKS = pml coll
 endif
 include tools/Makefile.am
 include test/Makefile.am
+
+# A unity build compiles a program's files as one, and so reads the standard headers once and not for
+# each file. The tests are always built so, and vrdma itself with --enable-unity.
+.PRECIOUS: unity/%.cpp
+unity/%.cpp: Makefile
+	@$(MKDIR_P) unity && printf '#include "%s"\n' $(filter %.cpp,$($*_files)) >$@.new
+	@if cmp -s $@.new $@; then rm $@.new; else mv $@.new $@; fi
+CLEANFILES += unity/*.cpp
+
+if UNITY
+nodist_libcuda_reg_la_SOURCES = unity/cuda_reg.cpp
+nodist_libvrdma_la_SOURCES = unity/transport.cpp
+nodist_mca_btl_vrdma_la_SOURCES = unity/plugin.cpp
+nodist_vrdma_bench_SOURCES = unity/bench.cpp
+nodist_vrdma_info_SOURCES = unity/info.cpp
+else
+libcuda_reg_la_SOURCES = $(cuda_reg_files)
+libvrdma_la_SOURCES = $(transport_files)
+mca_btl_vrdma_la_SOURCES = $(plugin_files)
+vrdma_bench_SOURCES = $(bench_files)
+vrdma_info_SOURCES = $(info_files)
+endif
 
 # Open MPI would try to load the .la files, and nothing links against them.
 install-data-hook:

@@ -21,6 +21,9 @@ LT_INIT([disable-static])
 AC_ARG_ENABLE([assertions], [AS_HELP_STRING([--enable-assertions],
   [check vrdma's invariants as it runs, at some cost in speed])])
 AS_IF([test "$enable_assertions" != yes], [AC_SUBST([ASSERT_CPPFLAGS], [-DNDEBUG])])
+AC_ARG_ENABLE([unity], [AS_HELP_STRING([--enable-unity],
+  [compile each library's files as one: faster from nothing, slower after an edit])])
+AM_CONDITIONAL([UNITY], [test "$enable_unity" = yes])
 
 VRDMA_CHECK_OMPI
 VRDMA_CHECK_VERBS

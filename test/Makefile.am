@@ -2,14 +2,17 @@
 check_PROGRAMS =
 check_LTLIBRARIES =
 EXTRA_DIST += %D%/run %D%/lib.sh %D%/bench %D%/doubles/examples %D%/doubles/libibverbs/rest.cpp \
-    %D%/fuzz/coverage.txt %D%/gpu %D%/jobs %D%/slurm %D%/suites %D%/vm
+    %D%/fuzz/coverage.txt %D%/gpu %D%/jobs %D%/slurm %D%/suites %D%/vm $(mpi_tests_files) \
+    $(driver_standin_files) $(fabric_standin_files) $(ranks_files) $(unit_tests_files) \
+    $(protocol_tests_files) $(fabric_tests_files)
 
 if HAVE_GTEST
 check_PROGRAMS += %D%/mpi-tests
 %C%_mpi_tests_CPPFLAGS = $(AM_CPPFLAGS) $(MPI_CPPFLAGS)
 %C%_mpi_tests_LDFLAGS = -no-install $(OMPI_LDFLAGS)
 %C%_mpi_tests_LDADD = libbuffer.la -lgtest -lmpi
-%C%_mpi_tests_SOURCES = \
+nodist_%C%_mpi_tests_SOURCES = unity/mpi_tests.cpp
+mpi_tests_files = \
     %D%/mpi/fabric_test.cpp \
     %D%/mpi/host_test.cpp \
     %D%/mpi/job.cpp \
@@ -42,7 +45,8 @@ if HAVE_CUDA
 check_LTLIBRARIES += %D%/doubles/libcuda.la
 %C%_doubles_libcuda_la_CPPFLAGS = $(AM_CPPFLAGS) $(CUDA_CPPFLAGS)
 %C%_doubles_libcuda_la_LDFLAGS = -rpath /nowhere -version-info 1:0:0
-%C%_doubles_libcuda_la_SOURCES = \
+nodist_%C%_doubles_libcuda_la_SOURCES = unity/driver_standin.cpp
+driver_standin_files = \
     %D%/doubles/libcuda/contexts.cpp \
     %D%/doubles/libcuda/machine.cpp \
     %D%/doubles/libcuda/machine.hpp \
@@ -59,7 +63,7 @@ check_LTLIBRARIES += %D%/doubles/libgpudirect.la
 %C%_doubles_libgpudirect_la_SOURCES = %D%/doubles/gpudirect.cpp
 
 %C%_mpi_tests_CPPFLAGS += $(CUDA_CPPFLAGS)
-%C%_mpi_tests_SOURCES += \
+mpi_tests_files += \
     %D%/mpi/allocators_test.cpp \
     %D%/mpi/contexts_test.cpp \
     %D%/mpi/device_test.cpp \
@@ -72,7 +76,8 @@ check_LTLIBRARIES += %D%/doubles/libgpudirect.la
 # The stand-in for libibverbs. A program that is linked to it first gets it in place of the real one.
 check_LTLIBRARIES += %D%/doubles/libfabric-standin.la
 %C%_doubles_libfabric_standin_la_LDFLAGS = -rpath /nowhere
-%C%_doubles_libfabric_standin_la_SOURCES = \
+nodist_%C%_doubles_libfabric_standin_la_SOURCES = unity/fabric_standin.cpp
+fabric_standin_files = \
     %D%/doubles/libibverbs/devices.cpp \
     %D%/doubles/libibverbs/fabric.hpp \
     %D%/doubles/libibverbs/model.hpp \
@@ -81,39 +86,43 @@ check_LTLIBRARIES += %D%/doubles/libfabric-standin.la
     %D%/doubles/libibverbs/wire.cpp
 
 UNIT_LIBS = libvrdma.la libcuda_reg.la libbuffer.la %D%/doubles/libcuda.la -lgtest
-RANK_SOURCES = %D%/unit/rank.cpp %D%/unit/rank.hpp %D%/unit/world.cpp %D%/unit/world.hpp
+ranks_files = %D%/unit/rank.cpp %D%/unit/rank.hpp %D%/unit/world.cpp %D%/unit/world.hpp
 
+# In two halves, for two cores.
 check_PROGRAMS += %D%/unit-tests
 %C%_unit_tests_LDFLAGS = -no-install
 %C%_unit_tests_LDADD = -lgtest_main $(UNIT_LIBS)
-%C%_unit_tests_SOURCES = $(RANK_SOURCES) \
+nodist_%C%_unit_tests_SOURCES = unity/ranks.cpp unity/unit_tests.cpp unity/protocol_tests.cpp
+unit_tests_files = \
     %D%/doubles/forbid_cma.hpp \
     %D%/doubles/verbs_spy.cpp \
     %D%/doubles/verbs_spy.hpp \
-    %D%/unit/atomics_test.cpp \
-    %D%/unit/busy_peers_test.cpp \
-    %D%/unit/contract_test.cpp \
     %D%/unit/cuda_reg_test.cpp \
-    %D%/unit/ipc_test.cpp \
-    %D%/unit/matching_test.cpp \
-    %D%/unit/ordering_test.cpp \
     %D%/unit/path_chooser_test.cpp \
-    %D%/unit/pipeline_test.cpp \
     %D%/unit/queues_test.cpp \
     %D%/unit/registration_cache_test.cpp \
     %D%/unit/ring_test.cpp \
     %D%/unit/settings_test.cpp \
     %D%/unit/shm_test.cpp \
-    %D%/unit/threads_test.cpp \
     %D%/unit/verbs_test.cpp \
     %D%/unit/wire_test.cpp
+protocol_tests_files = \
+    %D%/unit/atomics_test.cpp \
+    %D%/unit/busy_peers_test.cpp \
+    %D%/unit/contract_test.cpp \
+    %D%/unit/ipc_test.cpp \
+    %D%/unit/matching_test.cpp \
+    %D%/unit/ordering_test.cpp \
+    %D%/unit/pipeline_test.cpp \
+    %D%/unit/threads_test.cpp
 
 # The same tests on the stand-in fabric, and those that need it.
 check_PROGRAMS += %D%/fabric-tests
-%C%_fabric_tests_LDFLAGS = -no-install
+%C%_fabric_tests_LDFLAGS = -no-install -Wl,--wrap=clock_gettime,--wrap=poll,--wrap=sched_yield
 %C%_fabric_tests_LDADD = %D%/doubles/libfabric-standin.la $(%C%_unit_tests_LDADD)
-%C%_fabric_tests_SOURCES = $(%C%_unit_tests_SOURCES) \
-    %D%/doubles/gpudirect.cpp \
+%C%_fabric_tests_SOURCES = %D%/doubles/clock.cpp %D%/doubles/clock.hpp %D%/doubles/gpudirect.cpp
+nodist_%C%_fabric_tests_SOURCES = $(nodist_%C%_unit_tests_SOURCES) unity/fabric_tests.cpp
+fabric_tests_files = \
     %D%/fabric/bare_rail.hpp \
     %D%/fabric/changes_test.cpp \
     %D%/fabric/cluster.hpp \
@@ -128,16 +137,20 @@ check_PROGRAMS += %D%/fabric-tests
 check_PROGRAMS += %D%/short-path-tests
 %C%_short_path_tests_LDFLAGS = -no-install
 %C%_short_path_tests_LDADD = $(%C%_unit_tests_LDADD)
-%C%_short_path_tests_SOURCES = $(RANK_SOURCES) %D%/unit/short_path_test.cpp
+%C%_short_path_tests_SOURCES = %D%/unit/short_path_test.cpp
+nodist_%C%_short_path_tests_SOURCES = unity/ranks.cpp
 
 # For builds with sanitizers: ThreadSanitizer's tests alone, and a fuzzer, which needs clang.
 EXTRA_PROGRAMS = %D%/thread-tests %D%/fuzz-decoders
-%C%_thread_tests_LDFLAGS = -no-install
+%C%_thread_tests_LDFLAGS = $(%C%_fabric_tests_LDFLAGS)
 %C%_thread_tests_LDADD = $(%C%_fabric_tests_LDADD)
-%C%_thread_tests_SOURCES = $(RANK_SOURCES) %D%/doubles/verbs_spy.cpp %D%/fabric/changes_test.cpp \
+%C%_thread_tests_SOURCES = %D%/doubles/clock.cpp
+nodist_%C%_thread_tests_SOURCES = unity/thread_tests.cpp
+thread_tests_files = $(ranks_files) %D%/doubles/verbs_spy.cpp %D%/fabric/changes_test.cpp \
     %D%/fabric/failover_test.cpp %D%/fabric/scale_test.cpp %D%/unit/ring_test.cpp %D%/unit/threads_test.cpp
 %C%_fuzz_decoders_LDFLAGS = -no-install -fsanitize=fuzzer
 %C%_fuzz_decoders_LDADD = %D%/doubles/libfabric-standin.la $(UNIT_LIBS)
-%C%_fuzz_decoders_SOURCES = $(RANK_SOURCES) %D%/fuzz/decoders.cpp
+%C%_fuzz_decoders_SOURCES = %D%/fuzz/decoders.cpp
+nodist_%C%_fuzz_decoders_SOURCES = unity/ranks.cpp
 endif
 endif

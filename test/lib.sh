@@ -77,7 +77,7 @@ gtests() {
 
 # launch [MPIRUN OPTION...] PROGRAM...: with the plugin of the build in use.
 launch() {
-    env -u VRDMA_TEST_PML timeout -k 10 "$limit" "${mpirun[@]}" --oversubscribe "$@"
+    timeout -k 10 "$limit" "${mpirun[@]}" --oversubscribe "$@"
 }
 
 # on_vrdma [MPIRUN OPTION...] PROGRAM...: under $pml. Ours is left for --mca btl vrdma to choose.
@@ -91,7 +91,7 @@ on_vrdma() {
 job() {
     local filter=$1
     [ "$pml" = vrdma ] || filter+='-OwnPml.*:*.AShortReceive*:CountedStreams.*:CountedStrided.*'
-    on_vrdma -x "VRDMA_TEST_PML=$pml" "${@:2}" "$build/test/mpi-tests" --gtest_filter="$filter"
+    on_vrdma -x "VRDMA_TEST_EXPECT_PML=$pml" "${@:2}" "$build/test/mpi-tests" --gtest_filter="$filter"
 }
 
 # bench [MPIRUN OPTION...]: a short verified run of vrdma-bench.

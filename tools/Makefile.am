@@ -20,7 +20,7 @@ CLEANFILES = $(module_DATA)
 vrdma_bench_CPPFLAGS = $(AM_CPPFLAGS) $(MPI_CPPFLAGS)
 vrdma_bench_LDFLAGS = $(OMPI_LDFLAGS)
 vrdma_bench_LDADD = libbuffer.la -lmpi
-vrdma_bench_SOURCES = \
+bench_files = \
     %D%/bench/allreduce.cpp \
     %D%/bench/copies.cpp \
     %D%/bench/distance.cpp \
@@ -39,7 +39,7 @@ vrdma_bench_SOURCES = \
 vrdma_info_CPPFLAGS = $(AM_CPPFLAGS) $(MPI_CPPFLAGS)
 vrdma_info_LDFLAGS = $(OMPI_LDFLAGS)
 vrdma_info_LDADD = libvrdma.la libcuda_reg.la libbuffer.la -lmpi
-vrdma_info_SOURCES = \
+info_files = \
     %D%/info/findings.cpp \
     %D%/info/findings.hpp \
     %D%/info/host.cpp \

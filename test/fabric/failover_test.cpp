@@ -1,9 +1,8 @@
 // Rails that die, and come back.
-#include <csignal>
-#include <ctime>
 #include <list>
 
 #include "bench/cuda.hpp"
+#include "doubles/clock.hpp"
 #include "doubles/verbs_spy.hpp"
 #include "fabric/cluster.hpp"
 
@@ -82,19 +81,6 @@ class Load {
     std::uint64_t seeds_ = 0;
     std::list<Move> moves_;
 };
-
-/// Stops every thread of the process, as a scheduler does to a job.
-void suspend_for(std::chrono::seconds time) {
-    sigevent event{};
-    event.sigev_notify = SIGEV_SIGNAL;
-    event.sigev_signo = SIGCONT;
-    timer_t timer{};
-    const itimerspec delay{{}, {time.count(), 0}};
-    ASSERT_EQ(timer_create(CLOCK_MONOTONIC, &event, &timer), 0);
-    ASSERT_EQ(timer_settime(timer, 0, &delay, nullptr), 0);
-    EXPECT_EQ(std::raise(SIGSTOP), 0);
-    timer_delete(timer);
-}
 
 class Failover : public Cluster {
   protected:
@@ -238,7 +224,7 @@ TEST_F(Failover, TimeForWhichTheJobIsSuspendedIsNotHeldAgainstAPeer) {
     fabric::set_link(of_a[0], Link::silent);
     load.start();
     ASSERT_TRUE(idle_for(1500ms));  // by when each has asked the other for a sign of life
-    suspend_for(settings.peer_timeout);
+    skip_time(settings.peer_timeout);
     ASSERT_TRUE(idle_for(100ms));
     fabric::set_link(of_a[0], Link::up);
     EXPECT_TRUE(load.finish());

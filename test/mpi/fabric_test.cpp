@@ -10,8 +10,6 @@
 namespace vrdma::test {
 namespace {
 
-constexpr Place host = Place::host;
-
 void shell(const std::string& line) {
     // NOLINTNEXTLINE(cert-env33-c): the test's own line
     ASSERT_TRUE(rank() != 0 || std::system(line.c_str()) == 0) << line;

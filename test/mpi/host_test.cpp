@@ -11,8 +11,6 @@ namespace {
 
 using namespace std::chrono_literals;
 
-constexpr Place host = Place::host;
-
 TEST(Host, EveryByteArrivesAroundEachThreshold) {
     for (const std::size_t size : sizes_around_thresholds()) {
         check_message(host, host, size);

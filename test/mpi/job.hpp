@@ -17,6 +17,7 @@ using bench::read_variable;
 
 inline constexpr std::size_t kib = 1024;
 inline constexpr std::size_t mib = kib * kib;
+inline constexpr Place host = Place::host;
 
 int rank();
 int ranks();

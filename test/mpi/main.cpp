@@ -28,7 +28,7 @@ class LaneWasUsed : public testing::Environment {
         MPI_Allreduce(MPI_IN_PLACE, &messages, 1, MPI_UNSIGNED_LONG, MPI_SUM, MPI_COMM_WORLD);
         EXPECT_TRUE(lane() == "any" || (messages > 0) == (lane() != "none"))
             << "messages on the lane " << lane();
-        if (const char* pml = std::getenv("VRDMA_TEST_PML")) {
+        if (const char* pml = std::getenv("VRDMA_TEST_EXPECT_PML")) {
             EXPECT_EQ(bench::read_parameter("pml"), pml);
         }
     }

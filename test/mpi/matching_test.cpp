@@ -6,7 +6,6 @@
 namespace vrdma::test {
 namespace {
 
-constexpr Place host = Place::host;
 constexpr std::array sizes{8, 5000, 100'000};
 
 int count_of(const MPI_Status& status) {

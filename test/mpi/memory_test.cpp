@@ -13,7 +13,7 @@
 namespace vrdma::test {
 namespace {
 
-constexpr std::size_t size = 256 * kib;
+constexpr std::size_t extent = 256 * kib;
 constexpr int writable = PROT_READ | PROT_WRITE;
 constexpr int anonymous = MAP_PRIVATE | MAP_ANONYMOUS;
 constexpr int punch = FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE;
@@ -30,10 +30,10 @@ void check_range(std::byte* data, std::size_t length) {
 /// Has `change(address, length)` put new pages under all of a cached range, and under each third.
 template <typename Change>
 void check_with_new_pages(Change change) {
-    const Buffer buffer(Place::host, 3 * size);
+    const Buffer buffer(Place::host, 3 * extent);
     check_range(buffer.data(), buffer.size());
     for (const auto& [offset, length] :
-         {std::pair(0UL, 3 * size), {0, size}, {size, size}, {2 * size, size}}) {
+         {std::pair(0UL, 3 * extent), {0, extent}, {extent, extent}, {2 * extent, extent}}) {
         change(buffer.data() + offset, length);
         check_range(buffer.data(), buffer.size());
     }
@@ -93,43 +93,43 @@ TEST(Memory, OfALibraryThatWasOpenedAgainIsNotTakenForTheOld) {
         void* library = dlopen(path.c_str(), RTLD_NOW);
         ASSERT_NE(library, nullptr) << dlerror();
         // Not its first page, which the file backs.
-        check_range(static_cast<std::byte*>(dlsym(library, "table")) + size / 2, size / 2);
+        check_range(static_cast<std::byte*>(dlsym(library, "table")) + extent / 2, extent / 2);
         dlclose(library);
     }
 }
 
 TEST(Memory, OfAFileThatWasCutOrPunchedIsNotTakenForTheOld) {
     const int file = memfd_create("vrdma", 0);
-    ASSERT_EQ(ftruncate(file, size), 0);
+    ASSERT_EQ(ftruncate(file, extent), 0);
     for (const int sharing : {MAP_SHARED, MAP_PRIVATE}) {
-        auto* mapped = static_cast<std::byte*>(mmap(nullptr, size, writable, sharing, file, 0));
-        check_range(mapped, size);
-        ASSERT_EQ(fallocate(file, punch, 0, size), 0);
-        check_range(mapped, size);
-        ASSERT_TRUE(ftruncate(file, 0) == 0 && ftruncate(file, size) == 0);
-        check_range(mapped, size);
-        munmap(mapped, size);
+        auto* mapped = static_cast<std::byte*>(mmap(nullptr, extent, writable, sharing, file, 0));
+        check_range(mapped, extent);
+        ASSERT_EQ(fallocate(file, punch, 0, extent), 0);
+        check_range(mapped, extent);
+        ASSERT_TRUE(ftruncate(file, 0) == 0 && ftruncate(file, extent) == 0);
+        check_range(mapped, extent);
+        munmap(mapped, extent);
     }
     close(file);
 }
 
 TEST(Memory, ThatAnotherProcessDiscardedIsNotTakenForTheOld) {
-    void* shared = mmap(nullptr, size, writable, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-    check_range(static_cast<std::byte*>(shared), size);
+    void* shared = mmap(nullptr, extent, writable, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    check_range(static_cast<std::byte*>(shared), extent);
     const pid_t child = fork();
     if (child == 0) {
-        _exit(madvise(shared, size, MADV_REMOVE));
+        _exit(madvise(shared, extent, MADV_REMOVE));
     }
     int status = -1;
     waitpid(child, &status, 0);
     EXPECT_EQ(status, 0);
-    check_range(static_cast<std::byte*>(shared), size);
-    munmap(shared, size);
+    check_range(static_cast<std::byte*>(shared), extent);
+    munmap(shared, extent);
 }
 
 TEST(Memory, StaysOursAcrossForkAndSystem) {
-    const Buffer buffer(Place::host, size);
-    check_range(buffer.data(), size);
+    const Buffer buffer(Place::host, extent);
+    check_range(buffer.data(), extent);
     const std::byte first = *buffer.data();
     std::array<int, 2> ends{};
     ASSERT_EQ(pipe(ends.data()), 0);
@@ -137,13 +137,13 @@ TEST(Memory, StaysOursAcrossForkAndSystem) {
     if (char go = 0; child == 0) {
         _exit(read(ends[0], &go, 1) == 1 && *buffer.data() == first ? 0 : 1);
     }
-    check_range(buffer.data(), size);  // while the child shares the pages
+    check_range(buffer.data(), extent);  // while the child shares the pages
     int status = -1;
     ASSERT_EQ(write(ends[1], "", 1), 1);
     waitpid(child, &status, 0);
     EXPECT_EQ(status, 0);
     EXPECT_EQ(std::system("true"), 0);  // NOLINT(cert-env33-c): this is what is tested
-    check_range(buffer.data(), size);
+    check_range(buffer.data(), extent);
     check_range(buffer.data(), 100);
 }
 
@@ -161,21 +161,21 @@ TEST(Memory, ThatIsBackedByAFileCanBeSentAndReceived) {
     std::string name = testing::TempDir() + "vrdma-XXXXXX";
     const int file = mkstemp(name.data());
     ASSERT_EQ(unlink(name.c_str()), 0);
-    ASSERT_EQ(ftruncate(file, size), 0);
+    ASSERT_EQ(ftruncate(file, extent), 0);
     for (const int sharing : {MAP_SHARED, MAP_PRIVATE}) {
-        void* mapped = mmap(nullptr, size, writable, sharing, file, 0);
+        void* mapped = mmap(nullptr, extent, writable, sharing, file, 0);
         ASSERT_NE(mapped, MAP_FAILED);
-        check_range(static_cast<std::byte*>(mapped), size);
-        munmap(mapped, size);
+        check_range(static_cast<std::byte*>(mapped), extent);
+        munmap(mapped, extent);
     }
     close(file);
 }
 
 TEST(Memory, IsRegisteredOnceHoweverOftenItIsUsed) {
-    const Buffer buffer(Place::host, size);
+    const Buffer buffer(Place::host, extent);
     const unsigned long before = read_variable("registrations");
     for (int i = 0; i < 10; ++i) {
-        check_range(buffer.data(), size);
+        check_range(buffer.data(), extent);
     }
     EXPECT_EQ(read_variable("registrations") - before, registrations_of_one_buffer());
 }
@@ -184,29 +184,29 @@ TEST(Memory, FromAllocMemIsPinnedOnlyWhereItIsUsedAndOnlyUntilItIsFreed) {
     constexpr std::size_t huge = 64 * mib;  // which malloc() maps by itself
     std::byte* block = nullptr;
     MPI_Alloc_mem(huge, MPI_INFO_NULL, &block);
-    check_range(block, size);
+    check_range(block, extent);
     const unsigned long pinned = read_variable("pinned_bytes");
     EXPECT_LT(pinned, huge);
     MPI_Free_mem(block);
     int found = 0;
     MPI_Iprobe(rank(), 0, MPI_COMM_WORLD, &found, MPI_STATUS_IGNORE);
-    EXPECT_LE(read_variable("pinned_bytes") + size * registrations_of_one_buffer(), pinned);
+    EXPECT_LE(read_variable("pinned_bytes") + extent * registrations_of_one_buffer(), pinned);
 }
 
 TEST(Memory, BesideAMessageCanBeUnmappedThoughAnEarlierOneCoveredBoth) {
-    auto* block = static_cast<std::byte*>(mmap(nullptr, 3 * size, writable, anonymous, -1, 0));
-    check_range(block, 3 * size);
+    auto* block = static_cast<std::byte*>(mmap(nullptr, 3 * extent, writable, anonymous, -1, 0));
+    check_range(block, 3 * extent);
     if (rank() == 0) {
         MPI_Request request = MPI_REQUEST_NULL;
-        bench::fill_pattern({block + 2 * size, size}, 1);
-        MPI_Isend(block + 2 * size, size, MPI_BYTE, 1, 0, MPI_COMM_WORLD, &request);
-        ASSERT_EQ(munmap(block, size), 0);
+        bench::fill_pattern({block + 2 * extent, extent}, 1);
+        MPI_Isend(block + 2 * extent, extent, MPI_BYTE, 1, 0, MPI_COMM_WORLD, &request);
+        ASSERT_EQ(munmap(block, extent), 0);
         MPI_Wait(&request, MPI_STATUS_IGNORE);
     } else if (rank() == 1) {
-        receive(block + size, size, 0);
-        EXPECT_EQ(bench::find_wrong_byte({block + size, size}, 1), std::nullopt);
+        receive(block + extent, extent, 0);
+        EXPECT_EQ(bench::find_wrong_byte({block + extent, extent}, 1), std::nullopt);
     }
-    munmap(block + size, 2 * size);
+    munmap(block + extent, 2 * extent);
 }
 
 TEST(Memory, UnderRandomChangesAlwaysDeliversWhatItHolds) {

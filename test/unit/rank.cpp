@@ -95,7 +95,8 @@ PinCache::Entry Rank::acquire(void* base, std::size_t size, Access access, RailS
 
 testing::AssertionResult run(std::initializer_list<Rank*> ranks,
                              const std::function<bool()>& done) {
-    const Millis deadline = now() + std::chrono::minutes(1);
+    using Clock = std::chrono::steady_clock;  // which no test moves on
+    const Clock::time_point deadline = Clock::now() + std::chrono::minutes(1);
     while (!done()) {
         int events = 0;
         for (Rank* rank : ranks) {
@@ -104,7 +105,7 @@ testing::AssertionResult run(std::initializer_list<Rank*> ranks,
         if (events == 0) {
             std::this_thread::yield();
         }
-        if (now() > deadline) {
+        if (Clock::now() > deadline) {
             return testing::AssertionFailure() << "it hangs";
         }
     }

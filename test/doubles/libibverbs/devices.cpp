@@ -145,6 +145,11 @@ void reset() {
     model.calls_to_failure = 0;
 }
 
+void skip_time(std::chrono::milliseconds time) {
+    const std::scoped_lock lock(model.mutex);
+    model.skipped += time;
+}
+
 void set_link(Device* device, Link link) {
     const std::scoped_lock lock(model.mutex);
     if (link == Link::removed) {

@@ -5,6 +5,7 @@
 #include <infiniband/verbs.h>
 
 #include <array>
+#include <chrono>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -73,6 +74,9 @@ void set_link(Device* device, Link link);
 void set_gids(Device* device, const std::vector<ibv_gid_entry>& gids);
 void set_lid(Device* device, std::uint16_t lid);
 void set_pkeys(Device* device, const std::vector<std::uint16_t>& pkeys);
+
+/// Ages the requests that wait for an answer.
+void skip_time(std::chrono::milliseconds time);
 
 struct Traffic {
     std::uint64_t bytes;    // of the requests that it has carried out for others

@@ -158,6 +158,7 @@ struct Model {
     std::list<Straggler> stragglers;
     std::uint32_t numbers = 1;  // for keys and queue pairs
     unsigned calls_to_failure = 0;
+    Clock::duration skipped{};
 };
 
 extern Model& model;

@@ -145,11 +145,12 @@ void fail_first(Qp& qp, ibv_wc_status status) {
 
 void go_unanswered(Qp& qp, Device* device) {
     Request& request = qp.requests.front();
-    request.unanswered_since = request.unanswered_since.value_or(Clock::now());
+    const Clock::time_point now = Clock::now() + model.skipped;
+    request.unanswered_since = request.unanswered_since.value_or(now);
     const std::chrono::nanoseconds one_try(std::int64_t{4096} << qp.attributes.timeout);
     // As on Soft-RoCE, 7 retries mean for ever.
     if (qp.attributes.retry_cnt == 7 ||
-        Clock::now() - *request.unanswered_since < one_try * (qp.attributes.retry_cnt + 1)) {
+        now - *request.unanswered_since < one_try * (qp.attributes.retry_cnt + 1)) {
         return;
     }
     if (request.work.opcode == IBV_WR_RDMA_WRITE && device != nullptr) {

@@ -1,7 +1,7 @@
 # All that lies below mca/, so that the unit tests can link it.
 noinst_LTLIBRARIES += libvrdma.la
 libvrdma_la_CXXFLAGS = $(AM_CXXFLAGS) -fvisibility=hidden
-libvrdma_la_SOURCES = \
+transport_files = \
     %D%/core/blocks.hpp \
     %D%/core/clock.hpp \
     %D%/core/copy.hpp \
@@ -151,7 +151,7 @@ mca_btl_vrdma_la_CXXFLAGS = $(AM_CXXFLAGS) -fvisibility=hidden
 mca_btl_vrdma_la_LDFLAGS = -module -avoid-version -Wl,-rpath,'$$ORIGIN' $(OPAL_LDFLAGS) $(LIBMPI_LDFLAGS) \
     -Wl,-z,nodelete -Wl,-Bsymbolic -Wl,--version-script=$(srcdir)/%D%/exports.map
 mca_btl_vrdma_la_LIBADD = libvrdma.la libmca_common_cuda_reg.la -libverbs
-mca_btl_vrdma_la_SOURCES = \
+plugin_files = \
     %D%/mca/component.cpp \
     %D%/mca/component.hpp \
     %D%/mca/device_copies.cpp \

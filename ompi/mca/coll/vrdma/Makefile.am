@@ -1,5 +1,5 @@
 # This component is part of the BTL's library too.
-mca_btl_vrdma_la_SOURCES += \
+plugin_files += \
     %D%/component.cpp \
     %D%/ompi.hpp \
     %D%/reduction.cpp \

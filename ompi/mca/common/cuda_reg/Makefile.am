@@ -2,13 +2,14 @@
 noinst_LTLIBRARIES += libcuda_reg.la
 libcuda_reg_la_CPPFLAGS = $(AM_CPPFLAGS) $(CUDA_CPPFLAGS)
 libcuda_reg_la_LIBADD = -libverbs -ldl
-libcuda_reg_la_SOURCES = \
+cuda_reg_files = \
     %D%/gpu.hpp \
     %D%/pool.cpp \
     %D%/registry.cpp \
+    %D%/round_up.hpp \
     ompi/mca/common/parsing/text.hpp
 if HAVE_CUDA
-libcuda_reg_la_SOURCES += \
+cuda_reg_files += \
     %D%/cuda_gpu.hpp \
     %D%/driver.cpp \
     %D%/driver.hpp \
@@ -16,7 +17,7 @@ libcuda_reg_la_SOURCES += \
     %D%/gpu_copies.cpp \
     %D%/gpu_sharing.cpp
 else
-libcuda_reg_la_SOURCES += %D%/gpu_absent.cpp
+cuda_reg_files += %D%/gpu_absent.cpp
 endif
 
 # It goes beside the plugin with the help files, so that the one folder can be put anywhere.

@@ -2,6 +2,7 @@
 #include <exception>
 
 #include "cuda_reg/cuda_reg.hpp"
+#include "cuda_reg/round_up.hpp"
 
 namespace cuda_reg {
 namespace {
@@ -18,7 +19,7 @@ void Pool::grow() {
     if (regions_.size() == shape_.max_regions) {
         return;
     }
-    const std::size_t stride = (shape_.buffer_size + cache_line - 1) / cache_line * cache_line;
+    const std::size_t stride = round_up(shape_.buffer_size, cache_line);
     const std::size_t size = whole_pages(stride * shape_.buffers_per_region);
     std::byte* base = shape_.arena != nullptr ? shape_.arena + regions_.size() * size : nullptr;
     // With room for every buffer, give() never allocates.

@@ -13,6 +13,7 @@
 
 #include "cuda_reg/cuda_reg.hpp"
 #include "cuda_reg/gpu.hpp"
+#include "cuda_reg/round_up.hpp"
 
 namespace cuda_reg {
 namespace {
@@ -63,7 +64,7 @@ std::byte* map_pages(std::size_t size) {
 
 std::size_t whole_pages(std::size_t size) noexcept {
     static const auto page = static_cast<std::size_t>(sysconf(_SC_PAGESIZE));
-    return (size + page - 1) / page * page;
+    return round_up(size, page);
 }
 
 void Pin::Deregister::operator()(ibv_mr* registration) const noexcept {

@@ -1,5 +1,5 @@
 # The PML is part of the BTL's library, and is installed as a link to that.
-mca_btl_vrdma_la_SOURCES += \
+plugin_files += \
     %D%/component.cpp \
     %D%/module.cpp \
     %D%/module.hpp \

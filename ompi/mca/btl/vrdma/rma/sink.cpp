@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "cuda_reg/round_up.hpp"
 #include "rma/cuda/grants.hpp"
 
 namespace vrdma::rma {
@@ -9,10 +10,11 @@ namespace {
 
 // Below this, the fixed cost of a chunk outweighs the overlap that it buys.
 constexpr std::size_t smallest_piece = std::size_t{64} << 10U;
+constexpr std::size_t piece_unit = 4096;
 
 /// A transfer of only a chunk or two is cut finer, so that its stages overlap too.
 std::size_t chunk_size(const Transfer& transfer, std::size_t depth) {
-    const std::size_t share = cuda_reg::whole_pages((transfer.size + depth - 1) / depth);
+    const std::size_t share = cuda_reg::round_up((transfer.size + depth - 1) / depth, piece_unit);
     return std::min(transfer.peer->lane.inbound().buffer_size(), std::max(share, smallest_piece));
 }
 

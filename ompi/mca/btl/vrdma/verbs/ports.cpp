@@ -16,7 +16,7 @@
 namespace vrdma::verbs {
 namespace {
 
-struct Candidate {
+struct FoundPort {
     ibv_device* device;
     std::string device_name;
     unsigned number;      // 0 if the device would not open
@@ -38,8 +38,8 @@ void append(std::string& list, const std::string& item) {
     list += (list.empty() ? "" : ", ") + item;
 }
 
-std::vector<Candidate> list_candidates(const DeviceList& devices) {
-    std::vector<Candidate> candidates;
+std::vector<FoundPort> find_ports(const DeviceList& devices) {
+    std::vector<FoundPort> candidates;
     for (ibv_device** device = devices.get(); device != nullptr && *device != nullptr; ++device) {
         const std::string name = ibv_get_device_name(*device);
         const Context context(ibv_open_device(*device));
@@ -59,9 +59,9 @@ std::vector<Candidate> list_candidates(const DeviceList& devices) {
 }
 
 /// One list may serve a cluster whose nodes differ, so a single match is enough.
-void require_one(const PortList& include, const std::vector<Candidate>& candidates) {
+void require_one(const PortList& include, const std::vector<FoundPort>& candidates) {
     std::string present;
-    for (const Candidate& candidate : candidates) {
+    for (const FoundPort& candidate : candidates) {
         if (candidate.in(include)) {
             return;
         }
@@ -105,7 +105,7 @@ std::string join_partition(Port& port, std::optional<std::size_t> wanted) {
 }
 
 /// Returns what is wrong with the port, if anything.
-std::string open(Port& port, const Candidate& candidate, const Settings& settings) {
+std::string open(Port& port, const FoundPort& candidate, const Settings& settings) {
     port.name = candidate.name();
     port.number = static_cast<std::uint8_t>(candidate.number);
     port.context.reset(ibv_open_device(candidate.device));
@@ -229,14 +229,14 @@ Survey survey_ports(const Settings& settings, const std::string& gpu) {
                            "nothing, while btl_vrdma_if_include is set");
     }
     const DeviceList devices(ibv_get_device_list(nullptr));
-    const std::vector<Candidate> candidates = list_candidates(devices);
+    const std::vector<FoundPort> candidates = find_ports(devices);
     if (!include.names.empty()) {
         require_one(include, candidates);
     }
 
     Survey survey;
     std::string troubles;
-    for (const Candidate& candidate : candidates) {
+    for (const FoundPort& candidate : candidates) {
         Port port;
         std::string trouble = candidate.trouble;
         const bool left_out =

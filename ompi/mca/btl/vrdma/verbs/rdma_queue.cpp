@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "cuda_reg/round_up.hpp"
 #include "verbs/work.hpp"
 
 namespace vrdma::verbs {
@@ -10,6 +11,8 @@ namespace {
 
 // At 100 Gb/s, half of this takes ten times as long as a second work request does.
 constexpr std::size_t stripe_from = std::size_t{64} << 10U;
+// Stripes are whole packets. A page may be 64 KiB, which would leave short pieces uncut.
+constexpr std::size_t largest_mtu = 4096;
 // So long does an atomic operation wait for its route, before the owner is asked over another.
 constexpr Millis atomic_patience(3000);
 
@@ -42,12 +45,6 @@ ibv_send_wr request_for(const Piece& piece, std::uint32_t key) {
         request.wr.atomic = {copy.remote, copy.atomic.compare, copy.atomic.operand, key};
     }
     return request;
-}
-
-/// Rounds up to the largest MTU. A page may be 64 KiB, which would leave short pieces uncut.
-constexpr std::size_t whole_packets(std::size_t size) {
-    constexpr std::size_t mtu = 4096;
-    return (size + mtu - 1) / mtu * mtu;
 }
 
 }  // namespace
@@ -188,7 +185,8 @@ void RdmaQueue::stripe(Piece& piece, PairSet pairs) noexcept {
     for (Route& route : routes_) {
         const unsigned weight = weight_of(route);
         const std::size_t share =
-            weight >= weights ? piece.size : whole_packets(piece.size * weight / weights);
+            weight >= weights ? piece.size
+                              : cuda_reg::round_up(piece.size * weight / weights, largest_mtu);
         if (share >= piece.size) {
             enqueue(route, piece);
             return;

@@ -6,6 +6,7 @@
 #include <list>
 
 #include "core/wire.hpp"
+#include "cuda_reg/round_up.hpp"
 #include "verbs/handles.hpp"
 
 namespace vrdma::verbs {
@@ -18,7 +19,7 @@ class ReceiveQueue {
                  std::size_t count, std::size_t size);
 
     /// Whole cache lines.
-    static constexpr std::size_t stride(std::size_t size) { return (size + 63) / 64 * 64; }
+    static constexpr std::size_t stride(std::size_t size) { return cuda_reg::round_up(size, 64); }
 
     /// Posts further buffers. Throws std::system_error.
     void grow(std::size_t count);

@@ -1,0 +1,92 @@
+#include "doubles/clock.hpp"
+
+#include <poll.h>
+#include <sys/eventfd.h>
+#include <sys/stat.h>
+
+#include <algorithm>
+#include <atomic>
+#include <list>
+#include <mutex>
+#include <vector>
+
+#include "core/clock.hpp"
+#include "doubles/libibverbs/fabric.hpp"
+
+// NOLINTBEGIN(bugprone-reserved-identifier): the linker chooses these names
+extern "C" {
+int __real_clock_gettime(clockid_t clock, timespec* time);
+int __real_poll(pollfd* watched, nfds_t count, int timeout);
+int __real_sched_yield();
+}
+
+namespace vrdma::test {
+namespace {
+
+// The stand-ins take several turns over a request or a copy, and time must not outrun them.
+constexpr unsigned idle_turns_a_millisecond = 64;
+
+/// A control thread in poll(). Its first descriptor is the eventfd that wakes it.
+struct Sleeper {
+    std::vector<pollfd> watched;
+    Millis due;
+};
+
+std::atomic<Millis> skipped;
+std::mutex sleepers_mutex;
+std::list<Sleeper> sleepers;
+
+/// Whether every other thread is a sleeper with nothing to wake it.
+bool all_others_sleep() {
+    struct stat threads {};  // a folder has two links, and one for each folder in it
+    const std::scoped_lock lock(sleepers_mutex);
+    return stat("/proc/self/task", &threads) == 0 && threads.st_nlink - 2 == sleepers.size() + 1 &&
+           std::ranges::none_of(sleepers, [](Sleeper& sleeper) {
+               return __real_poll(sleeper.watched.data(), sleeper.watched.size(), 0) != 0;
+           });
+}
+
+}  // namespace
+
+void skip_time(Millis time) {
+    fabric::skip_time(time);
+    const std::scoped_lock lock(sleepers_mutex);
+    skipped = skipped.load() + time;
+    for (const Sleeper& sleeper : sleepers) {
+        if (sleeper.due <= now()) {
+            eventfd_write(sleeper.watched.front().fd, 1);
+        }
+    }
+}
+
+extern "C" int __wrap_clock_gettime(clockid_t clock, timespec* time) {
+    const int status = __real_clock_gettime(clock, time);
+    const auto nanoseconds = time->tv_nsec + std::chrono::nanoseconds(skipped.load()).count();
+    time->tv_sec += nanoseconds / std::nano::den;
+    time->tv_nsec = nanoseconds % std::nano::den;
+    return status;
+}
+
+extern "C" int __wrap_poll(pollfd* watched, nfds_t count, int timeout) {
+    std::unique_lock lock(sleepers_mutex);
+    const auto me = sleepers.insert(
+        sleepers.end(),
+        {{watched, watched + count}, timeout < 0 ? Millis::max() : now() + Millis(timeout)});
+    lock.unlock();
+    const int ready = __real_poll(watched, count, timeout);
+    lock.lock();
+    sleepers.erase(me);
+    return ready;
+}
+
+/// A test yields after each turn in which its ranks had nothing to do.
+extern "C" int __wrap_sched_yield() {
+    thread_local unsigned idle_turns = 0;
+    if (++idle_turns % idle_turns_a_millisecond == 0 && all_others_sleep()) {
+        skip_time(Millis(1));
+    }
+    return __real_sched_yield();
+}
+// NOLINTEND(bugprone-reserved-identifier)
+
+}  // namespace vrdma::test

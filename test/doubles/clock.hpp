@@ -1,0 +1,12 @@
+// The clock of the tests on the stand-in fabric, which skips the time in which nothing can happen.
+// The linker's --wrap puts it between vrdma and the C library.
+#pragma once
+
+#include <chrono>
+
+namespace vrdma::test {
+
+/// Moves vrdma's clock and the fabric's on at once, and wakes the control threads that come due.
+void skip_time(std::chrono::milliseconds time);
+
+}  // namespace vrdma::test
