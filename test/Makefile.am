@@ -33,6 +33,10 @@ check_LTLIBRARIES += %D%/doubles/libpadded-heap.la
 %C%_doubles_libpadded_heap_la_LDFLAGS = -rpath /nowhere -avoid-version
 %C%_doubles_libpadded_heap_la_SOURCES = %D%/doubles/padded_heap.cpp
 
+check_LTLIBRARIES += %D%/doubles/libbusy-control-thread.la
+%C%_doubles_libbusy_control_thread_la_LDFLAGS = -rpath /nowhere -avoid-version
+%C%_doubles_libbusy_control_thread_la_SOURCES = %D%/doubles/busy_control_thread.cpp
+
 # Programs that start or end MPI in their own way.
 check_PROGRAMS += %D%/lifetimes
 %C%_lifetimes_CPPFLAGS = $(AM_CPPFLAGS) $(MPI_CPPFLAGS)

@@ -23,9 +23,10 @@ class Lanes {
     [[nodiscard]] bool uses_verbs() const noexcept { return uses_verbs_; }
     /// This process on the verbs lane, or null.
     Peer* loopback() { return verbs_ ? verbs_->peer(services_.me, verbs_->address()) : nullptr; }
-    /// These two are VerbsLane's.
+    /// These three are VerbsLane's.
     RailSet prepare_rdma(Peer* peer) noexcept { return verbs_->prepare_rdma(peer); }
     std::uint8_t atomic_rail(RailSet barred) noexcept { return verbs_->atomic_rail(barred); }
+    [[nodiscard]] auto pause_control_thread() const { return verbs_->pause_control_thread(); }
 
     /// The peer on the first lane that reaches it, or null.
     /// Throws Error if the two ranks could not understand each other.

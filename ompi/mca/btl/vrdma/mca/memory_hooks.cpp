@@ -60,10 +60,11 @@ bool hears_of_unmapping(RegistrationCache& cache) {
 
 }  // namespace
 
-MemoryHooks::MemoryHooks(RegistrationCache& cache) {
+MemoryHooks::MemoryHooks(RegistrationCache& cache, const Lanes& lanes) : lanes_(lanes) {
     if (opal_leave_pinned == 0 && !opal_leave_pinned_pipeline) {
         return;
     }
+    const auto paused = lanes_.pause_control_thread();
     opened_ =
         mca_base_framework_open(&opal_memory_base_framework, MCA_BASE_OPEN_DEFAULT) == OPAL_SUCCESS;
     if (!opened_ || opal_mem_hooks_register_release(on_release, &cache) != OPAL_SUCCESS ||
@@ -77,6 +78,7 @@ MemoryHooks::MemoryHooks(RegistrationCache& cache) {
 }
 
 MemoryHooks::~MemoryHooks() {
+    const auto paused = lanes_.pause_control_thread();
     if (their_mremap_ != 0) {
         exchange("mremap", their_mremap_);
     }

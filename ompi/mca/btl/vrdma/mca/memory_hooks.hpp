@@ -2,23 +2,26 @@
 //
 // Open MPI patches the C library for that. Two of its hooks leave something out, so ours stand in
 // for them: the range that MREMAP_FIXED replaces, and the newer ways of madvise() to discard pages.
+// A thread that is inside a function while it is patched crashes, so the control thread is paused.
 #pragma once
 
 #include <cstdint>
 
 #include "core/registration_cache.hpp"
+#include "engine/lanes.hpp"
 
 namespace vrdma::mca {
 
 class MemoryHooks {
   public:
-    /// Has the cache start keeping, if the hooks are allowed and work.
-    explicit MemoryHooks(RegistrationCache& cache);
+    /// Has the cache start keeping, if the hooks are allowed and work. Needs a verbs lane.
+    MemoryHooks(RegistrationCache& cache, const Lanes& lanes);
     MemoryHooks(const MemoryHooks&) = delete;
     MemoryHooks& operator=(const MemoryHooks&) = delete;
     ~MemoryHooks();
 
   private:
+    const Lanes& lanes_;
     bool opened_ = false;
     // Open MPI's own, or 0.
     std::uintptr_t their_mremap_ = 0;

@@ -150,7 +150,7 @@ Runtime::Runtime(Settings settings, cuda_reg::Options options, Counters& its_cou
                 opal_uses_threads),
       registrations_(registry, its_counters) {
     if (transport.lanes().has_verbs()) {
-        hooks_.emplace(registrations_);
+        hooks_.emplace(registrations_, transport.lanes());
     }
     count_start();
     publish();

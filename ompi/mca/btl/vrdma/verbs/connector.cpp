@@ -123,12 +123,15 @@ void Connector::sleep_until(Millis due) {
         watched.push_back({descriptor, POLLIN, 0});
     }
     const Millis sleep = due == Millis::max() ? -1ms : std::max(due - now(), 1ms);
+    working_.unlock();
     poll(watched.data(), watched.size(), static_cast<int>(sleep.count()));
+    working_.lock();
     eventfd_t unused = 0;
     eventfd_read(alarm_.descriptor, &unused);
 }
 
 void Connector::run() {
+    const std::scoped_lock working(working_);
     for (Millis due = now(); !stopping_;) {
         sleep_until(due);
         if (const Millis absence = now() - longest_delay; absence > due) {

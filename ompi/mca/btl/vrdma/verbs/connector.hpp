@@ -34,6 +34,9 @@ class Connector {
     }
     std::vector<ControlEvent> take_events() noexcept;
 
+    /// Waits until the thread is idle, and keeps it so for as long as the lock is held.
+    [[nodiscard]] std::unique_lock<std::mutex> pause() { return std::unique_lock(working_); }
+
   private:
     /// An eventfd.
     class Alarm {
@@ -54,7 +57,8 @@ class Connector {
     Millis read_datagrams();
     Millis service_handshakes();
 
-    std::mutex mutex_;  // for the two lists, and never held across a system call
+    std::mutex working_;  // the thread holds it, except in poll()
+    std::mutex mutex_;    // for the two lists, and never held across a system call
     std::vector<std::function<void()>> orders_;
     std::vector<ControlEvent> events_;
     std::atomic<bool> has_events_ = false;

@@ -21,6 +21,8 @@ class VerbsLane final : public Lane {
     RailSet prepare_rdma(Peer* peer) noexcept;
     /// For Handle::atomic_rail.
     [[nodiscard]] std::uint8_t atomic_rail(RailSet barred) noexcept;
+    /// As Connector::pause().
+    [[nodiscard]] auto pause_control_thread() { return context_.connector.pause(); }
 
     std::byte* reserve(Peer& peer, std::size_t size) noexcept override;
     void commit(Peer& peer, Tag tag, std::size_t size) noexcept override;
