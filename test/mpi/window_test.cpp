@@ -173,7 +173,9 @@ TEST_P(Window, ACounterThatAllRanksHitAtOnceLosesNoUpdate) {
     std::erase(seen, -1);
     EXPECT_EQ(std::set(seen.begin(), seen.end()).size(), seen.size());
     for (const std::size_t offset : {0, 8}) {
-        EXPECT_TRUE(rank() != 0 || fetch_and_add(owner, offset, 0) == std::ssize(seen));
+        if (rank() == 0) {
+            EXPECT_EQ(fetch_and_add(owner, offset, 0), std::ssize(seen)) << "at offset " << offset;
+        }
     }
     MPI_Win_unlock_all(window);
 }
