@@ -1,6 +1,10 @@
 // One-sided communication. Each rank works on the window of the rank half-way round, which across
 // two nodes is on the other.
+#include <sys/mman.h>
+#include <unistd.h>
+
 #include <chrono>
+#include <csignal>
 #include <numeric>
 #include <set>
 #include <thread>
@@ -155,7 +159,7 @@ TEST_P(Window, MovesDataUnderLocks) {
 
 TEST_P(Window, ACounterThatAllRanksHitAtOnceLosesNoUpdate) {
     const int owner = ranks() - 1;
-    // Open MPI compares and swaps in a rank's own window with the CPU, wherever that lies.
+    // Open MPI can compare and swap in a rank's own window with the CPU, wherever that lies.
     const bool takes_part = rank() != owner || GetParam() != Flavour::device;
     constexpr int hits = 30;
     std::vector<std::int64_t> seen(static_cast<std::size_t>(hits) * ranks(), -1);
@@ -234,6 +238,72 @@ TEST_P(Passive, NeitherTheTargetNorItsNodesFirstRankNeedCallMpi) {
         std::printf("%lu connections were first made meanwhile\n",
                     read_variable("connections") - connections);
     }
+}
+
+/// A word whose first read sets `words[1]`, and then blocks until `words[0]` is no longer zero.
+class BlockingWord {
+  public:
+    BlockingWord(std::int64_t value, volatile std::int64_t* shared) {
+        words_ = shared;
+        page_ = mmap(nullptr, getpagesize(), PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+        *static_cast<std::int64_t*>(page_) = value;
+        mprotect(page_, getpagesize(), PROT_NONE);
+        struct sigaction action {};
+        action.sa_handler = block;
+        sigaction(SIGSEGV, &action, &previous_);
+    }
+    ~BlockingWord() {
+        sigaction(SIGSEGV, &previous_, nullptr);
+        munmap(page_, getpagesize());
+    }
+    BlockingWord(const BlockingWord&) = delete;
+    BlockingWord& operator=(const BlockingWord&) = delete;
+
+    [[nodiscard]] const void* address() const { return page_; }
+
+  private:
+    static void block(int /*signal*/) {
+        for (words_[1] = 1; words_[0] == 0;) {
+            usleep(1000);
+        }
+        mprotect(page_, getpagesize(), PROT_READ);
+    }
+
+    static inline volatile std::int64_t* words_ = nullptr;
+    static inline void* page_ = nullptr;
+    struct sigaction previous_ {};
+};
+
+/// For two ranks, each alone on its node.
+using LoneOwner = Window;
+INSTANTIATE_TEST_SUITE_P(Verbs, LoneOwner, host_flavours, name_of);
+
+// A CPU that compares and then swaps reads the new value between the two steps.
+TEST_P(LoneOwner, LosesACompareAndSwapThatAPeerWinsMeanwhile) {
+    constexpr int owner = 0;
+    constexpr std::int64_t unlocked = 0;
+    constexpr std::int64_t by_owner = 1;
+    constexpr std::int64_t by_peer = 2;
+    auto* const shared = reinterpret_cast<volatile std::int64_t*>(base);
+    std::int64_t old = -1;
+    MPI_Win_lock_all(0, window);
+    if (rank() == owner) {
+        const BlockingWord mine(by_owner, shared);
+        MPI_Compare_and_swap(mine.address(), &unlocked, &old, MPI_INT64_T, owner, at(owner, 0),
+                             window);
+        MPI_Win_flush(owner, window);
+        EXPECT_EQ(old, by_peer);
+        EXPECT_EQ(std::int64_t{shared[0]}, by_peer);
+    } else {
+        for (std::int64_t blocked = 0; blocked == 0;) {
+            MPI_Get(&blocked, 1, MPI_INT64_T, owner, at(owner, 8), 1, MPI_INT64_T, window);
+            MPI_Win_flush(owner, window);
+        }
+        MPI_Compare_and_swap(&by_peer, &unlocked, &old, MPI_INT64_T, owner, at(owner, 0), window);
+        MPI_Win_flush(owner, window);
+        EXPECT_EQ(old, unlocked);
+    }
+    MPI_Win_unlock_all(window);
 }
 
 }  // namespace

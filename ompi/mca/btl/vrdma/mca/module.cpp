@@ -151,6 +151,7 @@ Runtime::Runtime(Settings settings, cuda_reg::Options options, Counters& its_cou
       registrations_(registry, its_counters) {
     if (transport.lanes().has_verbs()) {
         hooks_.emplace(registrations_, transport.lanes());
+        send_own_swaps_to_device();
     }
     count_start();
     publish();

@@ -87,6 +87,7 @@ extern Runtime* runtime;
 void prepare_module(mca_btl_base_component_t& component);
 void prepare_sends();
 void prepare_rdma();
+void send_own_swaps_to_device();
 
 /// Null, perhaps with a warning, if no lane reaches it.
 Peer* find_peer(opal_process_name_t name);

@@ -151,6 +151,22 @@ void prepare_rdma() {
     module.btl_atomic_cswap = compare_and_swap;
 }
 
+/// A rank that is alone on its node would compare and swap in its own window with the CPU, while
+/// its peers use the device and take no lock. This parameter has it use the device too. Since 4.1.5
+/// that is its only effect, and up to 4.1.4 osc/rdma needs no help.
+void send_own_swaps_to_device() {
+    if (ompi::may_relock && Relock::is_needed_by(static_cast<const char*>(opal_version_string))) {
+        return;
+    }
+    bool* value = nullptr;
+    mca_base_var_source_t source{};
+    if (mca_base_var_get_value(mca_base_var_find("ompi", "osc", "rdma", "acc_single_intrinsic"),
+                               &value, &source, nullptr) == OPAL_SUCCESS &&
+        source == MCA_BASE_VAR_SOURCE_DEFAULT) {
+        *value = true;
+    }
+}
+
 void Runtime::transferred(Transfer& transfer) noexcept {
     auto& operation = static_cast<Operation&>(transfer);
     if (operation.local_handle == nullptr && operation.memory != nullptr) {
