@@ -259,7 +259,7 @@ class BlockingWord {
     BlockingWord(const BlockingWord&) = delete;
     BlockingWord& operator=(const BlockingWord&) = delete;
 
-    [[nodiscard]] const void* address() const { return page_; }
+    [[nodiscard]] static const void* address() { return page_; }
 
   private:
     static void block(int /*signal*/) {
@@ -289,8 +289,8 @@ TEST_P(LoneOwner, LosesACompareAndSwapThatAPeerWinsMeanwhile) {
     MPI_Win_lock_all(0, window);
     if (rank() == owner) {
         const BlockingWord mine(by_owner, shared);
-        MPI_Compare_and_swap(mine.address(), &unlocked, &old, MPI_INT64_T, owner, at(owner, 0),
-                             window);
+        MPI_Compare_and_swap(BlockingWord::address(), &unlocked, &old, MPI_INT64_T, owner,
+                             at(owner, 0), window);
         MPI_Win_flush(owner, window);
         EXPECT_EQ(old, by_peer);
         EXPECT_EQ(std::int64_t{shared[0]}, by_peer);

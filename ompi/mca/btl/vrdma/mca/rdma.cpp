@@ -160,9 +160,9 @@ void send_own_swaps_to_device() {
     }
     bool* value = nullptr;
     mca_base_var_source_t source{};
-    if (mca_base_var_get_value(mca_base_var_find("ompi", "osc", "rdma", "acc_single_intrinsic"),
-                               &value, &source, nullptr) == OPAL_SUCCESS &&
-        source == MCA_BASE_VAR_SOURCE_DEFAULT) {
+    mca_base_var_get_value(mca_base_var_find("ompi", "osc", "rdma", "acc_single_intrinsic"), &value,
+                           &source, nullptr);
+    if (value != nullptr && source == MCA_BASE_VAR_SOURCE_DEFAULT) {
         *value = true;
     }
 }
