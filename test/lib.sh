@@ -101,6 +101,9 @@ bench() {
 
 # lifetime PROGRAM [MPIRUN OPTION...]: runs that one of test/mpi/lifetimes.cpp.
 lifetime() {
+    # Under epoll, 4.1's mpirun can miss a new rank that has the socket number of one that has ended.
+    # 5.0 does not start without epoll.
+    [[ $1 != spawn || $ompi_version != 4.* ]] || local -x EVENT_NOEPOLL=1
     on_vrdma "${@:2}" "$build/test/lifetimes" "$1"
 }
 

@@ -4,6 +4,7 @@
 //             | unreachable | hang | abort | signals
 //
 // Each prints "ok" and the messages that vrdma carried, or says what is wrong and aborts.
+#include <dlfcn.h>
 #include <mpi.h>
 #include <sys/mman.h>
 #include <unistd.h>
@@ -219,29 +220,48 @@ void hang(const Arguments& arguments) {
 }
 
 #if OMPI_MAJOR_VERSION >= 5
-/// The last of them asks for threads.
+template <typename... Parameters>
+void call_pmix(const char* name, Parameters... parameters) {
+    const auto function = reinterpret_cast<int (*)(Parameters...)>(dlsym(RTLD_DEFAULT, name));
+    require(function(parameters...) == 0, std::string(name) + " succeeds");
+}
+
+void exchange_in(MPI_Session session, bool threads) {
+    MPI_Group group = MPI_GROUP_NULL;
+    MPI_Comm comm = MPI_COMM_NULL;
+    MPI_Group_from_session_pset(session, "mpi://WORLD", &group);
+    MPI_Comm_create_from_group(group, "vrdma", MPI_INFO_NULL, MPI_ERRORS_ARE_FATAL, &comm);
+    exchange(comm);
+    if (threads) {
+        const std::jthread other(exchange, comm, 1);
+        exchange(comm);
+    }
+    MPI_Group_free(&group);
+    MPI_Comm_free(&comm);
+}
+
+/// The last of them asks for threads. Open MPI cannot make a communicator in a singleton's session.
 void open_sessions() {
+    const bool launched = std::getenv("PMIX_RANK") != nullptr;
     for (const char* level : {"MPI_THREAD_SINGLE", "MPI_THREAD_SINGLE", "MPI_THREAD_MULTIPLE"}) {
         MPI_Info info = MPI_INFO_NULL;
         MPI_Session session = MPI_SESSION_NULL;
-        MPI_Group group = MPI_GROUP_NULL;
-        MPI_Comm comm = MPI_COMM_NULL;
         MPI_Info_create(&info);
         MPI_Info_set(info, "thread_level", level);
         MPI_Session_init(info, MPI_ERRORS_ARE_FATAL, &session);
         MPI_Info_free(&info);
-        MPI_Group_from_session_pset(session, "mpi://WORLD", &group);
-        MPI_Comm_create_from_group(group, "vrdma", MPI_INFO_NULL, MPI_ERRORS_ARE_FATAL, &comm);
-        exchange(comm);
-        if (std::string_view(level).ends_with("MULTIPLE")) {
-            const std::jthread other(exchange, comm, 1);
-            exchange(comm);
+        if (launched) {
+            // A second reference keeps the rank connected when the session closes. PMIx's server
+            // can leave a rank that disconnects out of the next fence, and then the job hangs.
+            call_pmix("PMIx_Init", nullptr, nullptr, std::size_t{0});
+            exchange_in(session, std::string_view(level).ends_with("MULTIPLE"));
         }
         require(mappings() > 0, "vrdma is open");
-        MPI_Group_free(&group);
-        MPI_Comm_free(&comm);
         MPI_Session_finalize(&session);
         require(mappings() == 0, "a closed session leaves nothing mapped");
+    }
+    if (launched) {
+        call_pmix("PMIx_Finalize", nullptr, std::size_t{0});
     }
 }
 #else
