@@ -191,6 +191,7 @@ TEST_F(DeviceReductions, ALocalOneTakesEitherBufferOnTheDevice) {
     }
 }
 
+#if OMPI_MAJOR_VERSION >= 5  // 4.1 has no windows in device memory
 TEST_F(DeviceReductions, ARankAccumulatesIntoItsOwnDeviceWindow) {
     constexpr int count = 1000;
     Buffer memory(device, count * sizeof(long));
@@ -212,6 +213,7 @@ TEST_F(DeviceReductions, ARankAccumulatesIntoItsOwnDeviceWindow) {
     EXPECT_EQ(read(memory, 3), (std::vector<long>{106, 109, 110}));
     EXPECT_EQ(read(memory, count).back(), 106 + 2 * (count - 1));
 }
+#endif
 
 using CountedReductions = Counted;
 
