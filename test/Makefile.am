@@ -2,16 +2,16 @@
 check_PROGRAMS =
 check_LTLIBRARIES =
 EXTRA_DIST += %D%/run %D%/lib.sh %D%/bench %D%/doubles/examples %D%/doubles/libibverbs/rest.cpp \
-    %D%/fuzz/coverage.txt %D%/gpu %D%/jobs %D%/slurm %D%/suites %D%/vm $(mpi_tests_files) \
-    $(driver_standin_files) $(fabric_standin_files) $(ranks_files) $(unit_tests_files) \
-    $(protocol_tests_files) $(fabric_tests_files)
+    %D%/fuzz/coverage.txt %D%/gpu %D%/jobs %D%/slurm %D%/suites %D%/vm
 
+# The files of a unity are EXTRA sources, which go into the tarball whatever configure has found.
 if HAVE_GTEST
 check_PROGRAMS += %D%/mpi-tests
 %C%_mpi_tests_CPPFLAGS = $(AM_CPPFLAGS) $(MPI_CPPFLAGS)
 %C%_mpi_tests_LDFLAGS = -no-install $(OMPI_LDFLAGS)
 %C%_mpi_tests_LDADD = libbuffer.la -lgtest -lmpi
 nodist_%C%_mpi_tests_SOURCES = unity/mpi_tests.cpp
+EXTRA_%C%_mpi_tests_SOURCES = $(mpi_tests_files)
 mpi_tests_files = \
     %D%/mpi/fabric_test.cpp \
     %D%/mpi/host_test.cpp \
@@ -50,6 +50,7 @@ check_LTLIBRARIES += %D%/doubles/libcuda.la
 %C%_doubles_libcuda_la_CPPFLAGS = $(AM_CPPFLAGS) $(CUDA_CPPFLAGS)
 %C%_doubles_libcuda_la_LDFLAGS = -rpath /nowhere -version-info 1:0:0
 nodist_%C%_doubles_libcuda_la_SOURCES = unity/driver_standin.cpp
+EXTRA_%C%_doubles_libcuda_la_SOURCES = $(driver_standin_files)
 driver_standin_files = \
     %D%/doubles/libcuda/contexts.cpp \
     %D%/doubles/libcuda/machine.cpp \
@@ -81,6 +82,7 @@ mpi_tests_files += \
 check_LTLIBRARIES += %D%/doubles/libfabric-standin.la
 %C%_doubles_libfabric_standin_la_LDFLAGS = -rpath /nowhere
 nodist_%C%_doubles_libfabric_standin_la_SOURCES = unity/fabric_standin.cpp
+EXTRA_%C%_doubles_libfabric_standin_la_SOURCES = $(fabric_standin_files)
 fabric_standin_files = \
     %D%/doubles/libibverbs/devices.cpp \
     %D%/doubles/libibverbs/fabric.hpp \
@@ -97,6 +99,7 @@ check_PROGRAMS += %D%/unit-tests
 %C%_unit_tests_LDFLAGS = -no-install
 %C%_unit_tests_LDADD = -lgtest_main $(UNIT_LIBS)
 nodist_%C%_unit_tests_SOURCES = unity/ranks.cpp unity/unit_tests.cpp unity/protocol_tests.cpp
+EXTRA_%C%_unit_tests_SOURCES = $(ranks_files) $(unit_tests_files) $(protocol_tests_files)
 unit_tests_files = \
     %D%/doubles/forbid_cma.hpp \
     %D%/doubles/verbs_spy.cpp \
@@ -126,6 +129,7 @@ check_PROGRAMS += %D%/fabric-tests
 %C%_fabric_tests_LDADD = %D%/doubles/libfabric-standin.la $(%C%_unit_tests_LDADD)
 %C%_fabric_tests_SOURCES = %D%/doubles/clock.cpp %D%/doubles/clock.hpp %D%/doubles/gpudirect.cpp
 nodist_%C%_fabric_tests_SOURCES = $(nodist_%C%_unit_tests_SOURCES) unity/fabric_tests.cpp
+EXTRA_%C%_fabric_tests_SOURCES = $(fabric_tests_files)
 fabric_tests_files = \
     %D%/fabric/bare_rail.hpp \
     %D%/fabric/changes_test.cpp \
