@@ -191,7 +191,7 @@ TEST_F(DeviceReductions, ALocalOneTakesEitherBufferOnTheDevice) {
     }
 }
 
-#if OMPI_MAJOR_VERSION >= 5  // 4.1 has no windows in device memory
+#if OMPI_MAJOR_VERSION >= 5  // 4.1 accumulates with the CPU
 TEST_F(DeviceReductions, ARankAccumulatesIntoItsOwnDeviceWindow) {
     constexpr int count = 1000;
     Buffer memory(device, count * sizeof(long));
