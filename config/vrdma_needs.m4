@@ -51,15 +51,11 @@ $cuda_advice])])
 Name a later toolkit with --with-cuda=DIR; the driver itself may be as old as 11.1.])], [[#include <cuda.h>]])
     CPPFLAGS=$vrdma_saved
   ])
-  cuda_switch=`"$OMPI_BINDIR/ompi_info" --parsable --all 2>/dev/null | sed -n 's/.*:opal_cuda_support:value://p' | sed 1q`
   AS_IF([test "$ompi_cuda" = no && test "${ompi_version%%.*}" -lt 5],
     [device_summary="off: this Open MPI is not CUDA-aware. Name any Open MPI 5 with
                    --with-ompi=PREFIX, such as the one that contrib/build-openmpi makes"],
     [test -z "$cuda_header"],
     [device_summary="off: there is no cuda.h. Name a CUDA toolkit with --with-cuda=DIR"],
-    [test "$ompi_cuda" = yes && test "$cuda_switch" = false],
-    [device_summary="built, but this Open MPI has CUDA switched off:
-                   run jobs with --mca opal_cuda_support 1"],
     [device_summary="on (cuda.h in $cuda_header; libcuda is loaded at run time)"])
   AC_SUBST([CUDA_CPPFLAGS])
   AM_CONDITIONAL([HAVE_CUDA], [test -n "$cuda_header"])

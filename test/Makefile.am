@@ -14,12 +14,14 @@ nodist_%C%_mpi_tests_SOURCES = unity/mpi_tests.cpp
 EXTRA_%C%_mpi_tests_SOURCES = $(mpi_tests_files)
 mpi_tests_files = \
     %D%/mpi/fabric_test.cpp \
+    %D%/mpi/flow_test.cpp \
     %D%/mpi/host_test.cpp \
     %D%/mpi/job.cpp \
     %D%/mpi/job.hpp \
     %D%/mpi/main.cpp \
     %D%/mpi/matching_test.cpp \
     %D%/mpi/memory_test.cpp \
+    %D%/mpi/revoke_test.cpp \
     %D%/mpi/threads_test.cpp \
     %D%/mpi/window_test.cpp
 
@@ -37,12 +39,22 @@ check_LTLIBRARIES += %D%/doubles/libbusy-control-thread.la
 %C%_doubles_libbusy_control_thread_la_LDFLAGS = -rpath /nowhere -avoid-version
 %C%_doubles_libbusy_control_thread_la_SOURCES = %D%/doubles/busy_control_thread.cpp
 
+check_LTLIBRARIES += %D%/doubles/libno-userfaultfd.la
+%C%_doubles_libno_userfaultfd_la_LDFLAGS = -rpath /nowhere -avoid-version
+%C%_doubles_libno_userfaultfd_la_SOURCES = %D%/doubles/no_userfaultfd.cpp
+
 # Programs that start or end MPI in their own way.
 check_PROGRAMS += %D%/lifetimes
 %C%_lifetimes_CPPFLAGS = $(AM_CPPFLAGS) $(MPI_CPPFLAGS)
 %C%_lifetimes_LDFLAGS = -no-install $(OMPI_LDFLAGS)
 %C%_lifetimes_LDADD = libbuffer.la -lmpi
-%C%_lifetimes_SOURCES = %D%/mpi/lifetimes.cpp
+%C%_lifetimes_SOURCES = %D%/mpi/lifetimes.cpp %D%/mpi/program.hpp
+
+check_PROGRAMS += %D%/mishaps
+%C%_mishaps_CPPFLAGS = $(%C%_lifetimes_CPPFLAGS)
+%C%_mishaps_LDFLAGS = $(%C%_lifetimes_LDFLAGS)
+%C%_mishaps_LDADD = $(%C%_lifetimes_LDADD)
+%C%_mishaps_SOURCES = %D%/mpi/mishaps.cpp
 
 if HAVE_CUDA
 # The stand-in libcuda.so.1. It is never installed; -rpath only makes libtool build it shared.
@@ -101,10 +113,11 @@ check_PROGRAMS += %D%/unit-tests
 nodist_%C%_unit_tests_SOURCES = unity/ranks.cpp unity/unit_tests.cpp unity/protocol_tests.cpp
 EXTRA_%C%_unit_tests_SOURCES = $(ranks_files) $(unit_tests_files) $(protocol_tests_files)
 unit_tests_files = \
-    %D%/doubles/forbid_cma.hpp \
+    %D%/doubles/forbid.hpp \
     %D%/doubles/verbs_spy.cpp \
     %D%/doubles/verbs_spy.hpp \
     %D%/unit/cuda_reg_test.cpp \
+    %D%/unit/page_watcher_test.cpp \
     %D%/unit/path_chooser_test.cpp \
     %D%/unit/queues_test.cpp \
     %D%/unit/registration_cache_test.cpp \
@@ -117,6 +130,8 @@ protocol_tests_files = \
     %D%/unit/atomics_test.cpp \
     %D%/unit/busy_peers_test.cpp \
     %D%/unit/contract_test.cpp \
+    %D%/unit/endings_test.cpp \
+    %D%/unit/flow_test.cpp \
     %D%/unit/ipc_test.cpp \
     %D%/unit/matching_test.cpp \
     %D%/unit/ordering_test.cpp \

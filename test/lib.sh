@@ -90,7 +90,7 @@ on_vrdma() {
 # job FILTER [MPIRUN OPTION...]: runs those tests of test/mpi, less any that ob1 cannot pass under it.
 job() {
     local filter=$1
-    [ "$pml" = vrdma ] || filter+='-OwnPml.*:*.AShortReceive*:CountedStreams.*:CountedStrided.*'
+    [ "$pml" = vrdma ] || filter+='-OwnPml.*:Flow.*:*.AShortReceive*:CountedStreams.*:CountedStrided.*'
     on_vrdma -x "VRDMA_TEST_EXPECT_PML=$pml" "${@:2}" "$build/test/mpi-tests" --gtest_filter="$filter"
 }
 
@@ -105,6 +105,17 @@ lifetime() {
     # 5.0 does not start without epoll.
     [[ $1 != spawn || $ompi_version != 4.* ]] || local -x EVENT_NOEPOLL=1
     on_vrdma "${@:2}" "$build/test/lifetimes" "$1"
+}
+
+# mishap PROGRAM [MPIRUN OPTION...]: runs that one of test/mpi/mishaps.cpp.
+mishap() {
+    on_vrdma "${@:2}" "$build/test/mishaps" "$1"
+}
+
+# For check. Open MPI has errors of its own under Memcheck, so only the program's and vrdma's count.
+memcheck() {
+    on_vrdma "$@" valgrind -q --num-callers=2 "$build/test/mishaps" uninitialised &&
+        ! grep -a -A2 uninitialised "$output" | grep -aE 'mishaps|vrdma::|process_vm'
 }
 
 # repeated COUNT COMMAND...

@@ -126,7 +126,7 @@ void matching_messages(Input& input) {
     using namespace matching;
     constexpr std::uint64_t first_send = std::uint64_t{1} << 32U;
     const std::array<std::uint64_t, 2> data{};
-    const std::array<std::function<void()>, 11> moves{
+    const std::array<std::function<void()>, 13> moves{
         [&] {
             send(tag::eager, Envelope{0, 1, 0});
         },
@@ -135,14 +135,24 @@ void matching_messages(Input& input) {
         },
         [&] { send(tag::tail, data); },
         [&] {
-            send(tag::rts, Rts{{0, 1, 0}, 0, 40, 1, 0, {}});
+            send(tag::rts, Rts{{0, 1, 0}, 0, Deferral::none, 40, 1, 0, {}});
+        },
+        [&] {
+            send(tag::rts, Rts{{0, 1, 2}, 0, Deferral::paid, sizeof data, 2, 0, {}});
+        },
+        [&] {
+            send(tag::revoke, Revoke{0, 0});
         },
         [&] { send(tag::data, data); },
         [&] {
             send(tag::cts, Cts{first_send, 500});
         },
-        [&] { send(tag::fin, Fin{first_send + 1}); },
-        [&] { send(tag::credit_return, CreditReturn{100}); },
+        [&] {
+            send(tag::fin, Fin{first_send + 1, 0});
+        },
+        [&] {
+            send(tag::credit_return, CreditReturn{100, 0});
+        },
         [&] {
             send(tag::alias, Alias{Alias::flag, {7, 9}});
         },

@@ -20,28 +20,18 @@
 
 #include "bench/buffer.hpp"
 #include "bench/variables.hpp"
+#include "mpi/program.hpp"
 
 namespace {
 
 using vrdma::bench::Buffer;
 using vrdma::bench::Place;
 using vrdma::bench::read_variable;
+using vrdma::test::rank_in;
+using vrdma::test::require;
 using Arguments = std::vector<std::string>;
 
 constexpr std::size_t rounds = 5;
-
-void require(bool holds, const std::string& what) {
-    if (!holds) {
-        std::fprintf(stderr, "it should hold that %s\n", what.c_str());
-        std::abort();
-    }
-}
-
-int rank_in(MPI_Comm comm) {
-    int rank = 0;
-    MPI_Comm_rank(comm, &rank);
-    return rank;
-}
 
 /// Each rank sends a short and a long message to each, from new pages at one address.
 void exchange(MPI_Comm comm, int tag = 0) {
@@ -227,16 +217,12 @@ void call_pmix(const char* name, Parameters... parameters) {
 }
 
 void exchange_in(MPI_Session session, bool threads) {
-    MPI_Group group = MPI_GROUP_NULL;
-    MPI_Comm comm = MPI_COMM_NULL;
-    MPI_Group_from_session_pset(session, "mpi://WORLD", &group);
-    MPI_Comm_create_from_group(group, "vrdma", MPI_INFO_NULL, MPI_ERRORS_ARE_FATAL, &comm);
+    MPI_Comm comm = vrdma::test::world_of(session);
     exchange(comm);
     if (threads) {
         const std::jthread other(exchange, comm, 1);
         exchange(comm);
     }
-    MPI_Group_free(&group);
     MPI_Comm_free(&comm);
 }
 

@@ -3,7 +3,7 @@
 #include <cstdio>
 
 #include "bench/cuda.hpp"
-#include "doubles/forbid_cma.hpp"
+#include "doubles/forbid.hpp"
 #include "mpi/job.hpp"
 
 namespace vrdma::test {

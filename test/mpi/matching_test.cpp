@@ -239,25 +239,5 @@ TEST(OwnPml, ABufferedSendWithNoRoomIsAnError) {
     MPI_Comm_free(&comm);
 }
 
-TEST(OwnPml, ASlowReceiverHoldsNoMoreThanTheLimitOfUnmatchedMessages) {
-    const std::size_t limit = bench::read_parameter("btl_vrdma_unmatched_limit") == "auto"
-                                  ? 4 * mib
-                                  : parameter("unmatched_limit");
-    const unsigned long loans = read_variable("loans");
-    unsigned long most = 0;
-    const Buffer buffer(host, std::min(kib, parameter("eager_limit") / 2));
-    for (int i = 0; i < 12'000; ++i) {
-        int found = 0;
-        for (int look = 0; rank() == 1 && look < 20; ++look) {
-            MPI_Iprobe(1, 0, MPI_COMM_WORLD, &found, MPI_STATUS_IGNORE);  // which only polls
-        }
-        most = i % 100 == 0 ? std::max(most, read_variable("unmatched_bytes")) : most;
-        pass(buffer.data(), buffer.size());
-    }
-    // A machine that stops the receiver for a while can bring about a loan.
-    EXPECT_LE(most, (1 + read_variable("loans") - loans) * limit + 2 * kib);
-    EXPECT_LE(most, 2 * limit + 2 * kib);
-}
-
 }  // namespace
 }  // namespace vrdma::test

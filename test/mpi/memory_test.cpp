@@ -2,6 +2,7 @@
 #include <dlfcn.h>
 #include <fcntl.h>
 #include <sys/mman.h>
+#include <sys/syscall.h>
 #include <sys/wait.h>
 
 #include <filesystem>
@@ -84,6 +85,20 @@ TEST(Memory, ThatMadviseDroppedIsNotTakenForTheOld) {
                         advice == dontneed_locked);  // before Linux 5.18
         });
     }
+}
+
+TEST(Memory, ThatARawSystemCallReplacedIsNotTakenForTheOld) {
+    check_with_new_pages([](std::byte* address, std::size_t length) {
+        ASSERT_EQ(syscall(SYS_madvise, address, length, MADV_DONTNEED), 0);
+    });
+    check_with_new_pages([](std::byte* address, std::size_t length) {
+        ASSERT_NE(syscall(SYS_mmap, address, length, writable, anonymous | MAP_FIXED, -1, 0), -1);
+    });
+    check_with_new_pages([](std::byte* address, std::size_t length) {
+        void* other = mmap(nullptr, length, writable, anonymous, -1, 0);
+        ASSERT_NE(
+            syscall(SYS_mremap, other, length, length, MREMAP_MAYMOVE | MREMAP_FIXED, address), -1);
+    });
 }
 
 TEST(Memory, OfALibraryThatWasOpenedAgainIsNotTakenForTheOld) {
@@ -178,6 +193,17 @@ TEST(Memory, IsRegisteredOnceHoweverOftenItIsUsed) {
         check_range(buffer.data(), extent);
     }
     EXPECT_EQ(read_variable("registrations") - before, registrations_of_one_buffer());
+}
+
+/// For a job between nodes that is refused a userfaultfd.
+TEST(Unwatched, MemoryIsRegisteredForEachMessage) {
+    const Buffer buffer(Place::host, extent);
+    check_range(buffer.data(), extent);
+    const unsigned long registrations = read_variable("registrations");
+    const unsigned long pinned = read_variable("pinned_bytes");
+    check_range(buffer.data(), extent);
+    EXPECT_EQ(read_variable("registrations") - registrations, 1);
+    EXPECT_LT(read_variable("pinned_bytes"), pinned + extent);
 }
 
 TEST(Memory, FromAllocMemIsPinnedOnlyWhereItIsUsedAndOnlyUntilItIsFreed) {

@@ -51,6 +51,35 @@ MPI_Datatype vector_of(int rows, int words) {
     return type;
 }
 
+/// Blocks in allocations of their own, and the datatype of their addresses, for MPI_BOTTOM.
+class Scattered {
+  public:
+    Scattered(const std::vector<Place>& places, std::size_t size, std::uint64_t seed) {
+        std::vector<MPI_Aint> addresses;
+        for (const Place place : places) {
+            blocks_.emplace_back(place, size).fill(0, size, seed++);
+            MPI_Get_address(blocks_.back().data(), &addresses.emplace_back());
+        }
+        MPI_Type_create_hindexed_block(static_cast<int>(places.size()), static_cast<int>(size),
+                                       addresses.data(), MPI_BYTE, &type);
+        MPI_Type_commit(&type);
+    }
+    Scattered(const Scattered&) = delete;
+    Scattered& operator=(const Scattered&) = delete;
+    ~Scattered() { MPI_Type_free(&type); }
+
+    [[nodiscard]] bool holds(std::uint64_t seed) const {
+        return std::ranges::none_of(blocks_, [&](const Buffer& block) {
+            return block.check(0, block.size(), seed++).has_value();
+        });
+    }
+
+    MPI_Datatype type = MPI_DATATYPE_NULL;
+
+  private:
+    std::list<Buffer> blocks_;
+};
+
 /// A face of a box, two cells thick across its fastest dimension.
 MPI_Datatype subarray_of(int side) {
     const std::array sizes{side, side, 16};
@@ -195,6 +224,32 @@ TEST_F(CountedStrided, ShortMessagesTakeOneCopyEvenWhenTheyHaveToWait) {
         exchange(message);
     }
     message.expect_received(0, 1);
+}
+
+TEST_F(DeviceStrided, ADatatypeOfAddressesIsSentReceivedAndPackedFromMpiBottom) {
+    for (const std::vector<Place>& places : {std::vector{device},
+                                             {device, device, device},
+                                             {host, device, host},
+                                             {device, host},
+                                             {host, host}}) {
+        for (const std::size_t size : {100UL, 40 * kib}) {
+            const Scattered data(places, size, 10 * rank());
+            if (rank() == 0) {
+                MPI_Send(MPI_BOTTOM, 1, data.type, 1, 0, MPI_COMM_WORLD);
+            } else if (rank() == 1) {
+                MPI_Recv(MPI_BOTTOM, 1, data.type, 0, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+                EXPECT_TRUE(data.holds(0)) << places.size() << " blocks of " << size;
+            }
+            const Scattered copy(places, size, 100);
+            std::vector<std::byte> packed(places.size() * size);
+            const int room = static_cast<int>(packed.size());
+            int position = 0;
+            MPI_Pack(MPI_BOTTOM, 1, data.type, packed.data(), room, &position, MPI_COMM_SELF);
+            position = 0;
+            MPI_Unpack(packed.data(), room, &position, MPI_BOTTOM, 1, copy.type, MPI_COMM_SELF);
+            EXPECT_TRUE(copy.holds(rank() < 2 ? 0 : 10 * rank()));
+        }
+    }
 }
 
 }  // namespace

@@ -1,4 +1,4 @@
-// The matching layer's protocols and flow control. ordering_test.cpp has its rules of order.
+// The matching layer's protocols. ordering_test.cpp has its rules of order.
 #include "unit/world.hpp"
 
 namespace vrdma::test {
@@ -55,64 +55,19 @@ TEST_P(Matching, AMessageWaitsForACommunicatorThatIsYetToBeOpened) {
     }
 }
 
-TEST_P(Matching, ASenderThatOutrunsItsReceiverIsHeldWithinTheLimit) {
-    settings.unmatched_limit = 32 * kib;
-    constexpr int count = 400;
-    constexpr std::size_t size = 1000;
-    World world(2, settings);
-    world.flush(0, 1);
-    world.flush(1, 0);
-    for (int i = 0; i < count; ++i) {
-        world[0].send(1, 0, size, i);
+TEST_P(Matching, ALongSendEndsOnlyOnceMatchedOnEitherPath) {
+    for (const ShmPath path : {ShmPath::ring, ShmPath::cma}) {
+        settings.shm_path = path;
+        World world(2, settings);
+        world.flush(0, 1);
+        const Post& send = world[0].send(1, 0, 64 * kib, 1, {.blocking = true});
+        world.flush(0, 1);
+        world.flush(1, 0);
+        EXPECT_FALSE(send.ended);
+        const Post& receive = world[1].receive({0, 0}, 64 * kib);
+        ASSERT_TRUE(world.run([&] { return send.ended && receive.ended; }));
+        EXPECT_TRUE(receive.holds(64 * kib, 1));
     }
-    for (int i = 0; i < count; ++i) {
-        const Post& receive = world[1].receive({0, 0}, size);
-        int turns = 0;
-        ASSERT_TRUE(world.run([&] { return ++turns > 4 && receive.ended; }));
-        ASSERT_TRUE(receive.holds(size, i));
-    }
-    // A machine that stops the test for a while can bring about a loan.
-    const Counters& counters = world[1].rank.counters;
-    EXPECT_LE(counters.unmatched_peak, (1 + counters.loans) * 32 * kib + 2 * size);
-    EXPECT_LE(counters.loans, 2);
-}
-
-TEST_P(Matching, AMessageBehindMoreThanTheLimitStillArrives) {
-    settings.unmatched_limit = 32 * kib;
-    World world(3, settings);
-    for (int i = 0; i < 80; ++i) {
-        world[0].send(1, 0, 1000, i);
-    }
-    const Post& last = world[0].send(1, 0, 1000, 0);
-    ASSERT_TRUE(world.finish(last)) << "rank 1 waits for nothing of this sender's";
-    for (int i = 0; i < 300; ++i) {
-        world[0].send(1, 0, 1000, i);
-    }
-    world[0].send(1, 1, 8, 1);
-    ASSERT_TRUE(world.finish(world[1].receive({0, 1}, 8)));
-    EXPECT_GT(world[1].rank.counters.loans, 5);
-}
-
-TEST_P(Matching, ALostPeerFailsJustTheRequestsThatInvolveIt) {
-    World world(3, settings);
-    world.flush(0, 1);
-    const Post& receive = world[0].receive({1, 0}, 8);
-    const Post& wildcard = world[0].receive({matching::any_source, 0}, 8);
-    const Post& send = world[0].send(1, 0, 100 * kib, 1, {.synchronous = true});
-    Peer& culprit = world[1].rank.meet(world[0].rank);
-    ASSERT_TRUE(world.run([&] {
-        return world[1].rank.transport.send_now(culprit, tag::tail, 1, [](std::byte*) {});
-    }));
-    ASSERT_TRUE(world.run([&] { return receive.ended && send.ended; }));
-    EXPECT_TRUE(world[0].rank.failed_with("bad-message"));
-    EXPECT_EQ(receive.outcome, Outcome::failed);
-    EXPECT_EQ(send.outcome, Outcome::failed);
-    EXPECT_EQ(world[0].send(1, 0, 8, 1).outcome, Outcome::failed);
-    EXPECT_EQ(world[0].receive({1, 0}, 8).outcome, Outcome::failed);
-    EXPECT_FALSE(world[0].matcher.can_hear_from(*world[0].contexts[0], 1));
-    world[2].send(0, 0, 8, 2);
-    ASSERT_TRUE(world.finish(wildcard));
-    EXPECT_TRUE(wildcard.holds(8, 2));
 }
 
 INSTANTIATE_TEST_SUITE_P(Every, Matching, lanes_between_ranks, lane_name);
@@ -122,7 +77,7 @@ TEST(Endpoints, ExistOnlyForRanksThatTalk) {
     world.flush(0, 1);
     EXPECT_NE(world[0].rank.meet(world[1].rank).endpoint, nullptr);
     EXPECT_EQ(world[0].rank.meet(world[2].rank).endpoint, nullptr);
-    EXPECT_EQ(world[0].contexts[1]->endpoints.find(1), nullptr);
+    EXPECT_EQ(world[0].contexts[1]->destinations.find(1), nullptr);
 }
 
 TEST(Endpoints, AreRefusedToARankThatRunsAnotherPml) {

@@ -12,7 +12,7 @@ class Registrations : public testing::Test {
   protected:
     static constexpr std::size_t page = 64 * kib;  // or a whole number of them
 
-    Registrations() { cache.start_keeping(); }
+    Registrations() { cache.start_keeping(false); }
 
     PinCache::Entry acquire(std::size_t first, std::size_t count) {
         return cache.acquire(memory.data() + first * page, count * page, Access::remote_read,

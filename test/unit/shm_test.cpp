@@ -7,7 +7,7 @@
 #include <list>
 #include <thread>
 
-#include "doubles/forbid_cma.hpp"
+#include "doubles/forbid.hpp"
 #include "unit/rank.hpp"
 
 namespace vrdma::test {

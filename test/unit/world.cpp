@@ -51,11 +51,19 @@ class World::Everyone final : public matching::Group {
   public:
     Everyone(World& world, int me) : world_(world), me_(me) {}
 
-    [[nodiscard]] PeerId peer_id(int rank) const noexcept override { return world_[rank].rank.id; }
+    [[nodiscard]] int size() const noexcept override {
+        return static_cast<int>(world_.addresses_.size());
+    }
+    [[nodiscard]] PeerId peer_id(int rank) const noexcept override { return rank + 1; }
     [[nodiscard]] std::string name() const override { return "everyone"; }
     Peer* find_peer(int rank) noexcept override {
-        return &world_[me_].rank.meet(world_[rank].rank);
+        return world_[me_].rank.transport.add_peer(peer_id(rank), encode(world_.addresses_[rank]));
     }
+    [[nodiscard]] bool returns_errors() const noexcept override {
+        return world_[me_].returns_errors;
+    }
+    [[nodiscard]] std::uint32_t epoch() const noexcept override { return 0; }
+    void mark_revoked() noexcept override {}
 
   private:
     World& world_;
@@ -102,7 +110,8 @@ Post& World::Member::receive(Pattern pattern, std::size_t size, Style style) {
 World::World(int size, Settings settings) {
     settings.self_lane = true;
     for (int rank = 0; rank < size; ++rank) {
-        members_.emplace_back(rank + 1, settings);
+        members_.emplace_back(std::in_place, rank + 1, settings);
+        addresses_.push_back((*this)[rank].rank.transport.lanes().address());
         for (std::size_t communicator = 0; communicator < communicators; ++communicator) {
             open(rank, communicator);
         }
@@ -111,7 +120,7 @@ World::World(int size, Settings settings) {
 
 void World::open(int rank, std::size_t communicator) {
     const bool named = communicator == communicators - 1;
-    Member& member = members_.at(rank);
+    Member& member = (*this)[rank];
     member.contexts.at(communicator) =
         &member.matcher.open(communicator + (named ? rank : 0),
                              named ? std::optional(matching::GlobalName{7, 9}) : std::nullopt, rank,
@@ -119,14 +128,21 @@ void World::open(int rank, std::size_t communicator) {
 }
 
 void World::close(int rank, std::size_t communicator) {
-    Member& member = members_.at(rank);
+    Member& member = (*this)[rank];
     member.matcher.close(*std::exchange(member.contexts.at(communicator), nullptr));
 }
 
+void World::finalize(int rank) {
+    (*this)[rank].matcher.flush();
+    members_.at(rank).reset();
+}
+
 testing::AssertionResult World::run(const std::function<bool()>& done) {
-    return test::run({&members_.front().rank}, [&] {
-        for (Member& member : members_) {
-            member.rank.transport.progress();
+    return test::run({&members_.front()->rank}, [&] {
+        for (std::optional<Member>& member : members_) {
+            if (member) {
+                member->rank.transport.progress();
+            }
         }
         return done();
     });
@@ -134,8 +150,8 @@ testing::AssertionResult World::run(const std::function<bool()>& done) {
 
 void World::flush(int from, int to) {
     constexpr int tag = -99;
-    members_.at(from).send(to, tag, 0, 0);
-    ASSERT_TRUE(finish(members_.at(to).receive({from, tag}, 0)));
+    (*this)[from].send(to, tag, 0, 0);
+    ASSERT_TRUE(finish((*this)[to].receive({from, tag}, 0)));
 }
 
 }  // namespace vrdma::test

@@ -54,14 +54,21 @@ class World {
         std::deque<Post> posts;
         std::mutex posts_mutex;
         Rank rank;
-        matching::Matcher matcher{rank.transport, 1};
+        Post* blocked_on = nullptr;  // as if the rank were in MPI_Wait
+        bool returns_errors = true;
+        matching::Matcher matcher{
+            rank.transport, 1, [this]() -> matching::Request* {
+                return blocked_on != nullptr && !blocked_on->ended ? blocked_on : nullptr;
+            }};
         std::array<matching::Context*, communicators> contexts{};
     };
 
     /// The ranks also have the self lane.
     World(int size, Settings settings);
 
-    Member& operator[](int rank) { return members_.at(rank); }
+    Member& operator[](int rank) { return *members_.at(rank); }
+    /// Has the rank finalize, while the others make no progress.
+    void finalize(int rank);
     void open(int rank, std::size_t communicator);
     void close(int rank, std::size_t communicator);
 
@@ -75,7 +82,8 @@ class World {
   private:
     class Everyone;
 
-    std::deque<Member> members_;
+    std::deque<std::optional<Member>> members_;
+    std::vector<Address> addresses_;
 };
 
 /// For suites that run between ranks. Names end in the lane, as with EveryLane.

@@ -82,8 +82,8 @@ int run_all(const Options& options, int& rank) {
     if (ranks == 2) {
         if (any_device && !takes_device_buffers()) {
             throw std::runtime_error(
-                "this job takes no device buffers. Use Open MPI 5 with --mca btl vrdma, or a "
-                "CUDA-aware one, and if it has CUDA switched off, add --mca opal_cuda_support 1");
+                "this job takes no device buffers. Run it with --mca btl vrdma, in any Open MPI 5 "
+                "or in a CUDA-aware 4.1");
         }
         for (const Test test : options.tests) {
             run(options, test, rank);

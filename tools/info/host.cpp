@@ -7,6 +7,7 @@
 
 #include "bench/variables.hpp"
 #include "config.h"
+#include "core/page_watcher.hpp"
 #include "cuda_reg/gpu.hpp"
 #include "shm/segment.hpp"
 #include "verbs/affinity.hpp"
@@ -42,9 +43,9 @@ void inspect_open_mpi(Findings& findings, bool has_gpus) {
     MPI_Get_library_version(text.data(), &length);
     const string version = text.data();
     const bool loaded = read_parameter("btl_vrdma_lanes").has_value();
-    // As its accelerator, vrdma makes 5.0 take them. A GPU is found only by a vrdma built with
-    // CUDA.
-    const bool takes_any = loaded && has_gpus && !bench::is_cuda_aware() && OMPI_MAJOR_VERSION >= 5;
+    // A job that names vrdma takes them. A GPU is found only by a vrdma built with CUDA.
+    const bool takes_any =
+        loaded && has_gpus && (bench::is_cuda_aware() || OMPI_MAJOR_VERSION >= 5);
     findings.sections.insert(findings.sections.begin(),
                              {"open_mpi",
                               "Open MPI",
@@ -62,14 +63,9 @@ void inspect_open_mpi(Findings& findings, bool has_gpus) {
     if (has_gpus && !bench::is_cuda_aware() && !takes_any) {
         findings.problems.push_back(
             {"this host has a GPU, but this Open MPI is not CUDA-aware: a device buffer would "
-             "crash it",
+             "end the job",
              "build vrdma --with-cuda for any Open MPI 5, such as the one that "
              "contrib/build-openmpi makes"});
-    } else if (has_gpus && bench::is_cuda_aware() && !bench::takes_device_buffers()) {
-        findings.problems.push_back(
-            {"this Open MPI has CUDA switched off: a device buffer would crash it",
-             "add --mca opal_cuda_support 1, as below"});
-        findings.command += " --mca opal_cuda_support 1";
     }
 }
 
@@ -173,8 +169,30 @@ Record inspect_memlock(Findings& findings, const verbs::Survey& survey, const Se
     return {{"name", string("memlock")}, {"limit_bytes", limit}, {"need_bytes", need}};
 }
 
+Record inspect_userfaultfd(Findings& findings, const verbs::Survey& survey) {
+    bool works = true;
+    try {
+        const PageWatcher watcher([](AddressRange /*pages*/) {});
+    } catch (const std::system_error& error) {
+        works = false;
+        // The parameter's default, which leaves the choice to Open MPI, is -1.
+        if (!survey.usable.empty() && read_parameter("mpi_leave_pinned") != "1") {
+            findings.problems.push_back(
+                {"the kernel will not tell vrdma of unmapped pages (" + string(error.what()) +
+                     "), so each long message between nodes registers its buffer anew",
+                 "allow userfaultfd, which needs Linux 5.11 and, in a container, a place in its "
+                 "seccomp profile; or set mpi_leave_pinned to 1 for programs that change their "
+                 "mappings only through the C library"});
+        }
+    }
+    return {{"name", string("userfaultfd")}, {"works", works}};
+}
+
 void inspect_limits(Findings& findings, const verbs::Survey& survey, const Settings& settings) {
-    Section section{"limits", "Limits", {inspect_memlock(findings, survey, settings)}};
+    Section section{
+        "limits",
+        "Limits",
+        {inspect_memlock(findings, survey, settings), inspect_userfaultfd(findings, survey)}};
     bool works = true;
     try {
         const shm::Segment segment(settings);

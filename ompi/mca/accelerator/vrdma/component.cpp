@@ -3,6 +3,7 @@
 // that it sees. It lies in the BTL's library, and serves only jobs that named vrdma.
 #include "mca/component.hpp"
 
+#include "core/mappings.hpp"
 #include "mca/device_copies.hpp"
 #include "mca/layout.hpp"
 #include "mca/other_btls.hpp"
@@ -22,13 +23,15 @@ namespace {
 namespace copies = mca::device_copies;
 
 opal_accelerator_base_module_t module;
+AddressRange datatype_engine{};  // the code of the library that has it
 
+/// opal_cuda_support does not count. It is the switch of Open MPI's own accelerator, and some
+/// distributions turn it off for fear of a missing driver.
 bool is_of_use() {
     const char* named = opal_accelerator_base_framework.framework_selection;
     const bool is_open_choice = named == nullptr || named[0] == '\0';
     return (is_open_choice ? mca::is_wanted() && !mca::is_named("smcuda")
                            : std::string_view(named).starts_with("vrdma")) &&
-           (opal_cuda_support || !opal_built_with_cuda_support) &&
            parsing::parse_switch(mca::peek("opal", "btl", "vrdma", "cuda_copies", "1"))
                .value_or(true) &&
            copies::load();
@@ -44,9 +47,17 @@ int register_component() noexcept {
 }
 
 int check_address(const void* address, int* device, std::uint64_t* flags) noexcept {
+    *flags = 0;
+    // To the datatype engine a null address is MPI_BOTTOM. To other callers it is no buffer at all.
+    if (address == nullptr) {
+        *device = MCA_ACCELERATOR_NO_DEVICE_ID;
+        return datatype_engine.contains(__builtin_return_address(0)) &&
+                       copies::bottom_may_be_on_device()
+                   ? 1
+                   : 0;
+    }
     const std::optional<int> ordinal = copies::device_of(address);
     *device = ordinal.value_or(MCA_ACCELERATOR_NO_DEVICE_ID);
-    *flags = 0;
     return ordinal ? 1 : 0;
 }
 
@@ -61,6 +72,7 @@ opal_accelerator_base_module_t* init() noexcept {
     // What only other transports and smcuda need is refused.
     const auto refuse = [](auto... /*arguments*/) -> int { return OPAL_ERR_NOT_SUPPORTED; };
     const auto succeed = [](auto... /*arguments*/) -> int { return OPAL_SUCCESS; };
+    datatype_engine = code_around(reinterpret_cast<const void*>(opal_convertor_prepare_for_send));
     module.check_addr = check_address;
     module.mem_copy = copy<copies::copy>;
     module.mem_move = copy<copies::move>;

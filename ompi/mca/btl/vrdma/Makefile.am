@@ -15,9 +15,13 @@ transport_files = \
     %D%/core/mappings.hpp \
     %D%/core/memory.cpp \
     %D%/core/memory.hpp \
+    %D%/core/memory_checker.cpp \
+    %D%/core/memory_checker.hpp \
     %D%/core/notice.hpp \
     %D%/core/outbox.cpp \
     %D%/core/outbox.hpp \
+    %D%/core/page_watcher.cpp \
+    %D%/core/page_watcher.hpp \
     %D%/core/queue.hpp \
     %D%/core/registration_cache.cpp \
     %D%/core/registration_cache.hpp \
@@ -25,6 +29,7 @@ transport_files = \
     %D%/core/settings.cpp \
     %D%/core/settings.hpp \
     %D%/core/sized_pools.hpp \
+    %D%/core/thread.hpp \
     %D%/core/wire.hpp \
     %D%/rma/cuda/device_slots.hpp \
     %D%/rma/executor.cpp \
@@ -66,6 +71,7 @@ transport_files = \
     %D%/matching/credits.hpp \
     %D%/matching/device_copier.cpp \
     %D%/matching/device_copier.hpp \
+    %D%/matching/endings.cpp \
     %D%/matching/endpoint.hpp \
     %D%/matching/list.hpp \
     %D%/matching/matcher.cpp \
@@ -74,6 +80,8 @@ transport_files = \
     %D%/matching/path_chooser.cpp \
     %D%/matching/path_chooser.hpp \
     %D%/matching/pending.cpp \
+    %D%/matching/prefetcher.cpp \
+    %D%/matching/prefetcher.hpp \
     %D%/matching/queues.cpp \
     %D%/matching/queues.hpp \
     %D%/matching/receiver.cpp \
@@ -156,6 +164,8 @@ plugin_files = \
     %D%/mca/component.hpp \
     %D%/mca/device_copies.cpp \
     %D%/mca/device_copies.hpp \
+    %D%/mca/device_guard.cpp \
+    %D%/mca/device_guard.hpp \
     %D%/mca/layout.cpp \
     %D%/mca/layout.hpp \
     %D%/mca/memory_hooks.cpp \

@@ -21,8 +21,14 @@ using Table = mca_coll_base_comm_coll_t;
 // A longer blocking operation goes in steps of this size, if any rank has a device buffer.
 constexpr std::size_t step_bytes = std::size_t{2} << 20U;
 
+// Releases of one series add fields to a module and to the table, behind those for reduce_local,
+// which are the last that we use. 5.0.10 added one to each.
+constexpr std::size_t module_leeway = 4 * sizeof(void*);
+constexpr std::size_t table_in_use = offsetof(Table, coll_reduce_local_module) + sizeof(void*);
+
 /// Open MPI frees it with free(). Its list of modules keeps those below for as long as this one.
 struct Module : mca_coll_base_module_t {
+    std::array<std::byte, module_leeway> room_for_later_fields;
     Table below;
     ompi_communicator_t* comm;
 };
@@ -226,7 +232,8 @@ int reduce_local(const void* in, void* in_out, int count, ompi_datatype_t* type,
 
 int enable(mca_coll_base_module_t* base, ompi_communicator_t* comm) noexcept {
     auto& module = *static_cast<Module*>(base);
-    const Table& below = module.below = *comm->c_coll;
+    std::memcpy(&module.below, comm->c_coll, table_in_use);
+    const Table& below = module.below;
     module.comm = comm;
     VRDMA_TAKE(allreduce)
     VRDMA_TAKE(reduce)
@@ -243,11 +250,12 @@ int enable(mca_coll_base_module_t* base, ompi_communicator_t* comm) noexcept {
 /// Each rank of a job must answer alike, whether or not its node has a GPU.
 int init_query(bool /*progress_threads*/, bool /*mpi_threads*/) noexcept {
     const std::array classes{
-        mca::Class{mca_coll_base_module_t_class, sizeof(mca_coll_base_module_t)},
+        mca::Class{mca_coll_base_module_t_class, sizeof(mca_coll_base_module_t), module_leeway},
         mca::Class{ompi_communicator_t_class, sizeof(ompi_communicator_t)},
         mca::Class{ompi_request_t_class, sizeof(ompi_request_t)}};
     may_be_on_device = ompi::has_accelerator();
-    return ompi::passes_device_buffers && mca::is_wanted() && !mca::check_layout(classes)
+    return ompi::passes_device_buffers && mca::is_wanted() &&
+                   mca::layout_suits("coll/vrdma", classes)
                ? OMPI_SUCCESS
                : OMPI_ERR_NOT_AVAILABLE;
 }

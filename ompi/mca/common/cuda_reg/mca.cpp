@@ -1,6 +1,8 @@
 #include "cuda_reg/mca.hpp"
 
 #include <dlfcn.h>
+#include <sys/socket.h>
+#include <sys/un.h>
 #include <unistd.h>
 
 #include <array>
@@ -19,7 +21,6 @@ extern "C" {
 #pragma weak mca_base_var_register
 #pragma weak mca_base_var_register_synonym
 #pragma weak opal_proc_local_get
-#pragma weak opal_show_help
 #pragma weak opal_show_help_add_dir
 #pragma weak opal_show_help_string
 
@@ -43,10 +44,26 @@ std::array switches{
     Switch{"warn", "Whether to warn, once, when CUDA refuses to register memory", nullptr, ""},
 };
 
-/// Calls Open MPI's `function` with as many blanks as any topic has.
-template <typename Function>
-auto with_blanks(Function function, const char* file, const char* topic,
-                 const std::vector<std::string>& values) {
+/// Elects one rank of the job on this node for each subject, by binding an abstract socket. The
+/// winner holds its name until it exits.
+bool is_first_on_node(const std::string& subject) {
+    const char* job = std::getenv("PMIX_NAMESPACE");
+    const std::string whose = job != nullptr ? job : std::to_string(getpid());
+    sockaddr_un name{AF_UNIX, {}};
+    std::snprintf(&name.sun_path[1], sizeof name.sun_path - 1, "vrdma %zx",
+                  std::hash<std::string>{}(whose + ' ' + subject));
+    const int holder = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
+    const bool is_taken =
+        bind(holder, reinterpret_cast<const sockaddr*>(&name), sizeof name) != 0 &&
+        errno == EADDRINUSE;
+    if (is_taken) {
+        close(holder);
+    }
+    return !is_taken;
+}
+
+/// The caller frees it. Open MPI is given as many blanks as any topic has.
+char* fill_blanks(const char* file, const char* topic, const std::vector<std::string>& values) {
     // Open MPI forgets such folders when it finalizes, and an MPI Session may start it again.
     Dl_info library{};
     if (dladdr(&switches, &library) != 0) {
@@ -58,7 +75,8 @@ auto with_blanks(Function function, const char* file, const char* topic,
     const std::string me =
         (rank < OPAL_VPID_MAX ? "rank " + std::to_string(rank) + " on " : "") + host.data();
     const auto blank = [&](std::size_t i) { return i < values.size() ? values[i].c_str() : ""; };
-    return function(file, topic, 1, me.c_str(), blank(0), blank(1), blank(2), blank(3), blank(4));
+    return opal_show_help_string(file, topic, 1, me.c_str(), blank(0), blank(1), blank(2), blank(3),
+                                 blank(4));
 }
 
 }  // namespace
@@ -95,15 +113,15 @@ std::optional<Options> options_from_parameters(std::string& complaint) {
     options.register_with_cuda = values[0];
     if (values[1]) {
         options.warn = [](const std::string& cause) {
-            show_help(help_file, "not-pinned", {cause});
+            show_help(help_file, "not-pinned", "", {cause});
         };
     }
     return options;
 }
 
 std::string help_text(const char* file, const char* topic, const std::vector<std::string>& values) {
-    const std::unique_ptr<char, decltype(&std::free)> text(
-        with_blanks(opal_show_help_string, file, topic, values), &std::free);
+    const std::unique_ptr<char, decltype(&std::free)> text(fill_blanks(file, topic, values),
+                                                           &std::free);
     if (text) {
         return text.get();
     }
@@ -114,8 +132,12 @@ std::string help_text(const char* file, const char* topic, const std::vector<std
     return bare + '\n';
 }
 
-void show_help(const char* file, const char* topic, const std::vector<std::string>& values) {
-    with_blanks(opal_show_help, file, topic, values);
+void show_help(const char* file, const char* topic, const std::string& subject,
+               const std::vector<std::string>& values) {
+    if (is_first_on_node(topic + (' ' + subject))) {
+        std::fputs(help_text(file, topic, values).c_str(), stderr);
+        std::fflush(stderr);
+    }
 }
 
 }  // namespace cuda_reg

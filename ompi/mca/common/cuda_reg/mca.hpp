@@ -19,7 +19,9 @@ std::optional<Options> options_from_parameters(std::string& complaint);
 /// A topic of a help file that is installed beside this library. Its first blank is filled with
 /// this rank and host, and the others, all %s, with `values`.
 std::string help_text(const char* file, const char* topic, const std::vector<std::string>& values);
-/// Shows the same through the launcher, which prints each topic once for the whole job.
-void show_help(const char* file, const char* topic, const std::vector<std::string>& values);
+/// Prints the same, once for each node, topic and subject.
+/// It does not go through the launcher's own channel for help, which loses messages.
+void show_help(const char* file, const char* topic, const std::string& subject,
+               const std::vector<std::string>& values);
 
 }  // namespace cuda_reg

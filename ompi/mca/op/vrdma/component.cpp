@@ -69,8 +69,8 @@ ompi_op_base_component_t describe() noexcept {
         const std::array classes{
             mca::Class{ompi_op_base_module_t_class, sizeof(ompi_op_base_module_t)},
             mca::Class{ompi_op_t_class, sizeof(ompi_op_t)}};
-        return ompi::has_accelerator() && mca::is_wanted() && !mca::check_layout(classes) &&
-                       mca::device_copies::load()
+        return ompi::has_accelerator() && mca::is_wanted() && mca::device_copies::load() &&
+                       mca::layout_suits("op/vrdma", classes)
                    ? OMPI_SUCCESS
                    : OMPI_ERR_NOT_AVAILABLE;
     };

@@ -11,4 +11,6 @@ plugin_files += \
     %D%/request.hpp \
     %D%/selection.cpp \
     %D%/selection.hpp \
-    %D%/send.cpp
+    %D%/send.cpp \
+    %D%/waits.cpp \
+    %D%/waits.hpp

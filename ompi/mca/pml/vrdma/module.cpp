@@ -8,6 +8,7 @@
 #include "mca/module.hpp"
 #include "mca/other_btls.hpp"
 #include "ompi/mca/pml/vrdma/request.hpp"
+#include "ompi/mca/pml/vrdma/waits.hpp"
 
 namespace vrdma::pml {
 
@@ -21,8 +22,12 @@ class RemoteGroup final : public matching::Group {
   public:
     explicit RemoteGroup(ompi_communicator_t& comm) : comm_(comm) {}
 
+    [[nodiscard]] int size() const noexcept override {
+        return comm_.c_remote_group->grp_proc_count +
+               (OMPI_COMM_IS_INTER(&comm_) ? comm_.c_local_group->grp_proc_count : 0);  // NOLINT
+    }
     [[nodiscard]] PeerId peer_id(int rank) const noexcept override {
-        return mca::id_of(ompi_group_get_proc_name(comm_.c_remote_group, rank));
+        return mca::id_of(std::apply(ompi_group_get_proc_name, place_of(rank)));
     }
     [[nodiscard]] std::string name() const override {
         const bool is_named = (comm_.c_flags & OMPI_COMM_NAMEISSET) != 0;
@@ -31,10 +36,22 @@ class RemoteGroup final : public matching::Group {
     }
     Peer* find_peer(int rank) noexcept override {
         // Only once Open MPI has an object for a process can it name its host.
-        return mca::find_peer(ompi_comm_peer_lookup(&comm_, rank)->super.proc_name);
+        return mca::find_peer(std::apply(ompi_group_peer_lookup, place_of(rank))->super.proc_name);
     }
+    [[nodiscard]] bool returns_errors() const noexcept override {
+        return comm_.error_handler != &ompi_mpi_errors_are_fatal.eh;
+    }
+    [[nodiscard]] std::uint32_t epoch() const noexcept override { return ompi::epoch_of(comm_); }
+    void mark_revoked() noexcept override { ompi::mark_revoked(comm_); }
 
   private:
+    /// The group that has this rank, and its rank there.
+    [[nodiscard]] std::pair<ompi_group_t*, int> place_of(int rank) const noexcept {
+        const int remote = comm_.c_remote_group->grp_proc_count;
+        return rank < remote ? std::pair(comm_.c_remote_group, rank)
+                             : std::pair(comm_.c_local_group, rank - remote);
+    }
+
     ompi_communicator_t& comm_;
 };
 
@@ -55,6 +72,14 @@ int del_comm(ompi_communicator_t* comm) noexcept {
     }
     comm->c_pml_comm = nullptr;
     return OMPI_SUCCESS;
+}
+
+/// An intercommunicator's collectives run on a communicator of each side too.
+void revoke(ompi_communicator_t* comm) {
+    matcher->revoke(context_of(comm));
+    if (OMPI_COMM_IS_INTER(comm)) {  // NOLINT: Open MPI's macro
+        matcher->revoke(context_of(comm->c_local_comm));
+    }
 }
 
 void on_error(mca_btl_base_module_t* /*btl*/, std::int32_t flags, opal_proc_t* /*culprit*/,
@@ -92,9 +117,14 @@ int del_procs(ompi_proc_t** procs, std::size_t count) noexcept {
 }  // namespace
 
 mca_pml_base_module_t& start_module() {
-    matcher = new matching::Matcher(mca::runtime->transport, ompi_proc_world_size());
+    matcher =
+        new matching::Matcher(mca::runtime->transport, ompi_proc_world_size(), Waiting::blocked_on);
+    mca::runtime->can_outlive = [](const Peer& peer) {
+        return matcher == nullptr || matcher->can_outlive(peer);
+    };
+    start_noting_waits();
     mca::runtime->publish();  // the address now says which PML runs
-    Payload::look_for_devices();
+    Payload::decide_on_care();
     module = {};
     module.pml_add_procs = add_procs;
     module.pml_del_procs = del_procs;
@@ -107,6 +137,7 @@ mca_pml_base_module_t& start_module() {
     module.pml_max_tag = INT_MAX;
     module.pml_flags =
         ompi::sessions_flag | (mca::some_btl_needs_world() ? MCA_PML_BASE_FLAG_REQUIRE_WORLD : 0);
+    ompi::offer_revocation<revoke>(module);
     prepare_sends(module);
     prepare_receives(module);
     return module;
@@ -114,6 +145,9 @@ mca_pml_base_module_t& start_module() {
 
 void stop_module() {
     opal_progress_unregister(mca::progress);
+    if (matcher != nullptr) {
+        stop_noting_waits();
+    }
     delete std::exchange(matcher, nullptr);
     Request::free_spares();
 }

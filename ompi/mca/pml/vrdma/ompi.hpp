@@ -72,6 +72,44 @@ inline std::optional<matching::GlobalName> global_name_of(const ompi_communicato
 
 #endif
 
+#if OPAL_MAJOR_VERSION >= 5 && OPAL_ENABLE_FT_MPI
+
+inline constexpr int revoked_error = MPI_ERR_REVOKED;
+
+inline std::uint32_t epoch_of(const ompi_communicator_t& comm) {
+    return comm.c_epoch;
+}
+
+/// MPI's bindings then refuse it.
+inline void mark_revoked(ompi_communicator_t& comm) {
+    comm.any_source_enabled = false;
+    comm.coll_revoked = comm.comm_revoked = true;
+}
+
+template <void (*revoke)(ompi_communicator_t*)>
+void offer_revocation(mca_pml_base_module_t& module) {
+    // Only ULFM's failure detector revokes collectives alone, and ULFM runs under ob1.
+    module.pml_revoke_comm = [](ompi_communicator_t* comm, bool /*only_collectives*/) -> int {
+        revoke(comm);
+        return OMPI_SUCCESS;
+    };
+}
+
+#else  // which has no MPIX_Comm_revoke
+
+inline constexpr int revoked_error = MPI_ERR_OTHER;
+
+inline std::uint32_t epoch_of(const ompi_communicator_t& /*comm*/) {
+    return 0;
+}
+
+inline void mark_revoked(ompi_communicator_t& /*comm*/) {}
+
+template <void (*revoke)(ompi_communicator_t*)>
+void offer_revocation(mca_pml_base_module_t& /*module*/) {}
+
+#endif
+
 /// The count of references to one of Open MPI's objects, in a program without threads.
 inline std::int32_t& references(void* object) {
     return const_cast<std::int32_t&>(static_cast<opal_object_t*>(object)->obj_reference_count);

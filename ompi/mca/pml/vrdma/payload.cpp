@@ -25,11 +25,32 @@ matching::Payload Payload::open(const Buffer& buffer, bool for_sending) noexcept
         opal_convertor_copy_and_prepare_for_recv(local, &type_->super, buffer.count, buffer.base, 0,
                                                  &convertor_);
     }
-    const bool on_device = ompi::is_on_device(convertor_);
-    // Only Open MPI can reach the memory of another maker's device.
-    device.context = on_device ? mca::runtime->transport.locate(buffer.bytes().data()) : nullptr;
+    const bool on_device = locate(buffer);
+    ompi::set_on_device(convertor_, on_device);
     const bool reachable = device.context != nullptr && !buffer.has_gaps();
     return {reachable ? buffer.bytes().data() : nullptr, buffer.size(), this, on_device};
+}
+
+/// Open MPI asks only where the buffer's base is, which need not be in the buffer at all.
+/// Only Open MPI's own copies can reach another maker's device, or blocks that lie in several
+/// places.
+bool Payload::locate(const Buffer& buffer) noexcept {
+    device.context = nullptr;
+    if (!may_be_on_device_) {
+        return false;
+    }
+    Transport& transport = mca::runtime->transport;
+    bool on_device = ompi::is_on_device(buffer.bytes().data());
+    device.context = on_device ? transport.locate(buffer.bytes().data()) : nullptr;
+    if (buffer.base == MPI_BOTTOM && buffer.has_gaps()) {
+        ompi::walk(convertor_, [&](std::byte* block, std::size_t /*size*/) {
+            on_device = on_device || ompi::is_on_device(block);
+            if (device.context != nullptr && transport.locate(block) != device.context) {
+                device.context = nullptr;
+            }
+        });
+    }
+    return on_device;
 }
 
 void Payload::close() noexcept {

@@ -1,6 +1,7 @@
 // From a program's buffer, count and datatype to the bytes that the matching layer moves.
 #pragma once
 
+#include "core/memory_checker.hpp"
 #include "matching/request.hpp"
 #include "ompi/mca/pml/vrdma/ompi.hpp"
 
@@ -33,17 +34,24 @@ class Payload final : matching::Packer {
     ~Payload();
 
     /// To be called at each start of Open MPI.
-    static void look_for_devices() noexcept { may_be_on_device_ = ompi::has_accelerator(); }
+    static void decide_on_care() noexcept {
+        may_be_on_device_ = ompi::has_accelerator();
+        is_checked_ = MemoryChecker::get().is_sanitizer();
+        needs_care_ = may_be_on_device_ || is_checked_;
+    }
 
     /// Whether it is host memory with no gaps.
     [[gnu::always_inline]] static bool is_contiguous_host(const Buffer& buffer) noexcept {
         return !buffer.has_gaps() && !(may_be_on_device_ && buffer.size() > 0 &&
                                        ompi::is_on_device(buffer.bytes().data()));
     }
-
-    /// is_contiguous_host() without asking the accelerator. Always false while one is active.
+    /// The same, but false under AddressSanitizer, to which only a request shows its buffer.
+    [[gnu::always_inline]] static bool needs_no_request(const Buffer& buffer) noexcept {
+        return !is_checked_ && is_contiguous_host(buffer);
+    }
+    /// needs_no_request() without asking the accelerator. Always false while one is active.
     static bool is_known_contiguous_host(const Buffer& buffer) noexcept {
-        return (buffer.type->super.flags & OPAL_DATATYPE_FLAG_NO_GAPS) != 0 && !may_be_on_device_;
+        return (buffer.type->super.flags & OPAL_DATATYPE_FLAG_NO_GAPS) != 0 && !needs_care_;
     }
 
     /// For a buffer that is not plain. It holds until close().
@@ -55,7 +63,12 @@ class Payload final : matching::Packer {
     std::size_t pack(std::span<std::byte> room) noexcept override;
     void unpack(Bytes data) noexcept override;
 
+    /// Whether any of the buffer is on a device. Sets `device.context` if all of it is in one.
+    bool locate(const Buffer& buffer) noexcept;
+
     static inline bool may_be_on_device_ = false;
+    static inline bool is_checked_ = false;
+    static inline bool needs_care_ = false;  // for either of those reasons
 
     ompi_datatype_t* type_ = nullptr;  // retained while it is open
     opal_convertor_t convertor_{};

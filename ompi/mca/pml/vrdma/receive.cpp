@@ -39,6 +39,7 @@ int irecv_init(void* base, std::size_t count, ompi_datatype_t* type, int rank, i
 [[gnu::noinline]] int receive_by_request(const Buffer& buffer, int rank, int tag,
                                          ompi_communicator_t* comm, ompi_status_public_t* status) {
     Request& request = Request::make(Kind::receive, buffer, rank, tag, comm);
+    request.blocking = true;
     request.post();
     return request.wait(status);
 }
@@ -48,7 +49,7 @@ int recv(void* base, std::size_t count, ompi_datatype_t* type, int rank, int tag
     progress_now_and_then();
     const Buffer buffer{base, count, type};
     matching::Status found;
-    if (Payload::is_contiguous_host(buffer) &&
+    if (Payload::needs_no_request(buffer) &&
         matcher->receive_now(context_of(comm), {rank, tag}, buffer.bytes(),
                              opal_progress_yield_when_idle ? 1 : spins, found)) {
         set_status(status, found);
@@ -69,16 +70,18 @@ auto look_twice(Look look) {
 }
 
 /// The result of a probe that found nothing.
-int result_of_miss(int rank, const ompi_communicator_t* comm) {
-    return matcher->can_hear_from(context_of(comm), rank) ? OMPI_SUCCESS : OMPI_ERR_UNREACH;
+int result_of_miss(int rank, const ompi_communicator_t* comm, bool blocking) {
+    return error_of(matcher->outcome_of_miss(context_of(comm), rank, blocking));
 }
 
+/// With `blocking`, this is one try of a probe that goes on until it finds a message.
+template <bool blocking>
 int iprobe(int rank, int tag, ompi_communicator_t* comm, int* matched,
            ompi_status_public_t* status) noexcept {
     const auto found = look_twice([&] { return matcher->probe(context_of(comm), {rank, tag}); });
     *matched = found ? 1 : 0;
     if (!found) {
-        return result_of_miss(rank, comm);
+        return result_of_miss(rank, comm, blocking);
     }
     set_status(status, *found);
     return OMPI_SUCCESS;
@@ -87,18 +90,19 @@ int iprobe(int rank, int tag, ompi_communicator_t* comm, int* matched,
 int probe(int rank, int tag, ompi_communicator_t* comm, ompi_status_public_t* status) noexcept {
     int result = OMPI_SUCCESS;
     for (int matched = 0; matched == 0 && result == OMPI_SUCCESS;) {
-        result = iprobe(rank, tag, comm, &matched, status);
+        result = iprobe<true>(rank, tag, comm, &matched, status);
     }
     return result;
 }
 
+template <bool blocking>
 int improbe(int rank, int tag, ompi_communicator_t* comm, int* matched, ompi_message_t** handle,
             ompi_status_public_t* status) noexcept {
     auto found = look_twice([&] { return matcher->claim(context_of(comm), {rank, tag}); });
     *matched = found ? 1 : 0;
     if (!found) {
         *handle = &ompi_message_null.message;
-        return result_of_miss(rank, comm);
+        return result_of_miss(rank, comm, blocking);
     }
     set_status(status, found->status());
     ompi::retain(comm);
@@ -115,7 +119,7 @@ int mprobe(int rank, int tag, ompi_communicator_t* comm, ompi_message_t** handle
            ompi_status_public_t* status) noexcept {
     int result = OMPI_SUCCESS;
     for (int matched = 0; matched == 0 && result == OMPI_SUCCESS;) {
-        result = improbe(rank, tag, comm, &matched, handle, status);
+        result = improbe<true>(rank, tag, comm, &matched, handle, status);
     }
     return result;
 }
@@ -149,9 +153,9 @@ void prepare_receives(mca_pml_base_module_t& module) {
     module.pml_irecv = irecv;
     module.pml_irecv_init = irecv_init;
     module.pml_probe = probe;
-    module.pml_iprobe = iprobe;
+    module.pml_iprobe = iprobe<false>;
     module.pml_mprobe = mprobe;
-    module.pml_improbe = improbe;
+    module.pml_improbe = improbe<false>;
     module.pml_mrecv = mrecv;
     module.pml_imrecv = imrecv;
 }

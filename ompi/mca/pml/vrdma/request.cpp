@@ -1,20 +1,25 @@
 #include "ompi/mca/pml/vrdma/request.hpp"
 
+#include "ompi/mca/pml/vrdma/waits.hpp"
+
 namespace vrdma::pml {
-namespace {
 
 using matching::Outcome;
 
 static_assert(matching::any_source == MPI_ANY_SOURCE && matching::any_tag == MPI_ANY_TAG);
 
-int error_of(Outcome outcome) {
-    if (outcome == Outcome::truncated) {
-        return MPI_ERR_TRUNCATE;
+int error_of(Outcome outcome) noexcept {
+    switch (outcome) {
+        case Outcome::truncated:
+            return MPI_ERR_TRUNCATE;
+        case Outcome::failed:
+            return MPI_ERR_OTHER;
+        case Outcome::revoked:
+            return ompi::revoked_error;
+        default:
+            return MPI_SUCCESS;
     }
-    return outcome == Outcome::failed ? MPI_ERR_OTHER : MPI_SUCCESS;
 }
-
-}  // namespace
 
 Request::Request() : ompi_request_t{} {
     OBJ_CONSTRUCT(static_cast<ompi_request_t*>(this), ompi_request_t);  // NOLINT: Open MPI's macro
@@ -56,7 +61,6 @@ Request& Request::make(Kind kind, const Buffer& buffer, int rank, int tag,
     request.req_state = OMPI_REQUEST_INACTIVE;
     request.notify = finish;
     request.synchronous = false;
-    request.blocking = false;
     request.buffer_ = buffer;
     return request;
 }
@@ -93,6 +97,9 @@ void Request::activate() noexcept {
     req_status.MPI_ERROR = MPI_SUCCESS;
     if (Payload::is_contiguous_host(buffer_)) {
         payload = {buffer_.bytes().data(), buffer_.size()};
+        if (kind_ != Kind::receive) {
+            MemoryChecker::get().check_read(buffer_.bytes());
+        }
     } else {
         converted_ = converted_ != nullptr ? std::move(converted_) : std::make_unique<Payload>();
         payload = converted_->open(buffer_, kind_ != Kind::receive);
@@ -140,6 +147,8 @@ int Request::cancel(ompi_request_t* request, int /*complete*/) noexcept {
     auto& self = static_cast<Request&>(completion);
     if (self.payload.packer != nullptr) {
         self.converted_->close();
+    } else if (self.kind_ == Kind::receive) {
+        MemoryChecker::get().check_write({self.payload.data, self.status.size});
     }
     if (self.attached_ != nullptr) [[unlikely]] {
         mca_pml_base_bsend_request_free(std::exchange(self.attached_, nullptr));
@@ -211,6 +220,8 @@ int Request::start_all(std::size_t count, ompi_request_t** requests) noexcept {
 }
 
 int Request::wait(ompi_status_public_t* result) noexcept {
+    ompi_request_t* const self = this;
+    const Waiting waiting({&self, 1});
     ompi_request_wait_completion(this);
     set_status(result, status);
     const int error = req_status.MPI_ERROR;

@@ -64,6 +64,7 @@ class Request final : public ompi_request_t, public matching::Request {
         request->context = &context_of(comm);
         request->rank = rank;
         request->tag = tag;
+        request->blocking = false;
         request->kind_ = kind;
         request->holders_ = 2;
         return *request;
@@ -89,6 +90,9 @@ class Request final : public ompi_request_t, public matching::Request {
     Request* next_spare_ = nullptr;
     std::unique_ptr<Payload> converted_;  // made on first need, as it is as large as all the rest
 };
+
+/// MPI's error code for that outcome.
+int error_of(matching::Outcome outcome) noexcept;
 
 inline void set_status(ompi_status_public_t* status, const matching::Status& found) noexcept {
     if (status != nullptr) {  // MPI_STATUS_IGNORE

@@ -58,6 +58,9 @@ void steer_selection() {
     std::string choice = "vrdma";
     if (obstacle || mca::other_btls_are_named()) {
         choice = "ob1";
+        if (obstacle && std::string_view(obstacle->topic) == "pml-layout") {
+            mca::warn(*obstacle);
+        }
         mca::log("ob1 is to match messages: " +
                  (obstacle ? mca::text_of(*obstacle) : "the job names another BTL too"));
     }

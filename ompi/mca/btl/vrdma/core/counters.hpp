@@ -72,6 +72,12 @@ struct Counters {
     std::uint64_t peers_without_lane = 0;
     std::uint64_t fallbacks = 0;
     std::map<std::string, std::uint64_t> fallback_reasons;
+
+    /// Returns how often that reason has been counted.
+    std::uint64_t count_fallback(const std::string& reason) {
+        ++fallbacks;
+        return ++fallback_reasons[reason];
+    }
 };
 
 }  // namespace vrdma

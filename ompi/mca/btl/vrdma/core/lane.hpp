@@ -42,8 +42,10 @@ struct Peer {
     Peer* for_atomics = nullptr;
     static constexpr std::uint32_t least_message = 256;  // the size that every rank accepts
     std::uint32_t max_message = least_message;           // the largest that both ranks accept
-    bool is_chosen = false;                              // its messages go by this lane
-    bool lost = false;                                   // nothing more goes to it
+    /// Nothing more goes to it or comes from it. All that it had sent has been delivered.
+    bool lost = false;
+    /// It has finalized MPI, or may have. Its loss is then no error until something needs it.
+    bool left = false;
 };
 
 enum class Direction : std::uint8_t { read, write, atomic };
@@ -95,7 +97,8 @@ class Listener {
     virtual void receive(Peer& from, Tag tag, Bytes message) noexcept = 0;
     /// Whether a peer may have us write to this host memory.
     virtual bool is_writable(std::uint64_t address, std::size_t size) noexcept = 0;
-    /// The peer is dead or out of reach for good.
+    /// The peer has left, is dead, or is out of reach for good. The lane must first deliver the
+    /// messages that it has from that peer.
     virtual void lose(Peer& peer, Notice why) noexcept = 0;
     /// Something has gone wrong for good that is no peer's fault.
     virtual void fail(Notice why) noexcept = 0;
@@ -179,7 +182,7 @@ class Lane {
 
     /// Returns how many things happened.
     virtual int progress() noexcept = 0;
-    /// We have been waiting for this peer: lose() it if it is dead.
+    /// We have been waiting for this peer: lose() it, in a later progress call, if it is gone.
     virtual void probe(Peer& peer) noexcept = 0;
     /// Works toward the point where what was committed arrives even if we exit; true once there.
     virtual bool flush(Peer& peer) noexcept = 0;

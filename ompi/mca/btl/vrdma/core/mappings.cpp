@@ -10,37 +10,49 @@
 namespace vrdma {
 namespace {
 
-enum Owner : int { nobody, program, library };
+struct LoadedSegment {
+    AddressRange range{};  // empty if there is none
+    bool is_of_program = true;
+};
 
-Owner loaded_object_at(AddressRange range) {
+/// A segment of the program that holds the range, or one of a library that overlaps it.
+LoadedSegment loaded_segment_at(AddressRange range) {
     struct Search {
-        AddressRange range;
-        Owner owner = program;  // which the loader lists first
-    } search{range};
+        AddressRange wanted;
+        LoadedSegment found;
+    } search{range, {}};
     const auto look = [](dl_phdr_info* object, std::size_t /*size*/, void* argument) -> int {
-        auto& [wanted, owner] = *static_cast<Search*>(argument);
+        auto& [wanted, found] = *static_cast<Search*>(argument);
         for (const auto& segment : std::span(object->dlpi_phdr, object->dlpi_phnum)) {
             const std::uint64_t start = object->dlpi_addr + segment.p_vaddr;
             const AddressRange loaded{start, start + segment.p_memsz};
             if (segment.p_type == PT_LOAD &&
-                (owner == program ? loaded.contains(wanted) : loaded.overlaps(wanted))) {
-                return owner;
+                (found.is_of_program ? loaded.contains(wanted) : loaded.overlaps(wanted))) {
+                found.range = loaded;
+                return 1;
             }
         }
-        owner = library;
-        return nobody;
+        found.is_of_program = false;  // the loader lists the program first
+        return 0;
     };
-    return static_cast<Owner>(dl_iterate_phdr(look, &search));
+    dl_iterate_phdr(look, &search);
+    return search.found;
 }
 
-bool is_private_and_anonymous(AddressRange range) {
+}  // namespace
+
+std::vector<AddressRange> anonymous_mappings(AddressRange range) {
+    std::vector<AddressRange> found;
     std::ifstream maps("/proc/self/maps");
-    for (std::string line; range.start < range.end && std::getline(maps, line);) {
+    for (std::string line; std::getline(maps, line);) {
         std::istringstream fields(line);
         AddressRange mapping{};
         char dash = 0;
         fields >> std::hex >> mapping.start >> dash >> mapping.end;
-        if (mapping.end <= range.start) {
+        if (mapping.start >= range.end) {
+            break;
+        }
+        if (!mapping.overlaps(range)) {
             continue;
         }
         std::string access;
@@ -49,20 +61,32 @@ bool is_private_and_anonymous(AddressRange range) {
         std::string inode;
         std::string name;
         fields >> access >> offset >> device >> inode >> name;
-        if (mapping.start > range.start || !access.ends_with('p') ||
-            (inode != "0" && name != "/anon_hugepage")) {
-            return false;
+        if (access.ends_with('p') && (inode == "0" || name == "/anon_hugepage")) {
+            found.push_back(mapping);
         }
-        range.start = mapping.end;
     }
-    return range.start >= range.end;
+    return found;
 }
 
-}  // namespace
+std::optional<AddressRange> anonymous_extent(AddressRange range) {
+    std::optional<AddressRange> extent;
+    for (const AddressRange mapping : anonymous_mappings(range)) {
+        if (extent && extent->end != mapping.start) {
+            return std::nullopt;
+        }
+        extent = AddressRange{extent.value_or(mapping).start, mapping.end};
+    }
+    return extent && extent->contains(range) ? extent : std::nullopt;
+}
 
 bool is_private_memory(AddressRange range) {
-    const Owner owner = loaded_object_at(range);
-    return owner == program || (owner == nobody && is_private_and_anonymous(range));
+    const LoadedSegment segment = loaded_segment_at(range);
+    return segment.range.end != 0 ? segment.is_of_program : anonymous_extent(range).has_value();
+}
+
+AddressRange code_around(const void* function) {
+    const auto address = reinterpret_cast<std::uintptr_t>(function);
+    return loaded_segment_at({address, address + 1}).range;
 }
 
 }  // namespace vrdma

@@ -2,6 +2,8 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
+#include <vector>
 
 namespace vrdma {
 
@@ -13,14 +15,25 @@ struct AddressRange {
     [[nodiscard]] bool contains(AddressRange other) const noexcept {
         return start <= other.start && other.end <= end;
     }
+    [[nodiscard]] bool contains(const void* address) const noexcept {
+        return reinterpret_cast<std::uintptr_t>(address) - start < end - start;
+    }
     [[nodiscard]] bool overlaps(AddressRange other) const noexcept {
         return start < other.end && other.start < end;
     }
 };
 
-/// Whether only a call of this process to the C library can put other pages there. That holds for
-/// private anonymous memory and the program's own variables. The pages of a file or of shared
+/// The private anonymous mappings that overlap the range, each whole, in order.
+std::vector<AddressRange> anonymous_mappings(AddressRange range);
+/// The whole mappings that hold the range, as one. Empty unless all are private and anonymous.
+std::optional<AddressRange> anonymous_extent(AddressRange range);
+
+/// Whether only a system call that the program makes itself can put other pages there. That holds
+/// for private anonymous memory and the program's own variables. The pages of a file or of shared
 /// memory can be taken by any process that has it open, and the loader unmaps a library by itself.
 bool is_private_memory(AddressRange range);
+
+/// The code of the library, or of the program, that has this function.
+AddressRange code_around(const void* function);
 
 }  // namespace vrdma

@@ -58,6 +58,9 @@ Memory& MemoryTable::add(void* base, std::size_t size, Access access, RailSet ra
     memory.handle.id = id;
     memory.handle.on_device = memory.device != nullptr ? 1 : 0;
     memory.handle.kernels_done = memory.kernel_event == nullptr && !memory.broken ? 1 : 0;
+    if (permits(access, Direction::write)) {
+        writable_.insert(&memory);
+    }
     return memory;
 }
 
@@ -79,6 +82,9 @@ void MemoryTable::release(Memory& memory) noexcept {
         return;
     }
     sends_ -= memory.handle.access == Access::remote_read ? 1 : 0;
+    if (permits(memory.handle.access, Direction::write)) {
+        writable_.erase(&memory);
+    }
     if (memory.pinned.pin != nullptr) {
         cache_.release(memory.pinned);
     }
@@ -110,8 +116,8 @@ bool MemoryTable::is_writable(std::uint64_t address, std::size_t size) noexcept 
         last_written_ = id;
         return memory != nullptr && memory->device == nullptr;
     };
-    return holds(last_written_) || std::ranges::any_of(entries_, [&](const Memory& memory) {
-               return holds(memory.handle.id);
+    return holds(last_written_) || std::ranges::any_of(writable_, [&](const Memory* memory) {
+               return holds(memory->handle.id);
            });
 }
 

@@ -3,6 +3,7 @@
 
 #include <deque>
 #include <memory>
+#include <unordered_set>
 #include <vector>
 
 #include "core/lane.hpp"
@@ -97,7 +98,8 @@ class MemoryTable {
     std::deque<Memory> entries_;  // an id is an index here, under a count of that entry's reuses
     std::vector<Memory*> free_;
     std::size_t sends_ = 0;
-    std::uint64_t last_written_ = 0;  // an id
+    std::unordered_set<const Memory*> writable_;  // those that peers may write to
+    std::uint64_t last_written_ = 0;              // an id
 };
 
 }  // namespace vrdma

@@ -17,7 +17,8 @@ struct Fragment {
     Bytes tail;  // the caller's own host memory, untouched until the fragment is sent
     Tag tag = 0;
     Peer* peer = nullptr;
-    bool delivered = false;  // once it has left the backlog: false if the peer was lost
+    bool delivered = false;    // once it has left the backlog: false if the peer was lost
+    bool is_optional = false;  // a peer that has left does not miss it
 
     Fragment* next = nullptr;
     cuda_reg::Buffer* buffer = nullptr;

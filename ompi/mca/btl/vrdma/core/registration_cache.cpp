@@ -13,6 +13,25 @@ RegistrationCache::~RegistrationCache() {
     registry_.set_evictor(nullptr);
 }
 
+void RegistrationCache::start_keeping(bool user_vouches) noexcept {
+    try {
+        watcher_.emplace([this](AddressRange pages) { invalidate(pages); });
+    } catch (const std::system_error& error) {
+        why_unwatched_ = error.what();
+    }
+    keeps_ = watcher_ || user_vouches;
+}
+
+bool RegistrationCache::will_hear_of(AddressRange bytes) noexcept {
+    if (watcher_) {
+        return watcher_->watch(bytes);
+    }
+    if (!keeps_ && !why_unwatched_.empty()) {
+        counters_.count_fallback("registration cache: " + why_unwatched_);
+    }
+    return keeps_ && is_private_memory(bytes);
+}
+
 RegistrationCache::Registration* RegistrationCache::find(AddressRange pages,
                                                          Access access) noexcept {
     const Index& index = index_of(access);
@@ -23,9 +42,10 @@ RegistrationCache::Registration* RegistrationCache::find(AddressRange pages,
 
 PinCache::Entry RegistrationCache::acquire(void* base, std::size_t size, Access access,
                                            RailSet rails) noexcept {
+    const bool is_current = !watcher_ || watcher_->settle();
     sweep();
     const AddressRange bytes{to_wire(base), to_wire(base) + size};
-    Registration* found = find(bytes, access);
+    Registration* found = is_current ? find(bytes, access) : nullptr;
     for (; found != nullptr && (rails & ~found->rails) != 0; found = find(bytes, access)) {
         rails |= found->rails;
         drop(*found);
@@ -38,6 +58,7 @@ PinCache::Entry RegistrationCache::acquire(void* base, std::size_t size, Access 
     }
     const AddressRange pages{bytes.start - bytes.start % cuda_reg::whole_pages(1),
                              cuda_reg::whole_pages(bytes.end)};
+    const bool may_keep = is_current && will_hear_of(bytes);  // before it is pinned
     cuda_reg::Pin pin =
         registry_.pin(from_wire(pages.start), pages.end - pages.start, access, rails);
     if (!pin) {
@@ -47,7 +68,7 @@ PinCache::Entry RegistrationCache::acquire(void* base, std::size_t size, Access 
     Registration& made =
         in_use_.emplace_back(Registration{pages, access, rails, std::move(pin), 1});
     made.place = std::prev(in_use_.end());
-    if (keeps_ && is_private_memory(bytes)) {
+    if (may_keep) {
         keep(made);
     }
     return {&made.pin, &made};

@@ -8,8 +8,8 @@
 #include <map>
 
 #include "core/lock.hpp"
-#include "core/mappings.hpp"
 #include "core/memory.hpp"
+#include "core/page_watcher.hpp"
 
 namespace vrdma {
 
@@ -21,8 +21,12 @@ class RegistrationCache final : public PinCache {
     RegistrationCache& operator=(const RegistrationCache&) = delete;
     ~RegistrationCache();
 
-    /// To be called once invalidate() is sure to be.
-    void start_keeping() noexcept { keeps_ = true; }
+    /// To be called once the C library's functions are sure to call invalidate(). The kernel must
+    /// tell of raw system calls too, or nothing is kept, unless the user vouches that there are
+    /// none.
+    void start_keeping(bool user_vouches) noexcept;
+    /// Empty if the kernel tells us of lost pages, or was not asked to.
+    [[nodiscard]] const std::string& why_unwatched() const noexcept { return why_unwatched_; }
 
     Entry acquire(void* base, std::size_t size, Access access, RailSet rails) noexcept override;
     void release(Entry entry) noexcept override;
@@ -50,6 +54,8 @@ class RegistrationCache final : public PinCache {
 
     Index& index_of(Access access) noexcept { return indexes_[static_cast<std::size_t>(access)]; }
     Registration* find(AddressRange pages, Access access) noexcept;
+    /// Whether we will hear when other pages come to lie there.
+    bool will_hear_of(AddressRange bytes) noexcept;
     void keep(Registration& registration) noexcept;
     void drop(Registration& registration) noexcept;
     bool evict() noexcept;
@@ -57,6 +63,7 @@ class RegistrationCache final : public PinCache {
     cuda_reg::Registry& registry_;
     Counters& counters_;
     bool keeps_ = false;
+    std::string why_unwatched_;
     std::list<Registration> in_use_;
     std::list<Registration> idle_;  // the one that was used longest ago comes first
     /// One for each kind of access, or a send buffer's key might allow writes.
@@ -66,6 +73,7 @@ class RegistrationCache final : public PinCache {
     Lock stale_lock_{always};
     std::array<AddressRange, 64> stale_{};
     std::atomic<std::size_t> stale_count_ = 0;
+    std::optional<PageWatcher> watcher_;  // whose thread calls invalidate()
 };
 
 }  // namespace vrdma

@@ -196,8 +196,8 @@ constexpr std::array table{
               "auto, ring or cma", parse_shm_path},
     Parameter{"unmatched_limit", "auto", 4,
               "How much of a rank's memory one sender's unmatched messages may take under "
-              "pml/vrdma, before that sender has to wait. auto goes from 4M down to 256k as the "
-              "job grows",
+              "pml/vrdma. Past that, only their envelopes travel. auto goes from 4M down to 256k "
+              "as the job grows",
               "auto, or a size from 4k to 1G",
               [](Settings& s, Text text) {
                   return store_or_auto(s.unmatched_limit, text, 4 * kib, kib * mib);
@@ -211,8 +211,8 @@ constexpr std::array table{
     Parameter{
         "cuda_copies", "1", 9,
         "Whether vrdma is Open MPI's accelerator: it tells device buffers from others, and makes "
-        "Open MPI's own copies of them. Without that, only a CUDA-aware Open MPI 5 takes device "
-        "buffers",
+        "Open MPI's own copies of them. Without that, a device buffer is an error except in a "
+        "CUDA-aware Open MPI 5",
         parsing::switch_values,
         [](Settings& s, Text text) { return store(s.cuda_copies, parsing::parse_switch(text)); }},
     Parameter{

@@ -16,7 +16,7 @@
 
 namespace vrdma {
 
-inline constexpr std::uint32_t wire_version = 5;
+inline constexpr std::uint32_t wire_version = 6;
 inline constexpr std::size_t max_rails = cuda_reg::max_domains;
 
 using cuda_reg::Access;
@@ -62,10 +62,11 @@ inline constexpr Tag fin = 0xf6;
 inline constexpr Tag credit_return = 0xf7;
 inline constexpr Tag stalled = 0xf8;
 inline constexpr Tag alias = 0xf9;
+inline constexpr Tag revoke = 0xfa;
 
 /// Whether it belongs to the matching layer.
 constexpr bool is_matching(Tag tag) {
-    return tag >= eager && tag <= alias;
+    return tag >= eager && tag <= revoke;
 }
 
 constexpr bool is_ours(Tag tag) {

@@ -19,6 +19,7 @@ class TransportCallbacks : public PinCache {
     virtual void sent(Fragment& fragment) noexcept = 0;
     virtual void transferred(Transfer& transfer) noexcept = 0;
     /// Comes before the completions that it causes. `culprit` is null unless a peer is at fault.
+    /// For a peer that has left normally, it comes only if something fails for want of that peer.
     virtual void fail(const Notice& why, Peer* culprit) noexcept = 0;
 
     // These may not.

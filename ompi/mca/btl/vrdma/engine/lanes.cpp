@@ -53,6 +53,11 @@ Address Lanes::address() const noexcept {
             verbs_ ? verbs_->address() : verbs::Address{}};
 }
 
+Peer* Lanes::find(PeerId id) const noexcept {
+    const auto found = chosen_.find(id);
+    return found != chosen_.end() ? found->second : nullptr;
+}
+
 Peer* Lanes::choose(PeerId id, Bytes address_bytes) {
     const auto version = decode_front<std::uint32_t>(address_bytes);
     const auto address = decode<Address>(address_bytes);
@@ -74,9 +79,7 @@ Peer* Lanes::choose(PeerId id, Bytes address_bytes) {
         peer = over_verbs;
     }
     if (peer != nullptr) {
-        if (!std::exchange(peer->is_chosen, true)) {
-            chosen_.push_back(peer);
-        }
+        chosen_.emplace(id, peer);
         peer->for_atomics = over_verbs;
         peer->max_message =
             std::min<std::size_t>(address->max_message, services_.settings.max_message);

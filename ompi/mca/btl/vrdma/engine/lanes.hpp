@@ -3,6 +3,7 @@
 
 #include <memory>
 #include <optional>
+#include <unordered_map>
 
 #include "engine/address.hpp"
 #include "self/self_lane.hpp"
@@ -28,6 +29,8 @@ class Lanes {
     std::uint8_t atomic_rail(RailSet barred) noexcept { return verbs_->atomic_rail(barred); }
     [[nodiscard]] auto pause_control_thread() const { return verbs_->pause_control_thread(); }
 
+    /// The peer that choose() has returned for this id, or null.
+    [[nodiscard]] Peer* find(PeerId id) const noexcept;
     /// The peer on the first lane that reaches it, or null.
     /// Throws Error if the two ranks could not understand each other.
     Peer* choose(PeerId id, Bytes address);
@@ -35,7 +38,9 @@ class Lanes {
     [[nodiscard]] std::string why_not(Bytes address) const;
 
     /// Each peer on the lane that was chosen for it.
-    [[nodiscard]] const std::vector<Peer*>& peers() const noexcept { return chosen_; }
+    [[nodiscard]] const std::unordered_map<PeerId, Peer*>& peers() const noexcept {
+        return chosen_;
+    }
 
     int progress() noexcept {
         int count = self_ ? self_->progress() : 0;
@@ -58,7 +63,7 @@ class Lanes {
     std::optional<SelfLane> self_;
     std::optional<shm::ShmLane> shm_;
     std::unique_ptr<verbs::VerbsLane> verbs_;
-    std::vector<Peer*> chosen_;
+    std::unordered_map<PeerId, Peer*> chosen_;
     bool uses_verbs_ = false;
     unsigned polls_skipped_ = 0;
 };

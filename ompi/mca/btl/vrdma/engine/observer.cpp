@@ -1,7 +1,5 @@
 #include "engine/observer.hpp"
 
-#include <set>
-
 namespace vrdma {
 namespace {
 
@@ -10,6 +8,8 @@ using namespace std::chrono_literals;
 constexpr Millis period = 20ms;
 // With no progress call for this long, the rank was outside MPI.
 constexpr Millis longest_gap = 1s;
+// To date what is pending, all of it must be walked. That takes at most this part of the time.
+constexpr int walks_share = 100;
 
 }  // namespace
 
@@ -22,20 +22,19 @@ Millis Observer::sample(Millis time) {
     const std::uint64_t activity = transport_.activity();
     const bool idle = std::exchange(activity_, activity) == activity && gap < longest_gap;
     active_ = idle ? active_ : time;
-    if (idle || time - listed_ >= 1s) {
-        std::set<PeerId> awaited;
-        for (const Entry& entry : pending(time)) {
-            if (idle && entry.needs_peer && entry.peer != nullptr &&
-                awaited.insert(entry.peer->id).second) {
-                waited_[entry.peer->id] += std::min(gap, 2 * period);
-            }
+    if (idle) {
+        for (const Peer* peer : transport_.awaited_peers()) {
+            waited_[peer->id] += std::min(gap, 2 * period);
         }
+    }
+    if (time >= next_walk_) {
+        pending(time);
+        next_walk_ = time + std::max<Millis>(idle ? 100ms : 1s, walks_share * (now() - time));
     }
     return time - active_;
 }
 
 std::vector<Observer::Entry> Observer::pending(Millis time) {
-    listed_ = time;
     // In tenths of a second, and never 0. The differences below hold when it wraps.
     const std::uint32_t stamp = std::max(static_cast<std::uint32_t>(time / 100ms), 1U);
     std::vector<Entry> entries;

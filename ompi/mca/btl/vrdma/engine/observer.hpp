@@ -26,7 +26,7 @@ class Observer {
   private:
     Transport& transport_;
     Millis sampled_{};
-    Millis listed_{};
+    Millis next_walk_{};
     Millis active_{};
     std::uint64_t activity_ = 0;
     std::map<PeerId, Millis> waited_;

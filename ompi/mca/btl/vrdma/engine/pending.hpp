@@ -19,7 +19,6 @@ struct Pending {
     std::string communicator{};
     int tag = any;
     std::size_t size = 0;
-    bool needs_peer = true;  // or else this rank is the one that must act
 };
 
 using VisitPending = std::function<void(const Pending&)>;

@@ -23,6 +23,8 @@ class Protocol {
     virtual void transferred(rma::Transfer& transfer) noexcept = 0;
     /// Called only while it is `busy`. Returns how many things happened.
     virtual int progress() noexcept = 0;
+    /// Called once in every few progress calls, busy or not.
+    virtual void watch() noexcept = 0;
     /// Adds the peers that it is waiting for.
     virtual void list_peers(std::vector<Peer*>& peers) noexcept = 0;
     virtual void visit_pending(const VisitPending& visit) = 0;

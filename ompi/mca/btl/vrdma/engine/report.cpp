@@ -42,12 +42,15 @@ std::vector<PathRow> paths_of(const Counters& counters) {
 
 /// A reason begins with the name of the path that was missed.
 std::string fix_for(const std::string& reason) {
-    constexpr std::array<std::pair<const char*, const char*>, 5> fixes{
+    constexpr std::array<std::pair<const char*, const char*>, 6> fixes{
         {{"cross-memory attach",
           "let the ranks share a PID namespace, and allow process_vm_readv and process_vm_writev"},
          {"shared memory", "let the ranks share an IPC namespace, a host name and a user"},
          {"CUDA IPC", "let the ranks share an IPC namespace, on GPUs that have peer access"},
          {"GPUDirect", "take buffers from cudaMalloc, and run vrdma-info on that node"},
+         {"registration cache",
+          "allow userfaultfd (Linux 5.11, and in a container's seccomp profile), or set "
+          "mpi_leave_pinned to 1 if the program changes its mappings only through the C library"},
          {"RDMA", "raise ulimit -l and btl_vrdma_max_registered"}}};
     for (const auto& [path, fix] : fixes) {
         if (reason.starts_with(path)) {
@@ -166,13 +169,14 @@ Report::Report(Transport& transport, Observer& observer)
     for (const Observer::Entry& entry : pending) {
         awaited.insert(entry.peer);
     }
-    for (Peer* peer : transport.lanes().peers()) {
+    for (const auto& [id, peer] : transport.lanes().peers()) {
         if (peer->bytes_to + peer->bytes_from > 0 || awaited.contains(peer)) {
-            peers.push_back({peer->id, peer->lane.name,
-                             peer->lost ? "it was lost" : peer->lane.state_of(*peer),
-                             peer->bytes_to, peer->bytes_from, observer.waited_for(peer->id)});
+            peers.push_back({id, peer->lane.name,
+                             peer->lost && !peer->left ? "it was lost" : peer->lane.state_of(*peer),
+                             peer->bytes_to, peer->bytes_from, observer.waited_for(id)});
         }
     }
+    std::ranges::sort(peers, {}, &PeerRow::id);
 }
 
 std::string Report::text() const {

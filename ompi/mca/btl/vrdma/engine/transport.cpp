@@ -4,6 +4,11 @@
 #include <thread>
 
 namespace vrdma {
+namespace {
+
+constexpr unsigned polls_between_watches = 16;
+
+}  // namespace
 
 Transport::Transport(PeerId me, Settings settings, cuda_reg::Registry& registry, Counters& counters,
                      TransportCallbacks& callbacks, const bool& threaded)
@@ -98,20 +103,37 @@ int Transport::progress() noexcept {
     if (!outbox_.idle() || !pipeline_.idle() || protocol_is_busy()) {
         count += progress_waiting_work();
     }
+    if (++polls_ % polls_between_watches == 0) [[unlikely]] {
+        watch();
+    }
     return count + run_completions();
 }
 
-int Transport::progress_waiting_work() noexcept {
-    if (probe_ticker_.due()) {
-        std::vector<Peer*> awaited = outbox_.blocked();
-        pipeline_.list_peers(awaited);
-        if (protocol_is_busy()) {
-            protocol_->list_peers(awaited);
-        }
-        for (Peer* peer : awaited) {
+void Transport::watch() noexcept {
+    if (protocol_ != nullptr) {
+        protocol_->watch();
+    }
+    if (probe_ticker_.due() && std::exchange(has_watched_, true)) {
+        for (Peer* peer : awaited_peers()) {
             peer->lane.probe(*peer);
         }
     }
+}
+
+std::vector<Peer*> Transport::awaited_peers() noexcept {
+    const std::scoped_lock guard(lock_);
+    std::vector<Peer*> awaited = outbox_.blocked();
+    pipeline_.list_peers(awaited);
+    if (protocol_ != nullptr) {
+        protocol_->list_peers(awaited);
+    }
+    std::ranges::sort(awaited);
+    awaited.erase(std::unique(awaited.begin(), awaited.end()), awaited.end());
+    std::erase_if(awaited, [](const Peer* peer) { return peer->lost; });
+    return awaited;
+}
+
+int Transport::progress_waiting_work() noexcept {
     int count = outbox_.progress();
     count += protocol_is_busy() ? protocol_->progress() : 0;
     return pipeline_.idle() ? count : count + pipeline_.progress();
@@ -145,17 +167,31 @@ void Transport::visit_pending(const VisitPending& visit) {
     }
 }
 
+void Transport::run_failures() noexcept {
+    while (!failures_.empty()) {
+        const Failure failure = std::move(failures_.front());
+        failures_.pop_front();
+        unlocked([&] { callbacks_.fail(failure.why, failure.culprit); });
+    }
+}
+
 int Transport::run_queued_completions() noexcept {
     for (int count = 0;; ++count) {
         if (!failures_.empty()) [[unlikely]] {
-            const Failure failure = std::move(failures_.front());
-            failures_.pop_front();
-            unlocked([&] { callbacks_.fail(failure.why, failure.culprit); });
+            run_failures();
         } else if (Completion* completion = completions_.pop()) {
             unlocked([&] { completion->notify(*completion); });
         } else if (Fragment* fragment = outbox_.next_sent()) {
+            if (!fragment->delivered && !fragment->is_optional) {
+                report_loss(*fragment->peer);
+                run_failures();
+            }
             unlocked([&] { callbacks_.sent(*fragment); });
         } else if (Transfer* transfer = pipeline_.next_finished()) {
+            if (transfer->result != Result::done) [[unlikely]] {
+                report_loss(*transfer->peer);
+                run_failures();
+            }
             if (transfer->for_protocol) {
                 protocol_->transferred(*transfer);
             } else {
@@ -200,7 +236,10 @@ void Transport::lose(Peer& peer, Notice why) noexcept {
         peer.lost = true;
         peer.ring = nullptr;
         peer.inbound = nullptr;
-        failures_.push_back({std::move(why), &peer});
+        unreported_.emplace(&peer, std::move(why));
+        if (!peer.left) {
+            report_loss(peer);
+        }
         pipeline_.abandon(peer);
         if (protocol_ != nullptr) {
             protocol_->on_loss(peer);
@@ -208,9 +247,14 @@ void Transport::lose(Peer& peer, Notice why) noexcept {
     }
 }
 
+void Transport::report_loss(Peer& peer) noexcept {
+    if (auto entry = unreported_.extract(&peer)) {
+        failures_.push_back({std::move(entry.mapped()), &peer});
+    }
+}
+
 void Transport::fall_back(const std::string& reason) noexcept {
-    ++services_.counters.fallbacks;
-    if (++services_.counters.fallback_reasons[reason] == 1) {
+    if (services_.counters.count_fallback(reason) == 1) {
         callbacks_.log("staging in place of " + reason);
     }
 }

@@ -5,6 +5,7 @@
 #pragma once
 
 #include <deque>
+#include <unordered_map>
 
 #include "core/clock.hpp"
 #include "core/lock.hpp"
@@ -64,6 +65,8 @@ class Transport final : Listener {
     /// Changes whenever a message or a transfer has come or gone.
     std::uint64_t activity() noexcept;
     void visit_pending(const VisitPending& visit);
+    /// Each peer that this rank is waiting for, once.
+    std::vector<Peer*> awaited_peers() noexcept;
 
     /// The protocol must live until it is replaced, perhaps by null.
     void attach(Protocol* protocol) noexcept {
@@ -82,6 +85,8 @@ class Transport final : Listener {
         pipeline_.start(transfer);
     }
     void complete(Completion& completion) noexcept { completions_.push(completion); }
+    /// Something has failed for want of this peer. Has the user told why, unless that was done.
+    void report_loss(Peer& peer) noexcept;
     /// Runs pending callbacks, and unlocks around each. The caller must hold the lock exactly once.
     int run_completions() noexcept { return has_completions() ? run_queued_completions() : 0; }
 
@@ -113,6 +118,8 @@ class Transport final : Listener {
     [[gnu::noinline]] void receive_slowly(Peer& from, Tag tag, Bytes message) noexcept;
     [[gnu::noinline]] void reject(Peer& from, Tag tag, Bytes message) noexcept;
     [[gnu::noinline]] int progress_waiting_work() noexcept;
+    [[gnu::noinline]] void watch() noexcept;
+    void run_failures() noexcept;
     [[nodiscard]] bool has_completions() const noexcept {
         return !completions_.empty() || !failures_.empty() || outbox_.has_sent() ||
                pipeline_.has_completed();
@@ -133,7 +140,11 @@ class Transport final : Listener {
     Protocol* protocol_ = nullptr;
     Queue<Completion> completions_;
     std::deque<Failure> failures_;
+    /// Why peers that have left are gone, until something needs one of them.
+    std::unordered_map<const Peer*, Notice> unreported_;
     std::uint64_t arrivals_ = 0;
+    unsigned polls_ = 0;
+    bool has_watched_ = false;  // the ticker is due at once, when nothing has waited yet
     Ticker probe_ticker_{Millis(1000)};
 };
 

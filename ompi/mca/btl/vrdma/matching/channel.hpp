@@ -37,6 +37,16 @@ class Channel {
             transport.complete(request);
         }
     }
+    /// Ends a request whose peer has been lost.
+    void fail(Request& request, Peer& peer) noexcept {
+        transport.report_loss(peer);
+        finish(request, Outcome::failed);
+    }
+    /// Unmatched messages hold so much more memory, or less.
+    void count_unmatched(std::int64_t bytes) noexcept {
+        counters.unmatched_bytes += bytes;
+        counters.unmatched_peak = std::max(counters.unmatched_peak, counters.unmatched_bytes);
+    }
     /// As Payload::write().
     void deliver(Request& receive, std::size_t offset, Bytes bytes) noexcept {
         if (receive.payload.cuda() != nullptr) [[unlikely]] {

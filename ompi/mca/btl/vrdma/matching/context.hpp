@@ -34,6 +34,19 @@ class RankMap {
         storage_[place_of(rank)] = {rank, &endpoint};
     }
 
+    template <typename Visit>
+    void for_each(Visit visit) const {
+        for (const Slot& slot : storage_) {
+            if (slot.endpoint != nullptr) {
+                visit(*slot.endpoint);
+            }
+        }
+    }
+    void clear() noexcept {
+        std::ranges::fill(storage_, vacant);
+        count_ = 0;
+    }
+
   private:
     struct Slot {
         int rank;
@@ -57,14 +70,21 @@ class RankMap {
     std::vector<Slot> storage_;
 };
 
-/// Who the ranks of a communicator are: for an intercommunicator, those of the other side.
+/// What the matching layer asks of a communicator. The ranks of an intercommunicator are those of
+/// the other side, and this side's are numbered on from them.
 class Group {
   public:
+    [[nodiscard]] virtual int size() const noexcept = 0;
     [[nodiscard]] virtual PeerId peer_id(int rank) const noexcept = 0;
     /// For the report.
     [[nodiscard]] virtual std::string name() const = 0;
     /// Null if no lane reaches it. Called with no lock held.
     virtual Peer* find_peer(int rank) noexcept = 0;
+    /// Whether the program gets this communicator's errors, where by default they end the job.
+    [[nodiscard]] virtual bool returns_errors() const noexcept = 0;
+    /// The same on all of its ranks. See Revoke.
+    [[nodiscard]] virtual std::uint32_t epoch() const noexcept = 0;
+    virtual void mark_revoked() noexcept = 0;
     virtual ~Group() = default;
 };
 
@@ -73,13 +93,14 @@ struct Context {
     /// Of the messages that we send: our index for the communicator, perhaps with Alias::flag.
     std::uint32_t id = 0;
     int my_rank = 0;
-    RankMap endpoints;
+    /// Once it is revoked these two stay empty, so that no call takes a fast path.
+    RankMap destinations;  // those that have been sent any Alias that they need
+    RankMap sources;
+    bool revoked = false;
     PostedQueue posted;
     UnexpectedQueue unexpected;
     std::unique_ptr<Group> group;  // null until it is opened
-    /// The source of the last probe, if that found nothing.
-    std::optional<int> probed;
-    GlobalName name{};  // only if it has an alias
+    GlobalName name{};             // only if it has an alias
 
     [[nodiscard]] bool has_alias() const noexcept { return (id & Alias::flag) != 0; }
 };

@@ -3,10 +3,11 @@
 namespace vrdma::matching {
 namespace {
 
-// A rank that waits for the stalled sender itself lends after this many polls with no match.
-constexpr unsigned polls_before_loan = 1024;
-// Any other may be waiting for a third rank that waits for the sender.
-constexpr Millis time_before_loan(100);
+// A rank has stopped matching a sender's messages once it has polled often and for a while with no
+// match. One that polls seldom has stopped after the longer time.
+constexpr unsigned watches_before_loan = 64;
+constexpr Millis time_before_loan(10);
+constexpr Millis longest_time_before_loan(100);
 
 std::int64_t window_for(const Settings& settings, std::size_t job_ranks) {
     constexpr std::size_t mib = std::size_t{1} << 20U;
@@ -16,48 +17,90 @@ std::int64_t window_for(const Settings& settings, std::size_t job_ranks) {
 
 }  // namespace
 
-Credits::Credits(Channel& channel, std::size_t job_ranks)
-    : channel_(channel), window_(window_for(channel.settings, job_ranks)) {}
+Credits::Credits(Channel& channel, Prefetcher& prefetcher, std::size_t job_ranks)
+    : channel_(channel),
+      prefetcher_(prefetcher),
+      window_(window_for(channel.settings, job_ranks)) {}
 
-bool Credits::give(Endpoint& to, std::int64_t bytes) const noexcept {
-    assert(bytes > 0);
-    const CreditReturn credit_return{static_cast<std::uint64_t>(bytes)};
-    const bool needless = to.peer.id == channel_.transport.services().me || to.peer.lost ||
-                          !to.peer.lane.is_present(to.peer);
-    if (!needless &&
-        !channel_.write(to.peer, tag::credit_return, encode(credit_return), {{}, 0, 0})) {
-        return false;
+void Credits::spend(Endpoint& from, std::int64_t budget, bool short_only) noexcept {
+    for (Announcement* next = from.deferred.next(short_only); next != nullptr && budget > 0;
+         next = from.deferred.next(short_only)) {
+        next->unlink();
+        from.deferred.stalled = false;
+        budget -= cost_of(next->rts.size);
+        from.owed -= cost_of(next->rts.size);
+        prefetcher_.start(from, *next);
     }
-    to.owed -= bytes;
-    to.stalled = false;
-    return true;
+    if (budget <= 0) {
+        return;
+    }
+    // Best effort: a sender that runs out will defer a message, which brings us here again.
+    Peer& peer = from.peer;
+    const CreditReturn credit_return{static_cast<std::uint64_t>(budget), short_only ? 1U : 0U};
+    if (peer.id == channel_.transport.services().me || peer.lost || !peer.lane.is_present(peer) ||
+        channel_.write(peer, tag::credit_return, encode(credit_return), {{}, 0, 0})) {
+        from.owed -= budget;
+    }
 }
 
-void Credits::on_stalled(Endpoint& from) noexcept {
-    from.stalled = true;
-    std::erase_if(stalls_, [&](const Stall& stall) { return stall.endpoint == &from; });
-    stalls_.push_back({&from, from.owed, now(), 0});
-    channel_.wake();
+void Credits::lend(Endpoint& to, bool short_only) noexcept {
+    const std::int64_t before = to.owed;
+    spend(to, window_, short_only);
+    channel_.counters.loans += to.owed != before ? 1 : 0;
+    if (to.deferred.owed == before) {
+        to.deferred.owed = to.owed;  // a loan is no match
+    }
 }
 
-void Credits::progress(const std::function<bool(const Endpoint&)>& is_awaited) noexcept {
-    std::erase_if(stalls_, [](const Stall& stall) { return !stall.endpoint->stalled; });
+void Credits::on_deferred(Endpoint& from, Announcement& announcement) noexcept {
+    if (announcement.rts.deferral == Deferral::paid) {
+        prefetcher_.start(from, announcement);
+        return;
+    }
+    Deferred& deferred = from.deferred;
+    (announcement.rts.size <= short_message ? deferred.short_ones : deferred.longer_ones)
+        .push(announcement);
+    if (!std::exchange(deferred.is_listed, true)) {
+        senders_.push_back(&from);
+    }
+}
+
+void Credits::on_deferred_match(Endpoint& from, const Rts& rts) noexcept {
+    if (rts.deferral == Deferral::paid) {
+        give_back(from, cost_of(rts.size));
+    } else if (from.owed > 0) {
+        spend(from, from.owed, false);
+    } else if (rts.size <= short_message && from.deferred.empty()) {
+        // Other messages hold all of the credit, and would slow this conversation for as long.
+        lend(from, true);
+    }
+}
+
+void Credits::on_blocked(Endpoint& peer) noexcept {
+    if (std::exchange(peer.deferred.stalled, false) && !peer.deferred.empty()) {
+        lend(peer, peer.deferred.longer_ones.empty());
+    }
+}
+
+void Credits::watch() noexcept {
     const Millis time = now();
-    for (Stall& stall : stalls_) {
-        Endpoint& sender = *stall.endpoint;
-        if (sender.owed != stall.owed) {
-            stall = {&sender, sender.owed, time, 0};
+    std::erase_if(senders_, [&](Endpoint* sender) {
+        Deferred& deferred = sender->deferred;
+        if (std::exchange(deferred.owed, sender->owed) != sender->owed) {
+            deferred.unmatched_since = time;
+            deferred.watches = 0;
+        } else if (sender->owed > 0) {
+            spend(*sender, sender->owed, false);
+            deferred.owed = sender->owed;
+        } else if (!deferred.short_ones.empty() &&
+                   time - deferred.unmatched_since >= (++deferred.watches >= watches_before_loan
+                                                           ? time_before_loan
+                                                           : longest_time_before_loan)) {
+            lend(*sender, true);
         }
-        const bool polled_enough = ++stall.polls % polls_before_loan == 0;
-        const bool waited_enough = time - stall.since >= time_before_loan;
-        if (sender.owed > 0) {
-            if (polled_enough || waited_enough || sender.owed >= batch_) {
-                give(sender, sender.owed);
-            }
-        } else if (waited_enough || (polled_enough && is_awaited(sender))) {
-            channel_.counters.loans += give(sender, window_) ? 1 : 0;
-        }
-    }
+        deferred.is_listed = !deferred.empty();
+        return !deferred.is_listed;
+    });
 }
 
 }  // namespace vrdma::matching

@@ -1,19 +1,22 @@
-// Flow control, on the receiver's side. A sender spends credit on each message and gets it back
-// once that has been matched, which bounds the memory of unmatched messages.
+// Flow control, on the receiver's side. A sender spends credit on the data of each eager message,
+// and gets it back once that has been matched. This bounds the memory of unmatched messages.
 //
-// A program may need a message that stands behind more unmatched ones than the bound allows. So a
-// sender that has run out says so, and is lent more if this rank has stopped matching its messages.
+// A sender that is out of credit defers a message: it sends the envelope, and keeps the data. So a
+// message can always be matched, whatever stands before it. As credit comes free, the receiver
+// spends it on fetching deferred data, and returns what is left.
+//
+// A program that counts on its sends being buffered would then hang, so the receiver lends credit
+// beyond the limit in two cases. It does for short messages once it has stopped matching those of
+// that sender, and for any when the two ranks are blocked on each other.
 #pragma once
 
-#include <functional>
-
-#include "matching/channel.hpp"
+#include "matching/prefetcher.hpp"
 
 namespace vrdma::matching {
 
 class Credits {
   public:
-    Credits(Channel& channel, std::size_t job_ranks);
+    Credits(Channel& channel, Prefetcher& prefetcher, std::size_t job_ranks);
 
     /// What a sender starts with.
     [[nodiscard]] std::int64_t window() const noexcept { return window_; }
@@ -22,31 +25,30 @@ class Credits {
     void give_back(Endpoint& from, std::int64_t cost) noexcept {
         from.owed += cost;
         if (from.owed >= batch_) [[unlikely]] {
-            give(from, from.owed);
+            spend(from, from.owed, false);
         }
     }
-    void on_stalled(Endpoint& from) noexcept;
+    /// A deferred message has found no receive.
+    void on_deferred(Endpoint& from, Announcement& announcement) noexcept;
+    /// A deferred message has found its receive posted.
+    void on_deferred_match(Endpoint& from, const Rts& rts) noexcept;
+    /// This rank can go no further until that peer does.
+    void on_blocked(Endpoint& peer) noexcept;
 
-    [[nodiscard]] bool idle() const noexcept { return stalls_.empty(); }
-    /// `is_awaited` tells whether a receive or a probe could match a message from that endpoint.
-    void progress(const std::function<bool(const Endpoint&)>& is_awaited) noexcept;
+    [[nodiscard]] bool has_deferred() const noexcept { return !senders_.empty(); }
+    /// To be called once in every few progress calls.
+    void watch() noexcept;
 
   private:
-    /// The time and the polls since a stalled sender's last match, at which `owed` was as here.
-    struct Stall {
-        Endpoint* endpoint;
-        std::int64_t owed;
-        Millis since;
-        unsigned polls;
-    };
-
-    /// Only if there is room. The sender may have left, and one that needs it says so.
-    bool give(Endpoint& to, std::int64_t bytes) const noexcept;
+    /// Spends so much of the sender's credit on its deferred messages, and returns the rest to it.
+    [[gnu::noinline]] void spend(Endpoint& from, std::int64_t budget, bool short_only) noexcept;
+    void lend(Endpoint& to, bool short_only) noexcept;
 
     Channel& channel_;
+    Prefetcher& prefetcher_;
     const std::int64_t window_;
     const std::int64_t batch_ = window_ / 4;  // of credit that is worth a message
-    std::vector<Stall> stalls_;
+    std::vector<Endpoint*> senders_;          // those that have deferred messages here
 };
 
 }  // namespace vrdma::matching

@@ -15,8 +15,9 @@ struct Outgoing : Link<0> {
     std::uint64_t id = 0;
     Request* request = nullptr;
     Endpoint* endpoint = nullptr;
-    Memory* memory = nullptr;  // if the receiver may read it
-    bool is_long = false;      // and not just synchronous
+    Memory* memory = nullptr;          // if the receiver may read it
+    bool is_announced = false;         // by an Rts, so its data has not gone with its envelope
+    std::optional<Outcome> early_fin;  // one that came while its pieces were still going out
     std::size_t asked = 0;
     std::size_t pushed = 0;
 };
@@ -37,25 +38,50 @@ struct Assembly {
     std::size_t missing = 0;
 };
 
+/// A sender's unmatched messages whose data waits for credit, and what Credits has seen of it.
+struct Deferred {
+    List<Announcement> short_ones;
+    List<Announcement> longer_ones;
+    bool is_listed = false;
+    bool stalled = false;  // the sender has said that it is blocked in one of them
+    /// How long the endpoint's `owed` has been as here, which is since its last match.
+    std::optional<std::int64_t> owed;
+    Millis unmatched_since{};
+    unsigned watches = 0;
+
+    [[nodiscard]] bool empty() const noexcept { return short_ones.empty() && longer_ones.empty(); }
+    /// Short ones come first. Null if there is none.
+    [[nodiscard]] Announcement* next(bool short_only) const noexcept {
+        return short_only || !short_ones.empty() ? short_ones.front() : longer_ones.front();
+    }
+};
+
 struct Endpoint {
-    Endpoint(Peer& its_peer, std::int64_t its_credit) : peer(its_peer), credit(its_credit) {}
+    Endpoint(Peer& its_peer, std::int64_t its_credit, std::size_t its_no_request_limit)
+        : peer(its_peer), credit(its_credit), no_request_limit(its_no_request_limit) {}
 
     Peer& peer;
 
     // As its sender.
-    std::int64_t credit;          // an envelope may go while this is above 0
-    List<Request> pending_sends;  // sends that wait for credit or for room, in order
-    Millis pending_since{};       // when the first of them came to the front
-    unsigned fetched_ahead = 0;   // of those, since the front last moved
-    List<Outgoing> pushing;       // those that owe Data, in order
-    bool said_stalled = false;    // since the last CreditReturn
-    bool sending = false;         // it is on the Sender's list
-    bool in_burst = false;        // a long message has gone to it since the last progress
+    std::int64_t credit;            // data may go with its envelope while this is above 0
+    std::size_t no_request_limit;   // a send below this size may go with no request
+    bool short_only = false;        // as the last CreditReturn said
+    List<Request> pending_sends;    // sends that wait for room or for their data, in order
+    Millis pending_since{};         // when the first of them came to the front
+    unsigned fetched_ahead = 0;     // of those, since the front last moved
+    Outgoing* in_pieces = nullptr;  // of the send whose Tails are going out, if it wants a Fin
+    std::size_t outgoing = 0;       // how many sends to it have an Outgoing
+    List<Outgoing> pushing;         // those that owe Data, in order
+    bool said_stalled = false;      // since it last answered a deferred send
+    bool sending = false;           // it is on the Sender's list
+    bool in_burst = false;          // a long message has gone to it since the last progress
     std::map<unsigned, PathChooser> choosers;  // by the bit width of the size
 
     // As its receiver.
-    std::int64_t owed = 0;  // credit to return; below 0 after a loan
-    bool stalled = false;   // it has said so, and has had no CreditReturn since
+    std::int64_t owed = 0;           // credit to return; below 0 after a loan
+    std::size_t named_receives = 0;  // posted ones that name it
+    bool probed = false;  // a probe for it has found nothing since the peers were last listed
+    Deferred deferred;
     Assembly assembly;
     List<Incoming> awaiting;  // receives that wait for Data, in order
     std::unordered_map<std::uint32_t, GlobalName> aliases;

@@ -1,14 +1,13 @@
 #include "matching/matcher.hpp"
 
-#include <thread>
-
 namespace vrdma::matching {
 
-Matcher::Matcher(Transport& transport, std::size_t job_ranks)
+Matcher::Matcher(Transport& transport, std::size_t job_ranks, BlockedOn blocked_on)
     : transport_(transport),
       lock_(transport.lock()),
       channel_(transport, *this),
-      credits_(channel_, job_ranks) {
+      credits_(channel_, prefetcher_, job_ranks),
+      blocked_on_(std::move(blocked_on)) {
     transport.attach(this);
 }
 
@@ -29,14 +28,15 @@ Context& Matcher::open(std::uint32_t index, const std::optional<GlobalName>& nam
     context.name = name.value_or(GlobalName{});
     context.my_rank = my_rank;
     context.group = std::move(group);
+    if (context.revoked) {
+        context.group->mark_revoked();
+    }
     return context;
 }
 
 void Matcher::close(Context& context) noexcept {
     const std::scoped_lock guard(lock_);
-    while (Message::Owner message = context.unexpected.take_any()) {
-        receiver_.drop(std::move(message));
-    }
+    receiver_.drop_unmatched(context);
     if (!receiver_.idle()) {
         for (Endpoint& endpoint : endpoints_) {
             if (endpoint.assembly.context == &context) {
@@ -51,56 +51,90 @@ Endpoint& Matcher::endpoint_for(Peer& peer) noexcept {
     if (peer.endpoint == nullptr) [[unlikely]] {
         // A rank cannot outrun itself, and could not lend to itself while it sends.
         const bool is_self = peer.id == transport_.services().me;
-        peer.endpoint = &endpoints_.emplace_back(peer, is_self ? INT64_MAX : credits_.window());
+        peer.endpoint = &endpoints_.emplace_back(peer, is_self ? INT64_MAX : credits_.window(),
+                                                 sender_.no_request_limit());
     }
     return endpoint_of(peer);
 }
 
-Endpoint* Matcher::connect(Context& context, int rank) noexcept {
+Endpoint* Matcher::connect(Context& context, RankMap& map, int rank) noexcept {
+    if (Endpoint* known = map.find(rank)) {
+        return known;
+    }
     lock_.unlock();
     Peer* peer = context.group->find_peer(rank);
     lock_.lock();
-    if (peer != nullptr && context.endpoints.find(rank) == nullptr) {
-        context.endpoints.add(rank, endpoint_for(*peer));
-        if (context.has_alias()) {
+    if (peer != nullptr && !context.revoked && map.find(rank) == nullptr) {
+        // The first look at a local peer maps its segment, which will tell how it has ended.
+        peer->lane.is_present(*peer);
+        map.add(rank, endpoint_for(*peer));
+        if (context.has_alias() && &map == &context.destinations) {
             channel_.post(*peer, tag::alias, encode(Alias{context.id, context.name}));
         }
     }
-    return context.endpoints.find(rank);
+    return map.find(rank);
 }
 
 bool Matcher::send_now(Context& context, int rank, int tag, Bytes data) noexcept {
     const std::scoped_lock guard(lock_);
-    Endpoint* to = context.endpoints.find(rank);
+    Endpoint* to = context.destinations.find(rank);
     const Envelope envelope{context.id, context.my_rank, tag};
     return to != nullptr &&
-           (sender_.send_short(*to, envelope, data) || sender_.send_now(*to, envelope, data));
+           (Sender::send_short(*to, envelope, data) || sender_.send_now(*to, envelope, data));
 }
 
-bool Matcher::try_connect(Context& context, int rank) noexcept {
-    if (rank != any_source && context.endpoints.find(rank) == nullptr) {
-        connect(context, rank);
+Outcome Matcher::prospect(Context& context, int rank, bool blocking) noexcept {
+    if (context.revoked || rank == any_source) {
+        return context.revoked ? Outcome::revoked : Outcome::done;
     }
-    return is_connected(context, rank);
+    Endpoint* from = context.sources.find(rank);
+    if (from == nullptr) {
+        return Outcome::failed;
+    }
+    if (from->peer.lost && (blocking || !from->peer.left)) {
+        transport_.report_loss(from->peer);
+        return Outcome::failed;
+    }
+    return Outcome::done;
 }
 
-bool Matcher::can_hear_from(Context& context, int rank) noexcept {
+Outcome Matcher::outcome_of_miss(Context& context, int rank, bool blocking) noexcept {
     const std::scoped_lock guard(lock_);
-    return try_connect(context, rank);
+    if (Endpoint* from = rank != any_source ? connect(context, context.sources, rank) : nullptr) {
+        from->probed = true;
+        if (blocking) {
+            credits_.on_blocked(*from);
+        }
+    }
+    const Outcome outcome = prospect(context, rank, blocking);
+    if (outcome != Outcome::done) {
+        transport_.run_completions();  // which tells the user why
+    }
+    return outcome;
 }
 
 void Matcher::withdraw(Request& receive, Outcome outcome) noexcept {
     receive.context->posted.remove(receive);
+    if (receive.rank != any_source) {
+        --receive.context->sources.find(receive.rank)->named_receives;
+    }
     receive.status = {};
     channel_.finish(receive, outcome);
 }
 
 void Matcher::lock_and_post(Request& receive) noexcept {
     const std::scoped_lock guard(lock_);
-    const bool connected = try_connect(*receive.context, receive.rank);
-    receiver_.post(receive);
-    if (!connected && receive.is_linked()) [[unlikely]] {
-        withdraw(receive, Outcome::failed);
+    Context& context = *receive.context;
+    Endpoint* from =
+        receive.rank != any_source ? connect(context, context.sources, receive.rank) : nullptr;
+    if (Message* message = context.unexpected.find({receive.rank, receive.tag})) {
+        receiver_.accept(receive, context.unexpected.take(*message));
+    } else if (const Outcome outcome = prospect(context, receive.rank, receive.blocking);
+               outcome == Outcome::done) {
+        post(receive, from);
+    } else {
+        receive.status = {};
+        channel_.finish(receive, outcome);
     }
     transport_.run_completions();
 }
@@ -112,12 +146,11 @@ void Matcher::prepare(Request& request) noexcept {
 
 void Matcher::send(Request& send) noexcept {
     const std::scoped_lock guard(lock_);
-    Endpoint* to = send.context->endpoints.find(send.rank);
-    to = to != nullptr ? to : connect(*send.context, send.rank);
-    if (to != nullptr) {
+    Context& context = *send.context;
+    if (Endpoint* to = connect(context, context.destinations, send.rank)) {
         sender_.start(*to, send);
     } else {
-        channel_.finish(send, Outcome::failed);
+        channel_.finish(send, context.revoked ? Outcome::revoked : Outcome::failed);
     }
     transport_.run_completions();
 }
@@ -130,21 +163,15 @@ void Matcher::cancel(Request& receive) noexcept {
     }
 }
 
-Message* Matcher::find(Context& context, Pattern pattern) noexcept {
-    Message* message = context.unexpected.find(pattern);
-    context.probed = message == nullptr ? std::optional(pattern.source) : std::nullopt;
-    return message;
-}
-
 std::optional<Status> Matcher::probe(Context& context, Pattern pattern) noexcept {
     const std::scoped_lock guard(lock_);
-    const Message* message = find(context, pattern);
+    const Message* message = context.unexpected.find(pattern);
     return message != nullptr ? std::optional(message->status()) : std::nullopt;
 }
 
 Message::Owner Matcher::claim(Context& context, Pattern pattern) noexcept {
     const std::scoped_lock guard(lock_);
-    Message* message = find(context, pattern);
+    Message* message = context.unexpected.find(pattern);
     return message != nullptr ? context.unexpected.take(*message) : nullptr;
 }
 
@@ -152,24 +179,6 @@ void Matcher::receive(Request& receive, Message::Owner message) noexcept {
     const std::scoped_lock guard(lock_);
     receiver_.accept(receive, std::move(message));
     transport_.run_completions();
-}
-
-void Matcher::flush() noexcept {
-    std::unique_lock guard(lock_);
-    // NOLINTNEXTLINE(modernize-loop-convert): progress may add an endpoint
-    for (std::size_t i = 0; i < endpoints_.size(); ++i) {
-        const Endpoint& endpoint = endpoints_[i];
-        while (endpoint.sending) {
-            guard.unlock();
-            if (transport_.progress() == 0) {
-                std::this_thread::yield();
-            }
-            guard.lock();
-        }
-        guard.unlock();
-        transport_.flush(endpoint.peer);
-        guard.lock();
-    }
 }
 
 inline bool Matcher::try_eager(Endpoint& from, Tag tag, Bytes message) noexcept {
@@ -246,11 +255,13 @@ bool Matcher::dispatch(Peer& peer, Tag tag, Bytes message) noexcept {
         }
         case tag::credit_return: {
             const auto credit_return = decode<CreditReturn>(message);
-            return credit_return && Sender::on_credit_return(from, *credit_return);
+            return credit_return && sender_.on_credit_return(from, *credit_return);
         }
         case tag::stalled:
-            credits_.on_stalled(from);
+            from.deferred.stalled = !from.deferred.empty();
             return message.empty();
+        case tag::revoke:
+            return on_revoke(from, message);
         default: {
             const auto alias = decode<Alias>(message);
             if (!alias || (alias->context ^ Alias::flag) > Contexts::max_index) {
@@ -262,18 +273,6 @@ bool Matcher::dispatch(Peer& peer, Tag tag, Bytes message) noexcept {
     }
 }
 
-bool Matcher::is_awaited(const Endpoint& endpoint) noexcept {
-    bool awaited = false;
-    contexts_.for_each([&](const Context& context) {
-        const auto could_be_it = [&](int rank) {
-            return rank == any_source || context.group->peer_id(rank) == endpoint.peer.id;
-        };
-        awaited = awaited || (context.probed && could_be_it(*context.probed)) ||
-                  context.posted.find_by_rank(could_be_it) != nullptr;
-    });
-    return awaited;
-}
-
 int Matcher::progress() noexcept {
     while (!lost_.empty())
         [[unlikely]] {
@@ -283,41 +282,33 @@ int Matcher::progress() noexcept {
         }
     int count = channel_.copier.idle() ? 0 : channel_.copier.progress();
     count += sender_.progress();
-    if (!credits_.idle()) {
-        credits_.progress([this](const Endpoint& endpoint) { return is_awaited(endpoint); });
-    }
-    busy = !(lost_.empty() && sender_.idle() && credits_.idle() && rendezvous_.idle() &&
-             receiver_.idle() && channel_.copier.idle());
+    busy = !(lost_.empty() && sender_.idle() && rendezvous_.idle() && receiver_.idle() &&
+             channel_.copier.idle());
     return count;
 }
 
-void Matcher::list_peers(std::vector<Peer*>& peers) noexcept {
-    sender_.list_peers(peers);
-    for (const Endpoint& endpoint : endpoints_) {
-        if (!endpoint.awaiting.empty() || endpoint.assembly.missing != 0) {
-            peers.push_back(&endpoint.peer);
+void Matcher::watch() noexcept {
+    if (credits_.has_deferred()) {
+        credits_.watch();
+    } else if (!sender_.has_deferred() && !some_peer_has_left_) [[likely]] {
+        return;
+    }
+    Request* request = blocked_on_();
+    if (request == nullptr || request->rank == any_source) {
+        return;
+    }
+    Context& context = *request->context;
+    if (request->is_deferred && !context.revoked) {
+        Endpoint& to = *context.destinations.find(request->rank);
+        sender_.say_stalled(to);
+        credits_.on_blocked(to);
+    } else if (!request->is_send && request->is_linked()) {
+        credits_.on_blocked(*context.sources.find(request->rank));
+        // Another thread could still cancel it.
+        if (!threaded_ && prospect(context, request->rank, true) != Outcome::done) {
+            withdraw(*request, Outcome::failed);
         }
     }
-}
-
-void Matcher::on_loss(Peer& peer) noexcept {
-    lost_.push_back(&peer);
-    busy = true;
-}
-
-void Matcher::abandon(Peer& peer) noexcept {
-    Endpoint& endpoint = endpoint_for(peer);
-    sender_.abandon(endpoint);
-    receiver_.abandon(endpoint);
-    rendezvous_.abandon(endpoint);
-    contexts_.for_each([&](Context& context) {
-        const auto is_it = [&](int rank) {
-            return rank != any_source && context.group->peer_id(rank) == peer.id;
-        };
-        while (Request* receive = context.posted.find_by_rank(is_it)) {
-            withdraw(*receive, Outcome::failed);
-        }
-    });
 }
 
 }  // namespace vrdma::matching

@@ -5,6 +5,7 @@
 #pragma once
 
 #include <deque>
+#include <functional>
 
 #include "matching/contexts.hpp"
 #include "matching/receiver.hpp"
@@ -14,7 +15,11 @@ namespace vrdma::matching {
 
 class Matcher final : Protocol {
   public:
-    Matcher(Transport& transport, std::size_t job_ranks);
+    /// Returns a request that the calling thread cannot leave MPI without, or null if none is
+    /// known.
+    using BlockedOn = std::function<Request*()>;
+
+    Matcher(Transport& transport, std::size_t job_ranks, BlockedOn blocked_on);
     Matcher(const Matcher&) = delete;
     Matcher& operator=(const Matcher&) = delete;
     ~Matcher();
@@ -24,21 +29,23 @@ class Matcher final : Protocol {
                   std::unique_ptr<Group> group);
     /// It has no request left. Its unmatched messages are dropped.
     void close(Context& context) noexcept;
+    /// MPIX_Comm_revoke: on all of its ranks, ends the requests that have yet to be matched.
+    void revoke(Context& context) noexcept;
 
     /// Sends a standard message of host memory with no request, if all of it can go at once.
     bool send_now(Context& context, int rank, int tag, Bytes data) noexcept;
     /// Inlined send_now(), for up to 44 bytes to a shared-memory peer. False in threaded programs.
     [[gnu::always_inline]] bool send_short(Context& context, int rank, int tag,
                                            Bytes data) const noexcept {
-        Endpoint* to = threaded_ ? nullptr : context.endpoints.find(rank);
-        return to != nullptr && sender_.send_short(*to, {context.id, context.my_rank, tag}, data);
+        Endpoint* to = threaded_ ? nullptr : context.destinations.find(rank);
+        return to != nullptr && Sender::send_short(*to, {context.id, context.my_rank, tag}, data);
     }
     /// send_now() as one call to Lane::send(), for a peer with no ring. False in threaded programs.
     [[gnu::always_inline]] bool send_without_ring(Context& context, int rank, int tag,
                                                   Bytes data) const noexcept {
-        Endpoint* to = threaded_ ? nullptr : context.endpoints.find(rank);
+        Endpoint* to = threaded_ ? nullptr : context.destinations.find(rank);
         return to != nullptr &&
-               sender_.send_without_ring(*to, {context.id, context.my_rank, tag}, data);
+               Sender::send_without_ring(*to, {context.id, context.my_rank, tag}, data);
     }
     /// To be called before a request on a CUDA device is started, by the thread that starts it.
     void prepare(Request& request) noexcept;
@@ -55,55 +62,64 @@ class Matcher final : Protocol {
                                             Status& status) noexcept;
     void receive(Request& receive) noexcept {
         Context& context = *receive.context;
-        if (!threaded_ && context.unexpected.empty() && is_connected(context, receive.rank))
-            [[likely]] {
-            context.posted.push(receive);
-        } else {
-            lock_and_post(receive);
+        if (!threaded_ && context.unexpected.empty()) [[likely]] {
+            const bool is_named = receive.rank != any_source;
+            Endpoint* from = is_named ? context.sources.find(receive.rank) : nullptr;
+            if (is_named ? from != nullptr && !from->peer.lost : !context.revoked) [[likely]] {
+                post(receive, from);
+                return;
+            }
         }
+        lock_and_post(receive);
     }
     /// Ends the receive as cancelled, unless it has been matched.
     void cancel(Request& receive) noexcept;
 
-    /// False if no further message can come from that rank: no lane reaches it, or it was lost.
-    bool can_hear_from(Context& context, int rank) noexcept;
     std::optional<Status> probe(Context& context, Pattern pattern) noexcept;
-    /// As probe(), but no receive can match the message other than one that is given it.
+    /// MPI_Mprobe: takes the message out of the queue.
     Message::Owner claim(Context& context, Pattern pattern) noexcept;
     void receive(Request& receive, Message::Owner message) noexcept;
+    /// How a probe of that rank ends when it has found nothing: as done if it may be tried again.
+    Outcome outcome_of_miss(Context& context, int rank, bool blocking) noexcept;
 
-    /// Waits until every envelope that was sent will arrive even if this process exits.
+    /// Whether the job may go on without that peer. It may not if the peer is in communicators that
+    /// all have fatal errors, because a message to it could be lost with no request to say so.
+    bool can_outlive(const Peer& peer) noexcept;
+    /// For a rank that finalizes. Waits until all that it has sent will arrive even if it exits.
     void flush() noexcept;
 
   private:
     bool receive(Peer& from, Tag tag, Bytes message) noexcept override;
     void transferred(Transfer& transfer) noexcept override { rendezvous_.transferred(transfer); }
     int progress() noexcept override;
+    void watch() noexcept override;
     void list_peers(std::vector<Peer*>& peers) noexcept override;
     void visit_pending(const VisitPending& visit) override;
     void on_loss(Peer& peer) noexcept override;
 
-    static bool is_connected(const Context& context, int rank) noexcept {
-        if (rank == any_source) {
-            return true;
+    /// `from` is null for a wildcard.
+    static void post(Request& receive, Endpoint* from) noexcept {
+        receive.context->posted.push(receive);
+        if (from != nullptr) {
+            ++from->named_receives;
         }
-        const Endpoint* from = context.endpoints.find(rank);
-        return from != nullptr && !from->peer.lost;
     }
-    /// As can_hear_from(). The lock is held once, and may be dropped for a while.
-    bool try_connect(Context& context, int rank) noexcept;
+    /// Whether a receive or a probe for that rank is worth waiting for, and if not, how it ends.
+    /// A peer that has finalized fails only one that blocks: any other may yet be cancelled.
+    Outcome prospect(Context& context, int rank, bool blocking) noexcept;
     void lock_and_post(Request& receive) noexcept;
     void withdraw(Request& receive, Outcome outcome) noexcept;
     Endpoint& endpoint_for(Peer& peer) noexcept;
-    /// Null if no lane reaches that rank. The lock is held once, and dropped for a while.
-    [[gnu::noinline]] Endpoint* connect(Context& context, int rank) noexcept;
+    /// Finds a rank in the context's sources or destinations, or adds it. Null if no lane reaches
+    /// it or the context is revoked. The lock is held once, and may be dropped for a while.
+    [[gnu::noinline]] Endpoint* connect(Context& context, RankMap& map, int rank) noexcept;
     [[gnu::noinline]] bool dispatch(Peer& peer, Tag tag, Bytes message) noexcept;
     [[gnu::always_inline]] bool try_eager(Endpoint& from, Tag tag, Bytes message) noexcept;
     /// Takes a stream's next messages straight from the ring, while try_eager() can.
     [[gnu::noinline]] void receive_run(Endpoint& from, RingReader& ring) noexcept;
     bool on_envelope(Endpoint& from, Tag tag, Bytes message) noexcept;
-    static Message* find(Context& context, Pattern pattern) noexcept;
-    bool is_awaited(const Endpoint& endpoint) noexcept;
+    bool on_revoke(Endpoint& from, Bytes message) noexcept;
+    void revoke_here(Context& context) noexcept;
     void abandon(Peer& peer) noexcept;
 
     Transport& transport_;
@@ -113,9 +129,12 @@ class Matcher final : Protocol {
     /// The most data that an eager message can hold.
     const std::size_t longest_ = channel_.settings.max_message - sizeof(Envelope);
     Sender sender_{channel_};
-    Credits credits_;
     Rendezvous rendezvous_{channel_};
-    Receiver receiver_{channel_, credits_, rendezvous_};
+    Prefetcher prefetcher_{channel_, rendezvous_};
+    Credits credits_;
+    Receiver receiver_{channel_, credits_, rendezvous_, prefetcher_};
+    const BlockedOn blocked_on_;
+    bool some_peer_has_left_ = false;
     Contexts contexts_;
     std::deque<Endpoint> endpoints_;
     std::vector<Peer*> lost_;  // whose requests have yet to be failed
@@ -127,9 +146,8 @@ inline bool Matcher::receive_now(Context& context, Pattern pattern, std::span<st
         !context.unexpected.empty() || context.has_alias() || channel_.settings.trace) {
         return false;
     }
-    Endpoint* from = context.endpoints.find(pattern.source);
+    Endpoint* from = context.sources.find(pattern.source);
     if (from == nullptr) [[unlikely]] {
-        connect(context, pattern.source);  // for the next time
         return false;
     }
     RingReader* ring = from->peer.inbound;

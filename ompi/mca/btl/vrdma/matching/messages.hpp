@@ -7,8 +7,8 @@ namespace vrdma::matching {
 
 /// For the trace.
 constexpr const char* name_of(Tag tag) {
-    constexpr std::array names{"Eager", "Head", "RTS",          "Tail",    "CTS",
-                               "Data",  "FIN",  "CreditReturn", "Stalled", "Alias"};
+    constexpr std::array names{"Eager", "Head",         "RTS",     "Tail",  "CTS",   "Data",
+                               "FIN",   "CreditReturn", "Stalled", "Alias", "Revoke"};
     return names[tag - tag::eager];
 }
 
@@ -29,12 +29,21 @@ struct Head {
     std::uint64_t send;  // if not 0, a Fin with this id is due once the message is matched
 };
 
-/// Request to send: announces a long message, whose data stays with the sender until it is matched.
+/// Whether a message that is announced by an Rts would have gone eagerly. The receiver may then
+/// fetch its data before it is matched, which ends the send.
+enum class Deferral : std::uint16_t {
+    none,
+    unpaid,  // the sender was out of credit
+    paid,    // the sender has spent the credit, but the data was still behind a kernel
+};
+
+/// Request to send: announces a message whose data stays with the sender until it is asked for.
 struct Rts {
     Envelope envelope;
     /// Whether the receiver may get the data by `address` and `handle`. CUDA data with gaps counts
     /// too, as it is staged.
-    std::uint32_t readable;
+    std::uint16_t readable;
+    Deferral deferral;
     std::uint64_t size;
     std::uint64_t send;
     std::uint64_t address;
@@ -51,11 +60,18 @@ struct Cts {
 /// The receiver needs nothing more of this send.
 struct Fin {
     std::uint64_t send;
+    std::uint64_t revoked;  // it was dropped, because its communicator has been revoked
 };
 
-/// Gives the sender more credit. One that has run out says so with tag::stalled and no bytes.
+/// Open MPI's own transports send up to this much without waiting for the receive, and programs
+/// rely on it.
+inline constexpr std::size_t short_message = 4096;
+
+/// Gives the sender more credit. A sender whose program is blocked in a deferred send says so with
+/// tag::stalled and no bytes.
 struct CreditReturn {
     std::uint64_t bytes;
+    std::uint64_t short_only;  // until the next return, only a short_message may use the credit
 };
 
 /// The name of a communicator whose index differs from rank to rank, as under MPI Sessions.
@@ -69,9 +85,21 @@ struct Alias {
     GlobalName name;
 };
 
-/// The credit that a message takes until it is matched: about the memory that it would hold.
+/// The communicator has been revoked, and the sender will send nothing more on it.
+struct Revoke {
+    std::uint32_t context;
+    std::uint32_t epoch;  // tells it from a later communicator with the same index
+};
+
+/// About the memory that an unmatched message holds.
 constexpr std::int64_t cost_of(std::size_t bytes_kept) {
     return static_cast<std::int64_t>(bytes_kept) + 128;
+}
+
+/// The credit that a message with its data takes until it is matched. An Rts takes none, so nor
+/// does a message that is no larger and whose sender waits for its match anyway.
+constexpr std::int64_t credit_for(std::size_t size, bool wants_fin) {
+    return wants_fin && size <= sizeof(Rts) ? 0 : cost_of(size);
 }
 
 }  // namespace vrdma::matching

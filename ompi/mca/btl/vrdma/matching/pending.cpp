@@ -6,12 +6,19 @@ namespace vrdma::matching {
 static_assert(Pending::any == any_tag);
 
 void Matcher::visit_pending(const VisitPending& visit) {
-    const auto show = [&](const char* what, Request& request, Peer* peer, bool needs_peer = true) {
-        visit({what, peer, &request.first_seen, request.context->group->name(), request.tag,
-               request.payload.size, needs_peer});
+    const auto show = [&](const char* what, Request& request, Peer* peer) {
+        if (request.context != nullptr) {  // a Prefetch has none, and is shown as its message
+            visit({what, peer, &request.first_seen, request.context->group->name(), request.tag,
+                   request.payload.size});
+        }
     };
-    const auto named_by = [](const Request& request) {
-        const Endpoint* endpoint = request.context->endpoints.find(request.rank);
+    const auto named_by = [](const Request& request) -> Peer* {
+        if (request.context == nullptr) {
+            return nullptr;
+        }
+        const Context& context = *request.context;
+        const Endpoint* endpoint =
+            (request.is_send ? context.destinations : context.sources).find(request.rank);
         return endpoint != nullptr ? &endpoint->peer : nullptr;
     };
     const auto show_incoming = [&](const Incoming& incoming) {
@@ -23,14 +30,12 @@ void Matcher::visit_pending(const VisitPending& visit) {
         context.unexpected.for_each([&](Message& message) {
             visit({"unmatched message", &message.from->peer, &message.first_seen,
                    context.group ? context.group->name() : "a communicator yet to be made here",
-                   message.envelope.tag, message.size, false});
+                   message.envelope.tag, message.size});
         });
     });
     for (const Endpoint& endpoint : endpoints_) {
-        endpoint.pending_sends.for_each([&](Request& send) {
-            show(endpoint.credit > 0 ? "send, queued" : "send, out of credit", send,
-                 &endpoint.peer);
-        });
+        endpoint.pending_sends.for_each(
+            [&](Request& send) { show("send, queued", send, &endpoint.peer); });
         endpoint.awaiting.for_each(show_incoming);
         if (endpoint.assembly.missing != 0 && endpoint.assembly.receive != nullptr) {
             show("receive, under way", *endpoint.assembly.receive, &endpoint.peer);
@@ -38,11 +43,13 @@ void Matcher::visit_pending(const VisitPending& visit) {
     }
     rendezvous_.reading().for_each(show_incoming);
     sender_.for_each_outgoing([&](const Outgoing& outgoing) {
-        show(outgoing.asked > 0 ? "send, under way" : "send, not yet received", *outgoing.request,
+        const char* waiting =
+            outgoing.request->is_deferred ? "send, out of credit" : "send, not yet received";
+        show(outgoing.asked > 0 ? "send, under way" : waiting, *outgoing.request,
              &outgoing.endpoint->peer);
     });
     channel_.copier.for_each_waiting([&](Request& request) {
-        show("device copy, behind a kernel", request, named_by(request), false);
+        show("device copy, behind a kernel", request, named_by(request));
     });
 }
 

@@ -6,7 +6,9 @@
 #pragma once
 
 #include <memory>
+#include <new>
 #include <unordered_map>
+#include <vector>
 
 #include "matching/request.hpp"
 
@@ -34,6 +36,7 @@ class PostedQueue {
     void push(Request& receive) noexcept {
         receive.sequence = 0;
         receive.first_seen = 0;
+        receive.is_send = false;
         recent_.push(receive);
     }
 
@@ -53,20 +56,16 @@ class PostedQueue {
         }
         recent_.for_each(visit);
     }
-    /// Some receive for which `test(rank)` holds, or null. It looks at every one.
+    /// The receives for which `test` holds.
     template <typename Test>
-    Request* find_by_rank(Test test) const {
-        for (Request* each = recent_.front(); each != nullptr; each = recent_.after(*each)) {
-            if (test(each->rank)) {
-                return each;
+    std::vector<Request*> select(Test test) const {
+        std::vector<Request*> found;
+        for_each([&](Request& receive) {
+            if (test(receive)) {
+                found.push_back(&receive);
             }
-        }
-        for (const auto& [key, receives] : index_) {
-            if (test(receives.front()->rank)) {
-                return receives.front();
-            }
-        }
-        return nullptr;
+        });
+        return found;
     }
 
   private:
@@ -81,9 +80,17 @@ class PostedQueue {
 };
 
 struct Endpoint;
+struct Prefetch;
 
-/// A message that came before its receive, with its data or else its Rts. In the index it is on a
-/// list for each of the four patterns that can match it.
+/// What is kept of an Rts that came before its receive. If it was deferred, it is on a list of its
+/// endpoint's until its data is asked for.
+struct Announcement : Link<0> {
+    Rts rts;
+    Prefetch* prefetch = nullptr;
+};
+
+/// A message that came before its receive, with its data or else its Announcement. In the index it
+/// is on a list for each of the four patterns that can match it.
 struct Message : Link<0>, Link<1>, Link<2>, Link<3> {
     struct Free {
         void operator()(Message* message) const noexcept { operator delete(message); }
@@ -98,6 +105,10 @@ struct Message : Link<0>, Link<1>, Link<2>, Link<3> {
     }
     std::span<std::byte> bytes() noexcept {
         return {reinterpret_cast<std::byte*>(this + 1), length};
+    }
+    Announcement& announcement() noexcept {
+        assert(kind == tag::rts);
+        return *std::launder(reinterpret_cast<Announcement*>(this + 1));
     }
     [[nodiscard]] Status status() const noexcept { return {envelope.source, envelope.tag, size}; }
 

@@ -2,63 +2,115 @@
 
 namespace vrdma::matching {
 
-Message::Owner Receiver::keep(Endpoint& from, Tag kind, const Envelope& envelope, std::size_t size,
-                              Bytes bytes) noexcept {
+Request* Receiver::take_posted(Endpoint& from, Context& context,
+                               const Envelope& envelope) noexcept {
+    Request* receive = context.posted.take(envelope);
+    from.named_receives -= receive != nullptr && receive->rank != any_source ? 1 : 0;
+    return receive;
+}
+
+Message::Owner Receiver::make(Endpoint& from, Tag kind, const Envelope& envelope,
+                              std::size_t size) noexcept {
     Message::Owner message =
-        Message::make(from, kind, envelope, size, kind == tag::rts ? sizeof(Rts) : size);
-    copy_bytes(message->bytes().data(), bytes);
-    Counters& counters = channel_.counters;
-    counters.unmatched_bytes += cost_of(message->length);
-    counters.unmatched_peak = std::max(counters.unmatched_peak, counters.unmatched_bytes);
+        Message::make(from, kind, envelope, size, kind == tag::rts ? sizeof(Announcement) : size);
+    channel_.count_unmatched(cost_of(message->length));
     return message;
 }
 
-void Receiver::drop(Message::Owner message) noexcept {
-    channel_.counters.unmatched_bytes -= cost_of(message->length);
-    credits_.give_back(*message->from, cost_of(message->length));
+bool Receiver::keep(Context& context, Message::Owner message) noexcept {
+    if (context.revoked || refuses_unmatched_) [[unlikely]] {
+        drop(std::move(message), context.revoked);
+        return false;
+    }
+    context.unexpected.push(std::move(message));
+    return true;
+}
+
+void Receiver::release(Message::Owner message) noexcept {
+    Endpoint& from = *message->from;
+    channel_.count_unmatched(-cost_of(message->length));
+    if (message->kind != tag::rts) {
+        credits_.give_back(from, credit_for(message->size, message->send != 0));
+        return;
+    }
+    Announcement& announcement = message->announcement();
+    if (announcement.is_linked()) {
+        announcement.unlink();
+        from.deferred.stalled = false;
+    } else if (announcement.prefetch != nullptr || announcement.rts.deferral == Deferral::paid) {
+        credits_.give_back(from, cost_of(message->size));
+    }
+}
+
+void Receiver::drop(Message::Owner message, bool revoked) noexcept {
+    if (message->kind != tag::rts) {
+        acknowledge(*message->from, message->send, revoked);
+    } else if (Prefetch* prefetch = message->announcement().prefetch) {
+        prefetcher_.hand_over(*prefetch, nullptr);
+    } else {
+        acknowledge(*message->from, message->announcement().rts.send, revoked);
+    }
+    release(std::move(message));
+}
+
+void Receiver::drop_unmatched(Context& context) noexcept {
+    while (Message::Owner message = context.unexpected.take_any()) {
+        drop(std::move(message), context.revoked);
+    }
 }
 
 void Receiver::accept(Request& receive, Message::Owner message) noexcept {
     match(receive, message->envelope, message->size);
-    if (message->kind == tag::rts) {
-        rendezvous_.start(receive, *message->from, *decode<Rts>(message->bytes()));
-    } else {
+    if (message->kind != tag::rts) {
+        acknowledge(*message->from, message->send);
         channel_.deliver(receive, 0, message->bytes());
         channel_.finish(receive, receive.outcome);
-        acknowledge(*message->from, message->send);
+    } else if (Prefetch* prefetch = message->announcement().prefetch) {
+        prefetcher_.hand_over(*prefetch, &receive);
+    } else {
+        rendezvous_.start(receive, *message->from, message->announcement().rts);
     }
-    drop(std::move(message));
+    release(std::move(message));
 }
 
-void Receiver::acknowledge(Endpoint& from, std::uint64_t send) noexcept {
+void Receiver::acknowledge(Endpoint& from, std::uint64_t send, bool revoked) noexcept {
     if (send != 0) {
-        channel_.post(from.peer, tag::fin, encode(Fin{send}));
+        channel_.post(from.peer, tag::fin, encode(Fin{send, revoked ? 1U : 0U}));
     }
 }
 
 void Receiver::on_eager(Endpoint& from, Context& context, const Envelope& envelope,
                         Bytes data) noexcept {
-    if (Request* receive = context.posted.take(envelope)) {
+    if (Request* receive = take_posted(from, context, envelope)) {
         match(*receive, envelope, data.size());
         channel_.deliver(*receive, 0, data);
         channel_.finish(*receive, receive->outcome);
         credits_.give_back(from, cost_of(data.size()));
     } else {
-        context.unexpected.push(keep(from, tag::eager, envelope, data.size(), data));
+        Message::Owner message = make(from, tag::eager, envelope, data.size());
+        copy_bytes(message->bytes().data(), data);
+        keep(context, std::move(message));
     }
 }
 
 bool Receiver::on_rts(Endpoint& from, Context& context, Bytes message) noexcept {
     const auto rts = decode<Rts>(message);
-    if (!rts) {
+    const bool is_deferred = rts && rts->deferral != Deferral::none;
+    if (!rts || (is_deferred && rts->size > Head::max_size)) {
         return false;
     }
-    if (Request* receive = context.posted.take(rts->envelope)) {
+    if (Request* receive = take_posted(from, context, rts->envelope)) {
         match(*receive, rts->envelope, rts->size);
         rendezvous_.start(*receive, from, *rts);
-        credits_.give_back(from, cost_of(sizeof(Rts)));
-    } else {
-        context.unexpected.push(keep(from, tag::rts, rts->envelope, rts->size, message));
+        if (is_deferred) {
+            credits_.on_deferred_match(from, *rts);
+        }
+        return true;
+    }
+    Message::Owner kept = make(from, tag::rts, rts->envelope, rts->size);
+    auto* announcement = new (kept->bytes().data()) Announcement{{}, *rts};
+    if (keep(context, std::move(kept)) && is_deferred) {
+        credits_.on_deferred(from, *announcement);
     }
     return true;
 }
@@ -69,11 +121,12 @@ bool Receiver::on_head(Endpoint& from, Context& context, Bytes message) noexcept
         return false;
     }
     Assembly& assembly = from.assembly;
-    assembly = {*head, context.posted.take(head->envelope), nullptr, &context, head->size};
+    assembly = {*head, take_posted(from, context, head->envelope), nullptr, &context, head->size};
     if (assembly.receive != nullptr) {
         match(*assembly.receive, head->envelope, head->size);
+        acknowledge(from, head->send);  // so that the Fin travels while the Tails do
     } else {
-        assembly.message = keep(from, tag::head, head->envelope, head->size, {});
+        assembly.message = make(from, tag::head, head->envelope, head->size);
         assembly.message->send = head->send;
     }
     ++assembling_;
@@ -109,14 +162,13 @@ void Receiver::assemble(Endpoint& from, Bytes data) noexcept {
     }
     if (assembly.receive != nullptr) {
         channel_.finish(*assembly.receive, assembly.receive->outcome);
-        acknowledge(from, head.send);
-        credits_.give_back(from, cost_of(head.size));
+        credits_.give_back(from, credit_for(head.size, head.send != 0));
     } else if (assembly.context == nullptr) {
-        drop(std::move(assembly.message));
-    } else if (Request* receive = assembly.context->posted.take(head.envelope)) {
+        drop(std::move(assembly.message), false);
+    } else if (Request* receive = take_posted(from, *assembly.context, head.envelope)) {
         accept(*receive, std::move(assembly.message));
     } else {
-        assembly.context->unexpected.push(std::move(assembly.message));
+        keep(*assembly.context, std::move(assembly.message));
     }
 }
 
@@ -127,9 +179,9 @@ void Receiver::abandon(Endpoint& endpoint) noexcept {
     }
     --assembling_;
     if (assembly.receive != nullptr) {
-        channel_.finish(*assembly.receive, Outcome::failed);
+        channel_.fail(*assembly.receive, endpoint.peer);
     } else {
-        drop(std::move(assembly.message));
+        release(std::move(assembly.message));
     }
 }
 

@@ -9,20 +9,16 @@ namespace vrdma::matching {
 
 class Receiver {
   public:
-    Receiver(Channel& channel, Credits& credits, Rendezvous& rendezvous)
-        : channel_(channel), credits_(credits), rendezvous_(rendezvous) {}
+    Receiver(Channel& channel, Credits& credits, Rendezvous& rendezvous, Prefetcher& prefetcher)
+        : channel_(channel), credits_(credits), rendezvous_(rendezvous), prefetcher_(prefetcher) {}
 
-    void post(Request& receive) noexcept {
-        Context& context = *receive.context;
-        if (Message* message = context.unexpected.find({receive.rank, receive.tag})) {
-            accept(receive, context.unexpected.take(*message));
-        } else {
-            context.posted.push(receive);
-        }
-    }
-    /// Gives a message that has left its queue to a receive, or to none.
+    /// Gives a message that has left its queue to a receive.
     void accept(Request& receive, Message::Owner message) noexcept;
-    void drop(Message::Owner message) noexcept;
+    /// Gives it to none. A sender that waits for its match is told, and goes on.
+    void drop(Message::Owner message, bool revoked) noexcept;
+    void drop_unmatched(Context& context) noexcept;
+    /// This rank is finalizing, so a message that finds no receive never will.
+    void refuse_unmatched() noexcept { refuses_unmatched_ = true; }
 
     /// The usual case of on_eager(): the message is for the oldest receive, and fits its host
     /// buffer. No Tail may be due. Otherwise it returns false, and has done nothing.
@@ -35,6 +31,7 @@ class Receiver {
             return false;
         }
         receive->unlink();
+        from.named_receives -= receive->rank != any_source ? 1 : 0;
         receive->status = {envelope.source, envelope.tag, data.size()};
         receive->outcome = Outcome::done;
         channel_.transport.complete(*receive);
@@ -59,16 +56,25 @@ class Receiver {
         receive.first_seen = 0;
         receive.outcome = size > receive.payload.size ? Outcome::truncated : Outcome::done;
     }
-    /// A Message that starts with `bytes`, with room for the data unless it is an Rts.
-    Message::Owner keep(Endpoint& from, Tag kind, const Envelope& envelope, std::size_t size,
-                        Bytes bytes) noexcept;
+    /// Removes the oldest posted receive that matches, and returns it. Null if none does.
+    static Request* take_posted(Endpoint& from, Context& context,
+                                const Envelope& envelope) noexcept;
+    /// A Message with room for its data, or for its Announcement.
+    Message::Owner make(Endpoint& from, Tag kind, const Envelope& envelope,
+                        std::size_t size) noexcept;
+    /// Queues a message that has found no receive. Returns false if it was dropped instead.
+    bool keep(Context& context, Message::Owner message) noexcept;
+    /// Frees a message that has been accepted or dropped, and its credit.
+    void release(Message::Owner message) noexcept;
     void assemble(Endpoint& from, Bytes data) noexcept;
-    void acknowledge(Endpoint& from, std::uint64_t send) noexcept;
+    void acknowledge(Endpoint& from, std::uint64_t send, bool revoked = false) noexcept;
 
     Channel& channel_;
     Credits& credits_;
     Rendezvous& rendezvous_;
+    Prefetcher& prefetcher_;
     std::size_t assembling_ = 0;
+    bool refuses_unmatched_ = false;
 };
 
 }  // namespace vrdma::matching

@@ -19,11 +19,11 @@ void Rendezvous::start(Request& receive, Endpoint& from, const Rts& rts) noexcep
     const Payload& payload = receive.payload;
     const std::size_t size = receive.status.size;
     if (from.peer.lost) {
-        channel_.finish(receive, Outcome::failed);
+        channel_.fail(receive, from.peer);
         return;
     }
     if (size == 0) {
-        channel_.post(from.peer, tag::fin, encode(Fin{rts.send}));
+        channel_.post(from.peer, tag::fin, encode(Fin{rts.send, 0}));
         channel_.finish(receive, receive.outcome);
         return;
     }
@@ -52,7 +52,7 @@ void Rendezvous::transferred(Transfer& transfer) noexcept {
     Request& receive = *incoming.request;
     incoming.unlink();
     channel_.transport.deregister_memory(*incoming.memory);
-    channel_.post(*incoming.peer, tag::fin, encode(Fin{incoming.send}));
+    channel_.post(*incoming.peer, tag::fin, encode(Fin{incoming.send, 0}));
     channel_.finish(receive, incoming.result == Result::done ? receive.outcome : Outcome::failed);
     incoming_.give(incoming);
 }
@@ -81,6 +81,7 @@ void Rendezvous::stop_awaiting(Incoming& incoming, Outcome outcome) noexcept {
 
 void Rendezvous::abandon(Endpoint& endpoint) noexcept {
     while (Incoming* incoming = endpoint.awaiting.front()) {
+        channel_.transport.report_loss(endpoint.peer);
         stop_awaiting(*incoming, Outcome::failed);
     }
 }

@@ -76,7 +76,7 @@ struct Payload {
     }
 };
 
-enum class Outcome : std::uint8_t { done, truncated, cancelled, failed };
+enum class Outcome : std::uint8_t { done, truncated, cancelled, failed, revoked };
 
 /// What a receive or a probe has found.
 struct Status {
@@ -96,6 +96,8 @@ struct Request : Completion, Link<0> {
     bool synchronous = false;
     bool blocking = false;  // the caller stays in MPI until it has ended
 
+    bool is_send = false;
+    bool is_deferred = false;  // a send that is out of credit, and has yet to be asked for its data
     Outcome outcome = Outcome::done;
     Status status;  // of a receive, with the size that it took
 

@@ -60,10 +60,11 @@ Piece Sender::next_piece(const Endpoint& to, const Payload& payload, std::size_t
 void Sender::start(Endpoint& to, Request& send) noexcept {
     send.sent = 0;
     send.first_seen = 0;
+    send.is_send = true;
     if (to.peer.lost) {
-        channel_.finish(send, Outcome::failed);
+        channel_.fail(send, to.peer);
     } else if (!to.pending_sends.empty() || !advance(to, send)) {
-        if (send.payload.cuda() != nullptr && !to.pending_sends.empty() && to.credit > 0 &&
+        if (send.payload.cuda() != nullptr && !to.pending_sends.empty() && has_credit(to, send) &&
             is_eager(to, send.payload) && to.fetched_ahead++ < most_fetched_ahead) {
             channel_.copier.fetch(send);
         }
@@ -78,13 +79,44 @@ bool Sender::advance(Endpoint& to, Request& send) noexcept {
     if (send.sent > 0) {
         return send_pieces(to, send);
     }
-    if (to.credit <= 0) {
-        if (!std::exchange(to.said_stalled, true)) {
-            channel_.post(to.peer, tag::stalled, {});
-        }
-        return false;
+    if (!is_eager(to, send.payload)) {
+        return send_long(to, send);
     }
-    return is_eager(to, send.payload) ? send_eager(to, send) : send_long(to, send);
+    if (has_credit(to, send)) {
+        return send_eager(to, send);
+    }
+    defer(to, send, Deferral::unpaid);
+    return true;
+}
+
+bool Sender::has_credit(const Endpoint& to, const Request& send) noexcept {
+    const std::size_t size = send.payload.size;
+    const DeviceData* data = send.payload.cuda();
+    // Device data whose copy to the host began while there was credit goes in any case.
+    return (to.credit > 0 && (!to.short_only || size <= short_message)) ||
+           credit_for(size, send.synchronous) == 0 ||
+           (data != nullptr && (data->pieces > 0 || data->fetched != nullptr));
+}
+
+void Sender::defer(Endpoint& to, Request& send, Deferral deferral) noexcept {
+    deferral = send.synchronous ? Deferral::none : deferral;
+    to.credit -= deferral == Deferral::paid ? cost_of(send.payload.size) : 0;
+    send.is_deferred = deferral == Deferral::unpaid;
+    deferred_ += send.is_deferred ? 1 : 0;
+    send_rts(to, send, send.payload.cuda() != nullptr, deferral);
+}
+
+void Sender::say_stalled(Endpoint& to) noexcept {
+    if (!std::exchange(to.said_stalled, true)) {
+        channel_.post(to.peer, tag::stalled, {});
+    }
+}
+
+void Sender::note_answer(Outgoing& outgoing) noexcept {
+    if (std::exchange(outgoing.request->is_deferred, false)) {
+        --deferred_;
+        outgoing.endpoint->said_stalled = false;
+    }
 }
 
 bool Sender::is_eager(const Endpoint& to, const Payload& payload) const noexcept {
@@ -92,7 +124,7 @@ bool Sender::is_eager(const Endpoint& to, const Payload& payload) const noexcept
 }
 
 /// The kernel that a short device message waits for may itself wait for the peer, which may need a
-/// later message first. Such a send becomes a rendezvous, whose envelope goes ahead of its data.
+/// later message first. Such a send is deferred, so that its envelope goes ahead of its data.
 bool Sender::may_hold_up_others(Endpoint& to, const Request& send) noexcept {
     if (!send.is_linked() || now() - to.pending_since < patience) {
         return false;
@@ -134,15 +166,15 @@ bool Sender::send_long(Endpoint& to, Request& send) noexcept {
     if (readable && !payload.on_device && to.peer.ring != nullptr &&
         choose_path(to, send) == ShmPath::ring) {
         const std::size_t with_headers = payload.size + payload.size / 16;
-        if (!send.synchronous && payload.size <= Head::max_size &&
-            cost_of(payload.size) <= to.credit && to.peer.backlog.empty() &&
-            to.peer.ring->has_room(with_headers)) {
+        if (payload.size <= Head::max_size && cost_of(payload.size) <= to.credit &&
+            !to.short_only && to.peer.backlog.empty() && to.peer.ring->has_room(with_headers)) {
+            to.in_pieces = &track(to, send);
             return send_pieces(to, send);
         }
         // A nonblocking send stays readable, as a push would stall while the sender computes.
         readable = !send.blocking && !settings.shm_path;
     }
-    send_rts(to, send, readable);
+    send_rts(to, send, readable, Deferral::none);
     return true;
 }
 
@@ -152,8 +184,11 @@ bool Sender::send_eager(Endpoint& to, Request& send) noexcept {
         payload = {const_cast<std::byte*>(channel_.copier.fetch(send)), payload.size, nullptr,
                    false};
         if (payload.data == nullptr) {
-            return may_hold_up_others(to, send) && channel_.copier.cancel_fetch(send) &&
-                   send_long(to, send);
+            const bool defers = may_hold_up_others(to, send) && channel_.copier.cancel_fetch(send);
+            if (defers) {
+                defer(to, send, Deferral::paid);
+            }
+            return defers;
         }
         if (send.payload.cuda()->failed) {
             channel_.finish(send, Outcome::failed);
@@ -165,7 +200,7 @@ bool Sender::send_eager(Endpoint& to, Request& send) noexcept {
     if (!may_copy) {
         return send_pieces(to, send);
     }
-    to.credit -= cost_of(payload.size);
+    to.credit -= credit_for(payload.size, send.synchronous);
     if (send.synchronous) {
         const Head head{envelope_of(send), static_cast<std::uint32_t>(payload.size),
                         track(to, send).id};
@@ -178,14 +213,15 @@ bool Sender::send_eager(Endpoint& to, Request& send) noexcept {
 }
 
 bool Sender::send_pieces(Endpoint& to, Request& send) noexcept {
-    assert(!send.synchronous);
     const Payload& payload = send.payload;
     if (send.sent == 0) {
-        const Head head{envelope_of(send), static_cast<std::uint32_t>(payload.size), 0};
+        const Head head{envelope_of(send), static_cast<std::uint32_t>(payload.size),
+                        to.in_pieces != nullptr ? to.in_pieces->id : 0};
         const Piece piece = next_piece(to, payload, 0, payload.size);
-        const auto sent = piece.size == payload.size
+        const auto sent = piece.size == payload.size && head.send == 0
                               ? channel_.write(to.peer, tag::eager, encode(head.envelope), piece)
                               : channel_.write(to.peer, tag::head, encode(head), piece);
+        assert(sent || head.send == 0);  // send_long() has seen room for it
         if (!sent) {
             return false;
         }
@@ -201,15 +237,20 @@ bool Sender::send_pieces(Endpoint& to, Request& send) noexcept {
         }
         send.sent += *sent;
     }
-    channel_.finish(send, Outcome::done);
+    Outgoing* outgoing = std::exchange(to.in_pieces, nullptr);
+    if (outgoing == nullptr) {
+        channel_.finish(send, Outcome::done);
+    } else if (outgoing->early_fin) {
+        end(*outgoing, *outgoing->early_fin);
+    }
     return true;
 }
 
-void Sender::send_rts(Endpoint& to, Request& send, bool readable) noexcept {
+void Sender::send_rts(Endpoint& to, Request& send, bool readable, Deferral deferral) noexcept {
     const Payload& payload = send.payload;
     Outgoing& outgoing = track(to, send);
-    outgoing.is_long = true;
-    Rts rts{envelope_of(send), 0, payload.size, outgoing.id, 0, {}};
+    outgoing.is_announced = true;
+    Rts rts{envelope_of(send), 0, deferral, payload.size, outgoing.id, 0, {}};
     if (readable) {
         outgoing.memory =
             &channel_.register_buffer(to.peer, payload, payload.size, Access::remote_read);
@@ -217,7 +258,6 @@ void Sender::send_rts(Endpoint& to, Request& send, bool readable) noexcept {
         rts.address = to_wire(outgoing.memory->base);
         rts.handle = outgoing.memory->handle;
     }
-    to.credit -= cost_of(sizeof rts);
     channel_.post(to.peer, tag::rts, encode(rts));
 }
 
@@ -225,7 +265,7 @@ Outgoing& Sender::track(Endpoint& to, Request& send) noexcept {
     Outgoing& outgoing = outgoing_.add();
     outgoing.request = &send;
     outgoing.endpoint = &to;
-    channel_.wake();
+    ++to.outgoing;
     return outgoing;
 }
 
@@ -236,6 +276,8 @@ void Sender::end(Outgoing& outgoing, Outcome outcome) noexcept {
     if (outgoing.is_linked()) {
         outgoing.unlink();
     }
+    note_answer(outgoing);
+    --outgoing.endpoint->outgoing;
     channel_.finish(*outgoing.request, outcome);
     outgoing_.remove(outgoing);
 }
@@ -249,10 +291,11 @@ void Sender::watch(Endpoint& endpoint) noexcept {
 
 bool Sender::on_cts(Endpoint& from, const Cts& cts) noexcept {
     Outgoing* outgoing = outgoing_.find(cts.send);
-    if (outgoing == nullptr || outgoing->endpoint != &from || !outgoing->is_long ||
+    if (outgoing == nullptr || outgoing->endpoint != &from || !outgoing->is_announced ||
         outgoing->is_linked() || cts.size == 0 || cts.size > outgoing->request->payload.size) {
         return false;
     }
+    note_answer(*outgoing);
     outgoing->asked = cts.size;
     from.pushing.push(*outgoing);
     watch(from);
@@ -264,12 +307,19 @@ bool Sender::on_fin(Endpoint& from, const Fin& fin) noexcept {
     if (outgoing == nullptr || outgoing->endpoint != &from || outgoing->is_linked()) {
         return false;
     }
-    end(*outgoing, Outcome::done);
+    const Outcome outcome = fin.revoked != 0 ? Outcome::revoked : Outcome::done;
+    if (outgoing == from.in_pieces) {
+        outgoing->early_fin = outcome;
+    } else {
+        end(*outgoing, outcome);
+    }
     return true;
 }
 
-bool Sender::on_credit_return(Endpoint& from, const CreditReturn& credit_return) noexcept {
-    from.said_stalled = false;
+bool Sender::on_credit_return(Endpoint& from, const CreditReturn& credit_return) const noexcept {
+    from.short_only = credit_return.short_only != 0;
+    from.no_request_limit =
+        from.short_only ? std::min(no_request_limit_, short_message + 1) : no_request_limit_;
     return credit_return.bytes <= INT64_MAX &&
            !__builtin_add_overflow(from.credit, credit_return.bytes, &from.credit);
 }
@@ -328,15 +378,14 @@ int Sender::progress() noexcept {
     return count;
 }
 
-void Sender::list_peers(std::vector<Peer*>& peers) noexcept {
-    for (const Endpoint* endpoint : sending_) {
-        peers.push_back(&endpoint->peer);
-    }
-    outgoing_.for_each(
-        [&](const Outgoing& outgoing) { peers.push_back(&outgoing.endpoint->peer); });
-}
-
 void Sender::abandon(Endpoint& endpoint) noexcept {
+    if (endpoint.pending_sends.empty() && endpoint.outgoing == 0) {
+        return;
+    }
+    channel_.transport.report_loss(endpoint.peer);
+    if (std::exchange(endpoint.in_pieces, nullptr) != nullptr) {
+        endpoint.pending_sends.front()->unlink();  // it ends with its Outgoing
+    }
     while (Request* send = endpoint.pending_sends.front()) {
         send->unlink();
         channel_.finish(*send, Outcome::failed);
@@ -346,6 +395,16 @@ void Sender::abandon(Endpoint& endpoint) noexcept {
             end(outgoing, Outcome::failed);
         }
     });
+}
+
+void Sender::revoke(Endpoint& to, const Context& context) noexcept {
+    for (Request* next = to.pending_sends.front(); next != nullptr;) {
+        Request& send = *std::exchange(next, to.pending_sends.after(*next));
+        if (send.context == &context && send.sent == 0) {
+            send.unlink();
+            channel_.finish(send, Outcome::revoked);
+        }
+    }
 }
 
 }  // namespace vrdma::matching

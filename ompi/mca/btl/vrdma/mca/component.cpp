@@ -1,11 +1,9 @@
 // The symbol that Open MPI loads, and the steps by which it starts us.
 #include "config.h"  // first, or it would clash with Open MPI's
 //
-#include <sys/socket.h>
-#include <sys/un.h>
-
 #include "cuda_reg/mca.hpp"
 #include "mca/component.hpp"
+#include "mca/device_copies.hpp"
 #include "mca/layout.hpp"
 #include "mca/messages.hpp"
 #include "mca/module.hpp"
@@ -48,24 +46,9 @@ namespace {
 
 Counters counters;
 
-/// Without the launcher, whose interface is among the things that may differ: the first of the
-/// job's ranks to ask takes a name that the kernel holds until that rank ends.
-bool is_first_on_node() {
-    const char* job = std::getenv("PMIX_NAMESPACE");
-    sockaddr_un name{AF_UNIX, {}};
-    std::snprintf(&name.sun_path[1], sizeof name.sun_path - 1, "vrdma %s",
-                  job != nullptr ? job : "");
-    return job == nullptr ||
-           bind(socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0),
-                reinterpret_cast<const sockaddr*>(&name), sizeof name) == 0 ||
-           errno != EADDRINUSE;
-}
-
 int register_component() noexcept {
     if (const auto mismatch = check_layout()) {
-        if (is_first_on_node()) {
-            print(text_of(*mismatch));
-        }
+        warn(*mismatch);
         return OPAL_ERR_NOT_AVAILABLE;
     }
     prepare_module(mca_btl_vrdma_component);
@@ -97,8 +80,12 @@ mca_btl_base_module_t** init(int* count, bool /*progress_threads*/, bool /*mpi_t
             refuse(complaint);
             return nullptr;
         }
+        Settings settings = read_parameters(module);
+        if (is_wanted() && settings.cuda_copies && device_copies::load()) {
+            ompi::switch_cuda_on();
+        }
         options->load_cuda = ompi::has_accelerator();
-        runtime = new Runtime(read_parameters(module), std::move(*options), counters);
+        runtime = new Runtime(std::move(settings), std::move(*options), counters);
         module.btl_flags |= ompi::remote_completion_flag;  // as a default, it would break ompi_info
     } catch (const Error& error) {
         refuse(text_of(error.notice()));

@@ -15,22 +15,28 @@ Lock lock(opal_uses_threads);
 bool waits_for_kernels = true;
 thread_local Blocks gathered;
 
-bool is_on_device(const void* address) noexcept {
-    return device_of(address).has_value();
+bool is_on_device(const void* address, bool is_base) noexcept {
+    return address == nullptr && is_base ? bottom_may_be_on_device()
+                                         : device_of(address).has_value();
 }
 
 /// Returns what went wrong, if anything.
 std::string carry_out(const Blocks& blocks) {
     const std::scoped_lock guard(lock);
-    cuda_reg::GpuContext* context = gpu->owner(blocks.rows()[0].from);
-    context = context != nullptr ? context : gpu->owner(blocks.rows()[0].to);
-    // Open MPI hands over some host memory too, not all of which the CPU can reach.
-    context = context != nullptr ? context : gpu->current();
+    const cuda_reg::Rows& first = blocks.rows()[0];
+    cuda_reg::GpuContext* context = gpu->owner(first.from);
+    context = context != nullptr ? context : gpu->owner(first.to);
+    const bool follows_kernels = waits_for_kernels && context != nullptr;
+    // Open MPI hands over host memory too, and the CPU cannot reach all that CUDA has allocated.
+    if (context == nullptr &&
+        (gpu->is_registered(first.to) || gpu->is_registered(const_cast<std::byte*>(first.from)))) {
+        context = gpu->current();
+    }
     if (context == nullptr) {
         blocks.copy();
         return "";
     }
-    return gpu->copy_now(*context, blocks.rows(), waits_for_kernels) ? "" : gpu->last_failure();
+    return gpu->copy_now(*context, blocks.rows(), follows_kernels) ? "" : gpu->last_failure();
 }
 
 void gather(void* to, const void* from, std::size_t size) noexcept {
@@ -80,6 +86,11 @@ std::optional<int> device_of(const void* address) noexcept {
     return context != nullptr ? std::optional(gpu->ordinal(*context)) : std::nullopt;
 }
 
+bool bottom_may_be_on_device() noexcept {
+    const std::scoped_lock guard(lock);
+    return gpu->contexts_seen() > 0 || gpu->current() != nullptr;
+}
+
 void copy(void* to, const void* from, std::size_t size) noexcept {
     gather(to, from, size);
     finish();
@@ -92,7 +103,9 @@ void move(void* to, const void* from, std::size_t size) noexcept {
 }
 
 std::size_t pack(opal_convertor_t& convertor, std::byte* to, std::size_t size) noexcept {
-    if (gpu == nullptr) {  // another maker's device
+    // With another maker's device, or with blocks that may be the host's, each is a copy of its
+    // own.
+    if (gpu == nullptr || convertor.pBaseBuf == nullptr) {
         return ompi::pack(convertor, to, size);
     }
     size = ompi::pack_through<gather>(convertor, to, size);

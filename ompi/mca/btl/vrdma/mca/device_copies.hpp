@@ -15,6 +15,9 @@ void start(bool allowed, bool after_kernels);
 
 /// The ordinal of the GPU that has this memory. Empty for host memory.
 std::optional<int> device_of(const void* address) noexcept;
+/// What to tell Open MPI's datatype engine of a buffer at MPI_BOTTOM, which it asks about by that
+/// address alone. If it is told yes, it leaves each block's copy to us.
+bool bottom_may_be_on_device() noexcept;
 /// Returns once the bytes are there. A failure ends the job.
 void copy(void* to, const void* from, std::size_t size) noexcept;
 /// A blocking copy between ranges that may overlap.

@@ -4,6 +4,8 @@
 #include <cctype>
 #include <vector>
 
+#include "mca/messages.hpp"
+
 namespace vrdma::mca {
 namespace {
 
@@ -27,7 +29,8 @@ std::string difference(const std::string& running, const std::string& series,
     };
     std::ranges::copy(more, std::back_inserter(classes));
     for (const Class& entry : classes) {
-        if (entry.running.cls_sizeof != entry.built_size) {
+        const auto [smaller, larger] = std::minmax(entry.running.cls_sizeof, entry.built_size);
+        if (larger - smaller > entry.leeway) {
             return std::string(entry.running.cls_name) + " has " +
                    std::to_string(entry.running.cls_sizeof) + " bytes, not " +
                    std::to_string(entry.built_size) + " (--enable-debug is one cause)";
@@ -48,6 +51,15 @@ std::optional<Notice> check_layout(std::span<const Class> more) {
     }
     return Notice{"wrong-open-mpi",
                   {series + std::to_string(OPAL_RELEASE_VERSION), running, found}};
+}
+
+bool layout_suits(const char* component, std::span<const Class> classes) {
+    std::optional<Notice> mismatch = check_layout(classes);
+    if (mismatch) {
+        mismatch->values.insert(mismatch->values.begin(), component);
+        warn({"component-layout", mismatch->values});
+    }
+    return !mismatch;
 }
 
 }  // namespace vrdma::mca

@@ -58,6 +58,14 @@ bool hears_of_unmapping(RegistrationCache& cache) {
     return cache.has_stale();
 }
 
+/// Other components turn the default of mpi_leave_pinned into 1, so its source is what tells.
+bool user_leaves_pinned() {
+    mca_base_var_source_t source{};
+    mca_base_var_get_value(mca_base_var_find("ompi", "mpi", nullptr, "leave_pinned"), nullptr,
+                           &source, nullptr);
+    return opal_leave_pinned > 0 && source != MCA_BASE_VAR_SOURCE_DEFAULT;
+}
+
 }  // namespace
 
 MemoryHooks::MemoryHooks(RegistrationCache& cache, const Lanes& lanes) : lanes_(lanes) {
@@ -74,7 +82,10 @@ MemoryHooks::MemoryHooks(RegistrationCache& cache, const Lanes& lanes) : lanes_(
     }
     their_mremap_ = exchange("mremap", reinterpret_cast<std::uintptr_t>(remap));
     their_madvise_ = exchange("madvise", reinterpret_cast<std::uintptr_t>(advise));
-    cache.start_keeping();
+    cache.start_keeping(user_leaves_pinned());
+    if (!cache.why_unwatched().empty()) {
+        log("the kernel will not tell of unmapped pages (" + cache.why_unwatched() + ')');
+    }
 }
 
 MemoryHooks::~MemoryHooks() {

@@ -1,4 +1,5 @@
-// Tells the registration cache of the pages that the program gives up, while it lives.
+// Tells the registration cache of the pages that the program gives up through the C library. The
+// kernel tells it too (core/page_watcher.hpp), but not of guard pages, nor of shmat() over a range.
 //
 // Open MPI patches the C library for that. Two of its hooks leave something out, so ours stand in
 // for them: the range that MREMAP_FIXED replaces, and the newer ways of madvise() to discard pages.

@@ -38,7 +38,10 @@ Notice about(PeerId peer, Notice notice) {
 }
 
 void warn(const Notice& notice) {
-    cuda_reg::show_help(help_file, notice.topic, blanks_of(notice));
+    // A notice about a port or a component starts with its name, and each of those gets its own.
+    const std::string first = notice.values.empty() ? "" : notice.values.front();
+    cuda_reg::show_help(help_file, notice.topic, first.substr(0, first.find(' ')),
+                        blanks_of(notice));
 }
 
 void print(const std::string& text) {

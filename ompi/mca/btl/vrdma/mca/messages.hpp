@@ -12,9 +12,8 @@ namespace vrdma::mca {
 std::string text_of(const Notice& notice);
 Notice about(PeerId peer, Notice notice);
 
-/// Once for the whole job.
+/// Once for each node.
 void warn(const Notice& notice);
-/// At once: the launcher may drop what it is handed just before an abort.
 void print(const std::string& text);
 /// Ends the job, which Open MPI would not do for a component that fails to start.
 [[noreturn]] void stop_job(const std::string& text);

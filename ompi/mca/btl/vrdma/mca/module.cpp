@@ -1,9 +1,8 @@
 // The module's life, its peers and its errors.
 #include "mca/module.hpp"
 
-#include <set>
-
 #include "mca/device_copies.hpp"
+#include "mca/device_guard.hpp"
 #include "mca/messages.hpp"
 #include "mca/modex.hpp"
 #include "mca/other_btls.hpp"
@@ -20,29 +19,24 @@ Runtime* runtime = nullptr;
 
 namespace {
 
-/// Counts, once for each peer, that it gets no lane or not the one that its place should give.
+/// Counts that a new peer gets no lane or not the one that its place should give.
 /// Returns whether it is on this node, and yet shares no memory with us.
 bool note_lane(opal_process_name_t name, const Peer* peer, bool runs_vrdma) {
-    static std::set<PeerId> noted;
     const Services& services = runtime->transport.services();
     const bool is_shut_off =
         runs_vrdma && services.settings.shm_lane &&
         (peer == nullptr || !peer->lane.traits.is_local) &&
         OPAL_PROC_ON_LOCAL_NODE(opal_proc_for_name(name)->proc_flags);  // NOLINT
     const std::scoped_lock guard(runtime->transport.lock());
-    if ((is_shut_off || peer == nullptr) && noted.insert(id_of(name)).second) {
-        runtime->counters.peers_without_lane += peer == nullptr ? 1 : 0;
-        if (is_shut_off) {
-            services.listener.fall_back(
-                "shared memory: a rank of this node is in another container");
-        }
+    runtime->counters.peers_without_lane += peer == nullptr ? 1 : 0;
+    if (is_shut_off) {
+        services.listener.fall_back("shared memory: a rank of this node is in another container");
     }
     return is_shut_off;
 }
 
-}  // namespace
-
-Peer* find_peer(opal_process_name_t name) {
+/// Asks the launcher for a peer's address, and chooses its lane.
+Peer* meet_peer(opal_process_name_t name) {
     const PeerId id = id_of(name);
     std::vector<std::byte> address;
     if (id == id_of(OPAL_PROC_MY_NAME)) {
@@ -82,6 +76,24 @@ Peer* find_peer(opal_process_name_t name) {
     return nullptr;
 }
 
+}  // namespace
+
+Peer* find_peer(opal_process_name_t name) {
+    const PeerId id = id_of(name);
+    std::unique_lock guard(runtime->transport.lock());
+    Peer* peer = runtime->transport.lanes().find(id);
+    if (peer != nullptr || runtime->without_lane.contains(id)) {
+        return peer;
+    }
+    guard.unlock();
+    peer = meet_peer(name);
+    guard.lock();
+    if (peer == nullptr) {
+        runtime->without_lane.insert(id);
+    }
+    return peer;
+}
+
 namespace {
 
 int add_procs(mca_btl_base_module_t* /*module*/, std::size_t count, opal_proc_t** procs,
@@ -116,6 +128,7 @@ int finalize(mca_btl_base_module_t* /*module*/) noexcept {
     stop_watching_for_bypass();
     log_variables();
     reporter::stop();
+    device_guard::stop();
     delete runtime;
     runtime = nullptr;
     return OPAL_SUCCESS;
@@ -155,8 +168,11 @@ Runtime::Runtime(Settings settings, cuda_reg::Options options, Counters& its_cou
     }
     count_start();
     publish();
+    const Settings& chosen = transport.services().settings;
+    if (is_wanted()) {
+        device_guard::start(chosen.cuda_copies);
+    }
     if (registry.gpu() != nullptr) {
-        const Settings& chosen = transport.services().settings;
         device_copies::start(chosen.cuda_copies, chosen.cuda_default_stream);
     }
     watch_for_bypass();
@@ -170,14 +186,21 @@ void Runtime::publish() const {
 void Runtime::fail(const Notice& why, Peer* culprit) noexcept {
     print(text_of(culprit != nullptr ? about(culprit->id, why) : why));
     reporter::on_failure();
+    if (culprit != nullptr && can_outlive != nullptr && can_outlive(*culprit)) {
+        return;
+    }
+    std::string cause = why.topic;
+    for (const std::string& value : why.values) {
+        cause += ": " + value;
+    }
+    escalate(cause, culprit);
+}
+
+void Runtime::escalate(const std::string& cause, const Peer* culprit) const noexcept {
     if (on_error == nullptr) {
         std::_Exit(EXIT_FAILURE);
     }
-    std::string summary = std::string("the vrdma BTL failed (") + why.topic;
-    for (const std::string& value : why.values) {
-        summary += ": " + value;
-    }
-    summary += ')';
+    std::string summary = "the vrdma BTL failed (" + cause + ')';
     on_error(&module, MCA_BTL_ERROR_FLAGS_FATAL,
              culprit != nullptr ? opal_proc_for_name(name_of(culprit->id)) : nullptr,
              summary.data());

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <optional>
+#include <set>
 
 #include "engine/transport.hpp"
 #include "mca/memory_hooks.hpp"
@@ -52,6 +53,11 @@ class Runtime final : public TransportCallbacks {
     void publish() const;
     void fail(const Notice& why, Peer* culprit) noexcept override;
 
+    /// Set by pml/vrdma, whose requests can carry the error. See Matcher::can_outlive().
+    bool (*can_outlive)(const Peer& peer) = nullptr;
+    /// Peers for which no lane was found, so that none is looked up or counted twice.
+    std::set<PeerId> without_lane;
+
     const std::size_t max_message;
     const bool traces;
     const bool relocks;  // see relock.hpp
@@ -62,6 +68,8 @@ class Runtime final : public TransportCallbacks {
     std::atomic<bool> has_device_window = false;  // or has had
 
   private:
+    /// Hands an error to Open MPI, which ends the job unless it runs ULFM.
+    void escalate(const std::string& cause, const Peer* culprit) const noexcept;
     void receive(Peer& from, Tag tag, Bytes message) noexcept override;
     void sent(Fragment& fragment) noexcept override;
     void transferred(Transfer& transfer) noexcept override;

@@ -47,7 +47,8 @@ inline constexpr bool is_cuda_aware = OPAL_CUDA_SUPPORT;
 /// Any 5.0 does, with vrdma as its accelerator.
 inline constexpr bool passes_device_buffers = is_cuda_aware || OPAL_MAJOR_VERSION >= 5;
 
-using IsOnDevice = bool(const void* address) noexcept;
+/// `is_base` says that it is the base of a datatype, which may be MPI_BOTTOM.
+using IsOnDevice = bool(const void* address, bool is_base) noexcept;
 /// Returns once the bytes are there.
 using CopyBlock = void(void* to, const void* from, std::size_t size) noexcept;
 
@@ -83,6 +84,9 @@ inline std::string_view accelerator() {
 inline bool has_accelerator() {
     return accelerator() != "null";
 }
+
+/// 5.0 has settled that as it chose its accelerator.
+inline void switch_cuda_on() {}
 
 inline bool is_on_device(const void* address) {
     int device = 0;
@@ -128,6 +132,11 @@ inline bool has_accelerator() {
     return passes_device_buffers && opal_cuda_support;
 }
 
+/// Overrides opal_cuda_support, which some distributions turn off for fear of a missing driver.
+inline void switch_cuda_on() {
+    opal_cuda_support = is_cuda_aware;
+}
+
 inline bool is_on_device([[maybe_unused]] const void* address) {
 #if OPAL_CUDA_SUPPORT
     char* bytes = static_cast<char*>(const_cast<void*>(address));
@@ -143,8 +152,8 @@ void offer_device_functions() {
 #if OPAL_CUDA_SUPPORT
     if (opal_cuda_support) {
         opal_cuda_add_initialization_function([](opal_common_cuda_function_table_t* table) {
-            table->gpu_is_gpu_buffer = [](const void* address, opal_convertor_t*) {
-                return on_device(address) ? 1 : 0;
+            table->gpu_is_gpu_buffer = [](const void* address, opal_convertor_t* convertor) {
+                return on_device(address, convertor != nullptr) ? 1 : 0;
             };
             table->gpu_cu_memcpy = [](void* to, const void* from, std::size_t size) {
                 copy(to, from, size);
@@ -214,6 +223,10 @@ std::size_t pack_through(opal_convertor_t& convertor, std::byte* to, std::size_t
 
 inline bool is_on_device(const opal_convertor_t& convertor) {
     return (convertor.flags & on_device_flag) != 0;
+}
+
+inline void set_on_device(opal_convertor_t& convertor, bool on_device) {
+    convertor.flags = (convertor.flags & ~on_device_flag) | (on_device ? on_device_flag : 0);
 }
 
 /// Whether a message for `convertor` can be taken straight from the program's memory.

@@ -169,6 +169,10 @@ void send_own_swaps_to_device() {
 
 void Runtime::transferred(Transfer& transfer) noexcept {
     auto& operation = static_cast<Operation&>(transfer);
+    if (operation.result != Result::done && can_outlive != nullptr) [[unlikely]] {
+        // osc/rdma would take it for done. Under ob1, fail() has already passed the error on.
+        escalate("an operation on a window was lost", operation.peer);
+    }
     if (operation.local_handle == nullptr && operation.memory != nullptr) {
         transport.deregister_memory(*operation.memory);
     }

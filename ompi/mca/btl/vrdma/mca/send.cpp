@@ -8,6 +8,9 @@
 namespace vrdma::mca {
 namespace {
 
+/// With this, ob1 tells a sender its own index for a session's communicator, as a shortcut.
+constexpr Tag ob1_index_tag = MCA_BTL_TAG_PML + 10;
+
 Descriptor& descriptor_of(mca_btl_base_descriptor_t* descriptor) {
     return *static_cast<Descriptor*>(descriptor);
 }
@@ -84,8 +87,9 @@ mca_btl_base_descriptor_t* prepare_src(mca_btl_base_module_t* self,
 void complete(Descriptor& descriptor, bool call_back) {
     const bool ours = (descriptor.des_flags & MCA_BTL_DES_FLAGS_BTL_OWNERSHIP) != 0;
     if (call_back && descriptor.des_cbfunc != nullptr) {
-        descriptor.des_cbfunc(&module, endpoint_of(descriptor.peer), &descriptor,
-                              descriptor.delivered ? OPAL_SUCCESS : OPAL_ERR_UNREACH);
+        descriptor.des_cbfunc(
+            &module, endpoint_of(descriptor.peer), &descriptor,
+            descriptor.delivered || descriptor.is_optional ? OPAL_SUCCESS : OPAL_ERR_UNREACH);
     }
     if (ours) {
         free_descriptor(&module, &descriptor);
@@ -98,6 +102,7 @@ int send(mca_btl_base_module_t* /*module*/, mca_btl_base_endpoint_t* endpoint,
     descriptor.size = descriptor.segments[0].seg_len;
     descriptor.peer = &peer_of(endpoint);
     descriptor.tag = tag;
+    descriptor.is_optional = tag == ob1_index_tag;
     if (runtime->traces) [[unlikely]] {
         trace_send(*descriptor.peer, tag, {descriptor.data, descriptor.size},
                    descriptor.size + descriptor.tail.size());

@@ -1,5 +1,7 @@
 #include "rma/pipeline.hpp"
 
+#include "core/memory_checker.hpp"
+
 namespace vrdma::rma {
 namespace {
 
@@ -39,6 +41,10 @@ void Pipeline::start(Transfer& transfer) noexcept {
             stage(transfer, false);
         }
         return;
+    }
+    if (transfer.direction == Direction::read && transfer.memory->device == nullptr &&
+        transfer.memory->layout == nullptr && peer.id != staging_.services.me) {
+        MemoryChecker::get().expect_outside_write({transfer.local, transfer.size});
     }
     transfer.pin = transfer.memory->pinned.pin;
     transfer.peers_are_busy = staging_.memories.has_sends();

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "core/memory_checker.hpp"
+
 namespace vrdma::shm {
 namespace {
 
@@ -231,7 +233,10 @@ bool CrossCopy::consider(LocalPeer& peer, Bytes message) noexcept {
         return false;
     }
     std::atomic<std::uint64_t>& word = peer.in->claim.offers[offer->word];
-    if (!(unpacks || works(peer)) || !word.compare_exchange_strong(offer->number, taken)) {
+    // Memcheck would complain of any padding in the data that we wrote to the peer.
+    const bool declines = offer->task == Task::write && MemoryChecker::get().is_valgrind();
+    if (declines || !(unpacks || works(peer)) ||
+        !word.compare_exchange_strong(offer->number, taken)) {
         return true;
     }
     const auto is_writable = [this](const Range& range) {

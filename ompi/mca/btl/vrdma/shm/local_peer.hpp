@@ -47,6 +47,8 @@ struct LocalPeer : Peer {
 
     const Address address;
     Cma cma = Cma::untried;
+    /// Null until it is known to be gone. It is lost once its ring has been read to the end.
+    const char* why_gone = nullptr;
     // Batches left until the peer is offered work again.
     unsigned short_write_backoff = 0;
     unsigned long_copy_backoff = 0;

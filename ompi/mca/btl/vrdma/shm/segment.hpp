@@ -33,7 +33,8 @@ struct Address {
 
 /// One sender's claim on the ring of the same number.
 struct alignas(cache_line) RingClaim {
-    enum State : std::uint32_t { vacant, claimed, open };
+    /// A sender that finalizes MPI closes its claims, and one that dies leaves them open.
+    enum State : std::uint32_t { vacant, claimed, open, closed };
     static constexpr std::size_t offer_count = 16;
 
     std::atomic<State> state;

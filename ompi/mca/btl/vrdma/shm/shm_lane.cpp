@@ -27,6 +27,11 @@ ShmLane::ShmLane(const Services& services)
 
 ShmLane::~ShmLane() {
     segment_.header().closed = 1;
+    for (auto& [id, peer] : peers_) {
+        if (peer.out) {
+            peer.out->claim.state = RingClaim::closed;
+        }
+    }
 }
 
 LocalPeer* ShmLane::peer(PeerId id, const Address& address) {
@@ -45,30 +50,48 @@ void ShmLane::lose(LocalPeer& peer, const std::string& why) noexcept {
     listener_.lose(peer, {"neighbour-lost", {std::to_string(peer.address.pid), why}});
 }
 
-void ShmLane::map_segment(LocalPeer& peer) {
-    if (!peer.segment) {
-        peer.segment.emplace(peer.address);
-        ++segment_.header()
-              .claim_generation;  // a newcomer is the time to clear up after those who left
-    }
-}
-
 bool ShmLane::is_present(Peer& peer) noexcept {
-    try {
-        map_segment(local_peer(peer));
-    } catch (const std::system_error&) {
-        return false;
-    }
-    return local_peer(peer).segment->header().closed == 0;
+    return attach(local_peer(peer)) && local_peer(peer).segment->header().closed == 0;
 }
 
 bool ShmLane::attach(LocalPeer& peer) noexcept {
+    if (peer.segment || peer.why_gone != nullptr || peer.lost) {
+        return peer.segment.has_value();
+    }
     try {
-        map_segment(peer);
+        peer.segment.emplace(peer.address);
+        ++segment_.header().claim_generation;  // which has us clear up after those who have left
     } catch (const std::system_error& error) {
-        lose(peer, std::string("its shared memory is gone or closed to us (") + error.what() + ")");
+        if (error.code().value() != EINVAL && error.code().value() != EIDRM) {
+            lose(peer, std::string("its shared memory is closed to us (") + error.what() + ")");
+            return false;
+        }
+        // Only a claim that it has left open would show that it did not finalize.
+        peer.left = std::ranges::none_of(segment_.claims(), [&](const RingClaim& claim) {
+            return claim.state == RingClaim::open && claim.sender == peer.id;
+        });
+        peer.why_gone = peer.left ? "it has finalized MPI or ended" : "the process has ended";
     }
     return peer.segment.has_value();
+}
+
+bool ShmLane::is_gone(LocalPeer& peer) noexcept {
+    if (peer.why_gone == nullptr && attach(peer)) {
+        // In this order, or a peer that finalizes and exits in between would seem to have died.
+        const bool has_ended = peer.address.pid_space == address().pid_space &&
+                               kill(peer.address.pid, 0) != 0 && errno == ESRCH;
+        peer.left = peer.segment->header().closed != 0;
+        if (peer.left || has_ended) {
+            peer.why_gone = peer.left ? "it has already finalized MPI" : "the process has ended";
+        }
+    }
+    return peer.why_gone != nullptr;
+}
+
+void ShmLane::lose_once_drained(LocalPeer& peer) noexcept {
+    if (!peer.lost && to_lose_.insert(&peer).second) {
+        ++segment_.header().claim_generation;  // which brings the next progress call there
+    }
 }
 
 Segment::Mapping ShmLane::map_part(LocalPeer& peer, const std::byte* start,
@@ -84,6 +107,7 @@ Segment::Mapping ShmLane::map_part(LocalPeer& peer, const std::byte* start,
 
 bool ShmLane::open_ring(LocalPeer& peer) noexcept {
     if (!attach(peer)) {
+        lose_once_drained(peer);
         return false;
     }
     const std::span claims = peer.segment->claims();
@@ -117,7 +141,7 @@ void ShmLane::accept_claims() noexcept {
     for (std::size_t number = 0; number < claims.size(); ++number) {
         const RingClaim& claim = claims[number];
         LocalPeer* sender =
-            claim.state == RingClaim::open ? peer(claim.sender, claim.address) : nullptr;
+            claim.state >= RingClaim::open ? peer(claim.sender, claim.address) : nullptr;
         if (sender != nullptr && !sender->in) {
             sender->in.emplace(services_.registry, segment_, number);
             sender->inbound = sender->lost ? nullptr : &sender->in->end;
@@ -126,10 +150,14 @@ void ShmLane::accept_claims() noexcept {
     }
     for (auto& [id, peer] : peers_) {
         // Ranks of our own job stay as long as we do.
-        if (job_of(id) != job_of(services_.me) && (peer.in || peer.segment) &&
-            why_gone(peer) != nullptr) {
+        if (job_of(id) != job_of(services_.me) && (peer.in || peer.segment) && is_gone(peer)) {
             release_peer(peer);
         }
+    }
+    for (LocalPeer* gone : std::exchange(to_lose_, {})) {
+        while (drain(*gone) > 0) {
+        }
+        lose(*gone, gone->why_gone);
     }
 }
 
@@ -177,7 +205,7 @@ void ShmLane::start(Peer& peer, Copy& copy) noexcept {
     if (owner.out || open_ring(owner)) {  // for the offer
         cross_copy_.start(owner, copy);
     } else {
-        copy.finish(Result::failed);
+        copy.finish(Result::needs_staging);  // which fails, with the reason, once it is lost
     }
 }
 
@@ -243,25 +271,15 @@ int ShmLane::progress() noexcept {
     return cross_copy_.idle() ? count : count + cross_copy_.progress();
 }
 
-const char* ShmLane::why_gone(const LocalPeer& peer) const noexcept {
-    if (peer.segment && peer.segment->header().closed != 0) {
-        return "it has already finalized MPI";
-    }
-    const bool ended = peer.address.pid_space == address().pid_space &&
-                       kill(peer.address.pid, 0) != 0 && errno == ESRCH;
-    return ended ? "the process has ended" : nullptr;
-}
-
 std::string ShmLane::state_of(Peer& peer) {
-    const char* gone = why_gone(local_peer(peer));
-    return gone != nullptr
-               ? gone
-               : "process " + std::to_string(local_peer(peer).address.pid) + " is running";
+    LocalPeer& other = local_peer(peer);
+    return is_gone(other) ? other.why_gone
+                          : "process " + std::to_string(other.address.pid) + " is running";
 }
 
 void ShmLane::probe(Peer& peer) noexcept {
-    if (const char* why = why_gone(local_peer(peer))) {
-        lose(local_peer(peer), why);
+    if (is_gone(local_peer(peer))) {
+        lose_once_drained(local_peer(peer));
     }
 }
 

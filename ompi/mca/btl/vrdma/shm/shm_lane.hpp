@@ -1,6 +1,7 @@
 // The lane to ranks on this node.
 #pragma once
 
+#include <set>
 #include <unordered_map>
 #include <vector>
 
@@ -33,16 +34,17 @@ class ShmLane final : public Lane {
     bool flush(Peer& /*peer*/) noexcept override { return true; }  // it is in the peer's memory
 
   private:
-    /// Throws std::system_error.
-    void map_segment(LocalPeer& peer);
+    /// False if the peer is gone, or has been lost because its segment cannot be mapped.
     bool attach(LocalPeer& peer) noexcept;
     /// Null, with the peer lost, if it cannot be done.
     Segment::Mapping map_part(LocalPeer& peer, const std::byte* start, std::size_t size) noexcept;
     bool open_ring(LocalPeer& peer) noexcept;
     [[gnu::noinline]] void accept_claims() noexcept;
     void release_peer(LocalPeer& peer) noexcept;
-    /// Null if it is still there.
-    [[nodiscard]] const char* why_gone(const LocalPeer& peer) const noexcept;
+    /// Looks whether the peer has finalized or died, and notes that in it.
+    bool is_gone(LocalPeer& peer) noexcept;
+    /// Has a coming progress call deliver what is in the peer's ring, and then lose it.
+    void lose_once_drained(LocalPeer& peer) noexcept;
     [[gnu::noinline]] int drain(LocalPeer& from) noexcept;
     /// A message that is the lane's own business.
     [[gnu::noinline]] void look_into(LocalPeer& peer, Bytes message) noexcept;
@@ -54,6 +56,7 @@ class ShmLane final : public Lane {
     Segment segment_;
     std::uint32_t accepted_generation_ = 0;
     std::vector<LocalPeer*> senders_;
+    std::set<LocalPeer*> to_lose_;
     CrossCopy cross_copy_;
     std::unordered_map<PeerId, LocalPeer> peers_;
     cuda_reg::Pool outbound_;

@@ -2,9 +2,7 @@
 
 #include <poll.h>
 #include <sys/eventfd.h>
-#include <unistd.h>
 
-#include <csignal>
 #include <utility>
 
 namespace vrdma::verbs {
@@ -19,35 +17,12 @@ constexpr Millis longest_turn = 100ms;
 // A turn that comes later than this was kept from running, as in a job that is suspended.
 constexpr Millis longest_delay = 2s;
 
-/// While it lives, new threads start with all signals blocked, and so take none of the program's.
-class SignalsBlocked {
-  public:
-    SignalsBlocked() {
-        sigset_t all;
-        sigfillset(&all);
-        pthread_sigmask(SIG_SETMASK, &all, &before_);
-    }
-    SignalsBlocked(const SignalsBlocked&) = delete;
-    SignalsBlocked& operator=(const SignalsBlocked&) = delete;
-    ~SignalsBlocked() { pthread_sigmask(SIG_SETMASK, &before_, nullptr); }
-
-  private:
-    sigset_t before_{};
-};
-
 }  // namespace
-
-Connector::Alarm::Alarm() : descriptor(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) {
-    check("eventfd", std::min(descriptor, 0));
-}
-
-Connector::Alarm::~Alarm() {
-    close(descriptor);
-}
 
 Connector::Connector(const Services& services, Rails& rails, std::vector<Skipped> skipped,
                      std::size_t max_connections)
-    : context_{services.me, services.settings.peer_timeout, max_connections,
+    : alarm_("eventfd", eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)),
+      context_{services.me, services.settings.peer_timeout, max_connections,
                [this](ControlEvent event) { publish(std::move(event)); }},
       ports_(context_, services.settings, std::move(skipped)) {
     context_.address.secret = make_secret();
@@ -56,9 +31,7 @@ Connector::Connector(const Services& services, Rails& rails, std::vector<Skipped
     }
     first_address_ = context_.address;
     ports_.forget_changes();
-    const SignalsBlocked blocked;
-    thread_ = std::thread([this] { run(); });
-    pthread_setname_np(thread_.native_handle(), "vrdma-control");
+    thread_ = start_thread("vrdma-control", [this] { run(); });
 }
 
 Connector::~Connector() {
@@ -89,7 +62,7 @@ void Connector::enqueue(std::function<void()> task) noexcept {
     const bool is_first = orders_.size() == 1;
     lock.unlock();
     if (is_first) {
-        eventfd_write(alarm_.descriptor, 1);
+        eventfd_write(alarm_.number, 1);
     }
 }
 
@@ -118,7 +91,7 @@ void Connector::wake(Handshake& handshake) {
 }
 
 void Connector::sleep_until(Millis due) {
-    std::vector<pollfd> watched{{alarm_.descriptor, POLLIN, 0}};
+    std::vector<pollfd> watched{{alarm_.number, POLLIN, 0}};
     for (const int descriptor : ports_.descriptors()) {
         watched.push_back({descriptor, POLLIN, 0});
     }
@@ -127,7 +100,7 @@ void Connector::sleep_until(Millis due) {
     poll(watched.data(), watched.size(), static_cast<int>(sleep.count()));
     working_.lock();
     eventfd_t unused = 0;
-    eventfd_read(alarm_.descriptor, &unused);
+    eventfd_read(alarm_.number, &unused);
 }
 
 void Connector::run() {

@@ -6,9 +6,9 @@
 
 #include <atomic>
 #include <mutex>
-#include <thread>
 #include <unordered_map>
 
+#include "core/thread.hpp"
 #include "verbs/port_monitor.hpp"
 #include "verbs/rails.hpp"
 
@@ -38,16 +38,6 @@ class Connector {
     [[nodiscard]] std::unique_lock<std::mutex> pause() { return std::unique_lock(working_); }
 
   private:
-    /// An eventfd.
-    class Alarm {
-      public:
-        Alarm();
-        Alarm(const Alarm&) = delete;
-        Alarm& operator=(const Alarm&) = delete;
-        ~Alarm();
-        const int descriptor;
-    };
-
     void enqueue(std::function<void()> task) noexcept;
     void publish(ControlEvent event);
     void run();
@@ -63,7 +53,7 @@ class Connector {
     std::vector<ControlEvent> events_;
     std::atomic<bool> has_events_ = false;
     Address first_address_{};
-    Alarm alarm_;
+    FileDescriptor alarm_;  // an eventfd
 
     // The thread's alone.
     ControlContext context_;

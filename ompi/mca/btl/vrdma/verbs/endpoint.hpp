@@ -65,7 +65,7 @@ class Endpoint {
     void on_event(const events::Probed& event) noexcept;
     void on_event(events::AddressChanged /*event*/) noexcept;
     void on_event(events::Left /*event*/) noexcept;
-    void on_event(const events::Lost& event) noexcept { give_up(event.why); }
+    void on_event(const events::Lost& event) noexcept;
     void on_rail_down(Rail& rail, const std::string& cause) noexcept;
 
     /// For each tick of a clock, with `checking` five times a second. False once it needs no more.

@@ -133,6 +133,12 @@ void Endpoint::warn_of(PortPair pair, const std::string& cause) noexcept {
     }
 }
 
+void Endpoint::on_event(const events::Lost& event) noexcept {
+    // A rank says goodbye only to those that it has talked to, so any other may have finalized.
+    peer.left = !is_waiting() && std::ranges::none_of(routes_, &Route::has_worked);
+    give_up(event.why);
+}
+
 void Endpoint::give_up(const std::string& cause) noexcept {
     PairSet tried = routes_.preferred();
     for (const Route& route : routes_) {

@@ -63,7 +63,6 @@ struct RemotePeer : Peer {
         for_atomics = this;
     }
 
-    bool left = false;  // it has finalized
     Address address;
 };
 

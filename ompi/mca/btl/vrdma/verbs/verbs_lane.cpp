@@ -139,11 +139,10 @@ std::string VerbsLane::state_of(Peer& peer) {
 }
 
 void VerbsLane::probe(Peer& peer) noexcept {
-    const Entry& entry = entry_of(peer);
-    if (entry.left) {
+    if (peer.left) {
         services_.listener.lose(peer, {"remote-left", {}});
-    } else if (entry.verbs) {
-        entry.verbs->probe();
+    } else {
+        endpoint_of(peer)->probe();
     }
 }
 
@@ -217,6 +216,9 @@ int VerbsLane::progress() noexcept {
             complete(*rail, *completion);
         }
     }
+    if (!farewells_.empty()) [[unlikely]] {
+        take_farewells();
+    }
     // While completions keep coming, the clock is seldom read.
     if ((count == 0 || ++busy_calls_ % 16 == 0) &&
         (!context_.watched.empty() || context_.connections.has_retired() || crowded_until_) &&
@@ -266,6 +268,29 @@ void VerbsLane::read_events() noexcept {
 }
 
 void VerbsLane::on_event(events::OfPeer& event) noexcept {
+    if (!std::holds_alternative<events::Left>(event.what) &&
+        !std::holds_alternative<events::Lost>(event.what)) {
+        tell_endpoint(event);
+        return;
+    }
+    Farewell& farewell = farewells_.emplace_back(Farewell{std::move(event)});
+    for (const Rail* rail : context_.rails) {
+        farewell.times_empty[rail->index] = rail->times_empty;
+    }
+}
+
+void VerbsLane::take_farewells() noexcept {
+    const auto is_drained = [this](const Rail* rail) {
+        return !rail->has_connections() || rail->gone ||
+               rail->times_empty != farewells_.front().times_empty[rail->index];
+    };
+    while (!farewells_.empty() && std::ranges::all_of(context_.rails, is_drained)) {
+        tell_endpoint(farewells_.front().event);
+        farewells_.pop_front();
+    }
+}
+
+void VerbsLane::tell_endpoint(events::OfPeer& event) noexcept {
     Entry& entry = peers_.try_emplace(event.peer, *this, event.peer, event.address).first->second;
     const bool is_newer = event.address.generation > entry.address.generation;
     entry.address = is_newer ? event.address : entry.address;

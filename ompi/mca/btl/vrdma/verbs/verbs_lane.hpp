@@ -2,6 +2,7 @@
 // the endpoints.
 #pragma once
 
+#include <deque>
 #include <unordered_map>
 
 #include "verbs/endpoint.hpp"
@@ -52,6 +53,13 @@ class VerbsLane final : public Lane {
         std::unique_ptr<Endpoint> verbs;
     };
 
+    /// Word that a peer has left or is lost. It waits until the peer's packets have been taken from
+    /// the completion queues, which is when each of those has been found empty since.
+    struct Farewell {
+        events::OfPeer event;
+        std::array<std::uint64_t, max_rails> times_empty{};
+    };
+
     VerbsLane(const Services& services, Survey survey, const Budget& budget);
 
     static Entry& entry_of(Peer& peer) noexcept { return static_cast<Entry&>(peer); }
@@ -70,6 +78,8 @@ class VerbsLane final : public Lane {
 
     [[gnu::noinline]] void read_events() noexcept;
     void on_event(events::OfPeer& event) noexcept;
+    void tell_endpoint(events::OfPeer& event) noexcept;
+    [[gnu::noinline]] void take_farewells() noexcept;
     void on_event(const events::OwnAddressChanged& event) noexcept;
     void on_event(events::DeviceGone event) noexcept;
     void on_event(events::PortFound& event) noexcept;
@@ -83,6 +93,7 @@ class VerbsLane final : public Lane {
     bool has_bounce_buffers_ = false;
     cuda_reg::Buffer* reserved_ = nullptr;
     std::unordered_map<PeerId, Entry> peers_;
+    std::deque<Farewell> farewells_;
     std::string gpu_;  // that the rails' distances are from
     std::string cause_of_loss_ = "the device has failed or was removed";
     std::optional<Millis> crowded_until_;

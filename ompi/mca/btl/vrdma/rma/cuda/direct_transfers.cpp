@@ -64,6 +64,7 @@ bool DirectTransfers::start(Transfer& transfer) noexcept {
     if ((imports && !direct.import) || (theirs.on_device != 0 && theirs.kernels_done == 0)) {
         direct.stage = DirectTransfer::Stage::inquiring;
         direct.inquiry = ++inquiries_made_;
+        inquiring_.emplace(direct.inquiry, std::prev(transfers_.end()));
         staging_.tell(peer, tag::inquiry,
                       Inquiry{direct.inquiry, theirs.id, transfer.remote, transfer.size});
     } else if (step(direct)) {
@@ -73,13 +74,12 @@ bool DirectTransfers::start(Transfer& transfer) noexcept {
 }
 
 bool DirectTransfers::on_grant(Peer& peer, const Grant& grant) noexcept {
-    const auto direct = std::ranges::find_if(transfers_, [&](const DirectTransfer& candidate) {
-        return candidate.stage == DirectTransfer::Stage::inquiring &&
-               candidate.inquiry == grant.number && candidate.transfer->peer == &peer;
-    });
-    if (direct == transfers_.end()) {
+    const auto entry = inquiring_.find(grant.number);
+    if (entry == inquiring_.end() || entry->second->transfer->peer != &peer) {
         return false;
     }
+    const auto direct = entry->second;
+    inquiring_.erase(entry);
     Transfer& transfer = *direct->transfer;
     if (grant.granted == 0) {
         transfers_.erase(direct);
@@ -102,13 +102,13 @@ void DirectTransfers::list_peers(std::vector<Peer*>& peers) const {
 }
 
 int DirectTransfers::progress() noexcept {
-    return static_cast<int>(
-        transfers_.remove_if([this](DirectTransfer& direct) { return step(direct); }));
+    return poll_in_turn(transfers_, [this](DirectTransfer& direct) { return step(direct); });
 }
 
 bool DirectTransfers::step(DirectTransfer& direct) noexcept {
     const Result result = advance(direct);
     if (result != Result::pending) {
+        inquiring_.erase(direct.inquiry);
         direct.transfer->finish(result);
     }
     return result != Result::pending;

@@ -2,6 +2,8 @@
 // One that turns out to be impossible ends with Result::needs_staging.
 #pragma once
 
+#include <unordered_map>
+
 #include "rma/cuda/gdr_cache.hpp"
 #include "rma/cuda/ipc_cache.hpp"
 
@@ -50,6 +52,7 @@ class DirectTransfers {
     Staging& staging_;
     std::uint64_t inquiries_made_ = 0;
     std::list<DirectTransfer> transfers_;
+    std::unordered_map<std::uint64_t, std::list<DirectTransfer>::iterator> inquiring_;  // by number
 };
 
 }  // namespace vrdma::rma

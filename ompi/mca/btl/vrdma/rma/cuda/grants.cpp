@@ -16,9 +16,9 @@ bool Grants::on_inquiry(Peer& peer, const Inquiry& inquiry) noexcept {
 }
 
 int Grants::progress() noexcept {
-    return static_cast<int>(inquiries_.remove_if([this](const auto& waiting) {
+    return poll_in_turn(inquiries_, [this](const auto& waiting) {
         return waiting.first->lost || answer(*waiting.first, waiting.second);
-    }));
+    });
 }
 
 bool Grants::answer(Peer& peer, const Inquiry& inquiry) noexcept {
@@ -51,24 +51,23 @@ bool Grants::share(Peer& peer, const Memory& memory, Grant& grant) noexcept {
     }
     grant.share = {allocation, *handle};
     // Another job may have ended by the time that we have a message for it.
-    if (job_of(peer.id) == job_of(staging_.services.me)) {
-        shared_.remove_if([&](const Shared& known) {
-            return known.with == &peer && known.allocation.id == allocation.id;
-        });
+    if (job_of(peer.id) == job_of(staging_.services.me) &&
+        shared_ids_.emplace(&peer, allocation.id).second) {
         shared_.push_back({&peer, allocation});
     }
     return true;
 }
 
 void Grants::sweep() noexcept {
-    for (std::size_t left = std::min(shared_.size(), most_in_a_sweep); left > 0; --left) {
-        if (const Shared& shared = shared_.front(); staging_.has_been_freed(shared.allocation)) {
-            staging_.tell(*shared.with, tag::revocation, Revocation{shared.allocation.id});
-            shared_.pop_front();
-        } else {
-            shared_.splice(shared_.end(), shared_, shared_.begin());
+    const auto revoke_if_freed = [this](const Shared& shared) {
+        if (!staging_.has_been_freed(shared.allocation)) {
+            return false;
         }
-    }
+        staging_.tell(*shared.with, tag::revocation, Revocation{shared.allocation.id});
+        shared_ids_.erase({shared.with, shared.allocation.id});
+        return true;
+    };
+    poll_in_turn(shared_, revoke_if_freed, most_in_a_sweep);
 }
 
 }  // namespace vrdma::rma

@@ -1,4 +1,4 @@
-// Makes cross-memory attach fail as it does in a container, by the same means.
+// Makes system calls fail as they do in a container, by the same means.
 #pragma once
 
 #include <linux/filter.h>
@@ -13,17 +13,20 @@
 namespace vrdma::test {
 
 /// For the calling thread and what it starts, for good. False if the kernel would not.
-inline bool forbid_cma() {
-    std::array<sock_filter, 5> steps{{
+inline bool forbid(unsigned call) {
+    std::array<sock_filter, 4> steps{{
         BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(seccomp_data, nr)),
-        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_process_vm_readv, 2, 0),
-        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_process_vm_writev, 1, 0),
+        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, call, 1, 0),
         BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
         BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | EPERM),
     }};
     const sock_fprog filter{steps.size(), steps.data()};
     return prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) == 0 &&
            prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &filter) == 0;
+}
+
+inline bool forbid_cma() {
+    return forbid(SYS_process_vm_readv) && forbid(SYS_process_vm_writev);
 }
 
 }  // namespace vrdma::test

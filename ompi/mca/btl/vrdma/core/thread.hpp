@@ -1,0 +1,44 @@
+// What vrdma's own threads share: how they start, and the descriptors on which they sleep.
+#pragma once
+
+#include <pthread.h>
+#include <unistd.h>
+
+#include <csignal>
+#include <system_error>
+#include <thread>
+
+namespace vrdma {
+
+class FileDescriptor {
+  public:
+    /// Takes what `call` has just returned. Throws std::system_error if that was a failure.
+    FileDescriptor(const char* call, long result) : number(static_cast<int>(result)) {
+        if (result < 0) {
+            throw std::system_error(errno, std::generic_category(), call);
+        }
+    }
+    FileDescriptor(const FileDescriptor&) = delete;
+    FileDescriptor& operator=(const FileDescriptor&) = delete;
+    ~FileDescriptor() { close(number); }
+
+    const int number;
+};
+
+/// The thread has all signals blocked, and so takes none of the program's.
+/// Throws std::system_error.
+template <typename Run>
+std::thread start_thread(const char* name, Run run) {
+    struct Mask {
+        sigset_t before{};
+        ~Mask() { pthread_sigmask(SIG_SETMASK, &before, nullptr); }
+    } mask;
+    sigset_t all;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &mask.before);
+    std::thread thread(std::move(run));
+    pthread_setname_np(thread.native_handle(), name);
+    return thread;
+}
+
+}  // namespace vrdma
