@@ -273,7 +273,8 @@ void VerbsLane::on_event(events::OfPeer& event) noexcept {
         tell_endpoint(event);
         return;
     }
-    Farewell& farewell = farewells_.emplace_back(Farewell{std::move(event)});
+    Farewell& farewell = farewells_.emplace_back();
+    farewell.event = std::move(event);
     for (const Rail* rail : context_.rails) {
         farewell.times_empty[rail->index] = rail->times_empty;
     }
