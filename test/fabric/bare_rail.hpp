@@ -1,7 +1,7 @@
 // A rail with no lane on it, for tests that play a peer's part by hand.
 #pragma once
 
-#include "verbs/rails.hpp"
+#include "verbs/ports/rails.hpp"
 
 namespace vrdma::test {
 

@@ -10,9 +10,9 @@
 #include "core/page_watcher.hpp"
 #include "cuda_reg/gpu.hpp"
 #include "shm/segment.hpp"
-#include "verbs/affinity.hpp"
-#include "verbs/budget.hpp"
-#include "verbs/ports.hpp"
+#include "verbs/ports/affinity.hpp"
+#include "verbs/ports/budget.hpp"
+#include "verbs/ports/ports.hpp"
 
 namespace vrdma::info {
 namespace {

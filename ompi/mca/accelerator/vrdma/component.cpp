@@ -1,13 +1,13 @@
 // Open MPI 5's accelerator, on cuda_reg: with it, a build without CUDA takes device buffers. In a
 // CUDA-aware build it takes the place of Open MPI's own, which ties itself to the first context
 // that it sees. It lies in the BTL's library, and serves only jobs that named vrdma.
-#include "mca/component.hpp"
+#include "runtime/component.hpp"
 
 #include "core/mappings.hpp"
-#include "mca/device_copies.hpp"
-#include "mca/layout.hpp"
-#include "mca/other_btls.hpp"
 #include "parsing/text.hpp"
+#include "runtime/device_copies.hpp"
+#include "runtime/layout.hpp"
+#include "runtime/other_btls.hpp"
 
 // 4.1 lacks these, and must get as far as our message.
 #pragma weak opal_accelerator_base_framework

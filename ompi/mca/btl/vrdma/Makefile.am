@@ -1,4 +1,4 @@
-# All that lies below mca/, so that the unit tests can link it.
+# All that lies below runtime/, so that the unit tests can link it.
 noinst_LTLIBRARIES += libvrdma.la
 libvrdma_la_CXXFLAGS = $(AM_CXXFLAGS) -fvisibility=hidden
 transport_files = \
@@ -32,19 +32,19 @@ transport_files = \
     %D%/core/thread.hpp \
     %D%/core/wire.hpp \
     %D%/rma/cuda/device_slots.hpp \
-    %D%/rma/executor.cpp \
-    %D%/rma/executor.hpp \
+    %D%/rma/cuda/direct_transfers.cpp \
+    %D%/rma/cuda/direct_transfers.hpp \
     %D%/rma/cuda/gdr_cache.cpp \
     %D%/rma/cuda/gdr_cache.hpp \
     %D%/rma/cuda/grants.cpp \
     %D%/rma/cuda/grants.hpp \
     %D%/rma/cuda/ipc_cache.cpp \
     %D%/rma/cuda/ipc_cache.hpp \
+    %D%/rma/executor.cpp \
+    %D%/rma/executor.hpp \
     %D%/rma/messages.hpp \
     %D%/rma/pipeline.cpp \
     %D%/rma/pipeline.hpp \
-    %D%/rma/cuda/direct_transfers.cpp \
-    %D%/rma/cuda/direct_transfers.hpp \
     %D%/rma/sink.cpp \
     %D%/rma/sink.hpp \
     %D%/rma/source.cpp \
@@ -63,35 +63,6 @@ transport_files = \
     %D%/engine/report.hpp \
     %D%/engine/transport.cpp \
     %D%/engine/transport.hpp \
-    %D%/matching/channel.cpp \
-    %D%/matching/channel.hpp \
-    %D%/matching/context.hpp \
-    %D%/matching/contexts.hpp \
-    %D%/matching/credits.cpp \
-    %D%/matching/credits.hpp \
-    %D%/matching/device_copier.cpp \
-    %D%/matching/device_copier.hpp \
-    %D%/matching/endings.cpp \
-    %D%/matching/endpoint.hpp \
-    %D%/matching/list.hpp \
-    %D%/matching/matcher.cpp \
-    %D%/matching/matcher.hpp \
-    %D%/matching/messages.hpp \
-    %D%/matching/path_chooser.cpp \
-    %D%/matching/path_chooser.hpp \
-    %D%/matching/pending.cpp \
-    %D%/matching/prefetcher.cpp \
-    %D%/matching/prefetcher.hpp \
-    %D%/matching/queues.cpp \
-    %D%/matching/queues.hpp \
-    %D%/matching/receiver.cpp \
-    %D%/matching/receiver.hpp \
-    %D%/matching/rendezvous.cpp \
-    %D%/matching/rendezvous.hpp \
-    %D%/matching/request.hpp \
-    %D%/matching/sender.cpp \
-    %D%/matching/sender.hpp \
-    %D%/matching/table.hpp \
     %D%/self/self_lane.cpp \
     %D%/self/self_lane.hpp \
     %D%/shm/cma.cpp \
@@ -103,55 +74,55 @@ transport_files = \
     %D%/shm/segment.hpp \
     %D%/shm/shm_lane.cpp \
     %D%/shm/shm_lane.hpp \
-    %D%/verbs/address.cpp \
-    %D%/verbs/address.hpp \
-    %D%/verbs/affinity.cpp \
-    %D%/verbs/affinity.hpp \
-    %D%/verbs/budget.cpp \
-    %D%/verbs/budget.hpp \
-    %D%/verbs/capabilities.cpp \
-    %D%/verbs/capabilities.hpp \
-    %D%/verbs/connection.cpp \
-    %D%/verbs/connection.hpp \
-    %D%/verbs/connection_table.cpp \
-    %D%/verbs/connection_table.hpp \
-    %D%/verbs/connector.cpp \
-    %D%/verbs/connector.hpp \
-    %D%/verbs/control.hpp \
-    %D%/verbs/datagram_port.cpp \
-    %D%/verbs/datagram_port.hpp \
-    %D%/verbs/endpoint.cpp \
-    %D%/verbs/endpoint.hpp \
-    %D%/verbs/failover.cpp \
-    %D%/verbs/gid.cpp \
-    %D%/verbs/gid.hpp \
-    %D%/verbs/handles.hpp \
-    %D%/verbs/handshake.cpp \
-    %D%/verbs/handshake.hpp \
-    %D%/verbs/message_queue.cpp \
-    %D%/verbs/message_queue.hpp \
-    %D%/verbs/pairing.cpp \
-    %D%/verbs/pairing.hpp \
-    %D%/verbs/port_monitor.cpp \
-    %D%/verbs/port_monitor.hpp \
-    %D%/verbs/ports.cpp \
-    %D%/verbs/ports.hpp \
-    %D%/verbs/probing.cpp \
-    %D%/verbs/rail.cpp \
-    %D%/verbs/rail.hpp \
-    %D%/verbs/rails.cpp \
-    %D%/verbs/rails.hpp \
-    %D%/verbs/rdma_queue.cpp \
-    %D%/verbs/rdma_queue.hpp \
-    %D%/verbs/receive_queue.cpp \
-    %D%/verbs/receive_queue.hpp \
-    %D%/verbs/retry.hpp \
-    %D%/verbs/route_state.hpp \
-    %D%/verbs/routes.cpp \
-    %D%/verbs/routes.hpp \
+    %D%/verbs/connections/connection.cpp \
+    %D%/verbs/connections/connection.hpp \
+    %D%/verbs/connections/connector.cpp \
+    %D%/verbs/connections/connector.hpp \
+    %D%/verbs/connections/control.hpp \
+    %D%/verbs/connections/handshake.cpp \
+    %D%/verbs/connections/handshake.hpp \
+    %D%/verbs/connections/port_monitor.cpp \
+    %D%/verbs/connections/port_monitor.hpp \
+    %D%/verbs/connections/probing.cpp \
+    %D%/verbs/connections/retry.hpp \
+    %D%/verbs/connections/route_state.hpp \
+    %D%/verbs/data_path/connection_table.cpp \
+    %D%/verbs/data_path/connection_table.hpp \
+    %D%/verbs/data_path/endpoint.cpp \
+    %D%/verbs/data_path/endpoint.hpp \
+    %D%/verbs/data_path/failover.cpp \
+    %D%/verbs/data_path/message_queue.cpp \
+    %D%/verbs/data_path/message_queue.hpp \
+    %D%/verbs/data_path/rdma_queue.cpp \
+    %D%/verbs/data_path/rdma_queue.hpp \
+    %D%/verbs/data_path/routes.cpp \
+    %D%/verbs/data_path/routes.hpp \
+    %D%/verbs/ports/address.cpp \
+    %D%/verbs/ports/address.hpp \
+    %D%/verbs/ports/affinity.cpp \
+    %D%/verbs/ports/affinity.hpp \
+    %D%/verbs/ports/budget.cpp \
+    %D%/verbs/ports/budget.hpp \
+    %D%/verbs/ports/capabilities.cpp \
+    %D%/verbs/ports/capabilities.hpp \
+    %D%/verbs/ports/datagram_port.cpp \
+    %D%/verbs/ports/datagram_port.hpp \
+    %D%/verbs/ports/gid.cpp \
+    %D%/verbs/ports/gid.hpp \
+    %D%/verbs/ports/handles.hpp \
+    %D%/verbs/ports/pairing.cpp \
+    %D%/verbs/ports/pairing.hpp \
+    %D%/verbs/ports/ports.cpp \
+    %D%/verbs/ports/ports.hpp \
+    %D%/verbs/ports/rail.cpp \
+    %D%/verbs/ports/rail.hpp \
+    %D%/verbs/ports/rails.cpp \
+    %D%/verbs/ports/rails.hpp \
+    %D%/verbs/ports/receive_queue.cpp \
+    %D%/verbs/ports/receive_queue.hpp \
+    %D%/verbs/ports/work.hpp \
     %D%/verbs/verbs_lane.cpp \
-    %D%/verbs/verbs_lane.hpp \
-    %D%/verbs/work.hpp
+    %D%/verbs/verbs_lane.hpp
 
 component_LTLIBRARIES += mca_btl_vrdma.la
 mca_btl_vrdma_la_CPPFLAGS = $(AM_CPPFLAGS) $(OMPI_CPPFLAGS)
@@ -160,37 +131,41 @@ mca_btl_vrdma_la_LDFLAGS = -module -avoid-version -Wl,-rpath,'$$ORIGIN' $(OPAL_L
     -Wl,-z,nodelete -Wl,-Bsymbolic -Wl,--version-script=$(srcdir)/%D%/exports.map
 mca_btl_vrdma_la_LIBADD = libvrdma.la libmca_common_cuda_reg.la -libverbs
 plugin_files = \
-    %D%/mca/component.cpp \
-    %D%/mca/component.hpp \
-    %D%/mca/device_copies.cpp \
-    %D%/mca/device_copies.hpp \
-    %D%/mca/device_guard.cpp \
-    %D%/mca/device_guard.hpp \
-    %D%/mca/layout.cpp \
-    %D%/mca/layout.hpp \
-    %D%/mca/memory_hooks.cpp \
-    %D%/mca/memory_hooks.hpp \
-    %D%/mca/messages.cpp \
-    %D%/mca/messages.hpp \
-    %D%/mca/modex.cpp \
-    %D%/mca/modex.hpp \
-    %D%/mca/module.cpp \
-    %D%/mca/module.hpp \
-    %D%/mca/ompi.hpp \
-    %D%/mca/other_btls.cpp \
-    %D%/mca/other_btls.hpp \
-    %D%/mca/parameters.cpp \
-    %D%/mca/parameters.hpp \
-    %D%/mca/rdma.cpp \
-    %D%/mca/relock.hpp \
-    %D%/mca/reporter.cpp \
-    %D%/mca/reporter.hpp \
-    %D%/mca/send.cpp \
-    %D%/mca/stray_parameters.cpp \
-    %D%/mca/stray_parameters.hpp \
-    %D%/mca/trace.cpp \
-    %D%/mca/trace.hpp \
-    %D%/mca/variables.cpp \
-    %D%/mca/variables.hpp
+    %D%/runtime/component.cpp \
+    %D%/runtime/component.hpp \
+    %D%/runtime/device_copies.cpp \
+    %D%/runtime/device_copies.hpp \
+    %D%/runtime/device_guard.cpp \
+    %D%/runtime/device_guard.hpp \
+    %D%/runtime/layout.cpp \
+    %D%/runtime/layout.hpp \
+    %D%/runtime/memory_hooks.cpp \
+    %D%/runtime/memory_hooks.hpp \
+    %D%/runtime/messages.cpp \
+    %D%/runtime/messages.hpp \
+    %D%/runtime/modex.cpp \
+    %D%/runtime/modex.hpp \
+    %D%/runtime/ompi.hpp \
+    %D%/runtime/other_btls.cpp \
+    %D%/runtime/other_btls.hpp \
+    %D%/runtime/parameters.cpp \
+    %D%/runtime/parameters.hpp \
+    %D%/runtime/peers.cpp \
+    %D%/runtime/reporter.cpp \
+    %D%/runtime/reporter.hpp \
+    %D%/runtime/runtime.cpp \
+    %D%/runtime/runtime.hpp \
+    %D%/runtime/stray_parameters.cpp \
+    %D%/runtime/stray_parameters.hpp \
+    %D%/runtime/trace.cpp \
+    %D%/runtime/trace.hpp \
+    %D%/runtime/variables.cpp \
+    %D%/runtime/variables.hpp \
+    %D%/component.cpp \
+    %D%/module.cpp \
+    %D%/module.hpp \
+    %D%/rdma.cpp \
+    %D%/relock.hpp \
+    %D%/send.cpp
 dist_component_DATA += %D%/help-mpi-btl-vrdma.txt
 EXTRA_DIST += %D%/exports.map

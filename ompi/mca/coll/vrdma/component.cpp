@@ -1,14 +1,14 @@
 // Reductions and scans on device buffers, which Open MPI's components would hand to the CPU. This
 // one stands above them, and gives them copies on the host. It lies in the BTL's library.
-#include "mca/component.hpp"
+#include "runtime/component.hpp"
 
 #include <numeric>
 #include <tuple>
 
-#include "mca/layout.hpp"
-#include "mca/module.hpp"
-#include "mca/other_btls.hpp"
 #include "ompi/mca/coll/vrdma/request.hpp"
+#include "runtime/layout.hpp"
+#include "runtime/other_btls.hpp"
+#include "runtime/runtime.hpp"
 
 extern "C" __attribute__((visibility("default")))
 mca_coll_base_component_t mca_coll_vrdma_component;

@@ -1,12 +1,12 @@
 // Lets a rank accumulate into its own device window, which osc/rdma does with MPI's predefined
 // operations, on the CPU. Until there is such a window, each call goes straight to the one below.
-#include "mca/component.hpp"
+#include "runtime/component.hpp"
 
-#include "mca/device_copies.hpp"
-#include "mca/layout.hpp"
-#include "mca/module.hpp"
-#include "mca/other_btls.hpp"
 #include "ompi/mca/coll/vrdma/ompi.hpp"
+#include "runtime/device_copies.hpp"
+#include "runtime/layout.hpp"
+#include "runtime/other_btls.hpp"
+#include "runtime/runtime.hpp"
 
 extern "C" {
 // This header passes a void* for a char*, as only C allows.

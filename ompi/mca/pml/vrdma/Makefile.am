@@ -14,3 +14,35 @@ plugin_files += \
     %D%/send.cpp \
     %D%/waits.cpp \
     %D%/waits.hpp
+
+# The matching layer knows nothing of Open MPI, so the unit tests link it too.
+transport_files += \
+    %D%/matching/channel.cpp \
+    %D%/matching/channel.hpp \
+    %D%/matching/context.hpp \
+    %D%/matching/contexts.hpp \
+    %D%/matching/credits.cpp \
+    %D%/matching/credits.hpp \
+    %D%/matching/device_copier.cpp \
+    %D%/matching/device_copier.hpp \
+    %D%/matching/endings.cpp \
+    %D%/matching/endpoint.hpp \
+    %D%/matching/list.hpp \
+    %D%/matching/matcher.cpp \
+    %D%/matching/matcher.hpp \
+    %D%/matching/messages.hpp \
+    %D%/matching/path_chooser.cpp \
+    %D%/matching/path_chooser.hpp \
+    %D%/matching/pending.cpp \
+    %D%/matching/prefetcher.cpp \
+    %D%/matching/prefetcher.hpp \
+    %D%/matching/queues.cpp \
+    %D%/matching/queues.hpp \
+    %D%/matching/receiver.cpp \
+    %D%/matching/receiver.hpp \
+    %D%/matching/rendezvous.cpp \
+    %D%/matching/rendezvous.hpp \
+    %D%/matching/request.hpp \
+    %D%/matching/sender.cpp \
+    %D%/matching/sender.hpp \
+    %D%/matching/table.hpp

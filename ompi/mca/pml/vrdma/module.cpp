@@ -3,12 +3,12 @@
 
 #include <climits>
 
-#include "mca/component.hpp"
-#include "mca/modex.hpp"
-#include "mca/module.hpp"
-#include "mca/other_btls.hpp"
 #include "ompi/mca/pml/vrdma/request.hpp"
 #include "ompi/mca/pml/vrdma/waits.hpp"
+#include "runtime/component.hpp"
+#include "runtime/modex.hpp"
+#include "runtime/other_btls.hpp"
+#include "runtime/runtime.hpp"
 
 namespace vrdma::pml {
 
@@ -117,6 +117,7 @@ int del_procs(ompi_proc_t** procs, std::size_t count) noexcept {
 }  // namespace
 
 mca_pml_base_module_t& start_module() {
+    mca::runtime->add_user();
     matcher =
         new matching::Matcher(mca::runtime->transport, ompi_proc_world_size(), Waiting::blocked_on);
     mca::runtime->can_outlive = [](const Peer& peer) {
@@ -147,8 +148,9 @@ void stop_module() {
     opal_progress_unregister(mca::progress);
     if (matcher != nullptr) {
         stop_noting_waits();
+        delete std::exchange(matcher, nullptr);
+        mca::runtime->remove_user();
     }
-    delete std::exchange(matcher, nullptr);
     Request::free_spares();
 }
 

@@ -4,7 +4,7 @@
 #include <optional>
 
 #include "matching/messages.hpp"
-#include "mca/ompi.hpp"
+#include "runtime/ompi.hpp"
 
 // Two of these headers pass a void* for a void**, as only C allows.
 #if OPAL_MAJOR_VERSION < 5

@@ -1,7 +1,7 @@
 #include "ompi/mca/pml/vrdma/payload.hpp"
 
-#include "mca/device_copies.hpp"
-#include "mca/module.hpp"
+#include "runtime/device_copies.hpp"
+#include "runtime/runtime.hpp"
 
 namespace vrdma::pml {
 

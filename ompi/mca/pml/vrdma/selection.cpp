@@ -2,10 +2,10 @@
 
 #include <array>
 
-#include "mca/layout.hpp"
-#include "mca/messages.hpp"
-#include "mca/other_btls.hpp"
 #include "ompi/mca/pml/vrdma/ompi.hpp"
+#include "runtime/layout.hpp"
+#include "runtime/messages.hpp"
+#include "runtime/other_btls.hpp"
 
 namespace vrdma::pml {
 namespace {

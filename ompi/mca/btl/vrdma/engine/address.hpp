@@ -2,7 +2,7 @@
 #pragma once
 
 #include "shm/segment.hpp"
-#include "verbs/address.hpp"
+#include "verbs/ports/address.hpp"
 
 namespace vrdma {
 

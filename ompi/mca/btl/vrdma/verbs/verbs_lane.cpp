@@ -2,7 +2,7 @@
 
 #include <utility>
 
-#include "verbs/affinity.hpp"
+#include "verbs/ports/affinity.hpp"
 
 namespace vrdma::verbs {
 namespace {

@@ -5,7 +5,7 @@
 #include <deque>
 #include <unordered_map>
 
-#include "verbs/endpoint.hpp"
+#include "verbs/data_path/endpoint.hpp"
 
 namespace vrdma::verbs {
 

@@ -1,0 +1,28 @@
+// The blocking copies of device memory that Open MPI makes itself: for ob1's fragments, buffered
+// sends, windows and collectives. Each is made in the buffer's own context.
+#pragma once
+
+#include <optional>
+
+#include "runtime/ompi.hpp"
+
+namespace vrdma::mca::device_copies {
+
+/// Loads the driver, unless that has been done. False if there is none.
+bool load();
+/// To be called at each start of the BTL. Leaves Open MPI's functions alone unless `allowed`.
+void start(bool allowed, bool after_kernels);
+
+/// The ordinal of the GPU that has this memory. Empty for host memory.
+std::optional<int> device_of(const void* address) noexcept;
+/// What to tell Open MPI's datatype engine of a buffer at MPI_BOTTOM, which it asks about by that
+/// address alone. If it is told yes, it leaves each block's copy to us.
+bool bottom_may_be_on_device() noexcept;
+/// Returns once the bytes are there. A failure ends the job.
+void copy(void* to, const void* from, std::size_t size) noexcept;
+/// A blocking copy between ranges that may overlap.
+void move(void* to, const void* from, std::size_t size) noexcept;
+/// As ompi::pack(), for a convertor of device memory, with one wait for all of its blocks.
+std::size_t pack(opal_convertor_t& convertor, std::byte* to, std::size_t size) noexcept;
+
+}  // namespace vrdma::mca::device_copies

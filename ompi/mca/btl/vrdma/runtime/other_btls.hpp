@@ -1,0 +1,42 @@
+// What the job has chosen besides vrdma.
+#pragma once
+
+#include <string_view>
+
+#include "runtime/ompi.hpp"
+
+namespace vrdma::mca {
+
+/// The text of a parameter that its owner has yet to register. Null stands for no such part of its
+/// name.
+std::string peek(const char* project, const char* framework, const char* component,
+                 const char* name, const char* usual);
+/// Sets the parameter by which Open MPI chooses among a framework's components.
+void select_for(const mca_base_framework_t& framework, const std::string& choice);
+
+/// Whether `--mca btl` names that one, or vrdma.
+bool is_named(const std::string& btl);
+bool asked_for_by_name();
+/// Whether that or `--mca pml` does.
+bool is_wanted();
+/// Whether the job is on one node, did not name vrdma, and has BTLs for all that it may need.
+bool is_needless();
+/// Whether `--mca btl` also names one that may be needed to reach some rank.
+bool other_btls_are_named();
+/// Whether Open MPI has opened this very copy of the vrdma BTL.
+bool is_loaded();
+/// Whether the BTL of that name has been loaded and not yet turned down.
+bool is_open(std::string_view btl);
+/// Whether some BTL has to be shown all processes at once.
+bool some_btl_needs_world();
+
+/// The PMLs that lose are closed.
+bool pml_is_open(const char* name);
+/// Once Open MPI has chosen.
+const char* chosen_pml();
+
+/// Says so once, if vrdma was asked for and Open MPI goes on to choose a PML that uses no BTL.
+void watch_for_bypass();
+void stop_watching_for_bypass();
+
+}  // namespace vrdma::mca

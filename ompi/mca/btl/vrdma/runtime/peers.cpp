@@ -1,0 +1,86 @@
+// Meeting a peer: its address, its lane, and what the user is told if it gets none.
+#include "runtime/messages.hpp"
+#include "runtime/modex.hpp"
+#include "runtime/other_btls.hpp"
+#include "runtime/parameters.hpp"
+#include "runtime/runtime.hpp"
+
+namespace vrdma::mca {
+namespace {
+
+/// Counts that a new peer gets no lane or not the one that its place should give.
+/// Returns whether it is on this node, and yet shares no memory with us.
+bool note_lane(opal_process_name_t name, const Peer* peer, bool runs_vrdma) {
+    const Services& services = runtime->transport.services();
+    const bool is_shut_off =
+        runs_vrdma && services.settings.shm_lane &&
+        (peer == nullptr || !peer->lane.traits.is_local) &&
+        OPAL_PROC_ON_LOCAL_NODE(opal_proc_for_name(name)->proc_flags);  // NOLINT
+    const std::scoped_lock guard(runtime->transport.lock());
+    services.counters.peers_without_lane += peer == nullptr ? 1 : 0;
+    if (is_shut_off) {
+        services.listener.fall_back("shared memory: a rank of this node is in another container");
+    }
+    return is_shut_off;
+}
+
+/// Asks the launcher for a peer's address, and chooses its lane.
+Peer* meet_peer(opal_process_name_t name) {
+    const PeerId id = id_of(name);
+    std::vector<std::byte> address;
+    if (id == id_of(OPAL_PROC_MY_NAME)) {
+        const Address mine = runtime->transport.lanes().address();
+        address.assign(encode(mine).begin(), encode(mine).end());
+    } else {
+        address = look_up_address(name);
+    }
+    try {
+        Peer* peer = address.empty() ? nullptr : runtime->transport.add_peer(id, address);
+        if (peer != nullptr) {
+            note_lane(name, peer, true);
+            log(peer_name(id) + " is on the " + peer->lane.name + " lane");
+            if (peer->max_message < runtime->transport.services().settings.max_message) {
+                lower_limits(peer->max_message);
+            }
+            return peer;
+        }
+    } catch (const Error& error) {
+        // A server outlives a client that it cannot serve: the call that met it gets the error.
+        if (name.jobid == OPAL_PROC_MY_NAME.jobid && is_wanted()) {
+            stop_job(text_of(about(id, error.notice())));
+        }
+        warn(about(id, error.notice()));
+        return nullptr;
+    }
+    const std::string why = address.empty() ? "the peer does not run vrdma"
+                                            : runtime->transport.lanes().why_not(address);
+    log("no lane to " + peer_name(id) + ": " + why);
+    if (note_lane(name, nullptr, !address.empty())) {
+        if (is_wanted() && !other_btls_are_named()) {
+            warn(about(id, {"other-container", {}}));
+        }
+    } else if (is_wanted() || (!address.empty() && runtime->transport.lanes().has_verbs())) {
+        warn(about(id, {"unreachable", {why}}));
+    }
+    return nullptr;
+}
+
+}  // namespace
+
+Peer* find_peer(opal_process_name_t name) {
+    const PeerId id = id_of(name);
+    std::unique_lock guard(runtime->transport.lock());
+    Peer* peer = runtime->transport.lanes().find(id);
+    if (peer != nullptr || runtime->without_lane.contains(id)) {
+        return peer;
+    }
+    guard.unlock();
+    peer = meet_peer(name);
+    guard.lock();
+    if (peer == nullptr) {
+        runtime->without_lane.insert(id);
+    }
+    return peer;
+}
+
+}  // namespace vrdma::mca

@@ -1,0 +1,95 @@
+#include "runtime/runtime.hpp"
+
+#include "runtime/device_copies.hpp"
+#include "runtime/device_guard.hpp"
+#include "runtime/messages.hpp"
+#include "runtime/modex.hpp"
+#include "runtime/other_btls.hpp"
+#include "runtime/reporter.hpp"
+#include "runtime/trace.hpp"
+#include "runtime/variables.hpp"
+
+namespace vrdma::mca {
+
+Runtime* runtime = nullptr;
+
+int progress() noexcept {
+    return runtime != nullptr && runtime->client != nullptr ? runtime->progress() : 0;
+}
+
+void Runtime::start(Settings settings, cuda_reg::Options options) {
+    assert(runtime == nullptr);
+    runtime = new Runtime(std::move(settings), std::move(options));
+}
+
+void Runtime::remove_user() noexcept {
+    if (--users_ > 0) {
+        return;
+    }
+    stop_watching_for_bypass();
+    log_variables();
+    reporter::stop();
+    device_guard::stop();
+    delete runtime;
+    runtime = nullptr;
+}
+
+Runtime::Runtime(Settings settings, cuda_reg::Options options)
+    : registry(std::move(options)),
+      transport(id_of(OPAL_PROC_MY_NAME), std::move(settings), registry, counters(), *this,
+                opal_uses_threads),
+      registrations_(registry, counters()) {
+    if (transport.lanes().has_verbs()) {
+        hooks_.emplace(registrations_, transport.lanes());
+    }
+    count_start();
+    publish();
+    const Settings& chosen = transport.services().settings;
+    if (is_wanted()) {
+        device_guard::start(chosen.cuda_copies);
+    }
+    if (registry.gpu() != nullptr) {
+        device_copies::start(chosen.cuda_copies, chosen.cuda_default_stream);
+    }
+    watch_for_bypass();
+    reporter::start(transport);
+}
+
+void Runtime::publish() const {
+    publish_address(encode(transport.lanes().address()));
+}
+
+void Runtime::fail(const Notice& why, Peer* culprit) noexcept {
+    print(text_of(culprit != nullptr ? about(culprit->id, why) : why));
+    reporter::on_failure();
+    if (culprit != nullptr && can_outlive != nullptr && can_outlive(*culprit)) {
+        return;
+    }
+    std::string cause = why.topic;
+    for (const std::string& value : why.values) {
+        cause += ": " + value;
+    }
+    escalate(cause, culprit);
+}
+
+void Runtime::escalate(const std::string& cause, const Peer* culprit) const noexcept {
+    if (client == nullptr) {
+        std::_Exit(EXIT_FAILURE);
+    }
+    client->escalate("the vrdma BTL failed (" + cause + ')',
+                     culprit != nullptr ? opal_proc_for_name(name_of(culprit->id)) : nullptr);
+}
+
+void Runtime::warn(const Notice& notice) noexcept {
+    mca::warn(notice);
+}
+
+void Runtime::log(const std::string& line) noexcept {
+    mca::log(line);
+}
+
+void Runtime::trace(const Peer& peer, const std::string& step) noexcept {
+    mca::trace(peer, step);
+}
+
+}  // namespace vrdma::mca

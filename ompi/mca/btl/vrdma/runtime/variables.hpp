@@ -1,0 +1,16 @@
+// The counters as MPI_T performance variables.
+#pragma once
+
+#include "core/counters.hpp"
+#include "runtime/ompi.hpp"
+
+namespace vrdma::mca {
+
+/// Those of this process. They outlast each start of Open MPI, and are never destroyed.
+Counters& counters();
+
+void register_variables(const mca_base_component_t& component);
+/// One line for btl_base_verbose, with those that are not 0.
+void log_variables();
+
+}  // namespace vrdma::mca

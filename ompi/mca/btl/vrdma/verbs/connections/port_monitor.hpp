@@ -1,0 +1,41 @@
+// The control thread's watch on this host's ports: it keeps the address true, and finds new rails.
+#pragma once
+
+#include "verbs/connections/handshake.hpp"
+
+namespace vrdma::verbs {
+
+class PortMonitor {
+  public:
+    /// `skipped` are the ports that may yet become usable. Throws std::system_error.
+    PortMonitor(ControlContext& context, const Settings& settings, std::vector<Skipped> skipped);
+
+    /// Puts a rail's port on the address. Throws std::system_error.
+    void add(DatagramPort& port);
+    /// No peer has seen the address yet.
+    void forget_changes() noexcept { moved_.reset(); }
+    /// The GPU at that PCI address is the one that distances are from.
+    void follow_gpu(const std::string& gpu);
+
+    /// Acts on the devices' events. If the address has changed, returns the rails that have moved.
+    std::optional<RailSet> service();
+    [[nodiscard]] Millis due() const noexcept { return search_ ? search_->due : Millis::max(); }
+    /// Those that become readable when the control thread has something to do.
+    [[nodiscard]] std::vector<int> descriptors() const;
+
+  private:
+    void watch(std::vector<Skipped> skipped);
+    void read_events(DatagramPort& port);
+    void refresh(DatagramPort& port);
+    void update(std::size_t index, const PortAddress& address);
+    void search();
+
+    ControlContext& context_;
+    const Settings& settings_;
+    std::vector<Context> dormant_;  // devices of ports that are not usable
+    std::optional<Retry> search_;   // for ports to add
+    RailSet gone_ = 0;
+    std::optional<RailSet> moved_;  // since the last service()
+};
+
+}  // namespace vrdma::verbs

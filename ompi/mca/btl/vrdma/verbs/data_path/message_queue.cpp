@@ -1,0 +1,135 @@
+#include "verbs/data_path/message_queue.hpp"
+
+#include <utility>
+
+namespace vrdma::verbs {
+namespace {
+
+constexpr unsigned loan_bits = 8;
+
+}  // namespace
+
+std::uint32_t MessageQueue::attach(Connection& connection) noexcept {
+    detach(false);
+    connection_ = &connection;
+    credit_ = window_ = connection.remote.window;
+    post_packets();
+    return next_ - acknowledged_;
+}
+
+void MessageQueue::detach(bool failed) noexcept {
+    if (connection_ != nullptr && (failed || last_acknowledgement_) && received_ != 0) {
+        ++owed_;
+    }
+    connection_ = nullptr;
+    last_acknowledgement_.reset();
+    posted_ = acknowledged_;
+    unposted_ = packets_.front();
+}
+
+void MessageQueue::discard() noexcept {
+    release(next_ - acknowledged_, 0);
+    owed_ = 0;
+    end_loan();
+}
+
+void MessageQueue::on_completion(Connection& connection, std::uint32_t number) noexcept {
+    assert(number - connection.completed <= connection.outstanding());
+    connection.rail.sends_in_flight -= number - std::exchange(connection.completed, number);
+    if (&connection == connection_ && last_acknowledgement_ == number) {
+        last_acknowledgement_.reset();
+    }
+    post_packets();
+}
+
+void MessageQueue::post_packets() noexcept {
+    for (; unposted_ != nullptr && can_post(); unposted_ = unposted_->next) {
+        post(unposted_, posted_++);
+    }
+}
+
+MessageQueue::Arrival MessageQueue::on_odd_packet(std::uint32_t immediate, Bytes packet) noexcept {
+    if (packet.empty()) {
+        release(((immediate >> loan_bits) - acknowledged_) & (UINT32_MAX >> loan_bits),
+                immediate & UINT8_MAX);
+        return Arrival::acknowledgement;
+    }
+    if (static_cast<std::int32_t>(immediate - received_) >= 0) {
+        return Arrival::nonsense;
+    }
+    ++owed_;  // our last acknowledgement went down with the old connection
+    return Arrival::duplicate;
+}
+
+void MessageQueue::return_credit(Rail& rail, bool wants_more) noexcept {
+    if (lender_ != &rail) {
+        end_loan();
+    }
+    if (wants_more || loan_ > 0) {
+        lender_ = &rail;
+        loan_ = rail.lend(loan_, owed_);
+    }
+    acknowledge();
+}
+
+void MessageQueue::end_loan() noexcept {
+    if (lender_ != nullptr) {
+        std::exchange(lender_, nullptr)->take_back(std::exchange(loan_, 0));
+    }
+}
+
+void MessageQueue::acknowledge() noexcept {
+    if (can_post()) {
+        owed_ = owed_bytes_ = 0;
+        owed_at_tick_ = false;
+        post(nullptr, received_ << loan_bits | loan_);
+        last_acknowledgement_ = connection_->requests;
+    }
+}
+
+bool MessageQueue::tick() noexcept {
+    post_packets();
+    // Wait one tick before a bare acknowledgement, in case a reply can carry it.
+    if (owes_acknowledgement() && std::exchange(owed_at_tick_, true)) {
+        acknowledge();
+    }
+    // A loan ends once the peer has sent nothing for a tick, and none of its packets can be
+    // waiting.
+    const bool heard = std::exchange(received_at_tick_, received_) != received_;
+    if (lender_ != nullptr && heard) {
+        lender_empty_at_tick_ = lender_->times_empty;
+    } else if (lender_ != nullptr &&
+               (lender_->times_empty != lender_empty_at_tick_ || lender_->gone)) {
+        end_loan();
+    }
+    if (awaits_acknowledgement() || owes_acknowledgement() || lender_ != nullptr) {
+        return true;
+    }
+    credit_ = window_;
+    // Unsignalled sends stay in the rail's count, and idle peers must not keep it crowded.
+    if (connection_ != nullptr && connection_->signalled != connection_->requests &&
+        4 * connection_->rail.sends_in_flight >= connection_->rail.caps.max_sends) {
+        acknowledge();
+    }
+    return false;
+}
+
+bool MessageQueue::flush() noexcept {
+    if (!awaits_acknowledgement()) {
+        return true;
+    }
+    // The peer may have left MPI and acknowledge nothing more. Its device still does.
+    if (unposted_ == nullptr && can_post() && connection_->signalled != connection_->requests) {
+        acknowledge();
+    }
+    return connection_ != nullptr && unposted_ == nullptr && connection_->outstanding() == 0;
+}
+
+bool MessageQueue::flush_all() noexcept {
+    if (owes_acknowledgement()) {
+        acknowledge();
+    }
+    return flush() && !owes_acknowledgement() && !last_acknowledgement_;
+}
+
+}  // namespace vrdma::verbs

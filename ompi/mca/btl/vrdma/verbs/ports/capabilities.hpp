@@ -1,0 +1,50 @@
+// What a rail can do, and how long its queues are. It is decided once, as the rail opens.
+#pragma once
+
+#include "verbs/ports/ports.hpp"
+
+namespace vrdma::verbs {
+
+class Budget;
+
+struct Capabilities {
+    /// Leaves `inline_size` for the rail to find by trying.
+    Capabilities(const ibv_device_attr& limits, const Budget& budget, const Settings& settings);
+
+    /// The memory that the kernel pins for the rail's own queues, and for each connection. Verbs
+    /// does not tell, so these are the most that the mlx5, bnxt_re and irdma providers take.
+    [[nodiscard]] std::size_t rail_bytes() const noexcept;
+    [[nodiscard]] std::size_t connection_bytes() const noexcept;
+
+    /// No more than fits in the queue entry that ConnectX gives every request.
+    [[nodiscard]] std::uint32_t inline_put_size() const noexcept {
+        return std::min(inline_size, 60U);
+    }
+
+    /// With none, each connection for messages has receive buffers of its own.
+    bool has_srq;
+    bool has_atomics;
+    std::uint8_t reads_served;
+    std::uint8_t reads_issued;
+    std::uint32_t inline_size = 0;
+
+    // Work requests of one queue pair.
+    unsigned message_depth;
+    unsigned rdma_depth;
+    unsigned datagram_depth;
+
+    /// The size of a receive buffer, and how many a queue has at first and at most.
+    std::size_t packet_size;
+    unsigned first_receives;
+    unsigned max_receives;
+    /// The packets that any peer may have out to this rail, before it is lent more.
+    unsigned window;
+
+    // For all peers together. The completion queue has room for the receives and these requests.
+    unsigned max_sends;
+    unsigned max_rdma;
+    unsigned max_connections;
+    unsigned completions;
+};
+
+}  // namespace vrdma::verbs

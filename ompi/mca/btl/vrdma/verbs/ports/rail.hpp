@@ -1,0 +1,102 @@
+// One port in use, with the queues that all connections through it share.
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <optional>
+#include <unordered_map>
+
+#include "core/lane.hpp"
+#include "verbs/ports/capabilities.hpp"
+#include "verbs/ports/receive_queue.hpp"
+
+namespace vrdma::verbs {
+
+class Connection;
+
+class Rail {
+  public:
+    /// Throws std::system_error, as open() does.
+    Rail(Port its_port, std::uint8_t its_index, const Services& services, const Budget& budget);
+
+    /// Makes the queues. The registry has `pd` as its domain of this index.
+    void open(cuda_reg::Registry& registry);
+    /// A new RC queue pair, for either thread. Throws std::system_error.
+    [[nodiscard]] Qp make_queue_pair(bool for_messages, void* owner) const;
+
+    /// Takes completions from the queue. The rail keeps the batch, so that a nested call goes on
+    /// with it and order is kept. Returns how many there are, or less than 0.
+    int poll() noexcept {
+        if (taken_ == polled_) {
+            const int count = ibv_poll_cq(completions_.get(), batch_size, batch_.data());
+            taken_ = 0;
+            polled_ = std::max(count, 0);
+            counters.completions += polled_;
+            times_empty += count == 0 ? 1 : 0;
+            return count;
+        }
+        return polled_ - taken_;
+    }
+    /// The next of the batch, or null. Valid until the next poll().
+    const ibv_wc* next_completion() noexcept {
+        return taken_ < polled_ ? &batch_[static_cast<std::size_t>(taken_++)] : nullptr;
+    }
+
+    void add(std::uint32_t qp, Connection& connection) { connections_[qp] = &connection; }
+    void remove(std::uint32_t qp) noexcept {
+        connections_.erase(qp);
+        last_ = {};
+    }
+    /// Null if that queue pair is not known.
+    Connection* find(std::uint32_t qp) noexcept {
+        return last_.first == qp ? last_.second : look_up(qp);
+    }
+    [[nodiscard]] bool has_connections() const noexcept { return !connections_.empty(); }
+
+    /// Lends a sender more than the window that every peer has. It had `held`, and has used up
+    /// `used` credits since. Returns what it has now.
+    unsigned lend(unsigned held, unsigned used) noexcept;
+    void take_back(unsigned held) noexcept;
+
+    /// Its address and attributes are the control thread's, once that knows of the rail.
+    Port port;
+    const std::uint8_t index;  // also that of `pd` in the registry
+    const Settings& settings;
+    RailCounters& counters;
+    Capabilities caps;
+    const Pd pd;
+    /// Peers read this to learn that their writes have landed, and our such reads land in it.
+    std::optional<cuda_reg::Region> flush_page;
+    std::optional<ReceiveQueue> receives;  // if they are shared
+
+    /// Built once, for every send.
+    ibv_send_wr send_request{};
+    unsigned sends_in_flight = 0;
+    unsigned rdma_in_flight = 0;
+    /// Counts polls that found the CQ empty. Once it changes, all earlier completions are taken.
+    std::uint64_t times_empty = 0;
+    bool warned = false;  // of this outage
+
+    // Shared with the control thread.
+    std::atomic<unsigned> queue_pairs = 0;
+    std::atomic<bool> gone = false;  // the device has failed for good
+
+  private:
+    [[gnu::noinline]] Connection* look_up(std::uint32_t qp) noexcept;
+    void find_inline_size();
+
+    Cq completions_;
+    ibv_sge send_piece_{};
+    Srq shared_queue_;
+    static constexpr int batch_size = 16;
+    std::array<ibv_wc, batch_size> batch_{};
+    int polled_ = 0;
+    int taken_ = 0;
+    std::pair<std::uint32_t, Connection*> last_{};
+    std::unordered_map<std::uint32_t, Connection*> connections_;
+    unsigned lent_ = 0;
+    unsigned borrowers_ = 0;
+    bool can_grow_ = true;
+};
+
+}  // namespace vrdma::verbs
