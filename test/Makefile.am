@@ -13,6 +13,7 @@ check_PROGRAMS += %D%/mpi-tests
 nodist_%C%_mpi_tests_SOURCES = unity/mpi_tests.cpp
 EXTRA_%C%_mpi_tests_SOURCES = $(mpi_tests_files)
 mpi_tests_files = \
+    %D%/mpi/background_test.cpp \
     %D%/mpi/fabric_test.cpp \
     %D%/mpi/flow_test.cpp \
     %D%/mpi/host_test.cpp \
@@ -117,6 +118,7 @@ unit_tests_files = \
     %D%/doubles/verbs_spy.cpp \
     %D%/doubles/verbs_spy.hpp \
     %D%/unit/cuda_reg_test.cpp \
+    %D%/unit/layout_test.cpp \
     %D%/unit/page_watcher_test.cpp \
     %D%/unit/path_chooser_test.cpp \
     %D%/unit/queues_test.cpp \
@@ -128,6 +130,7 @@ unit_tests_files = \
     %D%/unit/wire_test.cpp
 protocol_tests_files = \
     %D%/unit/atomics_test.cpp \
+    %D%/unit/background_test.cpp \
     %D%/unit/busy_peers_test.cpp \
     %D%/unit/contract_test.cpp \
     %D%/unit/endings_test.cpp \

@@ -32,6 +32,8 @@ bench_files = \
     %D%/bench/measure.hpp \
     %D%/bench/options.cpp \
     %D%/bench/options.hpp \
+    %D%/bench/overlap.cpp \
+    %D%/bench/overlap.hpp \
     %D%/bench/puts.cpp \
     %D%/bench/variables.hpp \
     %D%/bench/workload.hpp

@@ -14,7 +14,8 @@ class BareRail final : Listener {
 
   private:
     BareRail(const Settings& settings, std::vector<verbs::Port> ports)
-        : services_{0, settings, registry, counters_, *this},
+        : arena_(registry, settings),
+          services_{0, settings, registry, counters_, *this, arena_, alarm_},
           budget_(settings, ports),
           rails_(services_, std::move(ports), budget_) {}
 
@@ -30,6 +31,8 @@ class BareRail final : Listener {
     void trace(const Peer&, const std::string&) noexcept override {}
 
     Counters counters_;
+    Arena arena_;
+    Alarm alarm_{false};
     Services services_;
     verbs::Budget budget_;
     verbs::Rails rails_;

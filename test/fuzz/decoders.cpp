@@ -69,18 +69,22 @@ void pipeline_messages(Pair& pair, Input& input) {
         ChunkReady ready;
         Share share;
     };
-    const std::array<std::function<void()>, 12> moves{
+    const std::array<std::function<void()>, 13> moves{
         [&] {
-            send(tag::request, ChunkRequest{1, 0, ours.handle.id, here, ours.size, 4 * kib, 1});
+            send(tag::cts, Cts{1, 0, ours.handle.id, here, ours.size, 4 * kib, 2,
+                               input.PickValueInArray({Carrier::messages, Carrier::any_buffers})});
         },
         [&] {
-            send(tag::ready, ChunkReady{1, 0, 4 * kib, there, keys});
+            send(tag::chunk, std::array{Chunk{1, 0}, Chunk{}});
         },
         [&] {
-            send(tag::ready,
-                 DeviceReady{{1, 0, 4 * kib, there, keys}, {{1, there, theirs.size}, {}}});
+            send(tag::chunk_ready, ChunkReady{{1, 0}, 1, 4 * kib, there, keys});
         },
-        [&] { send(tag::credit, ChunkDone{here}); },
+        [&] {
+            send(tag::chunk_ready,
+                 DeviceReady{{{1, 0}, 1, 4 * kib, there, keys}, {{1, there, theirs.size}, {}}});
+        },
+        [&] { send(tag::chunk_done, ChunkDone{1}); },
         [&] {
             send(tag::refusal, Refusal{1, 4 * kib});
         },
@@ -125,27 +129,29 @@ void matching_messages(Input& input) {
     };
     using namespace matching;
     constexpr std::uint64_t first_send = std::uint64_t{1} << 32U;
-    const std::array<std::uint64_t, 2> data{};
+    const std::array<rma::Chunk, 2> data{};  // a header and 16 bytes
     const std::array<std::function<void()>, 13> moves{
         [&] {
             send(tag::eager, Envelope{0, 1, 0});
         },
         [&] {
-            send(tag::head, Head{{0, 1, 1}, 2 * sizeof data, 0});
+            send(tag::synchronous, Synchronous{{0, 1, 1}, 0, 1});
         },
-        [&] { send(tag::tail, data); },
+        [&] { send(tag::chunk, data); },
         [&] {
-            send(tag::rts, Rts{{0, 1, 0}, 0, Deferral::none, 40, 1, 0, {}});
+            send(tag::rts, Rts{{0, 1, 0}, Offering::on_request, Deferral::none, 40, 1, 0, {}});
         },
         [&] {
-            send(tag::rts, Rts{{0, 1, 2}, 0, Deferral::paid, sizeof data, 2, 0, {}});
+            send(tag::rts, Rts{{0, 1, 2}, Offering::on_request, Deferral::paid, 16, 2, 0, {}});
         },
         [&] {
             send(tag::revoke, Revoke{0, 0});
         },
-        [&] { send(tag::data, data); },
         [&] {
-            send(tag::cts, Cts{first_send, 500});
+            send(tag::chunk, std::array{rma::Chunk{1, 0}, rma::Chunk{}});
+        },
+        [&] {
+            send(tag::rts, Rts{{0, 1, 1}, Offering::pushed, Deferral::none, 32, 0, 0, {}});
         },
         [&] {
             send(tag::fin, Fin{first_send + 1, 0});

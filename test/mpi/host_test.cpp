@@ -65,7 +65,9 @@ TEST(Host, ASlowReceiverSlowsTheSenderAndLosesNothing) {
         pass(buffer.data(), size);
         ASSERT_TRUE(rank() > 1 || !buffer.check(0, size, i)) << "message " << i;
     }
-    EXPECT_TRUE(rank() != 0 || read_variable("backlogged") > backlogged);
+    // The receiver's background thread may have taken them all in.
+    EXPECT_TRUE(rank() != 0 || read_variable("backlogged") > backlogged ||
+                parameter("background_progress") != 0);
 }
 
 TEST(Host, EveryRankReachesEveryRankAtOnce) {

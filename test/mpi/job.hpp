@@ -44,6 +44,9 @@ void check_truncation(Place from, Place to);
 /// Each rank sends `count` messages to each, itself included, all in flight at once.
 void check_all_to_all(Place from, Place to, int count, std::size_t largest);
 
+/// Pairs of ranks start a long exchange, which must end before either calls MPI again.
+void check_overlap(Place place, bool has_gaps);
+
 inline void send(const void* data, std::size_t size, int to, int tag = 0) {
     MPI_Send(data, static_cast<int>(size), MPI_BYTE, to, tag, MPI_COMM_WORLD);
 }

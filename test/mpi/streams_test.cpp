@@ -75,6 +75,121 @@ TEST_F(DeviceStreams, AMessageBehindAKernelDoesNotHoldUpTheRank) {
     }
 }
 
+TEST_F(DeviceStreams, AHostMessageLeavesAtOnceBehindADeviceSendThatWaitsForAKernel) {
+    if (!under_own_pml()) {
+        return;
+    }
+    Gate gate;
+    Buffer buffer(device, 100);
+    check_pass(buffer, 0, buffer.size());
+    gate.close();
+    MPI_Request request = start_pass(buffer);
+    if (rank() == 0) {
+        const std::uint64_t before = read_variable(lane() + "_messages");
+        MPI_Request later = MPI_REQUEST_NULL;
+        MPI_Isend(nullptr, 0, MPI_BYTE, 1, 1, MPI_COMM_WORLD, &later);
+        EXPECT_EQ(read_variable(lane() + "_messages"), before + 2)
+            << "its envelope, and the later one";
+        MPI_Wait(&later, MPI_STATUS_IGNORE);
+    } else if (rank() == 1) {
+        receive(nullptr, 0, 0, 1);
+    }
+    gate.open();
+    MPI_Wait(&request, MPI_STATUS_IGNORE);
+}
+
+TEST_F(DeviceStreams, DataForReceivesBehindAKernelWaitsAtTheSender) {
+    if (!under_own_pml() || lane() != "shm") {
+        return;
+    }
+    constexpr std::size_t total = 24 * mib;
+    Gate gate;
+    Buffer buffer(rank() == 0 ? host : device, 2 * total);
+    check_pass(buffer, 0, kib);
+    for (const std::size_t size : {4 * kib, 16 * kib, total}) {
+        MPI_Datatype type = MPI_DATATYPE_NULL;  // with a gap, so that it cannot be read in place
+        MPI_Type_vector(2, static_cast<int>(size / 2), static_cast<int>(size), MPI_BYTE, &type);
+        MPI_Type_commit(&type);
+        std::vector<MPI_Request> requests(rank() < 2 ? total / size : 0);
+        gate.close();
+        for (std::size_t i = 0; rank() == 1 && i < requests.size(); ++i) {
+            MPI_Irecv(buffer.data() + 2 * i * size, 1, type, 0, 0, MPI_COMM_WORLD, &requests[i]);
+        }
+        MPI_Barrier(MPI_COMM_WORLD);
+        const std::uint64_t before = read_variable("shm_message_bytes");
+        for (std::size_t i = 0; rank() == 0 && i < requests.size(); ++i) {
+            MPI_Isend(buffer.data() + 2 * i * size, 1, type, 1, 0, MPI_COMM_WORLD, &requests[i]);
+        }
+        EXPECT_TRUE(requests.empty() || !ends_within(0.1, requests.back()));
+        MPI_Barrier(MPI_COMM_WORLD);
+        EXPECT_LT(read_variable("shm_message_bytes") - before, total / 4) << size;
+        gate.open();
+        MPI_Waitall(static_cast<int>(requests.size()), requests.data(), MPI_STATUSES_IGNORE);
+        MPI_Type_free(&type);
+    }
+}
+
+TEST_F(DeviceStreams, AnExchangeEndsWhileBothRanksAreOutsideMpi) {
+    if (under_own_pml() && ranks() % 2 == 0) {
+        check_overlap(device, false);
+        check_overlap(device, true);
+    }
+}
+
+TEST_F(DeviceStreams, AThousandSynchronousSendsCanBeReceivedLastFirst) {
+    constexpr std::size_t size = 5000;
+    const int count = lane() == "shm" ? 1000 : 100;
+    Buffer buffer(device, count * size);
+    buffer.fill(0, buffer.size(), rank());
+    std::vector<MPI_Request> requests(count, MPI_REQUEST_NULL);
+    for (int i = 0; i < count; ++i) {
+        if (const int last = count - 1 - i; rank() == 1) {
+            receive(buffer.data() + last * size, size, 0, last);
+        } else if (rank() == 0) {
+            MPI_Issend(buffer.data() + i * size, size, MPI_BYTE, 1, i, MPI_COMM_WORLD,
+                       &requests[i]);
+        }
+    }
+    MPI_Waitall(count, requests.data(), MPI_STATUSES_IGNORE);
+    EXPECT_TRUE(rank() > 1 || !buffer.check(0, buffer.size(), 0));
+}
+
+/// Needs a process of its own, in which no memory has been registered with CUDA.
+using FirstMessage = Device;
+
+TEST_F(FirstMessage, ArrivesThoughRegistrationWaitsForAKernelThatWaitsForIt) {
+    constexpr unsigned non_blocking = 1;
+    std::uintptr_t stream = 0;
+    cuda::call("cuStreamCreate", &stream, non_blocking);
+    Buffer buffer(device, mib, bench::Allocator::pool);  // which goes through device bounce buffers
+    buffer.fill(0, mib, rank());
+    Gate gate(stream);
+    gate.close();
+    pass(buffer.data(), mib);
+    gate.open();
+    EXPECT_EQ(buffer.check(0, mib, 0), std::nullopt);
+}
+
+/// With MPI_THREAD_MULTIPLE.
+using GpuThreads = Device;
+
+TEST_F(GpuThreads, APackBehindAKernelHoldsUpNoOtherThreadsMessages) {
+    const Buffer buffer(device, kib);
+    Gate gate;
+    void* context = nullptr;
+    cuda::call("cuCtxGetCurrent", &context);
+    gate.close();
+    const std::jthread packer([&] {
+        cuda::call("cuCtxSetCurrent", context);
+        std::array<std::byte, kib> packed{};
+        int position = 0;
+        MPI_Pack(buffer.data(), kib, MPI_BYTE, packed.data(), kib, &position, MPI_COMM_SELF);
+    });
+    std::this_thread::sleep_for(std::chrono::milliseconds(50));
+    check_message(host, host, 100);
+    gate.open();
+}
+
 TEST_F(DeviceStreams, MessagesLeaveAnotherThreadsGraphCaptureWhole) {
     void* context = nullptr;
     cuda::call("cuCtxGetCurrent", &context);

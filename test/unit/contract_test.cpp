@@ -129,11 +129,11 @@ TEST_P(Lane, RefusesAPutIntoASendBuffer) {
 }
 
 TEST_P(Lane, DropsAPeerWhoseProtocolMessagesMakeNoSense) {
-    const rma::ChunkReady unasked{1, 0, 8, 0, {}};
+    const rma::ChunkReady unasked{{1, 0}, 1, 8, 0, {}};
     const rma::ChunkDone unlent{64};
     for (const auto& [tag, message] :
-         {std::pair(tag::ready, encode(unasked)), std::pair(tag::credit, encode(unlent)),
-          std::pair(tag::request, encode(unlent))}) {
+         {std::pair(tag::chunk_ready, encode(unasked)), std::pair(tag::chunk_done, encode(unlent)),
+          std::pair(tag::cts, encode(unlent)), std::pair(tag::chunk, encode(unasked))}) {
         Pair pair(settings);
         const auto fill = [bytes = message](std::byte* room) { std::ranges::copy(bytes, room); };
         ASSERT_TRUE(pair.run([&, its_tag = tag, size = message.size()] {

@@ -28,6 +28,9 @@ TEST_P(Endings, AllThatAPeerSentOrAcknowledgedBeforeItLeftArrives) {
     for (int i = 0; i < count; ++i) {
         world[1].send(0, 0, 100, i, {named});
     }
+    // A rank cannot leave with more than the lane's window, which on some devices is short.
+    const Peer& peer = world[1].rank.meet(world[0].rank);
+    ASSERT_TRUE(world.run([&] { return world[1].posts.back().ended && peer.backlog.empty(); }));
     ASSERT_NO_FATAL_FAILURE(lose_rank_1(world));
     EXPECT_TRUE(send.ended && send.outcome == Outcome::done);
     for (int i = 0; i < count; ++i) {
@@ -65,7 +68,7 @@ TEST_P(Endings, ALostPeerFailsJustTheRequestsThatInvolveIt) {
     const Post& send = world[0].send(1, 0, 100 * kib, 1, {.synchronous = true});
     Peer& culprit = world[1].rank.meet(world[0].rank);
     ASSERT_TRUE(world.run([&] {
-        return world[1].rank.transport.send_now(culprit, tag::tail, 1, [](std::byte*) {});
+        return world[1].rank.transport.send_now(culprit, tag::chunk, 1, [](std::byte*) {});
     }));
     ASSERT_TRUE(world.run([&] { return receive.ended && send.ended; }));
     EXPECT_TRUE(world[0].rank.failed_with("bad-message"));

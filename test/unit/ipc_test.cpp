@@ -1,4 +1,4 @@
-// CUDA IPC and the gathering of strided copies, with the stand-in driver.
+// CUDA IPC, with the stand-in driver.
 #include <list>
 
 #include "bench/cuda.hpp"
@@ -135,76 +135,6 @@ TEST_F(Ipc, FailsATransferWhoseOwnerHasGoneWithoutAnswering) {
     ASSERT_TRUE(run({&sink}, [&] { return sink.unfinished == 0; }));
     EXPECT_EQ(transfer.result, Result::failed);
     EXPECT_TRUE(sink.failed_with("neighbour-lost"));
-}
-
-TEST(Blocks, CopyWhatTheSeparateBlocksWouldInTheSameOrder) {
-    auto random = seeded_random();
-    std::vector<std::byte> from(64 * kib);
-    bench::fill_pattern(from, 1);
-    std::vector<std::byte> expected(from.size());
-    std::vector<std::byte> found(from.size());
-    Blocks blocks;
-    constexpr std::size_t runs = 300;
-    for (std::size_t run = 0; run < runs; ++run) {
-        const std::size_t size = 1 + random() % 4;
-        const std::size_t pitch = random() % 8;  // rows may overlap
-        const std::size_t to = random() % 100;
-        const std::size_t start = random() % 100;
-        for (std::size_t row = 0; row < run % 20; ++row) {
-            blocks.add(&found[to + row * pitch], &from[start + row * size], size);
-            std::memcpy(&expected[to + row * pitch], &from[start + row * size], size);
-        }
-    }
-    for (const cuda_reg::Rows& rows : blocks.rows()) {
-        ASSERT_TRUE(rows.height == 1 || std::min(rows.to_pitch, rows.from_pitch) >= rows.width);
-        for (std::size_t row = 0; row < rows.height; ++row) {
-            std::memcpy(rows.to + row * rows.to_pitch, rows.from + row * rows.from_pitch,
-                        rows.width);
-        }
-    }
-    EXPECT_EQ(found, expected);
-    EXPECT_LT(blocks.rows().size(), 5 * runs);
-}
-
-TEST(Layout, PacksAndUnpacksAnyStretchOfRowsAndPlanes) {
-    auto random = seeded_random();
-    std::vector<std::byte> spread(256 * kib);
-    bench::fill_pattern(spread, 1);
-    Layout layout;
-    std::vector<std::byte> packed;
-    for (std::size_t box = 0, start = 0; box < 60; ++box) {
-        const std::size_t width = 1 + random() % 5;
-        const std::size_t pitch = width + random() % 3;
-        const std::size_t height = 1 + random() % 6;
-        for (std::size_t plane = random() % 5; plane > 0; --plane, start += 8 * pitch) {
-            for (std::byte* row = &spread[start]; row < &spread[start + height * pitch];
-                 row += pitch) {
-                layout.add(row, width);
-                packed.insert(packed.end(), row, row + width);
-            }
-        }
-    }
-    std::size_t deepest = 0;
-    std::vector<std::byte> found(packed.size());
-    for (std::size_t offset = 0, size = 0; offset < packed.size(); offset += size) {
-        size = std::min(1 + random() % 300, packed.size() - offset);
-        Blocks blocks;
-        layout.plan(blocks, offset, std::span(found).subspan(offset, size), true);
-        blocks.copy();
-        deepest =
-            std::max(deepest, std::ranges::max(blocks.rows(), {}, &cuda_reg::Rows::depth).depth);
-    }
-    EXPECT_EQ(found, packed);
-    EXPECT_GT(deepest, 2U);
-
-    const std::vector<std::byte> before = spread;
-    std::ranges::fill(found, std::byte{});
-    for (std::vector<std::byte>* data : {&found, &packed}) {
-        Blocks blocks;
-        layout.plan(blocks, 0, *data, false);
-        blocks.copy();
-        EXPECT_EQ(spread == before, data == &packed);
-    }
 }
 
 }  // namespace

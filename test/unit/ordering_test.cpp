@@ -1,7 +1,10 @@
 // Random traffic among three ranks, checked against a plain model of MPI's ordering rules.
 #include <list>
 #include <map>
+#include <thread>
 
+#include "bench/cuda.hpp"
+#include "doubles/libcuda/standin.hpp"
 #include "unit/world.hpp"
 
 namespace vrdma::test {
@@ -60,14 +63,15 @@ void check(History history) {
 
 class Traffic {
   public:
-    Traffic(const Settings& settings, std::mt19937_64& random, int tags)
-        : world_(ranks, settings), random_(random), tags_(tags) {}
+    Traffic(const Settings& settings, std::mt19937_64& random, int tags, bool has_gpu)
+        : world_(ranks, settings, has_gpu), random_(random), tags_(tags), has_gpu_(has_gpu) {}
 
     /// In each stretch of steps either sends or receives are ahead, so that queues grow long.
     void step(bool sends_lead) {
         const int me = below(ranks);
         const Style style{static_cast<std::size_t>(below(World::communicators)), below(5) == 0,
-                          below(6) == 0, below(2) == 0};
+                          below(6) == 0, below(2) == 0,
+                          has_gpu_ && below(2) == 0 ? Place::device : Place::host};
         const int action = below(20);
         if (action < (sends_lead ? 11 : 3)) {
             send(me, style);
@@ -82,6 +86,16 @@ class Traffic {
         } else {
             world_[me].rank.transport.progress();
         }
+    }
+
+    /// How much the ranks' background threads have done so far.
+    std::uint64_t background_steps() {
+        std::uint64_t steps = 0;
+        for (int me = 0; me < ranks; ++me) {
+            const std::scoped_lock guard(world_[me].rank.transport.lock());
+            steps += world_[me].rank.counters.background_steps;
+        }
+        return steps;
     }
 
     void finish_and_check() {
@@ -164,7 +178,7 @@ class Traffic {
         if (!receives.empty()) {
             const auto chosen = receives.begin() + below(receives.size());
             world_[me].matcher.cancel(*const_cast<Post*>(*chosen));
-            if ((*chosen)->outcome == Outcome::cancelled) {
+            if ((*chosen)->ended && (*chosen)->outcome == Outcome::cancelled) {
                 receives.erase(chosen);
             }
         }
@@ -173,6 +187,7 @@ class Traffic {
     World world_;
     std::mt19937_64& random_;
     int tags_;
+    bool has_gpu_;
     std::uint64_t seeds_ = 0;
     std::map<std::pair<int, std::size_t>, History> histories_;
 };
@@ -186,13 +201,36 @@ TEST_P(Ordering, RandomTrafficMatchesAsTheModelSays) {
         for (const bool tight : {false, true}) {
             settings.unmatched_limit = tight ? 16 * kib : 4 * mib;
             settings.shm_ring_size = tight ? 4 * kib : 256 * kib;
-            Traffic traffic(settings, random, tags);
+            Traffic traffic(settings, random, tags, false);
             for (int step = 0; step < steps; ++step) {
                 traffic.step(step / (steps / 4) % 3 == 0);
             }
             ASSERT_NO_FATAL_FAILURE(traffic.finish_and_check()) << tags << " tags";
         }
     }
+}
+
+TEST_P(Ordering, SoItDoesWithDeviceBuffersExhaustedPoolsAndBackgroundThreads) {
+    auto random = seeded_random();
+    bench::cuda::select_gpu(0);
+    standin_allow_ipc_within_process(true);
+    settings.unmatched_limit = 64 * kib;
+    settings.shm_ring_size = 32 * kib;
+    settings.chunk_size = 4 * kib;
+    settings.depth = 1;
+    constexpr int steps = 600;
+    for (const bool threads : {false, true}) {
+        settings.background_progress = settings.cuda_ipc = threads;
+        Traffic traffic(settings, random, 4, true);
+        for (int step = 0; step < steps || (threads && traffic.background_steps() == 0); ++step) {
+            traffic.step(step / (steps / 4) % 3 == 0);
+            if (threads && step % 20 == 0) {
+                std::this_thread::sleep_for(Millis(1));
+            }
+        }
+        ASSERT_NO_FATAL_FAILURE(traffic.finish_and_check());
+    }
+    standin_allow_ipc_within_process(false);
 }
 
 INSTANTIATE_TEST_SUITE_P(Every, Ordering, lanes_between_ranks, lane_name);

@@ -3,7 +3,7 @@
 
 #include "bench/cuda.hpp"
 #include "doubles/libcuda/standin.hpp"
-#include "unit/rank.hpp"
+#include "unit/world.hpp"
 
 namespace vrdma::test {
 namespace {
@@ -163,6 +163,43 @@ TEST_P(Pipeline, UsesEachBuffersOwnGpuAndLeavesTheThreadsContextAlone) {
     EXPECT_EQ(context, nullptr);
     bench::cuda::select_gpu(1);
     EXPECT_EQ(to.check(0, to.size(), 1), std::nullopt);
+}
+
+TEST(Arenas, AreRegisteredWithCudaInOneCallEach) {
+    bench::cuda::select_gpu(0);
+    World world(2, settings_for("shm"), true);
+    standin_reset();
+    for (const std::size_t size : {8UL, 3 * kib, 10 * kib, 4 * mib, 9 * mib}) {
+        world[0].send(1, 0, size, size, {.place = Place::device});
+        const Post& receive = world[1].receive({0, 0}, size, {.place = Place::device});
+        ASSERT_TRUE(world.finish(receive));
+    }
+    EXPECT_EQ(standin_counts().registrations, 5U) << "two arenas each, and the sender's mapped";
+    EXPECT_EQ(standin_counts().unpinned_bytes, 0U);
+}
+
+TEST(StagingAhead, BeginsWhileTheRtsTravelsAndGivesWayToAMessageThatIsReceivedFirst) {
+    bench::cuda::select_gpu(0);
+    Settings settings = settings_for("shm");
+    settings.chunk_size = 64 * kib;
+    World world(2, settings, true);
+    const Style style{.place = Place::device};
+    for (const bool in_order : {true, false}) {
+        standin_reset();
+        const Post& last_send =
+            (world[0].send(1, 0, mib, 0, style), world[0].send(1, 1, mib, 1, style));
+        ASSERT_TRUE(run({&world[0].rank},
+                        [&] { return standin_counts().copies_to_host == settings.depth; }));
+        for (const int tag : {in_order ? 0 : 1, in_order ? 1 : 0}) {
+            const Post& receive = world[1].receive({0, tag}, mib);
+            ASSERT_TRUE(world.finish(receive));
+            EXPECT_TRUE(receive.holds(mib, tag));
+        }
+        EXPECT_EQ(standin_counts().copies_to_host, 32 + (in_order ? 0 : settings.depth));
+        ASSERT_TRUE(
+            world.run([&] { return last_send.ended && world[0].rank.counters.bounce_bytes == 0; }));
+        world.flush(1, 0);
+    }
 }
 
 TEST(StalledPeer, HoldsOnlyItsShareOfTheBounceBuffers) {

@@ -7,7 +7,7 @@ namespace vrdma::test {
 Rank::Rank(PeerId its_id, const Settings& settings, cuda_reg::Options options)
     : id(its_id),
       registry(std::move(options)),
-      transport(id, settings, registry, counters, *this, threaded) {}
+      transport(id, settings, registry, counters, *this) {}
 
 Peer& Rank::meet(Rank& other) {
     Peer* peer = transport.add_peer(other.id, encode(other.transport.lanes().address()));
@@ -128,6 +128,7 @@ Settings settings_for(std::string_view lane) {
     settings.shm_cma = lane == "shm";
     settings.verbs_lane = lane == "verbs";
     settings.cuda_ipc = false;
+    settings.background_progress = false;
     settings.receive_buffers = 64;       // pinning is slow in a guest
     settings.shm_ring_size = 256 * kib;  // for the tests that fill one
     return settings;

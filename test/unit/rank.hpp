@@ -28,6 +28,10 @@ class Rank final : public TransportCallbacks {
   public:
     Rank(PeerId its_id, const Settings& settings, cuda_reg::Options options = {});
 
+    Rank(const Rank&) = delete;
+    Rank& operator=(const Rank&) = delete;
+    ~Rank() { transport.stop_background(); }
+
     Peer& meet(Rank& other);
     /// Sends the pattern of `seed`, straight into the lane if it can, as Open MPI does.
     void send(Peer& to, std::size_t size, std::uint64_t seed);
@@ -40,7 +44,6 @@ class Rank final : public TransportCallbacks {
     [[nodiscard]] bool failed_with(std::string_view topic) const;
 
     const PeerId id;
-    bool threaded = false;  // then `on_receive` must be set
     bool can_pin = true;
     std::function<void(Peer&, Bytes)> on_receive;  // in place of filling `inbox`
     std::vector<std::vector<std::byte>> inbox;
@@ -65,7 +68,8 @@ class Rank final : public TransportCallbacks {
     }
     void warn(const Notice& notice) noexcept override { warnings.push_back(notice); }
     void log(const std::string& /*line*/) noexcept override {}
-    void trace(const Peer& /*peer*/, const std::string& /*step*/) noexcept override {}
+    void trace(const Peer& /*peer*/, const std::string& /*step*/,
+               std::chrono::system_clock::time_point /*time*/) noexcept override {}
     Entry acquire(void* base, std::size_t size, Access access, RailSet rails) noexcept override;
     void release(Entry entry) noexcept override { *static_cast<cuda_reg::Pin*>(entry.token) = {}; }
 
@@ -93,8 +97,8 @@ testing::AssertionResult run(std::initializer_list<Rank*> ranks, const std::func
 /// Whether `message` is what Rank::send() sent with these arguments.
 testing::AssertionResult is_message(Bytes message, std::size_t size, std::uint64_t seed);
 
-/// The defaults, with device memory staged and only the named lane: self, shm, shm_without_cma or
-/// verbs.
+/// The defaults, with device memory staged, no background thread, and only the named lane: self,
+/// shm, shm_without_cma or verbs.
 Settings settings_for(std::string_view lane);
 
 /// Two ranks that have met. On the self lane they are one and the same.

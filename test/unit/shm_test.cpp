@@ -213,7 +213,6 @@ TEST(Shm, BatchesOfGetsAndPutsAreRightWhetherTheOwnerHelpsOrIsAway) {
     for (const bool helps : {true, false}) {
         Pair pair(settings_for("shm"));
         pair.connect();
-        pair.a.threaded = true;
         const std::jthread helper([&](const std::stop_token& stop) {
             while (helps && !stop.stop_requested()) {
                 pair.a.transport.progress();

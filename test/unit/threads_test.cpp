@@ -44,7 +44,6 @@ TEST_P(Threads, SendCopyAndCountAtOnceAndLoseNothing) {
     settings.chunk_size = 32 * kib;
     Pair pair(settings);
     std::atomic<std::size_t> arrived = 0;
-    pair.a.threaded = pair.b.threaded = true;
     pair.a.on_receive = pair.b.on_receive = [&](Peer&, Bytes message) {
         EXPECT_TRUE(is_message(message, message.size(), message.size()));
         ++arrived;
@@ -65,18 +64,61 @@ TEST_P(Threads, SendCopyAndCountAtOnceAndLoseNothing) {
     EXPECT_EQ(*reinterpret_cast<std::uint64_t*>(word.data()), threads * rounds);
 }
 
-TEST(Lock, IsNotTakenInAProgramWithoutThreadsUntilItAsksForThem) {
-    bool threaded = false;
-    Lock lock(threaded);
-    const auto is_free_while_held = [&] {
-        const std::scoped_lock held(lock);
-        bool taken = false;
-        std::jthread([&] { taken = std::unique_lock(lock, std::try_to_lock).owns_lock(); }).join();
-        return taken;
+bool has_bias(Lock& lock) {
+    return static_cast<bool>(Lock::Biased(lock));
+}
+
+TEST(LockThreads, TheBiasGoesToTheOneThreadThatUsesItAndNeverToAGuest) {
+    ASSERT_TRUE(Lock::can_be_biased());
+    Lock lock;
+    const auto use = [&lock](int times) {
+        for (int i = 0; i < times; ++i) {
+            const std::scoped_lock guard(lock);
+        }
     };
-    EXPECT_TRUE(is_free_while_held());
-    threaded = true;
-    EXPECT_FALSE(is_free_while_held());
+    use(1);
+    EXPECT_TRUE(has_bias(lock));
+    const std::uint64_t uses = lock.uses();
+    std::jthread([&] {
+        for (int i = 0; i < 100; ++i) {
+            ASSERT_TRUE(lock.try_lock_as_guest());
+            lock.unlock();
+        }
+        EXPECT_FALSE(has_bias(lock));
+    }).join();
+    EXPECT_EQ(lock.uses(), uses);
+    use(1);
+    EXPECT_TRUE(has_bias(lock));
+    std::jthread([&] {
+        use(100);
+        EXPECT_TRUE(has_bias(lock));
+    }).join();
+    EXPECT_FALSE(has_bias(lock));
+}
+
+TEST(LockThreads, NoTwoAreInsideAtOnceWhileTheBiasComesAndGoes) {
+    for (int round = 0; round < 50; ++round) {
+        Lock lock;
+        volatile unsigned count = 0;
+        std::atomic<unsigned> expected = 0;
+        std::vector<std::jthread> running;
+        for (unsigned thread = 0; thread < 3; ++thread) {
+            running.emplace_back([&, is_guest = thread == 0] {
+                unsigned mine = 0;
+                for (int i = 0; i < 3000; ++i) {
+                    if (is_guest ? lock.try_lock_as_guest() : (lock.lock(), true)) {
+                        const std::scoped_lock held(std::adopt_lock, lock);
+                        const std::scoped_lock again(lock);
+                        count = count + 1;
+                        ++mine;
+                    }
+                }
+                expected += mine;
+            });
+        }
+        running.clear();
+        ASSERT_EQ(+count, expected);
+    }
 }
 
 using MatchingThreads = EveryLane;
@@ -88,7 +130,7 @@ TEST_P(MatchingThreads, EachGetsItsOwnMessagesInOrder) {
     // ThreadSanitizer cannot see that a message orders one rank's copy after the other's writes.
     settings.gets = false;
     World world(2, settings);
-    world[0].rank.threaded = world[1].rank.threaded = true;
+    world[0].threaded = world[1].threaded = true;
     std::vector<std::jthread> running;
     running.reserve(threads);
     for (int thread = 0; thread < static_cast<int>(threads); ++thread) {

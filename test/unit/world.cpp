@@ -5,46 +5,54 @@ namespace {
 
 constexpr std::size_t guard_size = 32;
 constexpr std::byte untouched{0x5a};
-constexpr std::size_t element = 7;
+constexpr std::size_t row_size = 7;
+constexpr std::size_t row_stride = 9;
+
+const Layout& layout_with_gaps() {
+    static const Layout layout = [] {
+        Layout row;
+        row.add(0, row_size);
+        return std::move(row).repeated(row_stride);
+    }();
+    return layout;
+}
 
 }  // namespace
 
-Post::Post(std::size_t size, bool packed) : bytes(size + guard_size, untouched) {
-    payload = packed && size > 0 ? matching::Payload{nullptr, size, this}
-                                 : matching::Payload{bytes.data(), size};
+Post::Post(std::size_t size, Style style)
+    : buffer(style.place, (style.packed ? size / row_size * row_stride : size) + guard_size) {
+    payload = {buffer.data(), size, style.packed && size > 0 ? &layout_with_gaps() : nullptr};
+    buffer.write(0, image(0, 0));
     notify = [](Completion& completion) noexcept {
         EXPECT_FALSE(static_cast<Post&>(completion).ended.exchange(true)) << "it ends twice";
     };
 }
 
-const Layout& Post::layout() noexcept {
-    layout_.clear();
-    layout_.add(bytes.data(), payload.size);
-    return layout_;
+std::vector<std::byte> Post::image(std::size_t size, std::uint64_t seed) const {
+    std::vector<std::byte> pattern(size);
+    bench::fill_pattern(pattern, seed);
+    std::vector<std::byte> all(buffer.size(), untouched);
+    const std::size_t row = payload.layout != nullptr ? row_size : size;
+    for (std::size_t done = 0; done < size; done += row) {
+        std::memcpy(&all[done / row * row_stride], &pattern[done], std::min(row, size - done));
+    }
+    return all;
 }
 
-std::size_t Post::pack(std::span<std::byte> room) noexcept {
-    const std::size_t left = payload.size - position_;
-    const std::size_t size = room.size() >= left ? left : room.size() / element * element;
-    std::copy_n(&bytes[position_], size, room.data());
-    position_ += size;
-    return size;
-}
-
-void Post::unpack(Bytes data) noexcept {
-    std::copy_n(data.data(), data.size(), &bytes[position_]);
-    position_ += data.size();
+void Post::fill(std::uint64_t seed) {
+    buffer.write(0, image(payload.size, seed));
 }
 
 testing::AssertionResult Post::holds(std::size_t size, std::uint64_t seed) const {
     if (!ended || status.size != size) {
         return testing::AssertionFailure() << "it has not ended with " << size << " bytes";
     }
-    if (!std::ranges::all_of(Bytes(bytes).subspan(size),
-                             [](std::byte byte) { return byte == untouched; })) {
-        return testing::AssertionFailure() << "a byte past the message's end has changed";
+    std::vector<std::byte> found(buffer.size());
+    buffer.read(0, found);
+    if (std::memcmp(found.data(), image(size, seed).data(), found.size()) != 0) {
+        return testing::AssertionFailure() << "a byte in or around message " << seed << " is wrong";
     }
-    return is_message(Bytes(bytes).first(size), size, seed);
+    return testing::AssertionSuccess();
 }
 
 class World::Everyone final : public matching::Group {
@@ -70,25 +78,29 @@ class World::Everyone final : public matching::Group {
     int me_;
 };
 
-World::Member::Member(PeerId id, const Settings& settings)
-    : rank(id, settings, {.load_cuda = false, .warn = nullptr}) {}
+World::Member::Member(PeerId id, const Settings& settings, bool has_gpu)
+    : rank(id, settings, {.load_cuda = has_gpu, .warn = nullptr}) {}
 
 Post& World::Member::prepare(Pattern pattern, std::size_t size, Style style) {
     const std::scoped_lock guard(posts_mutex);
-    Post& post = posts.emplace_back(size, style.packed);
+    Post& post = posts.emplace_back(size, style);
     post.context = contexts.at(style.communicator);
     post.rank = pattern.source;
     post.tag = pattern.tag;
     post.synchronous = style.synchronous;
     post.blocking = style.blocking;
+    if (size > 0 && style.place == Place::device) {
+        post.payload.device = rank.transport.locate(post.buffer.data());
+        matcher.prepare(post);
+    }
     return post;
 }
 
 Post& World::Member::send(int to, int tag, std::size_t size, std::uint64_t seed, Style style) {
     Post& post = prepare({to, tag}, size, style);
-    const auto data = std::span(post.bytes).first(size);
-    bench::fill_pattern(data, seed);
-    if (!style.packed && !style.synchronous && matcher.send_now(*post.context, to, tag, data)) {
+    post.fill(seed);
+    if (post.payload.is_plain() && !style.synchronous &&
+        matcher.send_now(*post.context, to, tag, {post.buffer.data(), size})) {
         post.ended = true;
     } else {
         matcher.send(post);
@@ -98,8 +110,8 @@ Post& World::Member::send(int to, int tag, std::size_t size, std::uint64_t seed,
 
 Post& World::Member::receive(Pattern pattern, std::size_t size, Style style) {
     Post& post = prepare(pattern, size, style);
-    if (style.blocking && !style.packed &&
-        matcher.receive_now(*post.context, pattern, {post.bytes.data(), size}, 1, post.status)) {
+    if (style.blocking && post.payload.is_plain() &&
+        matcher.receive_now(*post.context, pattern, {post.buffer.data(), size}, 1, post.status)) {
         post.ended = true;
     } else {
         matcher.receive(post);
@@ -107,10 +119,10 @@ Post& World::Member::receive(Pattern pattern, std::size_t size, Style style) {
     return post;
 }
 
-World::World(int size, Settings settings) {
+World::World(int size, Settings settings, bool has_gpu) {
     settings.self_lane = true;
     for (int rank = 0; rank < size; ++rank) {
-        members_.emplace_back(std::in_place, rank + 1, settings);
+        members_.emplace_back(std::in_place, rank + 1, settings, has_gpu);
         addresses_.push_back((*this)[rank].rank.transport.lanes().address());
         for (std::size_t communicator = 0; communicator < communicators; ++communicator) {
             open(rank, communicator);

@@ -9,32 +9,30 @@ namespace vrdma::test {
 using matching::Outcome;
 using matching::Pattern;
 
-/// A request with a buffer of its own, which guard bytes follow.
-class Post final : public matching::Request, matching::Packer {
-  public:
-    /// A packed one goes through a Packer that stops only between elements of 7 bytes.
-    Post(std::size_t size, bool packed);
+struct Style {
+    std::size_t communicator = 0;
+    bool packed = false;  // its buffer has gaps, between rows of 7 bytes
+    bool synchronous = false;
+    bool blocking = false;
+    Place place = Place::host;
+};
 
+/// A request with a buffer of its own, which guard bytes follow.
+class Post final : public matching::Request {
+  public:
+    Post(std::size_t size, Style style);
+
+    /// Gives the buffer the pattern of `seed`.
+    void fill(std::uint64_t seed);
     /// Whether it has ended with just the first `size` bytes of the pattern of `seed`.
     [[nodiscard]] testing::AssertionResult holds(std::size_t size, std::uint64_t seed) const;
 
-    std::vector<std::byte> bytes;
+    Buffer buffer;
     std::atomic<bool> ended = false;
 
   private:
-    const Layout& layout() noexcept override;
-    std::size_t pack(std::span<std::byte> room) noexcept override;
-    void unpack(Bytes data) noexcept override;
-
-    std::size_t position_ = 0;
-    Layout layout_;
-};
-
-struct Style {
-    std::size_t communicator = 0;
-    bool packed = false;
-    bool synchronous = false;
-    bool blocking = false;
+    /// All of the buffer, with so many bytes of that pattern in their places.
+    [[nodiscard]] std::vector<std::byte> image(std::size_t size, std::uint64_t seed) const;
 };
 
 class World {
@@ -43,7 +41,7 @@ class World {
     static constexpr std::size_t communicators = 3;
 
     struct Member {
-        Member(PeerId id, const Settings& settings);
+        Member(PeerId id, const Settings& settings, bool has_gpu);
 
         /// Sends the pattern of `seed`.
         Post& send(int to, int tag, std::size_t size, std::uint64_t seed, Style style = {});
@@ -56,15 +54,16 @@ class World {
         Rank rank;
         Post* blocked_on = nullptr;  // as if the rank were in MPI_Wait
         bool returns_errors = true;
+        bool threaded = false;
         matching::Matcher matcher{
-            rank.transport, 1, [this]() -> matching::Request* {
+            rank.transport, 1, threaded, [this]() -> matching::Request* {
                 return blocked_on != nullptr && !blocked_on->ended ? blocked_on : nullptr;
             }};
         std::array<matching::Context*, communicators> contexts{};
     };
 
     /// The ranks also have the self lane.
-    World(int size, Settings settings);
+    World(int size, Settings settings, bool has_gpu = false);
 
     Member& operator[](int rank) { return *members_.at(rank); }
     /// Has the rank finalize, while the others make no progress.

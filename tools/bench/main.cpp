@@ -8,6 +8,7 @@
 
 #include "bench/cuda.hpp"
 #include "bench/measure.hpp"
+#include "bench/overlap.hpp"
 #include "bench/variables.hpp"
 #include "config.h"
 
@@ -22,14 +23,41 @@ int rank_from_launcher() {
     return value != nullptr ? static_cast<int>(std::strtol(value, nullptr, 10)) : 0;
 }
 
+void print_title(const Options& options, Test test) {
+    constexpr std::array titles{"Latency",     "Bandwidth",     "Message Rate",
+                                "Put Latency", "Put Bandwidth", "Pinned Copy",
+                                "Face",        "Allreduce",     "Overlap"};
+    std::printf("\n# vrdma-bench %s Test v%s\n# Send Buffer on %s and Receive Buffer on %s\n",
+                titles.at(static_cast<std::size_t>(test)), PACKAGE_VERSION,
+                name_of(options.places[0]), name_of(options.places[1]));
+}
+
+void run_overlap(const Options& options, int rank) {
+    if (rank == 0) {
+        print_title(options, Test::overlap);
+        std::printf("%-10s%20s%20s%20s%s%s\n", "# Size", "Share in MPI (%)", "No pause (us)",
+                    "In MPI (us)", options.compute ? "   Work delayed (us)" : "",
+                    options.verify ? "          Validation" : "");
+    }
+    for (const std::size_t size : options.sizes) {
+        const Overlap found = measure_overlap(options, size, rank);
+        if (rank != 0) {
+            continue;
+        }
+        std::printf("%-10zu%20.1f%20.1f%20.1f", size, 100 * found.in_mpi / found.alone,
+                    found.alone * 1e6, found.in_mpi * 1e6);
+        if (options.compute) {
+            std::printf("%20.1f", found.delay * 1e6);
+        }
+        std::printf("%s\n", options.verify ? "                Pass" : "");
+        std::fflush(stdout);
+    }
+}
+
 void run(const Options& options, Test test, int rank) {
-    constexpr std::array titles{"Latency",       "Bandwidth",   "Message Rate", "Put Latency",
-                                "Put Bandwidth", "Pinned Copy", "Face",         "Allreduce"};
     const bool in_time = test == Test::latency || test == Test::put_latency || test >= Test::face;
     if (rank == 0) {
-        std::printf("\n# vrdma-bench %s Test v%s\n# Send Buffer on %s and Receive Buffer on %s\n",
-                    titles.at(static_cast<std::size_t>(test)), PACKAGE_VERSION,
-                    name_of(options.places[0]), name_of(options.places[1]));
+        print_title(options, test);
         std::printf("%-10s%20s%s%s\n", "# Size", in_time ? "Latency (us)" : "Bandwidth (MB/s)",
                     test == Test::rate ? "          Messages/s" : "",
                     options.verify ? "          Validation" : "");
@@ -86,7 +114,7 @@ int run_all(const Options& options, int& rank) {
                 "or in a CUDA-aware 4.1");
         }
         for (const Test test : options.tests) {
-            run(options, test, rank);
+            test == Test::overlap ? run_overlap(options, rank) : run(options, test, rank);
         }
     }
     if (rank == 0 && ranks == 2) {

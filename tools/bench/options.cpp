@@ -26,16 +26,21 @@ Tests (default: the first three)
   copy               no message: the sender's GPU copying to and from pinned memory, in MB/s
   face               as latency, of a box's face: rows of 64 bytes, 256 apart
   allreduce          one MPI_Allreduce of bytes, in microseconds
+  overlap            both ranks start an exchange, sleep for long enough, and wait: the time
+                     inside MPI, as a share of the same exchange with no sleep
 
 Options
   --sender PLACE     where rank 0's buffer is: host (default) or device
   --receiver PLACE   the same for rank 1
-  --memory KIND      device memory of the first three tests: plain (default), pool or managed
+  --memory KIND      device memory of the first three tests and overlap: plain (default), pool or
+                     managed
   --gpu N            the GPU to use (default: the rank, modulo their number)
   --sizes LIST       sizes, and MIN:MAX ranges that double, such as 8,1k:1M (default 1:4M)
   --seconds S        time to spend on each size (default 0.1)
   --iterations N     a fixed count of round trips or windows instead
-  --window N         sends in flight (default 64)
+  --window N         sends in flight (default 64, and for overlap 1)
+  --gaps             overlap's data has rows of 64 bytes, 128 apart
+  --compute          overlap's ranks keep their cores busy in place of sleeping
   --both-ways        rank 1 sends at the same time; figures are for the two together
   --touch            the sender rewrites each message and the receiver reads it, in the timed part
   --reverse          a window's receives are posted last first, so each match is at a queue's end
@@ -121,13 +126,15 @@ double seconds(const std::string& value) {
     return number;
 }
 
-constexpr std::array<std::string_view, 8> test_names{
-    "latency", "bandwidth", "rate", "put-latency", "put-bandwidth", "copy", "face", "allreduce"};
+constexpr std::array<std::string_view, 9> test_names{"latency",     "bandwidth",     "rate",
+                                                     "put-latency", "put-bandwidth", "copy",
+                                                     "face",        "allreduce",     "overlap"};
 
 const std::map<std::string, bool Options::*> switches{
     {"--both-ways", &Options::both_ways}, {"--touch", &Options::touch},
     {"--reverse", &Options::reverse},     {"--verify", &Options::verify},
     {"--help", &Options::help},           {"-h", &Options::help},
+    {"--gaps", &Options::gaps},           {"--compute", &Options::compute},
     {"--version", &Options::version}};
 
 void check_together(const Options& options) {
@@ -139,6 +146,9 @@ void check_together(const Options& options) {
         (options.touch || options.reverse || options.both_ways || options.threads > 1)) {
         throw std::invalid_argument(
             "--both-ways, --touch, --reverse and --threads are for latency, bandwidth and rate");
+    }
+    if ((options.gaps || options.compute) && std::ranges::min(options.tests) != Test::overlap) {
+        throw std::invalid_argument("--gaps and --compute are for overlap alone");
     }
     if (std::ranges::count(options.tests, Test::copy) > 0 && options.places[0] != Place::device) {
         throw std::invalid_argument("copy needs --sender device");
@@ -193,7 +203,7 @@ Options parse_options(std::span<char*> arguments) {
         } else if (word == "--iterations") {
             options.iterations = count(word, next(word), 1);
         } else if (word == "--window") {
-            options.window = count(word, next(word), 1);
+            options.window = options.burst = count(word, next(word), 1);
         } else if (word == "--distance") {
             options.distance = distance(next(word));
         } else if (word == "--threads") {

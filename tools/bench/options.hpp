@@ -18,7 +18,8 @@ enum class Test : std::uint8_t {
     put_bandwidth,
     copy,
     face,
-    allreduce
+    allreduce,
+    overlap
 };
 
 struct Interval {
@@ -34,12 +35,15 @@ struct Options {
     std::optional<std::size_t> iterations;
     double seconds = 0.1;
     std::size_t window = 64;
+    std::size_t burst = 1;  // overlap's window
     std::optional<int> gpu;
     std::size_t threads = 1;
     std::optional<Interval> distance;  // nanoseconds
     bool both_ways = false;
     bool touch = false;
     bool reverse = false;
+    bool gaps = false;
+    bool compute = false;
     bool verify = false;
     bool help = false;
     bool version = false;

@@ -10,6 +10,7 @@ Settings alone_on(const std::string& port, Settings settings) {
     set("lanes", "verbs");
     set("if_include", port);
     set("if_exclude", "");
+    set("background_progress", "0");
     // It shares what may be pinned with the other ports' and with MPI's own.
     set("receive_buffers", "4");
     set("pipeline_chunk_size", "64k");
@@ -21,7 +22,7 @@ Settings alone_on(const std::string& port, Settings settings) {
 }  // namespace
 
 Probe::Probe(PeerId me, const Settings& job, const std::string& port)
-    : transport(me, alone_on(port, job), registry_, counters_, *this, threaded_) {}
+    : transport(me, alone_on(port, job), registry_, counters_, *this) {}
 
 std::optional<double> Probe::read(Peer& peer, Memory& mine, std::uint64_t address,
                                   const Handle& handle) {

@@ -26,11 +26,11 @@ class Probe final : public TransportCallbacks {
     void fail(const Notice& why, Peer* culprit) noexcept override;
     void warn(const Notice& /*notice*/) noexcept override {}
     void log(const std::string& /*line*/) noexcept override {}
-    void trace(const Peer& /*peer*/, const std::string& /*step*/) noexcept override {}
+    void trace(const Peer& /*peer*/, const std::string& /*step*/,
+               std::chrono::system_clock::time_point /*time*/) noexcept override {}
     Entry acquire(void* base, std::size_t size, Access access, RailSet rails) noexcept override;
     void release(Entry entry) noexcept override { *static_cast<cuda_reg::Pin*>(entry.token) = {}; }
 
-    bool threaded_ = false;
     bool done_ = false;
     Counters counters_;
     cuda_reg::Registry registry_{{.load_cuda = false, .warn = nullptr}};

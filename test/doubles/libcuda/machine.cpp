@@ -23,6 +23,21 @@ bool reached(const Place& place) {
     return place.stream->done >= place.steps;
 }
 
+bool has_closed_gate(const Machine& m) {
+    return std::ranges::any_of(m.streams, [](CUstream stream) {
+        return std::ranges::any_of(stream->pending, &CUstream_st::Step::is_held);
+    });
+}
+
+/// Only another thread can open a gate, and it may need the driver first.
+void let_others_in(Machine& m) {
+    if (has_closed_gate(m)) {
+        m.mutex.unlock();
+        std::this_thread::sleep_for(std::chrono::microseconds(100));
+        m.mutex.lock();
+    }
+}
+
 }  // namespace
 
 Ranges::iterator Ranges::touching(CUdeviceptr address, std::size_t size) {
@@ -145,7 +160,7 @@ void Machine::tick() {
         while (!stream->pending.empty() &&
                std::ranges::all_of(stream->pending.front().after, reached)) {
             CUstream_st::Step& step = stream->pending.front();
-            if (step.gate != nullptr && *step.gate == 0) {
+            if (step.is_held()) {
                 break;
             }
             if (step.delay > 0) {
@@ -160,14 +175,20 @@ void Machine::tick() {
 }
 
 void Machine::run_until(Place place) {
-    while (!reached(place)) {
-        tick();
+    for (tick(); !reached(place); tick()) {
+        let_others_in(*this);
     }
 }
 
 void Machine::run_all() {
-    for (CUstream stream : streams) {
+    for (CUstream stream : std::vector(streams)) {
         run_until(stream->end());
+    }
+}
+
+void Machine::await_gates() {
+    while (has_closed_gate(*this)) {
+        let_others_in(*this);
     }
 }
 

@@ -3,6 +3,7 @@
 
 #include <cuda.h>
 
+#include <atomic>
 #include <deque>
 #include <functional>
 #include <map>
@@ -25,7 +26,11 @@ struct CUstream_st {
         std::function<void()> work;
         unsigned delay;  // queries that must pass with it at the front
         std::vector<Place> after;
-        const volatile std::uint32_t* gate = nullptr;  // it waits while this is 0
+        std::uint32_t* gate = nullptr;  // it waits while this is 0
+
+        [[nodiscard]] bool is_held() const {
+            return gate != nullptr && std::atomic_ref(*gate) == 0;
+        }
     };
     CUcontext context = nullptr;
     bool blocking = true;
@@ -95,8 +100,11 @@ struct Machine {
     void enqueue(CUstream stream, CUstream_st::Step step);
     /// Lets a moment pass on every stream.
     void tick();
+    /// While these three wait, other threads' calls go on.
     void run_until(Place place);
     void run_all();
+    /// As a call that may wait for running kernels does.
+    void await_gates();
 
     std::mutex mutex;
     bool initialised = false;

@@ -52,6 +52,7 @@ CUresult allocate(const char* function, Kind kind, CUdeviceptr* address, std::si
         if (size == 0) {
             return CUDA_ERROR_INVALID_VALUE;
         }
+        m.await_gates();
         *address = kind == Kind::managed ? address_of(mmap(nullptr, size, PROT_READ | PROT_WRITE,
                                                            MAP_PRIVATE | MAP_ANONYMOUS, -1, 0))
                                          : m.take_addresses(size);
@@ -102,6 +103,8 @@ CUresult cuMemPoolGetAccess(CUmemAccess_flags* flags, CUmemoryPool pool, CUmemLo
 
 CUresult cuMemHostRegister(void* base, std::size_t size, unsigned /*flags*/) {
     return enter("cuMemHostRegister", Needs::context, [&](Machine& m) {
+        m.await_gates();
+        ++m.counts.registrations;
         if (m.ranges.touching(address_of(base), size) != m.ranges.end()) {
             return CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED;
         }

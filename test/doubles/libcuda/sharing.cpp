@@ -101,6 +101,7 @@ CUresult cuIpcOpenMemHandle(CUdeviceptr* address, CUipcMemHandle handle, unsigne
 
 CUresult cuIpcCloseMemHandle(CUdeviceptr address) {
     return enter("cuIpcCloseMemHandle", Needs::context, [&](Machine& m) {
+        m.await_gates();
         const auto found = m.ranges.find(address);
         require(found != m.ranges.end() && found->second.kind == Kind::imported &&
                     found->second.context == current(),

@@ -4,7 +4,8 @@
 // so a missing wait shows as wrong data; freed addresses are reused at once; contexts belong to
 // threads, and what belonged to one that was reset aborts the process; there are two GPUs, or the
 // one in CUDA_VISIBLE_DEVICES; IPC works between processes; each thread has a default stream of its
-// own; a call that is unsafe during a graph capture breaks that; and any call can be made to fail.
+// own; a call that is unsafe during a graph capture breaks that; allocating, registering and
+// closing wait for a stream that is held up; and any call can be made to fail.
 #pragma once
 
 #include <cstdint>
@@ -20,6 +21,7 @@ struct StandinCounts {
     /// Calls that block until the device has caught up.
     std::uint64_t waits;
     std::uint64_t flushes;
+    std::uint64_t registrations;
     std::uint64_t event_queries;
     std::uint64_t calls;  // of any kind
     // The rest describe the present, and standin_reset() leaves them.

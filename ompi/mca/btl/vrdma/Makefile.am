@@ -2,14 +2,21 @@
 noinst_LTLIBRARIES += libvrdma.la
 libvrdma_la_CXXFLAGS = $(AM_CXXFLAGS) -fvisibility=hidden
 transport_files = \
+    %D%/core/alarm.hpp \
+    %D%/core/arena.cpp \
+    %D%/core/arena.hpp \
     %D%/core/blocks.hpp \
     %D%/core/clock.hpp \
+    %D%/core/copier.cpp \
+    %D%/core/copier.hpp \
     %D%/core/copy.hpp \
     %D%/core/counters.hpp \
     %D%/core/json.cpp \
     %D%/core/json.hpp \
     %D%/core/lane.hpp \
+    %D%/core/layout.cpp \
     %D%/core/layout.hpp \
+    %D%/core/lock.cpp \
     %D%/core/lock.hpp \
     %D%/core/mappings.cpp \
     %D%/core/mappings.hpp \
@@ -22,6 +29,8 @@ transport_files = \
     %D%/core/outbox.hpp \
     %D%/core/page_watcher.cpp \
     %D%/core/page_watcher.hpp \
+    %D%/core/payload.cpp \
+    %D%/core/payload.hpp \
     %D%/core/queue.hpp \
     %D%/core/registration_cache.cpp \
     %D%/core/registration_cache.hpp \
@@ -52,6 +61,8 @@ transport_files = \
     %D%/rma/staging.cpp \
     %D%/rma/staging.hpp \
     %D%/engine/address.hpp \
+    %D%/engine/background.cpp \
+    %D%/engine/background.hpp \
     %D%/engine/callbacks.hpp \
     %D%/engine/lanes.cpp \
     %D%/engine/lanes.hpp \
@@ -63,12 +74,14 @@ transport_files = \
     %D%/engine/report.hpp \
     %D%/engine/transport.cpp \
     %D%/engine/transport.hpp \
+    %D%/engine/turns.cpp \
     %D%/self/self_lane.cpp \
     %D%/self/self_lane.hpp \
     %D%/shm/cma.cpp \
     %D%/shm/cma.hpp \
     %D%/shm/cross_copy.cpp \
     %D%/shm/cross_copy.hpp \
+    %D%/shm/doorbell.hpp \
     %D%/shm/local_peer.hpp \
     %D%/shm/segment.cpp \
     %D%/shm/segment.hpp \

@@ -56,7 +56,6 @@ mca_btl_base_module_t** init(int* count, bool /*progress_threads*/, bool /*mpi_t
         if (is_wanted() && settings.cuda_copies && device_copies::load()) {
             ompi::switch_cuda_on();
         }
-        options->load_cuda = ompi::has_accelerator();
         start_module(std::move(settings), std::move(*options));
         module.btl_flags |= ompi::remote_completion_flag;  // as a default, it would break ompi_info
     } catch (const Error& error) {

@@ -48,7 +48,7 @@ class State final : public mca::Client {
     void transferred(Transfer& transfer) noexcept override;
     void escalate(std::string summary, opal_proc_t* culprit) noexcept override;
 
-    Lock lock_{opal_uses_threads};
+    Lock lock_;
     std::tuple<Recycler<Descriptor>, Recycler<Operation>> spare_;
 };
 

@@ -26,14 +26,6 @@ Bytes payload(const opal_convertor_t* convertor, std::size_t size) {
     return {size > 0 ? next_byte(*convertor) : nullptr, size};
 }
 
-/// Whether it is one of device memory, for which our fragments must then be pinned.
-bool prepare_for_device(const opal_convertor_t& convertor) {
-    if (ompi::is_on_device(convertor)) {
-        runtime->transport.expect_device_data(convertor.pBaseBuf + convertor.pDesc->true_lb);
-    }
-    return ompi::is_on_device(convertor);
-}
-
 mca_btl_base_descriptor_t* alloc(mca_btl_base_module_t* /*module*/,
                                  mca_btl_base_endpoint_t* /*endpoint*/, std::uint8_t /*order*/,
                                  std::size_t size, std::uint32_t flags) noexcept {
@@ -72,7 +64,7 @@ mca_btl_base_descriptor_t* prepare_src(mca_btl_base_module_t* self,
         descriptor_of(alloc(self, endpoint, order, reserve + (in_place ? 0 : *size), flags));
     if (!in_place) {
         std::byte* const room = descriptor.data + reserve;
-        *size = prepare_for_device(*convertor) ? mca::device_copies::pack(*convertor, room, *size)
+        *size = ompi::is_on_device(*convertor) ? mca::device_copies::pack(*convertor, room, *size)
                                                : ompi::pack(*convertor, room, *size);
         descriptor.segments[0].seg_len = reserve + *size;
     } else if (*size > 0) {
@@ -121,16 +113,23 @@ int send(mca_btl_base_module_t* /*module*/, mca_btl_base_endpoint_t* endpoint,
                                    mca_btl_base_descriptor_t** descriptor) noexcept {
     // With no payload, the convertor is null or not initialised.
     const bool plain = payload_size == 0 || ompi::is_plain_host_memory(*convertor);
-    const bool on_device = !plain && prepare_for_device(*convertor);
     const std::size_t size = header_size + payload_size;
+    // That copy waits for kernels, so it is not made under the transport's lock.
+    if (!plain && ompi::is_on_device(*convertor) && size <= state->max_message) {
+        Descriptor& own =
+            descriptor_of(alloc(self, endpoint, order, size, MCA_BTL_DES_FLAGS_BTL_OWNERSHIP));
+        std::memcpy(own.data, header, header_size);
+        mca::device_copies::pack(*convertor, own.data + header_size, payload_size);
+        send(self, endpoint, &own, tag);
+        return OPAL_SUCCESS;
+    }
     const auto fill = [&](std::byte* room) {
         if (plain) {
             RingWriter::fill(room, {static_cast<std::byte*>(header), header_size},
                              payload(convertor, payload_size));
         } else {
             std::memcpy(room, header, header_size);
-            (on_device ? mca::device_copies::pack : ompi::pack)(*convertor, room + header_size,
-                                                                payload_size);
+            ompi::pack(*convertor, room + header_size, payload_size);
         }
         if (state->traces) [[unlikely]] {
             mca::trace_send(peer_of(endpoint), tag, {room, size}, size);

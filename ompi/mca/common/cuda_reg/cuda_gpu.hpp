@@ -7,6 +7,7 @@
 
 #include <deque>
 #include <map>
+#include <mutex>
 #include <thread>
 
 #include "cuda_reg/driver.hpp"
@@ -51,7 +52,10 @@ class CudaGpu final : public Gpu {
     [[nodiscard]] const std::string& missing_calls() const noexcept override { return cu_.missing; }
     GpuContext* owner(const void* address) noexcept override;
     GpuContext* current() noexcept override;
-    [[nodiscard]] std::uint64_t contexts_seen() const noexcept override { return contexts_.size(); }
+    [[nodiscard]] std::uint64_t contexts_seen() const noexcept override {
+        const std::scoped_lock guard(mutex_);
+        return contexts_.size();
+    }
     [[nodiscard]] int ordinal(const GpuContext& context) const noexcept override {
         return context.device;
     }
@@ -114,7 +118,7 @@ class CudaGpu final : public Gpu {
     bool start_at_once(const Rows& rows, CUstream stream) const;
     [[nodiscard]] bool needs_flush(const GpuContext& context) const;
 
-    bool ok(const char* call, CUresult result) {
+    static bool ok(const char* call, CUresult result) {
         if (result != CUDA_SUCCESS) {
             failed_call_ = call;
             failure_ = result;
@@ -150,9 +154,10 @@ class CudaGpu final : public Gpu {
     }
 
     Driver cu_;
+    mutable std::mutex mutex_;  // for the contexts, with their streams and events
     std::deque<GpuContext> contexts_;
-    const char* failed_call_ = "";
-    CUresult failure_ = CUDA_SUCCESS;
+    static inline thread_local const char* failed_call_ = "";
+    static inline thread_local CUresult failure_ = CUDA_SUCCESS;
 };
 
 }  // namespace cuda_reg

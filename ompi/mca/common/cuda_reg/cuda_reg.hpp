@@ -19,6 +19,7 @@ namespace cuda_reg {
 class Gpu;
 class GpuContext;
 class Region;
+struct Registration;
 
 /// Keys travel in handles of one size, so there is a cap on protection domains.
 inline constexpr std::size_t max_domains = 4;
@@ -65,6 +66,8 @@ struct Options {
     bool register_with_cuda = true;
     /// Called at most once, with the cause, when CUDA refuses a region. The region stays usable.
     std::function<void(const std::string&)> warn;
+    /// A driver that the process has loaded already, to be used in place of loading another.
+    std::shared_ptr<Gpu> gpu{};
 };
 
 /// Knows the CUDA driver and the protection domains in use. Outlives its Pins, Regions and Pools.
@@ -115,6 +118,14 @@ class Registry {
         }
     }
 
+    /// From now on only catch_up() starts a registration with CUDA, and on another thread, as that
+    /// may wait for running kernels.
+    void register_aside() noexcept { aside_ = true; }
+    /// Whether the last catch_up() has left a registration under way that is worth waiting for.
+    [[nodiscard]] bool is_registering() const noexcept;
+    /// From now on no other Regions than arenas are registered with CUDA.
+    void register_only_arenas() noexcept { only_arenas_ = true; }
+
     /// The context that owns `address`, or null for host memory.
     GpuContext* locate(const void* address) noexcept;
     /// The PCI address of the calling thread's GPU, as sysfs spells it. Empty if it has none.
@@ -134,17 +145,23 @@ class Registry {
     bool extend(Pin& pin, std::size_t index, void* base, std::size_t size, Access access) noexcept;
     Pin pin_on(Domains wanted, bool needs_all, void* base, std::size_t size,
                Access access) noexcept;
+    void enlist(Region& region);
+    void delist(Region& region) noexcept;
     void register_waiting(GpuContext* context) noexcept;
+    void finish_registration() noexcept;
 
     Options options_;
-    std::unique_ptr<Gpu> gpu_;
+    std::shared_ptr<Gpu> gpu_;
+    std::shared_ptr<Registration> registration_;  // with CUDA, while one is under way
     std::vector<Domain> domains_;
     std::size_t pinned_ = 0;
     std::size_t limit_ = SIZE_MAX;
     std::function<bool()> evict_;
     std::vector<Region*> regions_;
     std::uint64_t contexts_seen_ = 0;
-    bool waiting_ = false;
+    bool waiting_ = false;  // or under way
+    bool aside_ = false;
+    bool only_arenas_ = false;
     bool warned_ = false;
     bool relaxed_ = false;
 };
@@ -157,6 +174,9 @@ class Region {
     Region(Registry& registry, std::size_t size, Access access, std::byte* base = nullptr);
     /// The same, for those domains alone.
     Region(Registry& registry, std::size_t size, Access access, std::byte* base, Domains domains);
+    /// An arena: adopted memory in which further Regions will lie. Those share its one registration
+    /// with CUDA, and it is not shown to verbs itself.
+    Region(Registry& registry, std::byte* arena, std::size_t size);
     Region(const Region&) = delete;
     Region& operator=(const Region&) = delete;
     ~Region();
@@ -167,7 +187,7 @@ class Region {
 
   private:
     friend class Registry;
-    enum class Cuda : std::uint8_t { waiting, registered, refused };
+    enum class Cuda : std::uint8_t { waiting, under_way, registered, refused, in_arena };
     struct Unmap {
         std::size_t size;  // 0 for adopted memory
         void operator()(std::byte* base) const noexcept;
@@ -180,6 +200,7 @@ class Region {
     Cuda cuda_ = Cuda::waiting;
     /// What a domain that is added later gets. With `none` it is not shown the Region.
     Access later_access_;
+    bool is_arena_ = false;
 };
 
 class Pool;

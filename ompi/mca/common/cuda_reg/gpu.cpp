@@ -63,6 +63,7 @@ GpuContext& CudaGpu::meet(CUcontext handle) {
     if (cu_.ctx_get_id != nullptr && handle != nullptr) {
         cu_.ctx_get_id(handle, &id);
     }
+    const std::scoped_lock guard(mutex_);
     for (GpuContext& known : contexts_) {
         if (known.handle == handle && known.id == id) {
             return known;

@@ -1,4 +1,7 @@
-// What a transport needs of the GPU, free of CUDA's types. Only copy_now() waits for the device.
+// What a transport needs of the GPU, free of CUDA's types. Any thread may make any call.
+//
+// copy_now() waits for the device, and so may register_host(), allocate() and close(). None of
+// those holds up another thread's calls.
 #pragma once
 
 #include <array>
@@ -136,7 +139,7 @@ class Gpu {
     virtual bool orders_rdma_writes(GpuContext& context) noexcept = 0;
     virtual bool flush(GpuContext& context) noexcept = 0;
 
-    /// The driver call that failed last, and its error.
+    /// The driver call that failed last on this thread, and its error.
     [[nodiscard]] virtual std::string last_failure() const = 0;
 };
 

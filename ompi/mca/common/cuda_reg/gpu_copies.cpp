@@ -39,6 +39,7 @@ GpuEvent* CudaGpu::record(GpuContext& context, GpuStream& stream) {
 }
 
 GpuEvent* CudaGpu::record_event(GpuContext& context) noexcept {
+    const std::scoped_lock guard(mutex_);
     GpuEvent* event = nullptr;
     inside(context.handle, [&] {
         GpuStream* stream = default_stream(context);
@@ -48,6 +49,7 @@ GpuEvent* CudaGpu::record_event(GpuContext& context) noexcept {
 }
 
 GpuEvent* CudaGpu::copy(GpuContext& context, Toward toward, std::span<const Rows> copies) noexcept {
+    const std::scoped_lock guard(mutex_);
     GpuEvent* event = nullptr;
     inside(context.handle, [&] {
         GpuStream* stream =
@@ -59,6 +61,7 @@ GpuEvent* CudaGpu::copy(GpuContext& context, Toward toward, std::span<const Rows
 }
 
 Gpu::State CudaGpu::poll(GpuEvent& event) noexcept {
+    const std::scoped_lock guard(mutex_);
     GpuStream& stream = *event.stream;
     // If another event's poll has asked since this one's last, that answer will do.
     while (event.state == State::pending &&
@@ -77,6 +80,7 @@ Gpu::State CudaGpu::poll(GpuEvent& event) noexcept {
 }
 
 void CudaGpu::release(GpuEvent& event) noexcept {
+    const std::scoped_lock guard(mutex_);
     if (event.state == State::pending) {
         std::deque<GpuEvent*>& pending = event.stream->pending;
         pending.erase(std::ranges::find(pending, &event));
@@ -119,8 +123,10 @@ bool CudaGpu::start_all(std::span<const Rows> copies, CUstream stream) {
 bool CudaGpu::copy_now(GpuContext& context, std::span<const Rows> copies,
                        bool after_kernels) noexcept {
     return inside(context.handle, [&] {
+        std::unique_lock guard(mutex_);
         const GpuStream* stream = after_kernels ? default_stream(context)
                                                 : have(context.copies[0], CU_STREAM_NON_BLOCKING);
+        guard.unlock();
         return stream != nullptr && start_all(copies, stream->handle) &&
                ok("cuStreamSynchronize", cu_.stream_synchronize(stream->handle));
     });

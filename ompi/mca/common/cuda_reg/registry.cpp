@@ -1,4 +1,4 @@
-// Registration of ranges with verbs and with CUDA.
+// Registration of ranges with verbs.
 #include <infiniband/verbs.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
@@ -85,8 +85,10 @@ Domains Pin::domains() const noexcept {
     return keyed;
 }
 
-Registry::Registry(Options options)
-    : options_(std::move(options)), gpu_(options_.load_cuda ? Gpu::load() : nullptr) {
+Registry::Registry(Options options) : options_(std::move(options)) {
+    if (options_.load_cuda) {
+        gpu_ = options_.gpu != nullptr ? options_.gpu : Gpu::load();
+    }
     options_.register_with_cuda = options_.register_with_cuda && gpu_ != nullptr;
 }
 
@@ -239,39 +241,6 @@ std::string Registry::gpu_address() const {
     return context != nullptr ? gpu_->pci_address(*context) : "";
 }
 
-GpuContext* Registry::locate(const void* address) noexcept {
-    GpuContext* context = gpu_ != nullptr ? gpu_->owner(address) : nullptr;
-    if (context != nullptr && contexts_seen_ != gpu_->contexts_seen()) {
-        // A new context may stand where a reset one stood, whose registrations went with it.
-        contexts_seen_ = gpu_->contexts_seen();
-        for (Region* region : regions_) {
-            if (region->cuda_ == Region::Cuda::registered && !gpu_->is_registered(region->data())) {
-                region->cuda_ = Region::Cuda::waiting;
-                waiting_ = true;
-            }
-        }
-    }
-    return context;
-}
-
-void Registry::register_waiting(GpuContext* context) noexcept {
-    context = context != nullptr ? context : gpu_->current();
-    if (context == nullptr) {
-        return;
-    }
-    waiting_ = false;
-    for (Region* region : regions_) {
-        if (region->cuda_ != Region::Cuda::waiting) {
-            continue;
-        }
-        const bool done = gpu_->register_host(*context, region->data(), region->size());
-        region->cuda_ = done ? Region::Cuda::registered : Region::Cuda::refused;
-        if (!done && !std::exchange(warned_, true) && options_.warn) {
-            options_.warn(gpu_->last_failure());
-        }
-    }
-}
-
 void Region::Unmap::operator()(std::byte* base) const noexcept {
     if (size != 0) {
         munmap(base, size);
@@ -291,18 +260,20 @@ Region::Region(Registry& registry, std::size_t size, Access access, std::byte* b
     if (!pin_ && access != Access::none && !registry.domains_.empty()) {
         throw std::system_error(errno, std::generic_category(), "ibv_reg_mr");
     }
-    registry.regions_.push_back(this);
-    if (registry.options_.register_with_cuda) {
-        registry.waiting_ = true;
-        registry.catch_up();
-    }
+    registry.enlist(*this);
+}
+
+Region::Region(Registry& registry, std::byte* arena, std::size_t size)
+    : registry_(registry),
+      size_(whole_pages(size)),
+      memory_(arena, Unmap{0}),
+      later_access_(Access::none),
+      is_arena_(true) {
+    registry.enlist(*this);
 }
 
 Region::~Region() {
-    if (cuda_ == Cuda::registered) {
-        registry_.gpu_->unregister_host(data());
-    }
-    std::erase(registry_.regions_, this);
+    registry_.delist(*this);
 }
 
 }  // namespace cuda_reg

@@ -1,6 +1,8 @@
 # The PML is part of the BTL's library, and is installed as a link to that.
 plugin_files += \
     %D%/component.cpp \
+    %D%/layouts.cpp \
+    %D%/layouts.hpp \
     %D%/module.cpp \
     %D%/module.hpp \
     %D%/ompi.hpp \
@@ -23,8 +25,6 @@ transport_files += \
     %D%/matching/contexts.hpp \
     %D%/matching/credits.cpp \
     %D%/matching/credits.hpp \
-    %D%/matching/device_copier.cpp \
-    %D%/matching/device_copier.hpp \
     %D%/matching/endings.cpp \
     %D%/matching/endpoint.hpp \
     %D%/matching/list.hpp \
@@ -34,8 +34,6 @@ transport_files += \
     %D%/matching/path_chooser.cpp \
     %D%/matching/path_chooser.hpp \
     %D%/matching/pending.cpp \
-    %D%/matching/prefetcher.cpp \
-    %D%/matching/prefetcher.hpp \
     %D%/matching/queues.cpp \
     %D%/matching/queues.hpp \
     %D%/matching/receiver.cpp \

@@ -118,14 +118,14 @@ int del_procs(ompi_proc_t** procs, std::size_t count) noexcept {
 
 mca_pml_base_module_t& start_module() {
     mca::runtime->add_user();
-    matcher =
-        new matching::Matcher(mca::runtime->transport, ompi_proc_world_size(), Waiting::blocked_on);
+    matcher = new matching::Matcher(mca::runtime->transport, ompi_proc_world_size(),
+                                    opal_uses_threads, Waiting::blocked_on);
     mca::runtime->can_outlive = [](const Peer& peer) {
         return matcher == nullptr || matcher->can_outlive(peer);
     };
     start_noting_waits();
     mca::runtime->publish();  // the address now says which PML runs
-    Payload::decide_on_care();
+    Buffer::decide_on_care();
     module = {};
     module.pml_add_procs = add_procs;
     module.pml_del_procs = del_procs;

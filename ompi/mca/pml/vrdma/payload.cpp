@@ -1,82 +1,89 @@
 #include "ompi/mca/pml/vrdma/payload.hpp"
 
+#include "ompi/mca/pml/vrdma/layouts.hpp"
 #include "runtime/device_copies.hpp"
 #include "runtime/runtime.hpp"
 
 namespace vrdma::pml {
+namespace {
 
-Payload::Payload() {
-    OBJ_CONSTRUCT(&convertor_, opal_convertor_t);  // NOLINT: Open MPI's macro
-}
-
-Payload::~Payload() {
-    OBJ_DESTRUCT(&convertor_);  // NOLINT
-}
-
-matching::Payload Payload::open(const Buffer& buffer, bool for_sending) noexcept {
-    assert(type_ == nullptr && buffer.size() > 0);
-    type_ = buffer.type;
-    ompi::retain(type_);
-    const opal_convertor_t* local = opal_proc_local_get()->proc_convertor;
-    if (for_sending) {
-        opal_convertor_copy_and_prepare_for_send(local, &type_->super, buffer.count, buffer.base, 0,
-                                                 &convertor_);
-    } else {
-        opal_convertor_copy_and_prepare_for_recv(local, &type_->super, buffer.count, buffer.base, 0,
-                                                 &convertor_);
-    }
-    const bool on_device = locate(buffer);
-    ompi::set_on_device(convertor_, on_device);
-    const bool reachable = device.context != nullptr && !buffer.has_gaps();
-    return {reachable ? buffer.bytes().data() : nullptr, buffer.size(), this, on_device};
-}
-
-/// Open MPI asks only where the buffer's base is, which need not be in the buffer at all.
-/// Only Open MPI's own copies can reach another maker's device, or blocks that lie in several
-/// places.
-bool Payload::locate(const Buffer& buffer) noexcept {
-    device.context = nullptr;
-    if (!may_be_on_device_) {
-        return false;
-    }
+/// Sets the payload's device. False unless all of it is the host's, or all is in one CUDA context.
+/// Open MPI asks only where a buffer's base is, which need not be in the buffer at all.
+bool locate(Payload& payload, const Buffer& buffer) {
     Transport& transport = mca::runtime->transport;
-    bool on_device = ompi::is_on_device(buffer.bytes().data());
-    device.context = on_device ? transport.locate(buffer.bytes().data()) : nullptr;
-    if (buffer.base == MPI_BOTTOM && buffer.has_gaps()) {
-        ompi::walk(convertor_, [&](std::byte* block, std::size_t /*size*/) {
-            on_device = on_device || ompi::is_on_device(block);
-            if (device.context != nullptr && transport.locate(block) != device.context) {
-                device.context = nullptr;
+    const bool on_device = ompi::is_on_device(buffer.bytes().data());
+    payload.device = on_device ? transport.locate(buffer.bytes().data()) : nullptr;
+    bool is_in_one_place = !on_device || payload.device != nullptr;
+    if (buffer.base == MPI_BOTTOM && payload.layout != nullptr) {
+        const auto check = [&](std::uint64_t address, std::size_t /*width*/, std::size_t height,
+                               std::ptrdiff_t stride) {
+            for (; height > 0 && is_in_one_place; --height, address += stride) {
+                is_in_one_place = on_device ? transport.locate(from_wire(address)) == payload.device
+                                            : !ompi::is_on_device(from_wire(address));
             }
-        });
+        };
+        payload.layout->walk(0, 0, payload.size, check);
     }
-    return on_device;
+    return is_in_one_place;
 }
 
-void Payload::close() noexcept {
-    layout_.clear();
-    opal_convertor_cleanup(&convertor_);
-    ompi::release(std::exchange(type_, nullptr));
-}
-
-const Layout& Payload::layout() noexcept {
-    if (layout_.empty()) {
-        ompi::walk(convertor_,
-                   [this](std::byte* block, std::size_t size) { layout_.add(block, size); });
+/// With Open MPI's own copies.
+void convert(const Buffer& buffer, std::span<std::byte> packed, bool packs) {
+    opal_convertor_t convertor;
+    OBJ_CONSTRUCT(&convertor, opal_convertor_t);  // NOLINT: Open MPI's macro
+    const auto prepare =
+        packs ? opal_convertor_copy_and_prepare_for_send : opal_convertor_copy_and_prepare_for_recv;
+    prepare(opal_proc_local_get()->proc_convertor, &buffer.type->super, buffer.count, buffer.base,
+            0, &convertor);
+    convertor.flags |= ompi::on_device_flag;
+    if (packs) {
+        ompi::pack(convertor, packed.data(), packed.size());
+    } else {
+        ompi::unpack(convertor, packed.data(), packed.size());
     }
-    return layout_;
+    OBJ_DESTRUCT(&convertor);  // NOLINT
 }
 
-std::size_t Payload::pack(std::span<std::byte> room) noexcept {
-    return device.context != nullptr
-               ? mca::device_copies::pack(convertor_, room.data(), room.size())
-               : ompi::pack(convertor_, room.data(), room.size());
-}
+}  // namespace
 
-void Payload::unpack(Bytes data) noexcept {
-    if (!data.empty()) {
-        ompi::unpack(convertor_, data.data(), data.size());
+Payload Lease::open(const Buffer& buffer, bool for_sending) noexcept {
+    assert(!is_open_ && buffer.size() > 0);
+    is_open_ = true;
+    ompi::retain(buffer.type);
+    Payload payload{buffer.bytes().data(), buffer.size()};
+    if (buffer.has_gaps()) {
+        payload.base = from_wire(to_wire(buffer.base));
+        payload.layout = &layout_of(*buffer.type);
     }
+    if (!Buffer::may_be_on_device || locate(payload, buffer)) {
+        return payload;
+    }
+    shadow_.resize(payload.size);
+    if (for_sending) {
+        convert(buffer, shadow_, true);
+    }
+    return {shadow_.data(), shadow_.size()};
+}
+
+void Lease::close(const Buffer& buffer, std::size_t received) noexcept {
+    if (!shadow_.empty()) {
+        if (received > 0) {
+            convert(buffer, std::span(shadow_).first(received), false);
+        }
+        shadow_ = std::vector<std::byte>();
+    }
+    is_open_ = false;
+    ompi::release(buffer.type);
+}
+
+void pack_now(const Payload& payload, std::byte* to) noexcept {
+    if (payload.device == nullptr) {
+        payload.pack(0, {to, payload.size});
+        return;
+    }
+    Blocks blocks;
+    payload.plan(blocks, 0, {to, payload.size}, true);
+    mca::device_copies::copy_blocks(blocks);
 }
 
 }  // namespace vrdma::pml

@@ -23,7 +23,7 @@ constexpr unsigned spins = 1024;
 int irecv(void* base, std::size_t count, ompi_datatype_t* type, int rank, int tag,
           ompi_communicator_t* comm, ompi_request_t** handle) noexcept {
     const Buffer buffer{base, count, type};
-    if (!Payload::is_known_contiguous_host(buffer)) [[unlikely]] {
+    if (!buffer.is_known_plain()) [[unlikely]] {
         return post_any(base, count, type, rank, tag, comm, handle);
     }
     *handle = &Request::post_plain(buffer.bytes(), rank, tag, comm);
@@ -49,7 +49,7 @@ int recv(void* base, std::size_t count, ompi_datatype_t* type, int rank, int tag
     progress_now_and_then();
     const Buffer buffer{base, count, type};
     matching::Status found;
-    if (Payload::needs_no_request(buffer) &&
+    if (buffer.needs_no_request() &&
         matcher->receive_now(context_of(comm), {rank, tag}, buffer.bytes(),
                              opal_progress_yield_when_idle ? 1 : spins, found)) {
         set_status(status, found);

@@ -95,20 +95,19 @@ void Request::activate() noexcept {
     req_state = OMPI_REQUEST_ACTIVE;
     req_complete = REQUEST_PENDING;
     req_status.MPI_ERROR = MPI_SUCCESS;
-    if (Payload::is_contiguous_host(buffer_)) {
+    if (buffer_.is_plain()) {
         payload = {buffer_.bytes().data(), buffer_.size()};
         if (kind_ != Kind::receive) {
             MemoryChecker::get().check_read(buffer_.bytes());
         }
     } else {
-        converted_ = converted_ != nullptr ? std::move(converted_) : std::make_unique<Payload>();
-        payload = converted_->open(buffer_, kind_ != Kind::receive);
+        payload = lease_.open(buffer_, kind_ != Kind::receive);
     }
 }
 
 void Request::start() noexcept {
     activate();
-    if (payload.cuda() != nullptr) [[unlikely]] {
+    if (payload.device != nullptr) [[unlikely]] {
         matcher->prepare(*this);
     }
 }
@@ -145,10 +144,12 @@ int Request::cancel(ompi_request_t* request, int /*complete*/) noexcept {
 
 [[gnu::noinline]] void Request::finish(Completion& completion) noexcept {
     auto& self = static_cast<Request&>(completion);
-    if (self.payload.packer != nullptr) {
-        self.converted_->close();
+    if (self.lease_.is_open()) {
+        const bool has_data = self.outcome == Outcome::done || self.outcome == Outcome::truncated;
+        self.lease_.close(self.buffer_,
+                          self.kind_ == Kind::receive && has_data ? self.status.size : 0);
     } else if (self.kind_ == Kind::receive) {
-        MemoryChecker::get().check_write({self.payload.data, self.status.size});
+        MemoryChecker::get().check_write({self.payload.base, self.status.size});
     }
     if (self.attached_ != nullptr) [[unlikely]] {
         mca_pml_base_bsend_request_free(std::exchange(self.attached_, nullptr));
@@ -191,7 +192,7 @@ int Request::send_buffered() noexcept {
         return OMPI_SUCCESS;
     }
     activate();
-    payload.read({static_cast<std::byte*>(copy), size});
+    pack_now(payload, static_cast<std::byte*>(copy));
     Request& carrier =
         make(Kind::send, {copy, size, &ompi_mpi_packed.dt}, rank, tag, req_mpi_object.comm);
     carrier.attached_ = copy;

@@ -81,14 +81,14 @@ class Request final : public ompi_request_t, public matching::Request {
     static int cancel(ompi_request_t* request, int complete) noexcept;
 
     static inline Request* spares_ = nullptr;
-    static inline Lock spares_lock_{opal_uses_threads};
+    static inline Lock spares_lock_;
 
     Kind kind_ = Kind::send;
     std::int32_t holders_ = 0;
     Buffer buffer_{};
     void* attached_ = nullptr;  // its share of the buffer of MPI_Buffer_attach()
     Request* next_spare_ = nullptr;
-    std::unique_ptr<Payload> converted_;  // made on first need, as it is as large as all the rest
+    Lease lease_;
 };
 
 /// MPI's error code for that outcome.

@@ -33,6 +33,7 @@ bool is_on(const char* name) {
 std::optional<Notice> find_obstacle() {
     const std::array classes{
         mca::Class{ompi_communicator_t_class, sizeof(ompi_communicator_t)},
+        mca::Class{ompi_datatype_t_class, sizeof(ompi_datatype_t)},
         mca::Class{ompi_group_t_class, sizeof(ompi_group_t)},
         mca::Class{ompi_request_t_class, sizeof(ompi_request_t)},
         mca::Class{ompi_message_t_class, sizeof(ompi_message_t)},

@@ -35,7 +35,7 @@ Request& make_send(const Buffer& buffer, int rank, int tag, mca_pml_base_send_mo
                                    int rank, int tag, mca_pml_base_send_mode_t mode,
                                    ompi_communicator_t* comm, ompi_request_t** handle) noexcept {
     const Buffer buffer{base, count, type};
-    if (mode == MCA_PML_BASE_SEND_SYNCHRONOUS || !Payload::needs_no_request(buffer) ||
+    if (mode == MCA_PML_BASE_SEND_SYNCHRONOUS || !buffer.needs_no_request() ||
         !(matcher->send_without_ring(context_of(comm), rank, tag, buffer.bytes()) ||
           matcher->send_now(context_of(comm), rank, tag, buffer.bytes()))) {
         return send_by_request(base, count, type, rank, tag, mode, comm, handle);
@@ -51,7 +51,7 @@ Request& make_send(const Buffer& buffer, int rank, int tag, mca_pml_base_send_mo
 [[gnu::always_inline]] inline bool send_short(const Buffer& buffer, int rank, int tag,
                                               mca_pml_base_send_mode_t mode,
                                               const ompi_communicator_t* comm) {
-    return mode != MCA_PML_BASE_SEND_SYNCHRONOUS && Payload::is_known_contiguous_host(buffer) &&
+    return mode != MCA_PML_BASE_SEND_SYNCHRONOUS && buffer.is_known_plain() &&
            matcher->send_short(context_of(comm), rank, tag, buffer.bytes());
 }
 

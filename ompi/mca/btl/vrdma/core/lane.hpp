@@ -4,6 +4,8 @@
 
 #include <optional>
 
+#include "core/alarm.hpp"
+#include "core/arena.hpp"
 #include "core/copy.hpp"
 #include "core/counters.hpp"
 #include "core/notice.hpp"
@@ -42,6 +44,7 @@ struct Peer {
     Peer* for_atomics = nullptr;
     static constexpr std::uint32_t least_message = 256;  // the size that every rank accepts
     std::uint32_t max_message = least_message;           // the largest that both ranks accept
+    bool is_chosen = false;  // this is the lane for that process's messages
     /// Nothing more goes to it or comes from it. All that it had sent has been delivered.
     bool lost = false;
     /// It has finalized MPI, or may have. Its loss is then no error until something needs it.
@@ -121,6 +124,10 @@ struct Services {
     cuda_reg::Registry& registry;
     Counters& counters;
     Listener& listener;
+    Arena& arena;
+    Alarm& alarm;
+    /// Whether it is the background thread that holds the lock.
+    bool in_background = false;
 };
 
 class Lane {
@@ -182,6 +189,9 @@ class Lane {
 
     /// Returns how many things happened.
     virtual int progress() noexcept = 0;
+    /// The background thread is about to sleep. Adds descriptors that become readable when a
+    /// message arrives, and with `wants_room` when there is room for one.
+    virtual void listen(std::vector<int>& /*descriptors*/, bool /*wants_room*/) noexcept {}
     /// We have been waiting for this peer: lose() it, in a later progress call, if it is gone.
     virtual void probe(Peer& peer) noexcept = 0;
     /// Works toward the point where what was committed arrives even if we exit; true once there.
@@ -195,12 +205,6 @@ class Lane {
 inline void Peer::count_message(std::size_t size) noexcept {
     lane.counters.messages.add(size);
     bytes_to += size;
-}
-
-/// The shape of a pool of bounce buffers. Each is a region of its own, added when first needed.
-inline cuda_reg::Pool::Shape bounce_shape(const Settings& settings, Access access,
-                                          std::byte* arena = nullptr) {
-    return {settings.chunk_size, 1, settings.bounce_slots(), access, arena};
 }
 
 }  // namespace vrdma

@@ -1,86 +1,79 @@
-// Where the bytes of a buffer with gaps lie, by their place in the packed message.
+// Where the bytes of a datatype with gaps lie, by their place in the packed message. It names no
+// buffer, so one serves all messages of its datatype, and it is no longer than that's description.
 #pragma once
 
 #include <algorithm>
+#include <cassert>
+#include <cstdint>
+#include <memory>
+#include <utility>
 #include <vector>
-
-#include "core/blocks.hpp"
 
 namespace vrdma {
 
 class Layout {
   public:
-    /// Appends the next block.
-    void add(std::byte* address, std::size_t size) {
-        if (size > 0 && (runs_.empty() || !runs_.back().extend(address, size))) {
-            runs_.push_back({size_, address, size});
-        }
-        size_ += size;
-    }
-    void clear() noexcept {
-        runs_.clear();
-        size_ = 0;
-    }
-    [[nodiscard]] bool empty() const noexcept { return runs_.empty(); }
-    [[nodiscard]] std::byte* first_byte() const noexcept { return runs_.front().address; }
+    /// Appends `count` blocks of `width` bytes, which start `stride` bytes apart.
+    void add(std::ptrdiff_t displacement, std::size_t width, std::size_t count = 1,
+             std::ptrdiff_t stride = 0);
+    /// Appends `count` copies of `inner`, which start `stride` bytes apart.
+    void add(Layout inner, std::size_t count, std::ptrdiff_t stride);
+    /// This one over and over, for any number of elements.
+    Layout repeated(std::ptrdiff_t extent) &&;
 
-    /// Adds the copies of `packed.size()` bytes from `offset` on, to `packed` or else from it.
-    void plan(Blocks& blocks, std::size_t offset, std::span<std::byte> packed, bool packs) const {
-        assert(offset + packed.size() <= size_);
-        auto run = std::ranges::upper_bound(runs_, offset, {}, &Run::offset) - 1;
-        while (!packed.empty()) {
-            run += offset == run->offset + run->width * run->height ? 1 : 0;
-            const std::size_t row = (offset - run->offset) / run->width;
-            const std::size_t column = (offset - run->offset) % run->width;
-            const std::size_t width = std::min(run->width - column, packed.size());
-            const std::size_t height =
-                width == run->width ? std::min(run->height - row, packed.size() / width) : 1;
-            std::byte* spread = run->address + row * run->pitch + column;
-            blocks.add(
-                packs ? cuda_reg::Rows{packed.data(), spread, width, height, width, run->pitch}
-                      : cuda_reg::Rows{spread, packed.data(), width, height, run->pitch, width});
-            offset += width * height;
-            packed = packed.subspan(width * height);
+    [[nodiscard]] std::size_t size() const noexcept { return size_; }
+
+    /// Calls `take(address, width, height, stride)` for each group of equal rows that holds the
+    /// `size` packed bytes from `offset` on, in a buffer at `base`.
+    template <typename Take>
+    void walk(std::uint64_t base, std::size_t offset, std::size_t size, const Take& take) const {
+        assert(offset + size <= size_);
+        auto run = offset == 0 ? runs_.begin()
+                               : std::ranges::upper_bound(runs_, offset, {}, &Run::offset) - 1;
+        for (offset -= run->offset; size > 0; ++run) {
+            size -= run->walk(base, std::exchange(offset, 0), size, take);
         }
     }
 
   private:
-    /// Blocks of one size, at equal distances.
+    /// Blocks of one size at equal distances, each of which is plain bytes or else a Layout.
     struct Run {
-        std::size_t offset;
-        std::byte* address;
+        std::size_t offset;  // in the packed data
+        std::ptrdiff_t displacement;
         std::size_t width;
-        std::size_t height = 1;
-        std::size_t pitch = 0;
+        std::size_t count;
+        std::ptrdiff_t stride;
+        std::unique_ptr<Layout> inner{};
 
-        bool extend(const std::byte* next, std::size_t size) noexcept {
-            const std::size_t distance = to_wire(next) - to_wire(address);
-            if (height == 1 && distance == width) {
-                width += size;
-                return true;
+        /// Takes in a block that continues it.
+        bool extend(std::ptrdiff_t next, std::size_t size) noexcept;
+
+        /// Returns how many bytes it has taken, which is at most `most`.
+        template <typename Take>
+        std::size_t walk(std::uint64_t base, std::size_t from, std::size_t most,
+                         const Take& take) const {
+            const std::size_t size = std::min(most, width * count - from);
+            std::size_t index = from < width ? 0 : from / width;
+            std::size_t column = from - index * width;
+            for (std::size_t left = size; left > 0; column = 0) {
+                const std::uint64_t address = base + displacement + index * stride;
+                const std::size_t part = std::min(width - column, left);
+                std::size_t height = 1;
+                if (inner != nullptr) {
+                    inner->walk(address, column, part, take);
+                } else {
+                    height = part == width && left > width ? left / width : 1;
+                    take(address + column, part, height, stride);
+                }
+                index += height;
+                left -= part * height;
             }
-            if (size != width || to_wire(next) < to_wire(address) + width ||
-                (height > 1 && distance != height * pitch)) {
-                return false;
-            }
-            pitch = height++ == 1 ? distance : pitch;
-            return true;
+            return size;
         }
     };
 
     std::vector<Run> runs_;
     std::size_t size_ = 0;
 };
-
-/// As Layout::plan(), for a buffer at `base` that has gaps only if it has a layout.
-inline void plan_copies(Blocks& blocks, std::byte* base, const Layout* layout, std::size_t offset,
-                        std::span<std::byte> packed, bool packs) {
-    if (layout != nullptr) {
-        layout->plan(blocks, offset, packed, packs);
-    } else {
-        blocks.add(packs ? packed.data() : base + offset, packs ? base + offset : packed.data(),
-                   packed.size());
-    }
-}
 
 }  // namespace vrdma

@@ -1,52 +1,124 @@
-// A mutex that costs nothing in a program without threads. Its holder may take it again.
+// A mutex that costs two plain stores for as long as only one thread takes it. Its holder may take
+// it again.
 //
-// A thread that finds it taken yields and does not sleep, so giving it up is a plain store.
+// It is biased to that thread, which marks its own seat as taken and then looks whether the bias
+// still stands. Another thread ends the bias, and has the kernel run a memory barrier on all cores.
+// After that, either it sees the mark, or the favoured thread sees that the bias has gone. Without
+// a bias this is a plain lock whose waiters yield. A thread that then has it to itself for long
+// enough gets the bias.
 #pragma once
 
+#include <array>
 #include <atomic>
-#include <cassert>
+#include <cstdint>
 #include <mutex>
-#include <thread>
 
 namespace vrdma {
 
 class Lock {
+    /// A seat never passes to another thread, as its own may be about to mark it.
+    struct Seat {
+        std::atomic<const void*> thread = nullptr;
+        /// How deep its thread is in the lock by the bias, under a count of its tries.
+        std::atomic<std::uint64_t> mark = 0;
+    };
+
   public:
-    /// `threaded` may turn true later, but not while the lock is held.
-    explicit Lock(const bool& threaded) : threaded_(threaded) {}
+    /// Holds the lock if the calling thread has the bias, and is false otherwise.
+    class Biased {
+      public:
+        [[gnu::always_inline]] explicit Biased(Lock& lock) noexcept : seat_(lock.enter()) {}
+        Biased(const Biased&) = delete;
+        Biased& operator=(const Biased&) = delete;
+        [[gnu::always_inline]] ~Biased() {
+            if (seat_ != nullptr) {
+                leave(*seat_);
+            }
+        }
+        explicit operator bool() const noexcept { return seat_ != nullptr; }
 
-    [[nodiscard]] const bool& is_needed() const noexcept { return threaded_; }
+      private:
+        Seat* seat_;
+    };
 
-    void lock() noexcept {
-        while (!try_lock()) {
-            std::this_thread::yield();
+    /// Whether the kernel has the barrier that a bias needs. The first call takes milliseconds.
+    static bool can_be_biased() noexcept;
+
+    [[gnu::always_inline]] void lock() noexcept {
+        if (enter() == nullptr) [[unlikely]] {
+            lock_plainly();
         }
     }
-    bool try_lock() noexcept {
-        if (!threaded_) {
-            return true;
-        }
-        const std::thread::id me = std::this_thread::get_id();
-        std::thread::id found = holder_.load(std::memory_order_relaxed);
-        if (found != me &&
-            (found != std::thread::id() ||
-             !holder_.compare_exchange_strong(found, me, std::memory_order_acquire))) {
-            return false;
-        }
-        ++depth_;
-        return true;
+    /// It waits for a guest, which may need this thread's core in order to leave.
+    [[gnu::always_inline]] bool try_lock() noexcept {
+        return enter() != nullptr || try_lock_plainly(false);
     }
-    void unlock() noexcept {
-        assert(!threaded_ || holder_.load() == std::this_thread::get_id());
-        if (threaded_ && --depth_ == 0) {
-            holder_.store({}, std::memory_order_release);
+    [[gnu::always_inline]] void unlock() noexcept {
+        Seat& seat = *favoured_.load(std::memory_order_relaxed);
+        if (is_mine(seat) && is_taken(seat.mark.load(std::memory_order_relaxed))) [[likely]] {
+            leave(seat);
+        } else {
+            unlock_plainly();
         }
+    }
+
+    /// For a thread that is not the program's. It never gets the bias, nor counts among the uses().
+    bool try_lock_as_guest() noexcept;
+    /// Changes whenever one of the program's threads takes the lock, or wants to.
+    [[nodiscard]] std::uint64_t uses() const noexcept {
+        return favoured_.load()->mark.load() + plain_uses_.load();
+    }
+    [[nodiscard]] bool is_held() const noexcept {
+        return is_taken(favoured_.load()->mark.load()) || holder_.load() != nullptr;
     }
 
   private:
-    const bool& threaded_;
-    std::atomic<std::thread::id> holder_;
+    static constexpr std::uint64_t one_try = 1U << 16U;
+
+    static const void* this_thread() noexcept { return __builtin_thread_pointer(); }
+    static bool is_mine(const Seat& seat) noexcept {
+        return seat.thread.load(std::memory_order_relaxed) == this_thread();
+    }
+    static bool is_taken(std::uint64_t mark) noexcept { return mark % one_try != 0; }
+
+    /// Null unless the calling thread now holds the lock by its bias.
+    [[gnu::always_inline]] Seat* enter() noexcept {
+        Seat* seat = favoured_.load(std::memory_order_relaxed);
+        if (!is_mine(*seat)) [[unlikely]] {
+            return nullptr;
+        }
+        const std::uint64_t mark = seat->mark.load(std::memory_order_relaxed);
+        seat->mark.store(mark + one_try + 1, std::memory_order_release);
+        std::atomic_signal_fence(std::memory_order_seq_cst);
+        if (bias_.load(std::memory_order_relaxed) == seat || is_taken(mark)) [[likely]] {
+            return seat;
+        }
+        leave(*seat);
+        return nullptr;
+    }
+    [[gnu::always_inline]] static void leave(Seat& seat) noexcept {
+        seat.mark.store(seat.mark.load(std::memory_order_relaxed) - 1, std::memory_order_release);
+    }
+
+    void lock_plainly() noexcept;
+    /// Unless it `insists`, it leaves the bias to a thread that is inside.
+    bool try_lock_plainly(bool insists) noexcept;
+    bool take(bool insists, bool is_guest) noexcept;
+    void unlock_plainly() noexcept;
+    void take_bias() noexcept;
+
+    std::array<Seat, 8> seats_{};
+    std::atomic<Seat*> favoured_ = seats_.data();  // the last to have had the bias
+    std::atomic<Seat*> bias_ = nullptr;            // that one, or null
+
+    std::atomic<const void*> holder_ = nullptr;  // of the plain lock
+    std::atomic<std::uint64_t> plain_uses_ = 0;
+    std::atomic<int> has_guest_ = 0;
+    // The rest are the holder's.
     unsigned depth_ = 0;
+    const void* last_holder_ = nullptr;
+    unsigned streak_ = 0;  // of its uses
+    unsigned streak_needed_ = 1;
 };
 
 }  // namespace vrdma

@@ -4,8 +4,6 @@
 
 namespace vrdma {
 
-using cuda_reg::Gpu;
-
 Handle host_handle(const cuda_reg::Pin* pin, Access access) noexcept {
     Handle handle{};
     handle.access = access;
@@ -17,11 +15,10 @@ Handle host_handle(const cuda_reg::Pin* pin, Access access) noexcept {
     return handle;
 }
 
-MemoryTable::MemoryTable(const Services& services, PinCache& cache)
-    : services_(services), cache_(cache) {}
+MemoryTable::MemoryTable(const Services& services, PinCache& cache, Copier& copier)
+    : services_(services), cache_(cache), copier_(copier) {}
 
-Memory& MemoryTable::add(void* base, std::size_t size, Access access, RailSet rails,
-                         const BufferFacts* facts) noexcept {
+Memory& MemoryTable::add(const Payload& payload, Access access, RailSet rails) noexcept {
     if (free_.empty()) {
         free_.push_back(&entries_.emplace_back());
         entries_.back().handle.id = (std::uint64_t{1} << 32U) + entries_.size() - 1;
@@ -29,22 +26,14 @@ Memory& MemoryTable::add(void* base, std::size_t size, Access access, RailSet ra
     Memory& memory = *free_.back();
     free_.pop_back();
 
-    memory.base = static_cast<std::byte*>(base);
-    memory.size = size;
+    static_cast<Payload&>(memory) = payload;
     memory.users = 1;
     sends_ += access == Access::remote_read ? 1 : 0;
-    if (facts != nullptr) {
-        memory.layout = facts->layout;
-        memory.device = facts->device;
-        memory.kernel_event = facts->kernel_event;
-    } else if (size > 0 && (memory.device = services_.registry.locate(base)) != nullptr) {
-        kernel_event(memory, access == Access::all);
-    }
     if (memory.device != nullptr) {
         // If the kernels have finished, the handle says so and the peer sends no Inquiry.
-        poll_kernel_event(memory);
-    } else if (rails != 0 && size > 0 && memory.layout == nullptr) {
-        memory.pinned = cache_.acquire(base, size, access, rails);
+        copier_.poll_kernels(memory);
+    } else if (rails != 0 && memory.size > 0 && memory.layout == nullptr) {
+        memory.pinned = cache_.acquire(memory.base, memory.size, access, rails);
         if (memory.pinned.pin != nullptr) {
             ++services_.counters.host_cache.lookups;
         } else {
@@ -57,24 +46,11 @@ Memory& MemoryTable::add(void* base, std::size_t size, Access access, RailSet ra
     memory.handle = host_handle(memory.pinned.pin, access);
     memory.handle.id = id;
     memory.handle.on_device = memory.device != nullptr ? 1 : 0;
-    memory.handle.kernels_done = memory.kernel_event == nullptr && !memory.broken ? 1 : 0;
+    memory.handle.kernels_done = memory.kernels == nullptr && !memory.broken ? 1 : 0;
     if (permits(access, Direction::write)) {
         writable_.insert(&memory);
     }
     return memory;
-}
-
-void MemoryTable::kernel_event(Memory& memory, bool is_window) noexcept {
-    if (!services_.settings.cuda_default_stream) {
-        return;
-    }
-    memory.kernel_event = services_.registry.gpu()->record_event(*memory.device);
-    if (memory.kernel_event == nullptr) {
-        break_down(memory);
-    }
-    // A window's handle is given out once, and would say for ever that its owner must be asked.
-    while (is_window && poll_kernel_event(memory) == Result::pending) {
-    }
 }
 
 void MemoryTable::release(Memory& memory) noexcept {
@@ -88,9 +64,7 @@ void MemoryTable::release(Memory& memory) noexcept {
     if (memory.pinned.pin != nullptr) {
         cache_.release(memory.pinned);
     }
-    if (memory.kernel_event != nullptr) {
-        services_.registry.gpu()->release(*memory.kernel_event);
-    }
+    copier_.forget_kernels(memory);
     const std::uint64_t next_id = memory.handle.id + (std::uint64_t{1} << 32U);
     memory = {};
     memory.handle.id = next_id;
@@ -104,7 +78,7 @@ Memory* MemoryTable::find(std::uint64_t id, std::uint64_t address, std::size_t s
         return nullptr;
     }
     Memory& memory = entries_[index];
-    const std::uint64_t offset = address - to_wire(memory.base);  // huge if below the base
+    const std::uint64_t offset = memory.offset_of(address);  // huge if below the base
     const bool valid = memory.handle.id == id && permits(memory.handle.access, direction) &&
                        offset <= memory.size && size <= memory.size - offset;
     return valid ? &memory : nullptr;
@@ -119,27 +93,6 @@ bool MemoryTable::is_writable(std::uint64_t address, std::size_t size) noexcept 
     return holds(last_written_) || std::ranges::any_of(writable_, [&](const Memory* memory) {
                return holds(memory->handle.id);
            });
-}
-
-Result MemoryTable::poll_kernel_event(Memory& memory) noexcept {
-    if (memory.kernel_event != nullptr) {
-        Gpu& gpu = *services_.registry.gpu();
-        const Gpu::State state = gpu.poll(*memory.kernel_event);
-        if (state == Gpu::State::pending) {
-            return Result::pending;
-        }
-        gpu.release(*memory.kernel_event);
-        memory.kernel_event = nullptr;
-        if (state == Gpu::State::failed) {
-            break_down(memory);
-        }
-    }
-    return memory.broken ? Result::failed : Result::done;
-}
-
-void MemoryTable::break_down(Memory& memory) noexcept {
-    memory.broken = true;
-    services_.listener.fail({"driver-failed", {services_.registry.gpu()->last_failure()}});
 }
 
 }  // namespace vrdma

@@ -6,8 +6,7 @@
 #include <unordered_set>
 #include <vector>
 
-#include "core/lane.hpp"
-#include "core/layout.hpp"
+#include "core/copier.hpp"
 
 namespace vrdma {
 
@@ -31,26 +30,20 @@ struct DevicePin {
     RailSet far_rails = 0;
 };
 
-/// What the matching layer knows of a buffer before it registers that.
-struct BufferFacts {
-    const Layout* layout = nullptr;
-    cuda_reg::GpuContext* device = nullptr;
-    cuda_reg::GpuEvent* kernel_event = nullptr;  // which the Memory takes over
+/// Open MPI copies the head of what it is given, so this comes first in a Memory.
+struct WithHandle {
+    Handle handle{};
 };
 
-struct Memory {
-    Handle handle{};  // first, as Open MPI copies the head of what it is given
-    std::byte* base = nullptr;
-    std::size_t size = 0;
-    /// If set, the range has gaps, and an address in it is `base` plus a place in the packed data.
-    const Layout* layout = nullptr;
+/// If it has gaps, an address in it is `base` plus a place in the packed data.
+struct Memory : WithHandle, Payload {
     PinCache::Entry pinned;
-    cuda_reg::GpuContext* device = nullptr;
     std::shared_ptr<const DevicePin> device_pin;
-    /// The end of the default stream's work when the range was registered; null once reached.
-    cuda_reg::GpuEvent* kernel_event = nullptr;
-    unsigned users = 0;   // Open MPI, and the peers' remote requests under way
-    bool broken = false;  // the kernel event failed, so the contents cannot be trusted
+    unsigned users = 0;  // Open MPI, and the peers' remote requests under way
+
+    [[nodiscard]] std::size_t offset_of(std::uint64_t address) const noexcept {
+        return address - to_wire(base);
+    }
 };
 
 /// Whether a peer may move data in that direction. Memory with local_read is the source of a put,
@@ -67,12 +60,11 @@ Handle host_handle(const cuda_reg::Pin* pin, Access access) noexcept;
 
 class MemoryTable {
   public:
-    MemoryTable(const Services& services, PinCache& cache);
+    MemoryTable(const Services& services, PinCache& cache, Copier& copier);
 
     /// Pins host memory for `rails`. Never fails: what cannot be pinned gets a handle without keys,
-    /// and is staged.
-    Memory& add(void* base, std::size_t size, Access access, RailSet rails,
-                const BufferFacts* facts) noexcept;
+    /// and is staged. The Memory takes over the payload's event.
+    Memory& add(const Payload& payload, Access access, RailSet rails) noexcept;
     /// Removes it, if this was its last user.
     void release(Memory& memory) noexcept;
 
@@ -86,15 +78,10 @@ class MemoryTable {
     /// Whether any range is waiting to be read by a peer, as that of a long send is.
     [[nodiscard]] bool has_sends() const noexcept { return sends_ > 0; }
 
-    /// Pending until the kernels launched before the range was registered have run.
-    Result poll_kernel_event(Memory& memory) noexcept;
-
   private:
-    void kernel_event(Memory& memory, bool is_window) noexcept;
-    void break_down(Memory& memory) noexcept;
-
     const Services& services_;
     PinCache& cache_;
+    Copier& copier_;
     std::deque<Memory> entries_;  // an id is an index here, under a count of that entry's reuses
     std::vector<Memory*> free_;
     std::size_t sends_ = 0;

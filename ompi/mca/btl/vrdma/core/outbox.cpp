@@ -6,6 +6,7 @@ namespace vrdma {
 
 Outbox::Outbox(const Services& services)
     : counters_(services.counters),
+      alarm_(services.alarm),
       pools_(services.registry, services.settings.max_message, Access::none) {}
 
 void Outbox::allocate_buffer(Fragment& fragment, std::size_t size) noexcept {
@@ -43,6 +44,7 @@ void Outbox::hold(Fragment& fragment) noexcept {
     }
     fragment.peer->backlog.push(fragment);
     ++counters_.backlogged;
+    alarm_.set();
 }
 
 bool Outbox::send(Fragment& fragment) noexcept {
@@ -53,22 +55,29 @@ bool Outbox::send(Fragment& fragment) noexcept {
     return false;
 }
 
-void Outbox::post(Peer& peer, Tag tag, Bytes message) noexcept {
-    const auto fill = [message](std::byte* room) {
-        std::copy_n(message.data(), message.size(), room);
-    };
-    if (!send_now(peer, tag, message.size(), fill)) {
-        fill(queue(peer, tag, message.size()));
-    }
+bool Outbox::write(Peer& peer, Tag tag, Bytes head, const Payload& body, std::size_t offset,
+                   std::size_t size) noexcept {
+    return send_now(peer, tag, head.size() + size, [&](std::byte* room) {
+        if (body.layout == nullptr) {
+            RingWriter::fill(room, head, {body.base + offset, size});
+        } else {
+            body.pack(offset, {room + head.size(), size});
+            copy_bytes(room, head);
+        }
+    });
 }
 
-std::byte* Outbox::queue(Peer& peer, Tag tag, std::size_t size) noexcept {
+void Outbox::post(Peer& peer, Tag tag, Bytes head, const Payload& body) noexcept {
+    if (write(peer, tag, head, body, 0, body.size)) {
+        return;
+    }
     Fragment& fragment = own_.take();
-    allocate_buffer(fragment, size);
+    allocate_buffer(fragment, head.size() + body.size);
+    copy_bytes(fragment.data, head);
+    body.pack(0, {fragment.data + head.size(), body.size});
     fragment.peer = &peer;
     fragment.tag = tag;
     hold(fragment);
-    return fragment.data;
 }
 
 int Outbox::progress() noexcept {

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "core/lane.hpp"
+#include "core/payload.hpp"
 #include "core/ring.hpp"
 #include "core/sized_pools.hpp"
 
@@ -48,28 +49,21 @@ class Outbox {
         return true;
     }
 
-    /// Room in the lane for a message that is next in order, or null. commit() must follow.
-    static std::byte* reserve(Peer& peer, std::size_t size) noexcept {
-        if (!peer.backlog.empty() || peer.lost) {
-            return nullptr;
-        }
-        return peer.ring != nullptr ? peer.ring->reserve(size) : peer.lane.reserve(peer, size);
-    }
-    static void commit(Peer& peer, Tag tag, std::size_t size) noexcept {
-        peer.ring != nullptr ? peer.ring->commit(tag, size) : peer.lane.commit(peer, tag, size);
-        peer.count_message(size);
-    }
-
     /// Gives the fragment `size` bytes at `data`, pinned as long as the pools last.
     void allocate_buffer(Fragment& fragment, std::size_t size) noexcept;
     static void release_buffer(Fragment& fragment) noexcept;
 
     /// True if it has gone. Otherwise next_sent() yields it later.
     bool send(Fragment& fragment) noexcept;
-    /// Sends a copy of one of the transport's own messages.
-    void post(Peer& peer, Tag tag, Bytes message) noexcept;
-    /// Adds one of those to the backlog, with `size` bytes that the caller is to fill in.
-    std::byte* queue(Peer& peer, Tag tag, std::size_t size) noexcept;
+    /// Writes `head`, and then `size` packed bytes of host memory from `offset` on, straight into
+    /// the lane. False if there is no room just now.
+    static bool write(Peer& peer, Tag tag, Bytes head, const Payload& body, std::size_t offset,
+                      std::size_t size) noexcept;
+    /// These send one of the transport's own messages, through a copy if there is no room.
+    void post(Peer& peer, Tag tag, Bytes head, const Payload& body) noexcept;
+    void post(Peer& peer, Tag tag, Bytes head, Bytes body) noexcept {
+        post(peer, tag, head, Payload{const_cast<std::byte*>(body.data()), body.size()});
+    }
 
     [[nodiscard]] bool idle() const noexcept { return blocked_.empty(); }
     int progress() noexcept;
@@ -81,18 +75,24 @@ class Outbox {
   private:
     template <typename Fill>
     static bool write(Peer& peer, Tag tag, std::size_t size, Fill fill) noexcept {
-        std::byte* room = peer.lost ? nullptr : peer.lane.reserve(peer, size);
+        if (peer.lost) {
+            return false;
+        }
+        std::byte* room =
+            peer.ring != nullptr ? peer.ring->reserve(size) : peer.lane.reserve(peer, size);
         if (room == nullptr) {
             return false;
         }
         fill(room);
-        commit(peer, tag, size);
+        peer.ring != nullptr ? peer.ring->commit(tag, size) : peer.lane.commit(peer, tag, size);
+        peer.count_message(size);
         return true;
     }
     static bool write(Fragment& fragment) noexcept;
     void hold(Fragment& fragment) noexcept;
 
     Counters& counters_;
+    Alarm& alarm_;
     SizedPools pools_;
     Recycler<Fragment> own_;
     std::vector<Peer*> blocked_;

@@ -1,6 +1,8 @@
 // A first-in, first-out list that is threaded through its items' `next`, and so never allocates.
 #pragma once
 
+#include <algorithm>
+#include <list>
 #include <memory>
 #include <vector>
 
@@ -31,6 +33,22 @@ class Queue {
     T* head_ = nullptr;
     T* tail_ = nullptr;
 };
+
+/// Offers the first `most` items to `is_over`, and moves those that go on to the back, so that one
+/// call takes no longer when many items wait. Returns how many were over.
+template <typename Item, typename Test>
+int poll_in_turn(std::list<Item>& items, Test is_over, std::size_t most = 64) {
+    int ended = 0;
+    for (std::size_t left = std::min(items.size(), most); left > 0; --left) {
+        if (is_over(items.front())) {
+            items.pop_front();
+            ++ended;
+        } else {
+            items.splice(items.end(), items, items.begin());
+        }
+    }
+    return ended;
+}
 
 /// Objects that are used over and over. They keep their address, and their last contents.
 template <typename T>

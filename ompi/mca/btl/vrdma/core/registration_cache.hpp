@@ -69,8 +69,7 @@ class RegistrationCache final : public PinCache {
     /// One for each kind of access, or a send buffer's key might allow writes.
     std::array<Index, static_cast<std::size_t>(Access::all) + 1> indexes_;
 
-    static constexpr bool always = true;
-    Lock stale_lock_{always};
+    Lock stale_lock_;
     std::array<AddressRange, 64> stale_{};
     std::atomic<std::size_t> stale_count_ = 0;
     std::optional<PageWatcher> watcher_;  // whose thread calls invalidate()

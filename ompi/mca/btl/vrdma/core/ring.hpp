@@ -77,6 +77,11 @@ class RingWriter : RingLayout {
         return head_ + size <= limit_;
     }
 
+    /// Whether the reader has taken all that was written.
+    [[nodiscard]] bool is_drained() const noexcept {
+        return consumed().load(std::memory_order_relaxed) == head_;
+    }
+
     /// Copies `head`, then `body`, to room that was reserved. The first line is written last, or
     /// the reader, which polls it, would take it back before commit() has stamped it.
     static void fill(std::byte* room, Bytes head, Bytes body) noexcept {

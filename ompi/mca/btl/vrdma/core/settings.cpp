@@ -171,6 +171,12 @@ constexpr std::array table{
               [](Settings& s, Text text) {
                   return store(s.chunk_size, parse_size(text, 4 * kib, 64 * mib));
               }},
+    Parameter{"background_progress", "1", 4,
+              "Whether a thread goes on with a rank's transfers while that rank is outside MPI",
+              parsing::switch_values,
+              [](Settings& s, Text text) {
+                  return store(s.background_progress, parsing::parse_switch(text));
+              }},
     Parameter{"pipeline_depth", "4", 4,
               "Chunks in flight to or from one peer. 1 turns the overlap of copies and wire off",
               "a count from 1 to 64",

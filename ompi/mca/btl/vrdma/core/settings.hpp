@@ -1,6 +1,7 @@
 // The MCA parameters that are vrdma's own: their table, and their values once parsed.
 #pragma once
 
+#include <algorithm>
 #include <chrono>
 #include <cstdint>
 #include <optional>
@@ -47,6 +48,7 @@ struct Settings {  // NOLINT(clang-analyzer-optin.performance.Padding): one a pr
     std::chrono::seconds peer_timeout{};
     std::size_t chunk_size = 0;
     std::size_t depth = 0;
+    bool background_progress = false;
     bool shm_cma = false;
     std::optional<std::size_t> shm_ring_size;
     std::optional<ShmPath> shm_path;
@@ -82,6 +84,15 @@ struct Settings {  // NOLINT(clang-analyzer-optin.performance.Padding): one a pr
 
     /// Bounce slots in each direction of a lane: `depth` for each of a few peers at once.
     [[nodiscard]] std::size_t bounce_slots() const noexcept;
+    /// Those of a pool that no other process can hold on to.
+    [[nodiscard]] std::size_t local_slots() const noexcept { return 2 * depth; }
+    /// The copier gathers the device data of messages in a few buffers, each of which can take the
+    /// longest that comes unasked.
+    static constexpr std::size_t slabs = 4;
+    static constexpr std::size_t longest_pushed = std::size_t{1} << 20U;
+    [[nodiscard]] std::size_t slab_size() const noexcept {
+        return std::max(max_message, longest_pushed);
+    }
 };
 
 struct Parameter {

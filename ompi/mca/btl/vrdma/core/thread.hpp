@@ -4,9 +4,10 @@
 #include <pthread.h>
 #include <unistd.h>
 
-#include <csignal>
 #include <system_error>
 #include <thread>
+
+#include "cuda_reg/errand.hpp"
 
 namespace vrdma {
 
@@ -29,13 +30,7 @@ class FileDescriptor {
 /// Throws std::system_error.
 template <typename Run>
 std::thread start_thread(const char* name, Run run) {
-    struct Mask {
-        sigset_t before{};
-        ~Mask() { pthread_sigmask(SIG_SETMASK, &before, nullptr); }
-    } mask;
-    sigset_t all;
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &mask.before);
+    const cuda_reg::SignalsBlocked blocked;
     std::thread thread(std::move(run));
     pthread_setname_np(thread.native_handle(), name);
     return thread;

@@ -16,7 +16,7 @@
 
 namespace vrdma {
 
-inline constexpr std::uint32_t wire_version = 6;
+inline constexpr std::uint32_t wire_version = 7;
 inline constexpr std::size_t max_rails = cuda_reg::max_domains;
 
 using cuda_reg::Access;
@@ -40,29 +40,27 @@ using Tag = std::uint8_t;
 
 /// Our own messages. They lie in ranges that Open MPI does not use, and it never sees them.
 namespace tag {
-inline constexpr Tag inquiry = 0x25;
-inline constexpr Tag grant = 0x26;
-inline constexpr Tag revocation = 0x27;
-inline constexpr Tag request = 0x28;
-inline constexpr Tag ready = 0x29;
-inline constexpr Tag credit = 0x2a;
-inline constexpr Tag refusal = 0x2b;
+inline constexpr Tag cts = 0x24;
+inline constexpr Tag chunk = 0x25;
+inline constexpr Tag chunk_ready = 0x26;
+inline constexpr Tag chunk_done = 0x27;
+inline constexpr Tag refusal = 0x28;
+inline constexpr Tag inquiry = 0x29;
+inline constexpr Tag grant = 0x2a;
+inline constexpr Tag revocation = 0x2b;
 inline constexpr Tag pull = 0x2c;
 inline constexpr Tag answer = 0x2d;
 inline constexpr Tag execute = 0x2e;
 inline constexpr Tag offer = 0x2f;
 
 inline constexpr Tag eager = 0xf0;
-inline constexpr Tag head = 0xf1;
+inline constexpr Tag synchronous = 0xf1;
 inline constexpr Tag rts = 0xf2;
-inline constexpr Tag tail = 0xf3;
-inline constexpr Tag cts = 0xf4;
-inline constexpr Tag data = 0xf5;
-inline constexpr Tag fin = 0xf6;
-inline constexpr Tag credit_return = 0xf7;
-inline constexpr Tag stalled = 0xf8;
-inline constexpr Tag alias = 0xf9;
-inline constexpr Tag revoke = 0xfa;
+inline constexpr Tag fin = 0xf3;
+inline constexpr Tag credit_return = 0xf4;
+inline constexpr Tag stalled = 0xf5;
+inline constexpr Tag alias = 0xf6;
+inline constexpr Tag revoke = 0xf7;
 
 /// Whether it belongs to the matching layer.
 constexpr bool is_matching(Tag tag) {
@@ -70,7 +68,7 @@ constexpr bool is_matching(Tag tag) {
 }
 
 constexpr bool is_ours(Tag tag) {
-    return is_matching(tag) || (tag >= inquiry && tag <= offer);
+    return is_matching(tag) || (tag >= cts && tag <= offer);
 }
 }  // namespace tag
 

@@ -9,6 +9,8 @@ namespace vrdma {
 
 using rma::Transfer;
 
+/// The background thread calls only what comes from PinCache. It leaves the rest to the program's
+/// next progress call.
 class TransportCallbacks : public PinCache {
   public:
     // These four are called with no lock held, and may call the transport.
@@ -26,7 +28,8 @@ class TransportCallbacks : public PinCache {
 
     virtual void warn(const Notice& notice) noexcept = 0;
     virtual void log(const std::string& line) noexcept = 0;
-    virtual void trace(const Peer& peer, const std::string& step) noexcept = 0;
+    virtual void trace(const Peer& peer, const std::string& step,
+                       std::chrono::system_clock::time_point time) noexcept = 0;
 
   protected:
     ~TransportCallbacks() = default;

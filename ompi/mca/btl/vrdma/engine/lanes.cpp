@@ -47,15 +47,29 @@ void Lanes::open_verbs() {
     }
 }
 
+void Lanes::listen(std::vector<int>& descriptors, bool wants_room) noexcept {
+    if (shm_) {
+        shm_->listen(descriptors, wants_room);
+    }
+    if (verbs_) {
+        verbs_->listen(descriptors, wants_room);
+    }
+}
+
 Address Lanes::address() const noexcept {
     return {wire_version, static_cast<std::uint32_t>(services_.settings.max_message),
             has_protocol ? 1U : 0U, shm_ ? shm_->address() : shm::Address{},
             verbs_ ? verbs_->address() : verbs::Address{}};
 }
 
-Peer* Lanes::find(PeerId id) const noexcept {
-    const auto found = chosen_.find(id);
-    return found != chosen_.end() ? found->second : nullptr;
+Peer* Lanes::find(PeerId id) noexcept {
+    for (Peer* peer : {self_ && id == services_.me ? &self_->peer() : nullptr,
+                       shm_ ? shm_->find(id) : nullptr, verbs_ ? verbs_->find(id) : nullptr}) {
+        if (peer != nullptr && peer->is_chosen) {
+            return peer;
+        }
+    }
+    return nullptr;
 }
 
 Peer* Lanes::choose(PeerId id, Bytes address_bytes) {
@@ -78,8 +92,8 @@ Peer* Lanes::choose(PeerId id, Bytes address_bytes) {
         uses_verbs_ = uses_verbs_ || over_verbs != nullptr;
         peer = over_verbs;
     }
-    if (peer != nullptr) {
-        chosen_.emplace(id, peer);
+    if (peer != nullptr && !std::exchange(peer->is_chosen, true)) {
+        chosen_.push_back(peer);
         peer->for_atomics = over_verbs;
         peer->max_message =
             std::min<std::size_t>(address->max_message, services_.settings.max_message);

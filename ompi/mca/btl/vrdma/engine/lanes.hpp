@@ -3,7 +3,7 @@
 
 #include <memory>
 #include <optional>
-#include <unordered_map>
+#include <vector>
 
 #include "engine/address.hpp"
 #include "self/self_lane.hpp"
@@ -30,7 +30,7 @@ class Lanes {
     [[nodiscard]] auto pause_control_thread() const { return verbs_->pause_control_thread(); }
 
     /// The peer that choose() has returned for this id, or null.
-    [[nodiscard]] Peer* find(PeerId id) const noexcept;
+    [[nodiscard]] Peer* find(PeerId id) noexcept;
     /// The peer on the first lane that reaches it, or null.
     /// Throws Error if the two ranks could not understand each other.
     Peer* choose(PeerId id, Bytes address);
@@ -38,9 +38,7 @@ class Lanes {
     [[nodiscard]] std::string why_not(Bytes address) const;
 
     /// Each peer on the lane that was chosen for it.
-    [[nodiscard]] const std::unordered_map<PeerId, Peer*>& peers() const noexcept {
-        return chosen_;
-    }
+    [[nodiscard]] const std::vector<Peer*>& peers() const noexcept { return chosen_; }
 
     int progress() noexcept {
         int count = self_ ? self_->progress() : 0;
@@ -50,6 +48,18 @@ class Lanes {
             return count;
         }
         return count + verbs_->progress();
+    }
+
+    /// These two are Lane::listen() and ShmLane::wake_peers().
+    void listen(std::vector<int>& descriptors, bool wants_room) noexcept;
+    void wake_peers() noexcept {
+        if (shm_) {
+            shm_->wake_peers();
+        }
+    }
+    /// Whether no lane has a copy under way or a timer running.
+    [[nodiscard]] bool are_quiet() const noexcept {
+        return (!shm_ || shm_->is_quiet()) && (!verbs_ || verbs_->is_quiet());
     }
 
     /// Whether the matching layer runs. Peers must agree.
@@ -63,7 +73,7 @@ class Lanes {
     std::optional<SelfLane> self_;
     std::optional<shm::ShmLane> shm_;
     std::unique_ptr<verbs::VerbsLane> verbs_;
-    std::unordered_map<PeerId, Peer*> chosen_;
+    std::vector<Peer*> chosen_;
     bool uses_verbs_ = false;
     unsigned polls_skipped_ = 0;
 };

@@ -14,16 +14,17 @@ struct Completion {
     Completion* next = nullptr;
 };
 
-/// None of these calls may leave the transport, except through Transport::complete().
+/// None of these calls may leave the transport, except through Transport::complete(). Any but
+/// watch() and visit_pending() may come from the background thread.
 class Protocol {
   public:
     /// Takes a message for which tag::is_matching() holds. Returns false if it is malformed.
     virtual bool receive(Peer& from, Tag tag, Bytes message) noexcept = 0;
-    /// A transfer that it gave to Transport::enqueue() has ended.
+    /// A transfer that it started, with `for_protocol` set, has ended.
     virtual void transferred(rma::Transfer& transfer) noexcept = 0;
     /// Called only while it is `busy`. Returns how many things happened.
     virtual int progress() noexcept = 0;
-    /// Called once in every few progress calls, busy or not.
+    /// Called once in every few of the program's progress calls, busy or not.
     virtual void watch() noexcept = 0;
     /// Adds the peers that it is waiting for.
     virtual void list_peers(std::vector<Peer*>& peers) noexcept = 0;

@@ -169,11 +169,11 @@ Report::Report(Transport& transport, Observer& observer)
     for (const Observer::Entry& entry : pending) {
         awaited.insert(entry.peer);
     }
-    for (const auto& [id, peer] : transport.lanes().peers()) {
+    for (Peer* peer : transport.lanes().peers()) {
         if (peer->bytes_to + peer->bytes_from > 0 || awaited.contains(peer)) {
-            peers.push_back({id, peer->lane.name,
+            peers.push_back({peer->id, peer->lane.name,
                              peer->lost && !peer->left ? "it was lost" : peer->lane.state_of(*peer),
-                             peer->bytes_to, peer->bytes_from, observer.waited_for(id)});
+                             peer->bytes_to, peer->bytes_from, observer.waited_for(peer->id)});
         }
     }
     std::ranges::sort(peers, {}, &PeerRow::id);

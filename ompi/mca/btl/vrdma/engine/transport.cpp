@@ -11,19 +11,40 @@ constexpr unsigned polls_between_watches = 16;
 }  // namespace
 
 Transport::Transport(PeerId me, Settings settings, cuda_reg::Registry& registry, Counters& counters,
-                     TransportCallbacks& callbacks, const bool& threaded)
+                     TransportCallbacks& callbacks)
     : callbacks_(callbacks),
-      lock_(threaded),
       settings_(std::move(settings)),
-      services_{me, settings_, registry, counters, *this},
+      alarm_(settings_.background_progress),
+      arena_(registry, settings_),
+      services_{me, settings_, registry, counters, *this, arena_, alarm_},
       lanes_(services_),
-      memories_(services_, callbacks),
+      copier_(services_),
+      memories_(services_, callbacks, copier_),
       outbox_(services_),
-      pipeline_(services_, memories_, outbox_, lanes_.loopback()) {}
+      pipeline_(services_, memories_, outbox_, copier_, lanes_.loopback()) {
+    Lock::can_be_biased();  // now, and not in the first message
+    arena_.seal();
+}
 
 Peer* Transport::add_peer(PeerId id, Bytes address) {
     const std::scoped_lock guard(lock_);
+    if (std::exchange(wants_background_, false)) {
+        try {
+            background_.emplace(static_cast<Background::Work&>(*this), lock_, alarm_);
+        } catch (const std::system_error& error) {
+            warn({"no-thread", {error.what()}});
+        }
+    }
     return lanes_.choose(id, address);
+}
+
+void Transport::attach(Protocol* protocol) noexcept {
+    const std::scoped_lock guard(lock_);
+    protocol_ = protocol;
+    lanes_.has_protocol = protocol != nullptr;
+    if (protocol != nullptr) {
+        services_.registry.register_only_arenas();  // as only ob1 copies from rings and packets
+    }
 }
 
 void Transport::flush(Peer& peer) noexcept {
@@ -56,8 +77,14 @@ bool Transport::send(Fragment& fragment) noexcept {
 }
 
 void Transport::expect_device_data(const void* address) noexcept {
-    const std::scoped_lock guard(lock_);
-    services_.registry.catch_up(services_.registry.locate(address));
+    const auto is_registering = [&] {
+        const std::scoped_lock guard(lock_);
+        services_.registry.catch_up(services_.registry.locate(address));
+        return services_.registry.is_registering();
+    };
+    while (is_registering()) {
+        std::this_thread::yield();
+    }
 }
 
 cuda_reg::GpuContext* Transport::locate(const void* address) noexcept {
@@ -65,15 +92,29 @@ cuda_reg::GpuContext* Transport::locate(const void* address) noexcept {
     return services_.registry.locate(address);
 }
 
-Memory& Transport::register_memory(Peer* peer, void* base, std::size_t size, Access access,
-                                   const BufferFacts* facts) noexcept {
+Memory& Transport::register_memory(Peer* peer, void* base, std::size_t size,
+                                   Access access) noexcept {
     const std::scoped_lock guard(lock_);
+    Payload payload{static_cast<std::byte*>(base), size};
+    if (size > 0 && (payload.device = services_.registry.locate(base)) != nullptr) {
+        copier_.follow_kernels(payload);
+    }
+    // A window's handle is given out once, and would say for ever that its owner must be asked.
+    while (access == Access::all && copier_.poll_kernels(payload) == Result::pending) {
+        unlocked([] { std::this_thread::yield(); });
+    }
+    return register_payload(peer, payload, access, true);
+}
+
+Memory& Transport::register_payload(Peer* peer, Payload& payload, Access access,
+                                    bool direct) noexcept {
     const bool for_verbs =
         peer != nullptr ? peer->lane.traits.needs_registration : lanes_.uses_verbs();
     Memory& memory =
-        memories_.add(base, size, access, for_verbs ? lanes_.prepare_rdma(peer) : 0, facts);
-    if (memory.layout != nullptr) {
-        return memory;  // it is staged
+        memories_.add(payload, access, direct && for_verbs ? lanes_.prepare_rdma(peer) : 0);
+    payload.kernels = nullptr;
+    if (memory.layout != nullptr || !direct) {
+        return memory;
     }
     if (memory.device != nullptr) {
         pipeline_.prepare(memory, peer == nullptr || !for_verbs, for_verbs);
@@ -91,6 +132,7 @@ void Transport::deregister_memory(Memory& memory) noexcept {
 void Transport::start(Transfer& transfer) noexcept {
     const std::scoped_lock guard(lock_);
     pipeline_.start(transfer);
+    alarm_.set();
     run_completions();
 }
 
@@ -99,8 +141,9 @@ int Transport::progress() noexcept {
     if (!guard) {
         return 0;
     }
-    int count = lanes_.progress();
-    if (!outbox_.idle() || !pipeline_.idle() || protocol_is_busy()) {
+    int count = has_postponed_ ? run_postponed() : 0;
+    count += lanes_.progress();
+    if (has_waiting_work()) {
         count += progress_waiting_work();
     }
     if (++polls_ % polls_between_watches == 0) [[unlikely]] {
@@ -113,6 +156,12 @@ void Transport::watch() noexcept {
     if (protocol_ != nullptr) {
         protocol_->watch();
     }
+    lanes_.wake_peers();
+    pipeline_.sweep();
+    probe_peers();
+}
+
+void Transport::probe_peers() noexcept {
     if (probe_ticker_.due() && std::exchange(has_watched_, true)) {
         for (Peer* peer : awaited_peers()) {
             peer->lane.probe(*peer);
@@ -136,7 +185,8 @@ std::vector<Peer*> Transport::awaited_peers() noexcept {
 int Transport::progress_waiting_work() noexcept {
     int count = outbox_.progress();
     count += protocol_is_busy() ? protocol_->progress() : 0;
-    return pipeline_.idle() ? count : count + pipeline_.progress();
+    count += pipeline_.idle() ? 0 : pipeline_.progress();
+    return copier_.idle() ? count : count + copier_.progress();
 }
 
 std::uint64_t Transport::activity() noexcept {
@@ -163,7 +213,7 @@ void Transport::visit_pending(const VisitPending& visit) {
     std::vector<Peer*> awaited;
     pipeline_.list_peers(awaited);
     for (Peer* peer : std::set(awaited.begin(), awaited.end())) {
-        visit({"staged transfers, under way", peer});
+        visit({"streams of chunks, under way", peer});
     }
 }
 
@@ -172,6 +222,18 @@ void Transport::run_failures() noexcept {
         const Failure failure = std::move(failures_.front());
         failures_.pop_front();
         unlocked([&] { callbacks_.fail(failure.why, failure.culprit); });
+    }
+}
+
+void Transport::end(Transfer& transfer) noexcept {
+    if (transfer.result != Result::done) [[unlikely]] {
+        report_loss(*transfer.peer);
+    }
+    if (transfer.for_protocol) {
+        protocol_->transferred(transfer);
+    } else {
+        run_failures();
+        unlocked([&] { callbacks_.transferred(transfer); });
     }
 }
 
@@ -188,15 +250,7 @@ int Transport::run_queued_completions() noexcept {
             }
             unlocked([&] { callbacks_.sent(*fragment); });
         } else if (Transfer* transfer = pipeline_.next_finished()) {
-            if (transfer->result != Result::done) [[unlikely]] {
-                report_loss(*transfer->peer);
-                run_failures();
-            }
-            if (transfer->for_protocol) {
-                protocol_->transferred(*transfer);
-            } else {
-                unlocked([&] { callbacks_.transferred(*transfer); });
-            }
+            end(*transfer);
         } else {
             return count;
         }
@@ -205,25 +259,19 @@ int Transport::run_queued_completions() noexcept {
 
 void Transport::receive(Peer& from, Tag tag, Bytes message) noexcept {
     ++arrivals_;
-    if (tag::is_matching(tag)) {
-        if (!from.lost && (protocol_ == nullptr || !protocol_->receive(from, tag, message))) {
+    if (tag::is_ours(tag)) {
+        protocol_steps_ += tag != tag::eager ? 1 : 0;
+        const bool is_sound =
+            from.lost ||
+            (tag::is_matching(tag) ? protocol_ != nullptr && protocol_->receive(from, tag, message)
+                                   : pipeline_.receive(from, tag, message));
+        if (!is_sound) [[unlikely]] {
             reject(from, tag, message);
         }
-    } else if (!tag::is_ours(tag) && !lock_.is_needed()) {
-        // ob1 copies eager data from our buffers to the device without a word to us.
-        services_.registry.catch_up();
-        callbacks_.receive(from, tag, message);
+    } else if (services_.in_background || has_postponed_) [[unlikely]] {
+        hold_message(from, tag, message);
     } else {
-        receive_slowly(from, tag, message);
-    }
-}
-
-void Transport::receive_slowly(Peer& from, Tag tag, Bytes message) noexcept {
-    if (!tag::is_ours(tag)) {
-        services_.registry.catch_up();
         unlocked([&] { callbacks_.receive(from, tag, message); });
-    } else if (!from.lost && !pipeline_.receive(from, tag, message)) {
-        reject(from, tag, message);
     }
 }
 
@@ -255,7 +303,7 @@ void Transport::report_loss(Peer& peer) noexcept {
 
 void Transport::fall_back(const std::string& reason) noexcept {
     if (services_.counters.count_fallback(reason) == 1) {
-        callbacks_.log("staging in place of " + reason);
+        log("staging in place of " + reason);
     }
 }
 

@@ -1,7 +1,7 @@
 // The whole transport behind one interface that knows nothing of Open MPI.
 //
-// One lock covers it, taken only in programs that use threads and never held across a call to the
-// Host that may call back. To the parts inside, another thread thus looks like a nested call.
+// One lock covers it, and is never held across a callback that may call the transport. To the parts
+// inside, another thread, be it the program's or the background one, thus looks like a nested call.
 #pragma once
 
 #include <deque>
@@ -9,6 +9,7 @@
 
 #include "core/clock.hpp"
 #include "core/lock.hpp"
+#include "engine/background.hpp"
 #include "engine/callbacks.hpp"
 #include "engine/lanes.hpp"
 #include "engine/protocol.hpp"
@@ -16,15 +17,21 @@
 
 namespace vrdma {
 
-class Transport final : Listener {
+class Transport final : Listener, Background::Work {
   public:
-    /// `threaded` may turn true later, while no call is under way. Throws as Lanes does.
+    /// Throws as Lanes does, or std::system_error.
     Transport(PeerId me, Settings settings, cuda_reg::Registry& registry, Counters& counters,
-              TransportCallbacks& callbacks, const bool& threaded);
+              TransportCallbacks& callbacks);
 
     [[nodiscard]] const Lanes& lanes() const noexcept { return lanes_; }
-    /// As Lanes::choose().
+    /// As Lanes::find(). The caller holds the lock.
+    Peer* find_peer(PeerId id) noexcept { return lanes_.find(id); }
+    /// As Lanes::choose(). The first call starts the background thread, if the settings want one.
     Peer* add_peer(PeerId id, Bytes address);
+    /// Ends that thread for good. The caller may not hold the lock.
+    void stop_background() noexcept;
+    /// Has a thread of the program's give a message to the user. The caller holds the lock.
+    void tell_user(std::function<void()> tell) noexcept;
     /// Waits until all that was sent to the peer will arrive even if this process exits.
     void flush(Peer& peer) noexcept;
 
@@ -34,9 +41,10 @@ class Transport final : Listener {
         const std::scoped_lock guard(lock_);
         return Outbox::send_now(peer, tag, size, fill);
     }
-    /// As Outbox::send_short(). False in programs that use threads.
-    bool send_short(Peer& peer, Tag tag, Bytes head, Bytes body) const noexcept {
-        return !lock_.is_needed() &&
+    /// As Outbox::send_short(). False while several threads use the transport.
+    bool send_short(Peer& peer, Tag tag, Bytes head, Bytes body) noexcept {
+        const Lock::Biased guard(lock_);
+        return guard &&
                Outbox::send_short(peer, tag, head.size() + body.size(), [&](std::byte* room) {
                    copy_short(room, head);
                    copy_short(room + head.size(), body);
@@ -47,14 +55,14 @@ class Transport final : Listener {
     void release_buffer(Fragment& fragment) noexcept;
     /// True if it has gone. Otherwise TransportCallbacks::sent() follows.
     bool send(Fragment& fragment) noexcept;
-    /// To be called before device memory is copied into the room that the calls above give.
+    /// To be called before the program's side copies device memory to or from a fragment or a
+    /// message. It waits, without the lock, until those are pinned.
     void expect_device_data(const void* address) noexcept;
     /// As Registry::locate().
     cuda_reg::GpuContext* locate(const void* address) noexcept;
 
     /// Never fails. A null `peer` stands for any.
-    Memory& register_memory(Peer* peer, void* base, std::size_t size, Access access,
-                            const BufferFacts* facts = nullptr) noexcept;
+    Memory& register_memory(Peer* peer, void* base, std::size_t size, Access access) noexcept;
     void deregister_memory(Memory& memory) noexcept;
     /// Never refuses. TransportCallbacks::transferred() follows, perhaps before this returns.
     void start(Transfer& transfer) noexcept;
@@ -69,21 +77,18 @@ class Transport final : Listener {
     std::vector<Peer*> awaited_peers() noexcept;
 
     /// The protocol must live until it is replaced, perhaps by null.
-    void attach(Protocol* protocol) noexcept {
-        protocol_ = protocol;
-        lanes_.has_protocol = protocol != nullptr;
-    }
+    void attach(Protocol* protocol) noexcept;
     [[nodiscard]] const Services& services() const noexcept { return services_; }
     Lock& lock() noexcept { return lock_; }
 
     // The rest is for the Protocol, which holds the lock.
 
     Outbox& outbox() noexcept { return outbox_; }
-    /// As start(), but it ends in Protocol::transferred(), and never before this returns.
-    void enqueue(Transfer& transfer) noexcept {
-        transfer.for_protocol = true;
-        pipeline_.start(transfer);
-    }
+    Copier& copier() noexcept { return copier_; }
+    rma::Pipeline& pipeline() noexcept { return pipeline_; }
+    /// The Memory takes over the payload's event. Unless it is for `direct` copies, it is not
+    /// pinned.
+    Memory& register_payload(Peer* peer, Payload& payload, Access access, bool direct) noexcept;
     void complete(Completion& completion) noexcept { completions_.push(completion); }
     /// Something has failed for want of this peer. Has the user told why, unless that was done.
     void report_loss(Peer& peer) noexcept;
@@ -102,12 +107,17 @@ class Transport final : Listener {
     }
     void lose(Peer& peer, Notice why) noexcept override;
     void fail(Notice why) noexcept override;
-    void warn(const Notice& notice) noexcept override { callbacks_.warn(notice); }
-    void log(const std::string& line) noexcept override { callbacks_.log(line); }
+    void warn(const Notice& notice) noexcept override;
+    void log(const std::string& line) noexcept override;
     void fall_back(const std::string& reason) noexcept override;
-    void trace(const Peer& peer, const std::string& step) noexcept override {
-        callbacks_.trace(peer, step);
-    }
+    void trace(const Peer& peer, const std::string& step) noexcept override;
+
+    Background::Turn take_turn() noexcept override;
+    void listen(std::vector<int>& descriptors) noexcept override;
+    /// Leaves a callback to the program's next progress call.
+    void postpone(std::function<void()> call) noexcept;
+    [[gnu::noinline]] int run_postponed() noexcept;
+    void run_tellings() noexcept;
 
     template <typename Call>
     void unlocked(Call call) noexcept {
@@ -115,11 +125,16 @@ class Transport final : Listener {
         call();
         lock_.lock();
     }
-    [[gnu::noinline]] void receive_slowly(Peer& from, Tag tag, Bytes message) noexcept;
+    [[gnu::noinline]] void hold_message(Peer& from, Tag tag, Bytes message) noexcept;
     [[gnu::noinline]] void reject(Peer& from, Tag tag, Bytes message) noexcept;
     [[gnu::noinline]] int progress_waiting_work() noexcept;
     [[gnu::noinline]] void watch() noexcept;
+    void probe_peers() noexcept;
+    void end(Transfer& transfer) noexcept;
     void run_failures() noexcept;
+    [[nodiscard]] bool has_waiting_work() const noexcept {
+        return !outbox_.idle() || !pipeline_.idle() || !copier_.idle() || protocol_is_busy();
+    }
     [[nodiscard]] bool has_completions() const noexcept {
         return !completions_.empty() || !failures_.empty() || outbox_.has_sent() ||
                pipeline_.has_completed();
@@ -132,8 +147,12 @@ class Transport final : Listener {
     TransportCallbacks& callbacks_;
     Lock lock_;
     const Settings settings_;
-    const Services services_;
+    Alarm alarm_;
+    Arena arena_;
+    Services services_;
+    std::vector<std::function<void()>> tellings_;  // that the background thread has left
     Lanes lanes_;
+    Copier copier_;
     MemoryTable memories_;
     Outbox outbox_;
     rma::Pipeline pipeline_;
@@ -142,10 +161,16 @@ class Transport final : Listener {
     std::deque<Failure> failures_;
     /// Why peers that have left are gone, until something needs one of them.
     std::unordered_map<const Peer*, Notice> unreported_;
+    std::deque<std::function<void()>> postponed_;
+    bool has_postponed_ = false;  // calls, or tellings
+    std::size_t held_bytes_ = 0;  // of the messages among those
     std::uint64_t arrivals_ = 0;
+    std::uint64_t protocol_steps_ = 0;  // those of the arrivals that are ours, and not eager
     unsigned polls_ = 0;
     bool has_watched_ = false;  // the ticker is due at once, when nothing has waited yet
     Ticker probe_ticker_{Millis(1000)};
+    bool wants_background_ = settings_.background_progress;
+    std::optional<Background> background_;
 };
 
 }  // namespace vrdma

@@ -19,44 +19,37 @@ void Executor::start(Transfer& operation) noexcept {
     operation.finish(Result::done);
 }
 
-int Executor::progress() noexcept {
-    const Result result =
-        idle() ? Result::pending : advance(static_cast<Transfer&>(*on_device_.front()));
-    if (result == Result::pending) {
-        return 0;
-    }
-    if (slot_ != nullptr) {
-        staging_.give_slot(slot_);
-    }
-    writing_back_ = false;
+void Executor::end(Result result) noexcept {
+    has_begun_ = false;
     on_device_.pop()->finish(result);
-    return 1;
 }
 
-Result Executor::advance(Transfer& operation) noexcept {
+int Executor::progress() noexcept {
+    if (idle() || has_begun_) {
+        return 0;
+    }
+    auto& operation = static_cast<Transfer&>(*on_device_.front());
     Memory& memory = *operation.memory;
-    if (slot_ == nullptr) {
-        const Result settled = staging_.memories.poll_kernel_event(memory);
-        if (settled != Result::done) {
-            return settled;
+    const std::size_t offset = memory.offset_of(operation.remote);
+    const auto change = [this, &operation, offset](Result result, Bytes bytes) {
+        const auto old = load<std::uint64_t>(bytes);
+        const std::uint64_t word = operation.atomic.applied_to(old);
+        copy_bytes(operation.local, bytes);
+        if (result != Result::done || word == old) {
+            end(result);
+        } else {
+            staging_.copier.write(*operation.memory, offset, encode(word),
+                                  [this](Result written) { end(written); });
         }
-        slot_ = staging_.take_slot(operation.peer->lane.inbound());
-        return slot_ == nullptr
-                   ? Result::pending
-                   : staging_.copy({memory, operation.remote, {slot_->data, operation.size}, true},
-                                   copying_);
+    };
+    const Result state = staging_.copier.readiness(memory);
+    if (state == Result::failed) {
+        end(state);
+        return 1;
     }
-    const Result copied = staging_.poll(copying_);
-    if (copied != Result::done || std::exchange(writing_back_, true)) {
-        return copied;
-    }
-    std::memcpy(operation.local, slot_->data, operation.size);
-    auto& word = *reinterpret_cast<std::uint64_t*>(slot_->data);
-    const std::uint64_t old = std::exchange(word, operation.atomic.applied_to(word));
-    return word == old
-               ? Result::done
-               : staging_.copy({memory, operation.remote, {slot_->data, operation.size}, false},
-                               copying_);
+    has_begun_ =
+        state == Result::done && staging_.copier.read(memory, offset, operation.size, change);
+    return has_begun_ ? 1 : 0;
 }
 
 }  // namespace vrdma::rma

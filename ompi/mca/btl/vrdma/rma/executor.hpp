@@ -16,14 +16,12 @@ class Executor {
     int progress() noexcept;
 
   private:
-    Result advance(Transfer& operation) noexcept;
+    void end(Result result) noexcept;
 
     Staging& staging_;
     // Device words are read, changed and written back, so these go one at a time.
     Queue<Copy> on_device_;
-    cuda_reg::Buffer* slot_ = nullptr;
-    cuda_reg::GpuEvent* copying_ = nullptr;
-    bool writing_back_ = false;
+    bool has_begun_ = false;  // the first of them
 };
 
 }  // namespace vrdma::rma

@@ -1,6 +1,6 @@
-// The messages of a transfer that needs the peer. The rank that wants the data is the sink; its
-// owner is the source. A staged put is a remote request for the target, to get the data; an atomic
-// operation can be one too.
+// The messages of a transfer that needs the peer. The rank that wants the data is the sink, and its
+// owner is the source, which sends it as a stream of chunks. A staged put is a remote request for
+// the target, to get the data; an atomic operation can be one too.
 #pragma once
 
 #include "core/wire.hpp"
@@ -10,21 +10,36 @@ namespace vrdma::rma {
 
 /// For the trace.
 constexpr const char* name_of(Tag tag) {
-    constexpr std::array names{"Inquiry",    "Grant",     "Revocation", "ChunkRequest",
-                               "ChunkReady", "ChunkDone", "Refusal",    "Pull",
-                               "Answer",     "Execute",   "Offer"};
-    return names[tag - tag::inquiry];
+    constexpr std::array names{"CTS",     "Chunk",   "ChunkReady", "ChunkDone",
+                               "Refusal", "Inquiry", "Grant",      "Revocation",
+                               "Pull",    "Answer",  "Execute",    "Offer"};
+    return names[tag - tag::cts];
 }
 
-/// Sink to source: stage this range, in chunks of at most `chunk` bytes.
-struct ChunkRequest {
-    std::uint64_t fetch;   // the sink's number for the transfer
+/// What the sink would have its chunks come in.
+enum class Carrier : std::uint32_t {
+    messages,      // it copies each into host memory as it arrives, so the window has no end
+    host_buffers,  // the source's bounce buffers
+    any_buffers,   // those on its GPU too
+};
+
+/// Clear to send, from sink to source: stream this range, in chunks of at most `chunk` bytes.
+struct Cts {
+    std::uint64_t stream;  // the sink's number for the transfer, never 0
     std::uint64_t offset;  // of the range in that transfer
     std::uint64_t memory;
     std::uint64_t address;
     std::uint64_t size;
     std::uint64_t chunk;
-    std::uint64_t takes_ipc;  // the sink would copy a device bounce buffer into device memory
+    std::uint32_t window;  // how many ChunkDones the sink may owe, of all its streams
+    Carrier carrier;
+};
+
+/// Source to sink. With tag::chunk, its bytes follow. Stream 0 is one that needed no Cts: that of
+/// the last message which the source has pushed.
+struct Chunk {
+    std::uint64_t stream;
+    std::uint64_t offset;
 };
 
 /// What another process of the node needs to open a device allocation.
@@ -34,11 +49,11 @@ struct Share {
 };
 
 /// Source to sink: a chunk is in this bounce buffer, which is yours until you send a ChunkDone.
-/// If the source has no buffer to spare, the chunk follows this instead, and no ChunkDone is due.
-/// If the buffer is on a device, a Share follows.
+/// If the source has no buffer to spare, the chunk's bytes follow this instead. If the buffer is on
+/// a device, a Share follows.
 struct ChunkReady {
-    std::uint64_t fetch;
-    std::uint64_t offset;
+    Chunk chunk;
+    std::uint64_t ticket;
     std::uint64_t size;
     std::uint64_t slot;
     Handle handle;
@@ -46,12 +61,12 @@ struct ChunkReady {
 
 /// Sink to source.
 struct ChunkDone {
-    std::uint64_t slot;
+    std::uint64_t ticket;
 };
 
 /// Source to sink: so many of the bytes that you asked for will never come.
 struct Refusal {
-    std::uint64_t fetch;
+    std::uint64_t stream;
     std::uint64_t size;
 };
 

@@ -14,8 +14,9 @@ bool dispatch(Part& part, bool (Part::*handler)(Peer&, const Message&) noexcept,
 
 }  // namespace
 
-Pipeline::Pipeline(const Services& services, MemoryTable& memories, Outbox& outbox, Peer* loopback)
-    : staging_(services, memories, outbox),
+Pipeline::Pipeline(const Services& services, MemoryTable& memories, Outbox& outbox, Copier& copier,
+                   Peer* loopback)
+    : staging_(services, memories, outbox, copier),
       source_(staging_),
       executor_(staging_),
       grants_(staging_),
@@ -23,11 +24,32 @@ Pipeline::Pipeline(const Services& services, MemoryTable& memories, Outbox& outb
       sink_(staging_, direct_.ipc),
       loopback_(loopback) {}
 
-void Pipeline::start(Transfer& transfer) noexcept {
-    Peer& peer = *transfer.peer;
+void Pipeline::begin(Transfer& transfer, TransferPath way) noexcept {
     transfer.result = Result::pending;
     transfer.report_to = &completed_;
-    transfer.way = TransferPath::direct;
+    transfer.way = way;
+}
+
+void Pipeline::ask_for(Transfer& transfer) noexcept {
+    const bool between_hosts = transfer.handle.on_device == 0 && transfer.memory->device == nullptr;
+    begin(transfer, between_hosts ? TransferPath::pushed : TransferPath::staged);
+    sink_.start(transfer, false);
+}
+
+void Pipeline::expect(Transfer& transfer, std::size_t size) noexcept {
+    begin(transfer, TransferPath::pushed);
+    sink_.expect(transfer, size);
+}
+
+void Pipeline::anticipate(Peer& peer, const Memory& memory) noexcept {
+    if (memory.device != nullptr && memory.handle.has_keys == 0 && !staging_.may_use_ipc(peer)) {
+        source_.stage_ahead(peer, memory);
+    }
+}
+
+void Pipeline::start(Transfer& transfer) noexcept {
+    Peer& peer = *transfer.peer;
+    begin(transfer, TransferPath::direct);
     peer.lane.counters.one_sided +=
         transfer.handle.access == Access::all && transfer.request_id == 0 ? 1 : 0;
     if (peer.lost || transfer.size == 0) {
@@ -42,8 +64,8 @@ void Pipeline::start(Transfer& transfer) noexcept {
         }
         return;
     }
-    if (transfer.direction == Direction::read && transfer.memory->device == nullptr &&
-        transfer.memory->layout == nullptr && peer.id != staging_.services.me) {
+    if (transfer.direction == Direction::read && transfer.memory->is_plain() &&
+        peer.id != staging_.services.me) {
         MemoryChecker::get().expect_outside_write({transfer.local, transfer.size});
     }
     transfer.pin = transfer.memory->pinned.pin;
@@ -53,20 +75,24 @@ void Pipeline::start(Transfer& transfer) noexcept {
         return;
     }
     const bool reachable = directly_reachable(peer, transfer.handle, transfer.direction);
-    if (reachable && directly_usable(peer.lane, *transfer.memory)) {
-        peer.lane.start(peer, transfer);
-    } else {
+    if (!reachable || !directly_usable(peer.lane, *transfer.memory)) {
         stage(transfer, reachable);
+    } else if (staging_.services.in_background && peer.lane.traits.is_local &&
+               transfer.direction == Direction::read &&
+               transfer.size > staging_.services.settings.chunk_size) {
+        sink_.start(transfer, true);  // so that the thread can give way between two chunks
+    } else {
+        peer.lane.start(peer, transfer);
     }
 }
 
-void Pipeline::stage(Transfer& transfer, bool direct) noexcept {
+void Pipeline::stage(Transfer& transfer, bool in_place) noexcept {
     Peer& peer = *transfer.peer;
     transfer.way = TransferPath::staged;
     if (peer.lost) {
         transfer.finish(Result::failed);
     } else if (transfer.direction == Direction::read) {
-        sink_.start(transfer, direct);
+        sink_.start(transfer, in_place);
     } else if (transfer.request_id != 0) {
         // We are the owner, and our own device is out of reach. The CPU must not stand in for it.
         staging_.services.listener.fail({"atomic-rail-down", {}, peer.id});
@@ -112,6 +138,12 @@ void Pipeline::count(const Transfer& transfer) const noexcept {
     const bool reads = transfer.direction == Direction::read;
     if (transfer.way == TransferPath::staged && !reads) {
         return;  // the target has got it, and counted that
+    }
+    if (transfer.way == TransferPath::pushed) {  // its sender has counted the messages
+        if (transfer.stream.number != 0 || transfer.size > staging_.services.settings.max_message) {
+            transfer.peer->lane.counters[transfer.way].add(transfer.size);
+        }
+        return;
     }
     transfer.peer->lane.counters[transfer.way].add(transfer.size);
     (reads ? transfer.peer->bytes_from : transfer.peer->bytes_to) += transfer.size;
@@ -206,11 +238,13 @@ bool Pipeline::receive(Peer& from, Tag tag, Bytes message) noexcept {
             return dispatch(direct_, &DirectTransfers::on_grant, from, message);
         case tag::revocation:
             return dispatch(direct_.ipc, &IpcCache::on_revocation, from, message);
-        case tag::request:
-            return dispatch(source_, &Source::on_request, from, message);
-        case tag::credit:
+        case tag::cts:
+            return dispatch(source_, &Source::on_cts, from, message);
+        case tag::chunk_done:
             return dispatch(source_, &Source::on_chunk_done, from, message);
-        case tag::ready:
+        case tag::chunk:
+            return sink_.on_chunk(from, message);
+        case tag::chunk_ready:
             return sink_.on_chunk_ready(from, message);
         case tag::refusal:
             return dispatch(sink_, &Sink::on_refusal, from, message);
@@ -234,18 +268,25 @@ void Pipeline::list_peers(std::vector<Peer*>& peers) const {
     }
 }
 
-int Pipeline::progress() noexcept {
+void Pipeline::sweep() noexcept {
     if (sweep_ticker_.due()) {
         grants_.sweep();
         direct_.gdr.sweep();
         direct_.ipc.sweep();
     }
-    const int steps =
-        source_.progress() + executor_.progress() + grants_.progress() + direct_.progress();
+}
+
+int Pipeline::progress() noexcept {
+    int steps = 0;
+    for (; Copy* transfer = unstarted_.pop(); ++steps) {
+        start(static_cast<Transfer&>(*transfer));
+    }
+    steps += source_.progress() + executor_.progress() + grants_.progress() + direct_.progress();
     return steps + sink_.progress();
 }
 
 void Pipeline::abandon(Peer& peer) noexcept {
+    sink_.abandon(peer);
     std::erase_if(remote_requests_, [&](const auto& request_id) {
         if (request_id.second->peer == &peer) {
             request_id.second->finish(Result::failed);

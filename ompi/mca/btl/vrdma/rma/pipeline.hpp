@@ -1,5 +1,5 @@
 // Gets, puts and atomic operations: directly where the lane or the GPU can, and otherwise with the
-// help of the peer, through the chunk pipeline or as a remote request.
+// help of the peer, as a stream of chunks or a remote request. A long message is a get.
 #pragma once
 
 #include <unordered_map>
@@ -16,7 +16,8 @@ namespace vrdma::rma {
 class Pipeline {
   public:
     /// `loopback` is this process on the verbs lane, if there is one.
-    Pipeline(const Services& services, MemoryTable& memories, Outbox& outbox, Peer* loopback);
+    Pipeline(const Services& services, MemoryTable& memories, Outbox& outbox, Copier& copier,
+             Peer* loopback);
 
     /// As DirectTransfers::prepare().
     void prepare(Memory& memory, bool for_node, bool for_verbs) noexcept {
@@ -25,6 +26,20 @@ class Pipeline {
 
     /// Never refuses. next_finished() yields the transfer when it is done or has failed.
     void start(Transfer& transfer) noexcept;
+    /// The same, but no byte moves before the next progress call.
+    void start_later(Transfer& transfer) noexcept { unstarted_.push(transfer); }
+    /// The same for a get that the peer is to send, in messages if both buffers are the host's.
+    void ask_for(Transfer& transfer) noexcept;
+    /// The same for one of which the peer is pushing `size` bytes unasked.
+    void expect(Transfer& transfer, std::size_t size) noexcept;
+    [[nodiscard]] bool is_expecting(const Peer& peer) const noexcept {
+        return sink_.pushed_by(peer) != nullptr;
+    }
+    /// As Source::push().
+    void push(Peer& peer, const Payload& payload) const noexcept { source_.push(peer, payload); }
+    /// The peer has been told of this memory, and is about to get it.
+    void anticipate(Peer& peer, const Memory& memory) noexcept;
+
     [[nodiscard]] bool has_completed() const noexcept { return !completed_.empty(); }
     Transfer* next_finished() noexcept { return completed_.empty() ? nullptr : route_completed(); }
 
@@ -33,11 +48,13 @@ class Pipeline {
 
     [[nodiscard]] bool idle() const noexcept {
         return source_.idle() && sink_.idle() && executor_.idle() && grants_.idle() &&
-               direct_.idle() && remote_requests_.empty();
+               direct_.idle() && remote_requests_.empty() && unstarted_.empty();
     }
     /// Adds the peers that staged transfers are waiting for.
     void list_peers(std::vector<Peer*>& peers) const;
-    /// Fails the remote requests that a lost peer will never answer.
+    /// Lets go of device memory that has been freed. CUDA tells nobody, so call it now and then.
+    void sweep() noexcept;
+    /// Fails the transfers that wait for a lost peer.
     void abandon(Peer& peer) noexcept;
     int progress() noexcept;
 
@@ -47,7 +64,8 @@ class Pipeline {
         std::uint64_t old_word = 0;
     };
 
-    void stage(Transfer& transfer, bool direct) noexcept;
+    void begin(Transfer& transfer, TransferPath way) noexcept;
+    void stage(Transfer& transfer, bool in_place) noexcept;
     Transfer* route_completed() noexcept;
     void count(const Transfer& transfer) const noexcept;
     /// If the range is outside the registration, sends an error reply and returns null.
@@ -64,6 +82,7 @@ class Pipeline {
     Sink sink_;
     Ticker sweep_ticker_{Millis(100)};
     Peer* loopback_;
+    Queue<Copy> unstarted_;
     Queue<Copy> completed_;
     std::uint64_t remote_requests_made_ = 0;
     std::unordered_map<std::uint64_t, Transfer*> remote_requests_;  // ours, that peers are running

@@ -2,274 +2,335 @@
 
 #include <utility>
 
-#include "cuda_reg/round_up.hpp"
-#include "rma/cuda/grants.hpp"
-
 namespace vrdma::rma {
-namespace {
 
-// Below this, the fixed cost of a chunk outweighs the overlap that it buys.
-constexpr std::size_t smallest_piece = std::size_t{64} << 10U;
-constexpr std::size_t piece_unit = 4096;
-
-/// A transfer of only a chunk or two is cut finer, so that its stages overlap too.
-std::size_t chunk_size(const Transfer& transfer, std::size_t depth) {
-    const std::size_t share = cuda_reg::round_up((transfer.size + depth - 1) / depth, piece_unit);
-    return std::min(transfer.peer->lane.inbound().buffer_size(), std::max(share, smallest_piece));
+void Sink::start(Transfer& transfer, bool in_place) noexcept {
+    Peer& peer = *transfer.peer;
+    Carrier carrier = Carrier::host_buffers;
+    if (transfer.way == TransferPath::pushed) {
+        carrier = Carrier::messages;
+    } else if (transfer.memory->device != nullptr && staging_.may_use_ipc(peer) &&
+               staging_.is_neighbour(peer)) {
+        carrier = Carrier::any_buffers;
+    }
+    transfer.stream = {++streams_started_, 0, 0, transfer.size, carrier, in_place};
+    flows_[&peer].streams.emplace(streams_started_, &transfer);
+    if (!begin(transfer)) {
+        unready_.push_back(&transfer);
+    }
 }
 
-}  // namespace
-
-void Sink::start(Transfer& transfer, bool direct) noexcept {
-    const Services& services = staging_.services;
-    Fetch fetch{++fetches_started_, &transfer, chunk_size(transfer, services.settings.depth),
-                direct};
-    fetch.takes_ipc = services.settings.cuda_ipc && transfer.memory->device != nullptr &&
-                      is_local_peer(*transfer.peer, services);
-    Flow& flow = flows_[transfer.peer];
-    flow.unplanned.push_back(&flow.fetches.emplace(fetch.number, fetch).first->second);
-    plan(*transfer.peer, flow);  // so that the owner is at work before we are called again
+void Sink::expect(Transfer& transfer, std::size_t size) noexcept {
+    assert(pushed_by(*transfer.peer) == nullptr);
+    transfer.stream = {0, size, size, size};
+    pushed_.push_back(&transfer);
 }
 
-Sink::Fetch* Sink::find(Peer& peer, std::uint64_t number) noexcept {
-    const auto flow = flows_.find(&peer);
-    if (flow == flows_.end()) {
+bool Sink::begin(Transfer& transfer) noexcept {
+    const Result state =
+        transfer.peer->lost ? Result::failed : staging_.copier.readiness(*transfer.memory);
+    if (state == Result::failed) {
+        count(transfer, transfer.size, state);
+    } else if (state == Result::done && transfer.stream.reads_in_place) {
+        flows_[transfer.peer].unplanned.push_back(&transfer);
+    } else if (state == Result::done) {
+        ask(transfer, 0, transfer.size);
+    }
+    return state != Result::pending;
+}
+
+void Sink::ask(Transfer& transfer, std::size_t offset, std::size_t size) noexcept {
+    Peer& peer = *transfer.peer;
+    if (peer.lost) {
+        count(transfer, size, Result::failed);
+        return;
+    }
+    transfer.stream.awaited += size;
+    staging_.tell(
+        peer, tag::cts,
+        Cts{transfer.stream.number, offset, transfer.handle.id, transfer.remote + offset, size,
+            staging_.chunk_size(transfer.size, peer.lane.inbound()),
+            static_cast<std::uint32_t>(staging_.services.settings.depth), transfer.stream.carrier});
+}
+
+Transfer* Sink::claim(Peer& peer, std::uint64_t stream, std::size_t size) noexcept {
+    Transfer* transfer = stream == 0 ? pushed_by(peer) : nullptr;
+    if (const auto flow = stream != 0 ? flows_.find(&peer) : flows_.end(); flow != flows_.end()) {
+        const auto found = flow->second.streams.find(stream);
+        transfer = found != flow->second.streams.end() ? found->second : nullptr;
+    }
+    if (transfer == nullptr || size == 0 || size > transfer->stream.awaited) {
         return nullptr;
     }
-    const auto fetch = flow->second.fetches.find(number);
-    return fetch != flow->second.fetches.end() ? &fetch->second : nullptr;
+    transfer->stream.awaited -= size;
+    if (stream == 0 && transfer->stream.awaited == 0) {
+        std::erase(pushed_, transfer);
+    }
+    return transfer;
+}
+
+bool Sink::on_chunk(Peer& peer, Bytes message) noexcept {
+    if (message.size() < sizeof(Chunk)) {
+        return false;
+    }
+    const auto chunk = load<Chunk>(message);
+    const Bytes bytes = message.subspan(sizeof(Chunk));
+    Transfer* transfer = claim(peer, chunk.stream, bytes.size());
+    if (transfer != nullptr) {
+        take(*transfer, chunk.offset, bytes, 0);
+    }
+    return transfer != nullptr;
+}
+
+void Sink::take(Transfer& transfer, std::size_t offset, Bytes bytes,
+                std::uint64_t ticket) noexcept {
+    // What was pushed to a receive that is too short ends beyond it.
+    const Bytes wanted =
+        bytes.first(std::min(bytes.size(), transfer.size - std::min(offset, transfer.size)));
+    const auto done = [this, &transfer, ticket, size = bytes.size()](Result result) {
+        return_ticket(*transfer.peer, ticket);
+        count(transfer, size, result);
+    };
+    if (wanted.empty()) {
+        done(Result::done);
+    } else if (transfer.memory->device == nullptr) {
+        transfer.memory->unpack(transfer.place_of(offset), wanted);
+        done(Result::done);
+    } else {
+        staging_.copier.write(*transfer.memory, transfer.place_of(offset), wanted, done);
+    }
 }
 
 bool Sink::on_chunk_ready(Peer& peer, Bytes message) noexcept {
     const auto ready = decode_front<ChunkReady>(message);
-    Fetch* fetch = ready ? find(peer, ready->fetch) : nullptr;
-    if (fetch == nullptr || ready->size == 0 ||
-        ready->size > std::min(fetch->awaited, fetch->chunk_size) ||
-        ready->offset > fetch->transfer->size - ready->size) {
+    Transfer* transfer = ready && ready->chunk.stream != 0 && ready->ticket != 0
+                             ? claim(peer, ready->chunk.stream, ready->size)
+                             : nullptr;
+    if (transfer == nullptr) {
         return false;
     }
     const Bytes enclosed = message.subspan(sizeof(ChunkReady));
     const auto share = ready->handle.on_device != 0 ? decode<Share>(enclosed) : std::nullopt;
-    if (ready->handle.on_device != 0 ? !share || fetch->transfer->memory->device == nullptr
-                                     : !enclosed.empty() && enclosed.size() != ready->size) {
+    if (ready->size > peer.lane.inbound().buffer_size() ||
+        ready->chunk.offset > transfer->size - ready->size ||
+        (ready->handle.on_device != 0 ? !share || transfer->memory->device == nullptr
+                                      : !enclosed.empty() && enclosed.size() != ready->size)) {
+        count(*transfer, ready->size, Result::failed);
         return false;
     }
-    fetch->awaited -= ready->size;
-    const Transfer& transfer = *fetch->transfer;
-    if (enclosed.empty() || share) {
-        add_chunk(flows_[&peer], *fetch, ready->offset, ready->size, ready->slot, ready->handle,
-                  true);
-        if (share) {
-            flows_[&peer].chunks.back().import = ipc_.open(peer, *transfer.memory->device, *share);
-        }
+    if (share) {
+        auto import = ipc_.open(peer, *transfer->memory->device, *share);
+        add_arrival(flows_[&peer], *transfer, *ready).import = std::move(import);
+    } else if (enclosed.empty()) {
+        add_arrival(flows_[&peer], *transfer, *ready);
     } else {
-        count(flows_[&peer], *fetch, ready->size,
-              staging_.copy_now(
-                  {*transfer.memory, to_wire(transfer.local) + ready->offset, enclosed, false}));
+        take(*transfer, ready->chunk.offset, enclosed, ready->ticket);
     }
     return true;
 }
 
 bool Sink::on_refusal(Peer& peer, const Refusal& refusal) noexcept {
-    Fetch* fetch = find(peer, refusal.fetch);
-    if (fetch == nullptr || refusal.size == 0 || refusal.size > fetch->awaited) {
-        return false;
+    Transfer* transfer = claim(peer, refusal.stream, refusal.size);
+    if (transfer != nullptr) {
+        staging_.services.listener.fail({"refused", {}, peer.id});
+        count(*transfer, refusal.size, Result::failed);
     }
-    fetch->awaited -= refusal.size;
-    staging_.services.listener.fail({"refused", {}, peer.id});
-    count(flows_[&peer], *fetch, refusal.size, Result::failed);
-    return true;
+    return transfer != nullptr;
+}
+
+void Sink::abandon(Peer& peer) noexcept {
+    std::vector<Transfer*> waiting;
+    if (Transfer* pushed = pushed_by(peer)) {
+        waiting.push_back(pushed);
+        std::erase(pushed_, pushed);
+    }
+    if (const auto flow = flows_.find(&peer); flow != flows_.end()) {
+        for (const auto& [number, transfer] : flow->second.streams) {
+            waiting.push_back(transfer);
+        }
+    }
+    for (Transfer* transfer : waiting) {
+        if (transfer->stream.awaited > 0) {
+            count(*transfer, std::exchange(transfer->stream.awaited, 0), Result::failed);
+        }
+    }
 }
 
 void Sink::list_peers(std::vector<Peer*>& peers) const {
     for (const auto& [peer, flow] : flows_) {
         peers.push_back(peer);
     }
+    std::ranges::transform(pushed_, std::back_inserter(peers), &Transfer::peer);
 }
 
 int Sink::progress() noexcept {
-    std::size_t finished = 0;
+    std::size_t steps =
+        poll_in_turn(unready_, [this](Transfer* transfer) { return begin(*transfer); });
     for (auto entry = flows_.begin(); entry != flows_.end();) {
         auto& [peer, flow] = *entry;
         plan(*peer, flow);
-        for (Chunk& chunk : flow.chunks) {
-            step(*peer, flow, chunk);
+        for (Arrival& arrival : flow.arrivals) {
+            step(flow, arrival);
         }
-        finished += flow.chunks.remove_if(
-            [](const Chunk& chunk) { return chunk.stage == Chunk::Stage::finished; });
-        if (peer->lost && flow.chunks.empty()) {
-            abandon(flow);
-        }
-        entry = flow.fetches.empty() ? flows_.erase(entry) : ++entry;
+        steps += flow.arrivals.remove_if(
+            [](const Arrival& arrival) { return arrival.stage == Arrival::Stage::finished; });
+        entry = flow.streams.empty() ? flows_.erase(entry) : ++entry;
     }
-    return static_cast<int>(finished);
+    return static_cast<int>(steps);
 }
 
 void Sink::plan(Peer& peer, Flow& flow) noexcept {
-    const std::size_t depth = staging_.services.settings.depth;
-    for (auto entry = flow.unplanned.begin(); entry != flow.unplanned.end() && !peer.lost;) {
-        Fetch& fetch = **entry;
-        const Transfer& transfer = *fetch.transfer;
-        const Result state = staging_.memories.poll_kernel_event(*transfer.memory);
-        if (state == Result::pending) {
-            ++entry;
-            continue;
+    while (!flow.unplanned.empty() && flow.arrivals.size() < staging_.services.settings.depth) {
+        Transfer& transfer = *flow.unplanned.front();
+        const std::size_t offset = transfer.stream.planned;
+        const bool in_place = transfer.stream.reads_in_place && !peer.lost;
+        const std::size_t size =
+            std::min(transfer.size - offset,
+                     in_place ? staging_.chunk_size(transfer.size, peer.lane.inbound()) : SIZE_MAX);
+        transfer.stream.planned += size;
+        if (transfer.stream.planned == transfer.size) {
+            flow.unplanned.pop_front();
         }
-        while (state == Result::done && fetch.direct && fetch.planned < transfer.size) {
-            if (flow.chunks.size() >= depth) {
-                return;
-            }
-            const std::size_t size = std::min(fetch.chunk_size, transfer.size - fetch.planned);
-            add_chunk(flow, fetch, fetch.planned, size, transfer.remote + fetch.planned,
-                      transfer.handle, false);
-            fetch.planned += size;
-        }
-        entry = flow.unplanned.erase(entry);
-        const std::size_t offset = std::exchange(fetch.planned, transfer.size);
-        if (state == Result::failed) {
-            count(flow, fetch, transfer.size - offset, Result::failed);
-        } else if (offset < transfer.size) {
-            ask(fetch, offset, transfer.size - offset);
+        if (in_place) {
+            add_arrival(flow, transfer,
+                        {{0, offset}, 0, size, transfer.remote + offset, transfer.handle});
+        } else {
+            ask(transfer, offset, size);
         }
     }
 }
 
-void Sink::ask(Fetch& fetch, std::size_t offset, std::size_t size) noexcept {
-    const Transfer& transfer = *fetch.transfer;
-    fetch.awaited += size;
-    staging_.tell(*transfer.peer, tag::request,
-                  ChunkRequest{fetch.number, offset, transfer.handle.id, transfer.remote + offset,
-                               size, fetch.chunk_size, fetch.takes_ipc ? 1U : 0U});
-}
-
-void Sink::add_chunk(Flow& flow, Fetch& fetch, std::size_t offset, std::size_t size,
-                     std::uint64_t address, const Handle& handle, bool borrowed) {
+Sink::Arrival& Sink::add_arrival(Flow& flow, Transfer& transfer, const ChunkReady& ready) {
     Copy wire;
-    wire.remote = address;
-    wire.handle = handle;
-    wire.size = size;
-    wire.chunk = size < fetch.transfer->size;
-    flow.chunks.push_back({&fetch, offset, wire, borrowed});
+    wire.remote = ready.slot;
+    wire.handle = ready.handle;
+    wire.size = ready.size;
+    wire.chunk = ready.size < transfer.size;
+    wire.peers_are_busy = transfer.peers_are_busy;
+    return flow.arrivals.emplace_back(Arrival{&transfer, ready.chunk.offset, wire, ready.ticket});
 }
 
-void Sink::step(Peer& peer, Flow& flow, Chunk& chunk) noexcept {
-    if (chunk.stage == Chunk::Stage::to_device) {
-        const Result result = staging_.poll(chunk.event);
-        if (result != Result::pending) {
-            finish(peer, flow, chunk, result);
+void Sink::step(Flow& flow, Arrival& arrival) noexcept {
+    if (arrival.stage == Arrival::Stage::waiting) {
+        start_read(flow, arrival);
+    }
+    if (arrival.stage == Arrival::Stage::on_wire && arrival.wire.result != Result::pending) {
+        on_read_done(flow, arrival);
+    }
+    if (arrival.stage == Arrival::Stage::copying && arrival.copied != Result::pending) {
+        finish(flow, arrival, arrival.copied);
+    }
+}
+
+void Sink::start_read(Flow& flow, Arrival& arrival) noexcept {
+    Transfer& transfer = *arrival.transfer;
+    Peer& peer = *transfer.peer;
+    Copy& wire = arrival.wire;
+    if (arrival.import && !peer.lost) {
+        if (!ipc_.settle(*arrival.import)) {
+            return;
         }
+        if (const std::byte* from = arrival.import->view(wire.remote, wire.size)) {
+            transfer.way = TransferPath::ipc;
+            copy_out(arrival, from);
+        } else {
+            ask_again(flow, arrival);
+        }
+        return;
     }
-    if (chunk.stage == Chunk::Stage::waiting) {
-        chunk.import ? start_device_read(peer, flow, chunk) : start_read(peer, flow, chunk);
-    }
-    if (chunk.stage == Chunk::Stage::on_wire && chunk.wire.result != Result::pending) {
-        on_read_done(peer, flow, chunk);
-    }
-}
-
-void Sink::start_read(Peer& peer, Flow& flow, Chunk& chunk) noexcept {
-    const Transfer& transfer = *chunk.fetch->transfer;
     const std::byte* shared =
-        chunk.borrowed ? peer.lane.view(peer, chunk.wire.remote, chunk.wire.size) : nullptr;
+        arrival.ticket != 0 && !peer.lost ? peer.lane.view(peer, wire.remote, wire.size) : nullptr;
     if (peer.lost) {
-        finish(peer, flow, chunk, Result::failed);
+        finish(flow, arrival, Result::failed);
         return;
     }
     if (shared != nullptr) {
-        copy_out(peer, flow, chunk, shared);
+        // The peer's buffers may be new to us, and yet to be pinned.
+        if (staging_.copier.readiness(*transfer.memory) != Result::pending) {
+            copy_out(arrival, shared);
+        }
         return;
     }
     if (directly_usable(peer.lane, *transfer.memory)) {
-        chunk.wire.local = transfer.local + chunk.offset;
-        chunk.wire.pin = transfer.memory->pinned.pin;
+        wire.local = transfer.local + arrival.offset;
+        wire.pin = transfer.memory->pinned.pin;
     } else {
         if (flow.slots < staging_.services.settings.depth) {
-            chunk.slot = staging_.take_slot(peer.lane.inbound());
+            arrival.slot = staging_.take_slot(peer.lane.inbound());
         }
-        if (chunk.slot == nullptr) {
+        if (arrival.slot == nullptr) {
             return;
         }
         ++flow.slots;
-        chunk.wire.local = chunk.slot->data;
-        chunk.wire.pin = chunk.slot->pin;
+        wire.local = arrival.slot->data;
+        wire.pin = arrival.slot->pin;
     }
-    chunk.stage = Chunk::Stage::on_wire;
-    peer.lane.start(peer, chunk.wire);
+    arrival.stage = Arrival::Stage::on_wire;
+    peer.lane.start(peer, wire);
 }
 
-void Sink::start_device_read(Peer& peer, Flow& flow, Chunk& chunk) noexcept {
-    if (const std::byte* from = chunk.import->view(chunk.wire.remote, chunk.wire.size)) {
-        chunk.fetch->transfer->way = TransferPath::ipc;
-        copy_out(peer, flow, chunk, from);
-        return;
-    }
-    chunk.fetch->takes_ipc = false;
-    ask(*chunk.fetch, chunk.offset, std::exchange(chunk.wire.size, 0));
-    finish(peer, flow, chunk, Result::done);  // with size 0, as it was asked for again
-}
-
-void Sink::on_read_done(Peer& peer, Flow& flow, Chunk& chunk) noexcept {
-    Result result = chunk.wire.result;
-    if (result == Result::needs_staging && !chunk.borrowed) {
-        chunk.fetch->direct = false;
-        ask(*chunk.fetch, chunk.offset, std::exchange(chunk.wire.size, 0));
-        result = Result::done;  // with size 0, as it was asked for again
+void Sink::on_read_done(Flow& flow, Arrival& arrival) noexcept {
+    Peer& peer = *arrival.transfer->peer;
+    const Result result = arrival.wire.result;
+    if (result == Result::needs_staging && arrival.ticket == 0) {
+        arrival.transfer->way = TransferPath::staged;
+        ask_again(flow, arrival);
     } else if (result == Result::needs_staging) {
         staging_.services.listener.fail({"refused", {}, peer.id});
-        result = Result::failed;
-    } else if (result == Result::done && chunk.slot != nullptr) {
-        return_bounce_buffer(peer, chunk);
-        copy_out(peer, flow, chunk, chunk.slot->data);
-        return;
-    }
-    finish(peer, flow, chunk, result);
-}
-
-void Sink::copy_out(Peer& peer, Flow& flow, Chunk& chunk, const std::byte* from) noexcept {
-    const Transfer& transfer = *chunk.fetch->transfer;
-    chunk.stage = Chunk::Stage::to_device;
-    const Result result = staging_.copy({*transfer.memory,
-                                         to_wire(transfer.local) + chunk.offset,
-                                         {from, chunk.wire.size},
-                                         false,
-                                         chunk.import != nullptr},
-                                        chunk.event);
-    if (result != Result::pending) {
-        finish(peer, flow, chunk, result);
+        finish(flow, arrival, Result::failed);
+    } else if (result == Result::done && arrival.slot != nullptr) {
+        return_ticket(peer, std::exchange(arrival.ticket, 0));
+        copy_out(arrival, arrival.slot->data);
+    } else {
+        finish(flow, arrival, result);
     }
 }
 
-void Sink::return_bounce_buffer(Peer& peer, Chunk& chunk) noexcept {
-    if (std::exchange(chunk.borrowed, false)) {
-        staging_.tell(peer, tag::credit, ChunkDone{chunk.wire.remote});
+void Sink::copy_out(Arrival& arrival, const std::byte* from) noexcept {
+    const Transfer& transfer = *arrival.transfer;
+    arrival.stage = Arrival::Stage::copying;
+    staging_.copier.copy(*transfer.memory, transfer.place_of(arrival.offset),
+                         {from, arrival.wire.size}, false, arrival.import != nullptr,
+                         [&arrival](Result result) { arrival.copied = result; });
+}
+
+void Sink::ask_again(Flow& flow, Arrival& arrival) noexcept {
+    Transfer& transfer = *arrival.transfer;
+    const std::size_t size = std::exchange(arrival.wire.size, 0);
+    finish(flow, arrival, Result::done);
+    transfer.stream.reads_in_place = false;
+    transfer.stream.carrier = Carrier::host_buffers;
+    ask(transfer, arrival.offset, size);
+}
+
+void Sink::return_ticket(Peer& peer, std::uint64_t ticket) noexcept {
+    if (ticket != 0) {
+        staging_.tell(peer, tag::chunk_done, ChunkDone{ticket});
     }
 }
 
-void Sink::finish(Peer& peer, Flow& flow, Chunk& chunk, Result result) noexcept {
-    return_bounce_buffer(peer, chunk);
-    if (chunk.slot != nullptr) {
-        staging_.give_slot(chunk.slot);
+void Sink::finish(Flow& flow, Arrival& arrival, Result result) noexcept {
+    return_ticket(*arrival.transfer->peer, arrival.ticket);
+    if (arrival.slot != nullptr) {
+        staging_.give_slot(arrival.slot);
         --flow.slots;
     }
-    chunk.stage = Chunk::Stage::finished;
-    count(flow, *chunk.fetch, chunk.wire.size, result);
+    arrival.stage = Arrival::Stage::finished;
+    count(*arrival.transfer, arrival.wire.size, result);
 }
 
-void Sink::count(Flow& flow, Fetch& fetch, std::size_t size, Result result) noexcept {
-    fetch.failed = fetch.failed || result != Result::done;
-    fetch.counted += size;
-    if (fetch.counted == fetch.transfer->size) {
-        fetch.transfer->finish(fetch.failed ? Result::failed : Result::done);
-        flow.fetches.erase(std::uint64_t{fetch.number});
+void Sink::count(Transfer& transfer, std::size_t size, Result result) noexcept {
+    StreamState& stream = transfer.stream;
+    assert(size <= stream.uncounted);
+    stream.failed = stream.failed || result != Result::done;
+    stream.uncounted -= size;
+    if (stream.uncounted > 0) {
+        return;
     }
-}
-
-void Sink::abandon(Flow& flow) noexcept {
-    for (auto& [number, fetch] : flow.fetches) {
-        fetch.transfer->finish(Result::failed);
+    if (stream.number != 0) {
+        flows_[transfer.peer].streams.erase(stream.number);
     }
-    flow.unplanned.clear();
-    flow.fetches.clear();
+    transfer.finish(stream.failed ? Result::failed : Result::done);
 }
 
 }  // namespace vrdma::rma

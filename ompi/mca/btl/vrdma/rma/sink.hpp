@@ -1,8 +1,8 @@
-// The receiving end of the pipeline: brings chunks over the lane and copies them into place.
+// The receiving end of the chunk stream: it grants the window, and brings each chunk into place.
 //
-// An inbound bounce buffer is taken only for a chunk that is ready to be read, and is then held
-// only across the wire and the local device. It never waits for a peer to call MPI, so the pool
-// always drains, and with it every peer's outbound one.
+// It sends no Cts until the buffer's kernels have run. An inbound bounce buffer is taken only for a
+// chunk that is ready to be read, and is then held only across the wire and the local device. It
+// never waits for a peer, so the pool always drains, and with it every peer's outbound one.
 #pragma once
 
 #include <list>
@@ -17,69 +17,74 @@ class Sink {
   public:
     Sink(Staging& staging, IpcCache& ipc) : staging_(staging), ipc_(ipc) {}
 
-    /// With `direct`, chunks are read from the peer's buffer itself; otherwise its owner stages
-    /// them.
-    void start(Transfer& transfer, bool direct) noexcept;
+    /// With `in_place`, chunks are read from the peer's buffer itself; otherwise its owner sends
+    /// them, in messages if the transfer's way is TransferPath::pushed.
+    void start(Transfer& transfer, bool in_place) noexcept;
+    /// The peer is about to push `size` bytes, of which the transfer takes the first.
+    void expect(Transfer& transfer, std::size_t size) noexcept;
+    /// The transfer that awaits what this peer pushes, or null.
+    [[nodiscard]] Transfer* pushed_by(const Peer& peer) const noexcept {
+        const auto found = std::ranges::find(pushed_, &peer, &Transfer::peer);
+        return found != pushed_.end() ? *found : nullptr;
+    }
 
     /// These return false for a malformed message.
+    bool on_chunk(Peer& peer, Bytes message) noexcept;
     bool on_chunk_ready(Peer& peer, Bytes message) noexcept;
     bool on_refusal(Peer& peer, const Refusal& refusal) noexcept;
+    /// Gives up what a lost peer has yet to send.
+    void abandon(Peer& peer) noexcept;
 
     [[nodiscard]] bool idle() const noexcept { return flows_.empty(); }
     void list_peers(std::vector<Peer*>& peers) const;
     int progress() noexcept;
 
   private:
-    /// Each byte of a fetch is unplanned, then awaited from the source or in a Chunk, then counted.
-    struct Fetch {
-        std::uint64_t number;
-        Transfer* transfer;
-        std::size_t chunk_size;
-        bool direct;
-        std::size_t planned = 0;
-        std::size_t awaited = 0;
-        std::size_t counted = 0;
-        bool failed = false;
-        bool takes_ipc = false;
-    };
-    struct Chunk {
-        enum class Stage : std::uint8_t { waiting, on_wire, to_device, finished };
+    /// A chunk that we have to fetch.
+    struct Arrival {
+        enum class Stage : std::uint8_t { waiting, on_wire, copying, finished };
 
-        Fetch* fetch;
+        Transfer* transfer;
         std::size_t offset;
         Copy wire;
-        bool borrowed;  // it lies in a bounce buffer of the source's, for which a ChunkDone is due
+        std::uint64_t ticket;  // not 0 while a ChunkDone is due
         Stage stage = Stage::waiting;
         cuda_reg::Buffer* slot = nullptr;
-        cuda_reg::GpuEvent* event = nullptr;
+        Result copied = Result::pending;
         std::shared_ptr<Import> import{};  // if the bounce buffer is on a device
     };
     struct Flow {
-        std::unordered_map<std::uint64_t, Fetch> fetches;
-        std::list<Fetch*> unplanned;
-        std::list<Chunk> chunks;
+        std::unordered_map<std::uint64_t, Transfer*> streams;
+        std::list<Transfer*> unplanned;  // that are read in place
+        std::list<Arrival> arrivals;
         std::size_t slots = 0;  // at most `depth`
     };
 
-    Fetch* find(Peer& peer, std::uint64_t number) noexcept;
+    /// Returns false while its kernels run.
+    bool begin(Transfer& transfer) noexcept;
+    /// Null unless that stream awaits so many bytes.
+    Transfer* claim(Peer& peer, std::uint64_t stream, std::size_t size) noexcept;
     void plan(Peer& peer, Flow& flow) noexcept;
-    void ask(Fetch& fetch, std::size_t offset, std::size_t size) noexcept;
-    static void add_chunk(Flow& flow, Fetch& fetch, std::size_t offset, std::size_t size,
-                          std::uint64_t address, const Handle& handle, bool borrowed);
-    void step(Peer& peer, Flow& flow, Chunk& chunk) noexcept;
-    void start_read(Peer& peer, Flow& flow, Chunk& chunk) noexcept;
-    void start_device_read(Peer& peer, Flow& flow, Chunk& chunk) noexcept;
-    void on_read_done(Peer& peer, Flow& flow, Chunk& chunk) noexcept;
-    void copy_out(Peer& peer, Flow& flow, Chunk& chunk, const std::byte* from) noexcept;
-    void return_bounce_buffer(Peer& peer, Chunk& chunk) noexcept;
-    void finish(Peer& peer, Flow& flow, Chunk& chunk, Result result) noexcept;
-    static void count(Flow& flow, Fetch& fetch, std::size_t size, Result result) noexcept;
-    static void abandon(Flow& flow) noexcept;
+    void ask(Transfer& transfer, std::size_t offset, std::size_t size) noexcept;
+    static Arrival& add_arrival(Flow& flow, Transfer& transfer, const ChunkReady& ready);
+    /// Takes bytes that have come within a message.
+    void take(Transfer& transfer, std::size_t offset, Bytes bytes, std::uint64_t ticket) noexcept;
+    void step(Flow& flow, Arrival& arrival) noexcept;
+    void start_read(Flow& flow, Arrival& arrival) noexcept;
+    void on_read_done(Flow& flow, Arrival& arrival) noexcept;
+    void copy_out(Arrival& arrival, const std::byte* from) noexcept;
+    /// Has the source send that chunk in a bounce buffer on its host.
+    void ask_again(Flow& flow, Arrival& arrival) noexcept;
+    void return_ticket(Peer& peer, std::uint64_t ticket) noexcept;
+    void finish(Flow& flow, Arrival& arrival, Result result) noexcept;
+    void count(Transfer& transfer, std::size_t size, Result result) noexcept;
 
     Staging& staging_;
     IpcCache& ipc_;
-    std::uint64_t fetches_started_ = 0;
+    std::uint64_t streams_started_ = 0;
     std::unordered_map<Peer*, Flow> flows_;
+    std::list<Transfer*> unready_;
+    std::vector<Transfer*> pushed_;  // seldom more than one, as a push is written in one go
 };
 
 }  // namespace vrdma::rma

@@ -6,40 +6,119 @@
 namespace vrdma::rma {
 namespace {
 
-// Peers that are inside MPI give a buffer back well within this time.
+// Peers that are at work give a buffer back well within this time.
 constexpr Millis patience(8);
 
-void shorten(ChunkRequest& request, std::size_t size) {
-    request.offset += size;
-    request.address += size;
-    request.size -= size;
+void shorten(Cts& cts, std::size_t size) {
+    cts.offset += size;
+    cts.address += size;
+    cts.size -= size;
 }
 
 }  // namespace
 
-bool Source::on_request(Peer& peer, const ChunkRequest& request) noexcept {
-    if (request.size == 0 || request.chunk == 0) {
+/// Through a ring, the sink copies one piece out while the source copies the next one in.
+std::size_t Source::piece_size(const Peer& peer, std::size_t stream_size) noexcept {
+    constexpr std::size_t least = 4096;
+    constexpr std::size_t pieces = 4;
+    const std::size_t most = peer.max_message - sizeof(Chunk);
+    const std::size_t wanted =
+        peer.ring != nullptr ? std::max(least, stream_size / pieces + RingLayout::line - 1) : most;
+    return std::min(most, wanted) / RingLayout::line * RingLayout::line;
+}
+
+bool Source::can_push(Peer& peer, std::size_t size) noexcept {
+    if (peer.ring == nullptr || !peer.backlog.empty() || size > Settings::longest_pushed) {
         return false;
     }
-    flows_[&peer].requests.push_back(request);
+    const std::size_t records = size / piece_size(peer, size) + 3;
+    return peer.ring->has_room(size + records * RingLayout::line);
+}
+
+void Source::push(Peer& peer, const Payload& payload) const noexcept {
+    const std::size_t piece = piece_size(peer, payload.size);
+    for (std::size_t offset = 0; offset < payload.size; offset += piece) {
+        staging_.trace(peer, tag::chunk);
+        [[maybe_unused]] const bool has_gone =
+            Outbox::write(peer, tag::chunk, encode(Chunk{0, offset}), payload, offset,
+                          std::min(piece, payload.size - offset));
+        assert(has_gone);
+    }
+}
+
+void Source::stage_ahead(Peer& peer, const Memory& memory) noexcept {
+    if (const auto [entry, is_new] = flows_.try_emplace(&peer); is_new) {
+        const std::size_t chunk = staging_.chunk_size(memory.size, peer.lane.outbound());
+        entry->second.ahead = Cts{0,           0,     memory.handle.id, to_wire(memory.base),
+                                  memory.size, chunk, UINT32_MAX,       Carrier::host_buffers};
+        stage_chunks(peer, entry->second);
+    }
+}
+
+void Source::settle_ahead(Flow& flow, Cts* cts) noexcept {
+    if (!flow.ahead) {
+        return;
+    }
+    const Cts ahead = *std::exchange(flow.ahead, std::nullopt);
+    const bool suits = cts != nullptr && cts->memory == ahead.memory && cts->offset == 0 &&
+                       cts->address == ahead.address - ahead.offset && cts->size >= ahead.offset &&
+                       cts->chunk >= ahead.chunk && cts->window >= flow.loans.size();
+    for (Loan& loan : flow.loans) {
+        assert(loan.stage == Loan::Stage::ahead);
+        loan.stage = suits ? Loan::Stage::due : Loan::Stage::over;
+        loan.ready.chunk.stream = suits ? cts->stream : 0;
+    }
+    if (suits) {
+        shorten(*cts, ahead.offset);
+    }
+}
+
+bool Source::on_cts(Peer& peer, const Cts& cts) noexcept {
+    if (cts.stream == 0 || cts.size == 0 || cts.chunk == 0 || cts.window == 0) {
+        return false;
+    }
+    Cts rest = cts;
+    settle_ahead(flows_[&peer], &rest);
+    if (rest.size > 0 && !begin(peer, rest)) {
+        unready_.emplace_back(&peer, rest);
+    }
     return true;
 }
 
-bool Source::on_chunk_done(Peer& peer, const ChunkDone& credit) noexcept {
-    const auto flow = flows_.find(&peer);
-    if (flow == flows_.end()) {
+Memory* Source::find_or_refuse(Peer& peer, const Cts& cts) noexcept {
+    Memory* memory = staging_.memories.find(cts.memory, cts.address, cts.size, Direction::read);
+    if (memory == nullptr || memory->broken) {
+        staging_.tell(peer, tag::refusal, Refusal{cts.stream, cts.size});
+        return nullptr;
+    }
+    return memory;
+}
+
+bool Source::begin(Peer& peer, const Cts& cts) noexcept {
+    Memory* memory = peer.lost ? nullptr : find_or_refuse(peer, cts);
+    if (memory == nullptr) {
+        return true;
+    }
+    if (staging_.copier.readiness(*memory) == Result::pending) {
         return false;
     }
-    std::list<Loan>& loans = flow->second.loans;
-    const auto loan = std::ranges::find_if(loans, [&](const Loan& candidate) {
-        return candidate.ready.slot == credit.slot && candidate.filling == nullptr;
-    });
-    if (loan == loans.end()) {
-        return false;
-    }
-    end(*loan);
-    loans.erase(loan);
+    Flow& flow = flows_[&peer];
+    settle_ahead(flow, nullptr);
+    const bool in_messages = cts.carrier == Carrier::messages && memory->device == nullptr;
+    (in_messages ? flow.in_messages : flow.staged).push_back(cts);
     return true;
+}
+
+bool Source::on_chunk_done(Peer& peer, const ChunkDone& done) noexcept {
+    if (const auto flow = flows_.find(&peer); flow != flows_.end()) {
+        for (Loan& loan : flow->second.loans) {
+            if (loan.ready.ticket == done.ticket && loan.stage == Loan::Stage::lent) {
+                loan.stage = Loan::Stage::over;
+                return true;
+            }
+        }
+    }
+    return false;
 }
 
 void Source::list_peers(std::vector<Peer*>& peers) const {
@@ -49,145 +128,176 @@ void Source::list_peers(std::vector<Peer*>& peers) const {
 }
 
 int Source::progress() noexcept {
-    int steps = 0;
+    int steps = poll_in_turn(
+        unready_, [this](const auto& waiting) { return begin(*waiting.first, waiting.second); });
+    const bool reclaims = std::exchange(is_short_of_buffers_, false);
     for (auto entry = flows_.begin(); entry != flows_.end();) {
         auto& [peer, flow] = *entry;
-        steps += advance(*peer, flow);
-        entry = flow.requests.empty() && flow.loans.empty() ? flows_.erase(entry) : ++entry;
+        if (reclaims || peer->lost) {
+            settle_ahead(flow, nullptr);
+        }
+        if (peer->lost) {
+            flow.in_messages.clear();
+            flow.staged.clear();
+        }
+        steps += tend_loans(*peer, flow);
+        steps += send_messages(*peer, flow);
+        steps += stage_chunks(*peer, flow);
+        const bool is_over =
+            flow.in_messages.empty() && flow.staged.empty() && !flow.ahead && flow.loans.empty();
+        entry = is_over ? flows_.erase(entry) : ++entry;
     }
     return steps;
 }
 
-int Source::advance(Peer& peer, Flow& flow) noexcept {
+int Source::send_messages(Peer& peer, Flow& flow) noexcept {
+    // Between bursts, what the peer is sending to us gets its turn.
+    constexpr int burst = 16;
     int steps = 0;
-    for (Loan& loan : flow.loans) {
-        if (loan.filling != nullptr) {
-            const Result filled = staging_.poll(loan.filling);
-            if (filled == Result::pending) {
-                break;  // a stream finishes its copies in order
+    for (; steps < burst && !flow.in_messages.empty(); ++steps) {
+        Cts& cts = flow.in_messages.front();
+        const Memory* memory = find_or_refuse(peer, cts);
+        if (memory != nullptr) {
+            const std::size_t size = std::min(cts.size, piece_size(peer, cts.offset + cts.size));
+            if (!Outbox::write(peer, tag::chunk, encode(Chunk{cts.stream, cts.offset}), *memory,
+                               memory->offset_of(cts.address), size)) {
+                break;
             }
-            announce(peer, loan, filled);
-            ++steps;
-        } else if (peer.lost) {
-            end(loan);
+            staging_.trace(peer, tag::chunk);
+            shorten(cts, size);
+        }
+        if (memory == nullptr || cts.size == 0) {
+            flow.in_messages.pop_front();
         }
     }
-    if (peer.lost) {
-        flow.requests.clear();
-    }
+    return steps;
+}
 
-    const std::size_t depth = staging_.services.settings.depth;
-    for (auto request = flow.requests.begin();
-         request != flow.requests.end() && flow.loans.size() < depth;) {
-        Memory* memory = staging_.memories.find(request->memory, request->address, request->size,
-                                                Direction::read);
-        const Result state =
-            memory != nullptr ? staging_.memories.poll_kernel_event(*memory) : Result::failed;
-        if (state == Result::pending) {
-            ++request;  // its kernels need not hold up the others
-            continue;
-        }
-        if (state == Result::failed) {
-            staging_.tell(peer, tag::refusal, Refusal{request->fetch, request->size});
-            request->size = 0;
-        } else if (!stage_chunk(peer, flow, *request, *memory) &&
-                   !send_chunk_inline(peer, flow, *request, *memory)) {
+int Source::stage_chunks(Peer& peer, Flow& flow) noexcept {
+    const auto has_place = [&](const Cts& cts) {
+        return flow.loans.size() <
+               std::min<std::size_t>(cts.window, staging_.services.settings.depth);
+    };
+    int steps = 0;
+    for (; !flow.staged.empty() && has_place(flow.staged.front()); ++steps) {
+        Cts& cts = flow.staged.front();
+        const Memory* memory = find_or_refuse(peer, cts);
+        if (memory != nullptr && !lend(peer, flow, cts, *memory) &&
+            !enclose(peer, flow, cts, *memory)) {
             break;
         }
-        ++steps;
-        if (request->size == 0) {
-            request = flow.requests.erase(request);
+        if (memory == nullptr || cts.size == 0) {
+            flow.staged.pop_front();
         }
     }
-    flow.loans.remove_if(
-        [](const Loan& loan) { return loan.slot == nullptr && loan.device_slots == nullptr; });
+    if (flow.ahead) {
+        Cts& cts = *flow.ahead;
+        Memory* memory = staging_.memories.find(cts.memory, cts.address, cts.size, Direction::read);
+        if (memory == nullptr) {
+            settle_ahead(flow, nullptr);
+        } else if (staging_.copier.readiness(*memory) == Result::done) {
+            while (cts.size > 0 && has_place(cts) && !peer.lane.outbound().exhausted() &&
+                   lend(peer, flow, cts, *memory)) {
+                ++steps;
+            }
+        }
+    }
     return steps;
 }
 
-DeviceSlots* Source::device_slots_for(const ChunkRequest& request, const Memory& memory) noexcept {
-    const Services& services = staging_.services;
-    if (request.takes_ipc == 0 || memory.device == nullptr || !services.settings.cuda_ipc) {
-        return nullptr;
-    }
-    DeviceSlots& slots =
-        device_slots_.try_emplace(memory.device, services, *memory.device).first->second;
-    return slots.free.empty() ? nullptr : &slots;
+Source::Loan& Source::add_loan(Flow& flow, Cts& cts, std::size_t size) noexcept {
+    Loan& loan = flow.loans.emplace_back();
+    loan.ready = {{cts.stream, cts.offset}, ++tickets_, size, 0, {}};
+    loan.stage = cts.stream != 0 ? Loan::Stage::due : Loan::Stage::ahead;
+    shorten(cts, size);
+    return loan;
 }
 
-void Source::end(Loan& loan) noexcept {
-    if (loan.slot != nullptr) {
-        staging_.give_slot(loan.slot);
-    } else if (loan.device_slots != nullptr) {
-        std::exchange(loan.device_slots, nullptr)->free.push_back(from_wire(loan.ready.slot));
+bool Source::lend(Peer& peer, Flow& flow, Cts& cts, const Memory& memory) noexcept {
+    DeviceSlots* on_device = nullptr;
+    if (cts.carrier == Carrier::any_buffers && memory.device != nullptr &&
+        staging_.may_use_ipc(peer)) {
+        DeviceSlots& slots =
+            device_slots_.try_emplace(memory.device, staging_.services, *memory.device)
+                .first->second;
+        if (slots.are_coming()) {
+            flow.last_lent = now();
+            return false;
+        }
+        on_device = slots.free.empty() ? nullptr : &slots;
     }
-}
-
-bool Source::stage_chunk(Peer& peer, Flow& flow, ChunkRequest& request,
-                         const Memory& memory) noexcept {
-    DeviceSlots* on_device = device_slots_for(request, memory);
     cuda_reg::Buffer* slot =
         on_device == nullptr ? staging_.take_slot(peer.lane.outbound()) : nullptr;
     if (on_device == nullptr && slot == nullptr) {
+        is_short_of_buffers_ = true;
         return false;
     }
-    const std::byte* room = slot != nullptr ? slot->data : on_device->free.back();
-    const std::size_t size =
-        std::min({request.size, request.chunk,
-                  slot != nullptr ? slot->pool->buffer_size() : on_device->size});
-    Loan& loan = flow.loans.emplace_back(
-        Loan{slot, on_device, nullptr,
-             ChunkReady{request.fetch, request.offset, size, to_wire(room),
-                        host_handle(slot != nullptr ? slot->pin : nullptr, Access::remote_read)}});
-    if (on_device != nullptr) {
-        on_device->free.pop_back();
-        loan.ready.handle.on_device = 1;
-    }
-    const Result filled = staging_.copy(
-        {memory, request.address, {room, size}, true, on_device != nullptr}, loan.filling);
-    if (filled != Result::pending) {
-        announce(peer, loan, filled);
-    }
-    shorten(request, size);
+    const std::size_t offset = memory.offset_of(cts.address);
+    const std::size_t room = slot != nullptr ? slot->pool->buffer_size() : on_device->size;
+    Loan& loan = add_loan(flow, cts, std::min({cts.size, cts.chunk, room}));
+    loan.slot = slot;
+    loan.device_slots = on_device;
+    loan.ready.slot = to_wire(slot != nullptr ? slot->data : on_device->take());
+    loan.ready.handle = host_handle(slot != nullptr ? slot->pin : nullptr, Access::remote_read);
+    loan.ready.handle.on_device = on_device != nullptr ? 1 : 0;
+    staging_.copier.copy(memory, offset, {from_wire(loan.ready.slot), loan.ready.size}, true,
+                         on_device != nullptr, [&loan](Result result) { loan.filled = result; });
     flow.last_lent = now();
     return true;
 }
 
-bool Source::send_chunk_inline(Peer& peer, const Flow& flow, ChunkRequest& request,
-                               const Memory& memory) noexcept {
-    if (!flow.loans.empty() || now() - flow.last_lent < patience) {
+bool Source::enclose(Peer& peer, Flow& flow, Cts& cts, const Memory& memory) noexcept {
+    const auto has_buffer = [](const Loan& loan) { return loan.ready.slot != 0; };
+    if (std::ranges::any_of(flow.loans, has_buffer) || now() - flow.last_lent < patience) {
         return false;
     }
-    const std::size_t size =
-        std::min({request.size, request.chunk, peer.max_message - sizeof(ChunkReady)});
-    std::byte* room = Outbox::reserve(peer, sizeof(ChunkReady) + size);
-    if (room == nullptr) {
+    const Cts before = cts;
+    const std::size_t offset = memory.offset_of(cts.address);
+    Loan& loan =
+        add_loan(flow, cts, std::min({cts.size, cts.chunk, peer.max_message - sizeof(ChunkReady)}));
+    loan.enclosed.resize(loan.ready.size);
+    const auto take = [&loan](Result result, Bytes bytes) {
+        copy_bytes(loan.enclosed.data(), bytes);
+        loan.filled = result;
+    };
+    if (memory.device == nullptr) {
+        memory.pack(offset, loan.enclosed);
+        loan.filled = Result::done;
+    } else if (!staging_.copier.read(memory, offset, loan.ready.size, take)) {
+        flow.loans.pop_back();
+        cts = before;
         return false;
     }
-    if (staging_.copy_now({memory, request.address, {room + sizeof(ChunkReady), size}, true}) ==
-        Result::done) {
-        copy_bytes(room, encode(ChunkReady{request.fetch, request.offset, size, 0, {}}));
-        Outbox::commit(peer, tag::ready, sizeof(ChunkReady) + size);
-    } else {
-        copy_bytes(room, encode(Refusal{request.fetch, size}));
-        Outbox::commit(peer, tag::refusal, sizeof(Refusal));
-    }
-    shorten(request, size);
     return true;
 }
 
-void Source::announce(Peer& peer, Loan& loan, Result filled) noexcept {
-    struct SharedReady {
-        ChunkReady ready;
-        Share share;
-    };
-    if (filled != Result::done) {
-        staging_.tell(peer, tag::refusal, Refusal{loan.ready.fetch, loan.ready.size});
-        end(loan);
-    } else if (loan.device_slots != nullptr) {
-        staging_.tell(peer, tag::ready, SharedReady{loan.ready, loan.device_slots->share});
-    } else {
-        staging_.tell(peer, tag::ready, loan.ready);
-    }
+int Source::tend_loans(Peer& peer, Flow& flow) noexcept {
+    int steps = 0;
+    flow.loans.remove_if([&](Loan& loan) {
+        if (loan.filled == Result::pending) {
+            return false;
+        }
+        if (loan.stage == Loan::Stage::due && loan.filled == Result::done) {
+            staging_.tell(peer, tag::chunk_ready, loan.ready,
+                          loan.device_slots != nullptr ? encode(loan.device_slots->share)
+                                                       : Bytes(loan.enclosed));
+            loan.stage = Loan::Stage::lent;
+            ++steps;
+        } else if (loan.stage == Loan::Stage::due) {
+            staging_.tell(peer, tag::refusal, Refusal{loan.ready.chunk.stream, loan.ready.size});
+            loan.stage = Loan::Stage::over;
+        }
+        if (loan.stage != Loan::Stage::over && (loan.stage != Loan::Stage::lent || !peer.lost)) {
+            return false;
+        }
+        if (loan.slot != nullptr) {
+            staging_.give_slot(loan.slot);
+        } else if (loan.device_slots != nullptr) {
+            loan.device_slots->free.push_back(from_wire(loan.ready.slot));
+        }
+        return true;
+    });
+    return steps;
 }
 
 }  // namespace vrdma::rma

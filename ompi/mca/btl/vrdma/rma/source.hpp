@@ -1,4 +1,5 @@
-// The owner's end of the pipeline: copies chunks into outbound bounce buffers and lends them out.
+// The sending end of the chunk stream. It drives each stream as far as the sink's window allows:
+// host data in messages, and any other through bounce buffers that it lends to the sink.
 #pragma once
 
 #include <list>
@@ -13,42 +14,67 @@ class Source {
   public:
     explicit Source(Staging& staging) : staging_(staging) {}
 
-    /// These return false for a malformed message.
-    bool on_request(Peer& peer, const ChunkRequest& request) noexcept;
-    bool on_chunk_done(Peer& peer, const ChunkDone& credit) noexcept;
+    /// Whether the ring to that peer has room for all of push(), and for a short message before it.
+    static bool can_push(Peer& peer, std::size_t size) noexcept;
+    /// Sends all of a host payload as stream 0.
+    void push(Peer& peer, const Payload& payload) const noexcept;
+    /// The peer is likely to ask for all of this device memory, so its first chunks may be staged.
+    void stage_ahead(Peer& peer, const Memory& memory) noexcept;
 
-    [[nodiscard]] bool idle() const noexcept { return flows_.empty(); }
+    /// These return false for a malformed message.
+    bool on_cts(Peer& peer, const Cts& cts) noexcept;
+    bool on_chunk_done(Peer& peer, const ChunkDone& done) noexcept;
+
+    [[nodiscard]] bool idle() const noexcept { return flows_.empty() && unready_.empty(); }
     void list_peers(std::vector<Peer*>& peers) const;
     int progress() noexcept;
 
   private:
+    /// A chunk that takes a place in the window.
     struct Loan {
-        // One of these two, until it is over.
-        cuda_reg::Buffer* slot;
-        DeviceSlots* device_slots;
-        cuda_reg::GpuEvent* filling;  // null once the sink has been told
-        ChunkReady ready;
+        enum class Stage : std::uint8_t { ahead, due, lent, over };
+
+        ChunkReady ready{};
+        Stage stage = Stage::due;
+        Result filled = Result::pending;
+        // It lies in one of these three.
+        cuda_reg::Buffer* slot = nullptr;
+        DeviceSlots* device_slots = nullptr;
+        std::vector<std::byte> enclosed{};
     };
-    /// All that one peer has asked for. It holds at most `depth` buffers, so a peer that stops
-    /// calling MPI leaves the rest of the pool to others.
+    /// The streams to one peer, each of which shrinks from the front as its chunks are started.
+    /// They hold at most `depth` buffers, so a peer that stops leaves the rest of the pool to
+    /// others.
     struct Flow {
-        std::list<ChunkRequest> requests;  // each shrinks from the front as its chunks are started
+        std::list<Cts> in_messages;
+        std::list<Cts> staged;
+        /// The Cts that we expect. What is staged for it gives way to any other use.
+        std::optional<Cts> ahead;
         std::list<Loan> loans;
         Millis last_lent = now();
     };
 
-    int advance(Peer& peer, Flow& flow) noexcept;
-    bool stage_chunk(Peer& peer, Flow& flow, ChunkRequest& request, const Memory& memory) noexcept;
-    /// For when peers that are outside MPI hold the whole pool: sends a chunk within a message.
-    bool send_chunk_inline(Peer& peer, const Flow& flow, ChunkRequest& request,
-                           const Memory& memory) noexcept;
-    /// Null if that memory is not to go through them just now.
-    DeviceSlots* device_slots_for(const ChunkRequest& request, const Memory& memory) noexcept;
-    void end(Loan& loan) noexcept;
-    void announce(Peer& peer, Loan& loan, Result filled) noexcept;
+    static std::size_t piece_size(const Peer& peer, std::size_t stream_size) noexcept;
+    /// Returns false while its kernels run.
+    bool begin(Peer& peer, const Cts& cts) noexcept;
+    /// Null, once the sink has been told, if the memory is not there to be read.
+    Memory* find_or_refuse(Peer& peer, const Cts& cts) noexcept;
+    /// Gives what was staged ahead to this stream if it suits, and otherwise drops it.
+    static void settle_ahead(Flow& flow, Cts* cts) noexcept;
+    int send_messages(Peer& peer, Flow& flow) noexcept;
+    int stage_chunks(Peer& peer, Flow& flow) noexcept;
+    bool lend(Peer& peer, Flow& flow, Cts& cts, const Memory& memory) noexcept;
+    /// For when peers that have stopped hold the whole pool: a chunk goes within its ChunkReady.
+    bool enclose(Peer& peer, Flow& flow, Cts& cts, const Memory& memory) noexcept;
+    Loan& add_loan(Flow& flow, Cts& cts, std::size_t size) noexcept;
+    /// Announces the chunks that are filled, and frees those that are over.
+    int tend_loans(Peer& peer, Flow& flow) noexcept;
 
     Staging& staging_;
+    std::uint64_t tickets_ = 0;
+    bool is_short_of_buffers_ = false;  // since the last progress call began
     std::unordered_map<Peer*, Flow> flows_;
+    std::list<std::pair<Peer*, Cts>> unready_;
     std::unordered_map<cuda_reg::GpuContext*, DeviceSlots> device_slots_;
 };
 

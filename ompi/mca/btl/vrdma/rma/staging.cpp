@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
-namespace vrdma::rma {
+#include "cuda_reg/round_up.hpp"
 
-using cuda_reg::Gpu;
+namespace vrdma::rma {
 
 cuda_reg::Buffer* Staging::take_slot(cuda_reg::Pool& pool) noexcept {
     cuda_reg::Buffer* slot = pool.take();
@@ -22,52 +22,14 @@ void Staging::give_slot(cuda_reg::Buffer*& slot) noexcept {
     slot = nullptr;
 }
 
-bool Staging::plan(const Stretch& stretch) noexcept {
-    const Memory& memory = stretch.memory;
-    blocks_.clear();
-    plan_copies(blocks_, memory.base, memory.layout, stretch.address - to_wire(memory.base),
-                {const_cast<std::byte*>(stretch.packed.data()), stretch.packed.size()},
-                stretch.packs);
-    if (memory.device == nullptr) {
-        blocks_.copy();
-    } else {
-        services.registry.catch_up(memory.device);
-    }
-    return memory.device == nullptr;
-}
-
-Result Staging::copy(const Stretch& stretch, cuda_reg::GpuEvent*& event) noexcept {
-    if (plan(stretch)) {
-        return Result::done;
-    }
-    const Gpu::Toward toward = stretch.packs ? Gpu::Toward::host : Gpu::Toward::device;
-    event = services.registry.gpu()->copy(
-        *stretch.memory.device, stretch.between_devices ? Gpu::Toward::other_device : toward,
-        blocks_.rows());
-    return event != nullptr ? Result::pending : report_driver();
-}
-
-Result Staging::copy_now(const Stretch& stretch) noexcept {
-    return plan(stretch) ||
-                   services.registry.gpu()->copy_now(*stretch.memory.device, blocks_.rows(), false)
-               ? Result::done
-               : report_driver();
-}
-
-Result Staging::poll(cuda_reg::GpuEvent*& event) noexcept {
-    Gpu& gpu = *services.registry.gpu();
-    const Gpu::State state = gpu.poll(*event);
-    if (state == Gpu::State::pending) {
-        return Result::pending;
-    }
-    gpu.release(*event);
-    event = nullptr;
-    return state == Gpu::State::done ? Result::done : report_driver();
-}
-
-Result Staging::report_driver() noexcept {
-    services.listener.fail({"driver-failed", {services.registry.gpu()->last_failure()}});
-    return Result::failed;
+/// A stream of only a chunk or two is cut finer, so that its stages overlap too.
+std::size_t Staging::chunk_size(std::size_t size, const cuda_reg::Pool& pool) const noexcept {
+    // Below this, the fixed cost of a chunk outweighs the overlap that it buys.
+    constexpr std::size_t smallest = std::size_t{64} << 10U;
+    constexpr std::size_t unit = 4096;
+    const std::size_t depth = services.settings.depth;
+    const std::size_t share = cuda_reg::round_up((size + depth - 1) / depth, unit);
+    return std::min(pool.buffer_size(), std::max(share, smallest));
 }
 
 }  // namespace vrdma::rma

@@ -1,5 +1,4 @@
-// What the two ends of the pipeline share: bounce buffers, and copies between them and a buffer of
-// the program's, wherever that lies.
+// What the parts of the pipeline share.
 #pragma once
 
 #include "core/memory.hpp"
@@ -8,6 +7,18 @@
 
 namespace vrdma::rma {
 
+/// How far the Sink has come with a transfer. Each byte is first unplanned, then awaited from the
+/// source or on its way in, and then counted.
+struct StreamState {
+    std::uint64_t number = 0;
+    std::size_t planned = 0;
+    std::size_t awaited = 0;
+    std::size_t uncounted = 0;
+    Carrier carrier = Carrier::host_buffers;
+    bool reads_in_place = false;  // from the source's buffer itself, which needs no Cts
+    bool failed = false;
+};
+
 /// A get, a put or an atomic operation, on host or device memory.
 struct Transfer : Copy {
     Peer* peer = nullptr;
@@ -15,56 +26,56 @@ struct Transfer : Copy {
     /// Not 0 if this carries out the peer's remote request of that number.
     std::uint64_t request_id = 0;
     TransferPath way = TransferPath::direct;
-    bool for_protocol = false;  // and not for the Host
+    bool for_protocol = false;  // and not for the TransportCallbacks
+    StreamState stream;
+
+    /// Where its byte of that number lies in the packed data of `memory`.
+    [[nodiscard]] std::size_t place_of(std::size_t byte) const noexcept {
+        return memory->offset_of(to_wire(local)) + byte;
+    }
 };
 
 class Staging {
   public:
-    Staging(const Services& its_services, MemoryTable& its_memories, Outbox& its_outbox)
-        : services(its_services), memories(its_memories), outbox(its_outbox) {}
+    Staging(const Services& its_services, MemoryTable& its_memories, Outbox& its_outbox,
+            Copier& its_copier)
+        : services(its_services), memories(its_memories), outbox(its_outbox), copier(its_copier) {}
 
     /// Null if there is none just now.
     cuda_reg::Buffer* take_slot(cuda_reg::Pool& pool) noexcept;
     void give_slot(cuda_reg::Buffer*& slot) noexcept;
-
-    /// A copy between the bytes at `address` of some memory and the `packed` ones of a buffer.
-    struct Stretch {
-        const Memory& memory;
-        std::uint64_t address;
-        Bytes packed;
-        bool packs;
-        bool between_devices = false;
-    };
-    /// Starts it. While it is pending, poll() `event`.
-    Result copy(const Stretch& stretch, cuda_reg::GpuEvent*& event) noexcept;
-    /// The same, for a message as the buffer. It returns once that is done.
-    Result copy_now(const Stretch& stretch) noexcept;
-    Result poll(cuda_reg::GpuEvent*& event) noexcept;
+    /// For a stream of `size` bytes through the buffers of that pool.
+    [[nodiscard]] std::size_t chunk_size(std::size_t size,
+                                         const cuda_reg::Pool& pool) const noexcept;
 
     template <WireFormat Message>
-    void tell(Peer& peer, Tag tag, const Message& message) noexcept {
+    void tell(Peer& peer, Tag tag, const Message& message, Bytes enclosed = {}) noexcept {
+        trace(peer, tag);
+        outbox.post(peer, tag, encode(message), enclosed);
+    }
+    void trace(const Peer& to, Tag tag) const noexcept {
         if (services.settings.trace) [[unlikely]] {
-            services.listener.trace(peer, std::string("sends ") + name_of(tag) + " to");
+            services.listener.trace(to, std::string("sends ") + name_of(tag) + " to");
         }
-        outbox.post(peer, tag, encode(message));
     }
 
     [[nodiscard]] bool has_been_freed(const cuda_reg::Allocation& allocation) const noexcept {
         return services.registry.gpu()->allocation_at(from_wire(allocation.base)).id !=
                allocation.id;
     }
-    /// Tells of the driver call that has just failed, and returns Result::failed.
-    Result report_driver() noexcept;
+    /// Whether CUDA IPC may carry data between the peer's GPU and ours.
+    [[nodiscard]] bool may_use_ipc(const Peer& peer) const noexcept {
+        return services.settings.cuda_ipc && peer.lane.traits.is_local;
+    }
+    /// Whether the peer needs an IPC handle to read our device memory, and we to read its.
+    [[nodiscard]] bool is_neighbour(const Peer& peer) const noexcept {
+        return peer.lane.traits.is_local && peer.id != services.me;
+    }
 
     const Services& services;
     MemoryTable& memories;
     Outbox& outbox;
-
-  private:
-    /// Fills `blocks_`, and returns whether the CPU has done the copy.
-    bool plan(const Stretch& stretch) noexcept;
-
-    Blocks blocks_;
+    Copier& copier;
 };
 
 /// Whether the peer's memory behind `handle` can be copied without its owner's help.
@@ -75,8 +86,7 @@ inline bool directly_reachable(Peer& peer, const Handle& handle, Direction direc
 
 /// Whether the lane can copy to or from `memory` itself.
 inline bool directly_usable(const Lane& lane, const Memory& memory) noexcept {
-    return memory.device == nullptr && memory.layout == nullptr &&
-           (!lane.traits.needs_registration || memory.pinned.pin != nullptr);
+    return memory.is_plain() && (!lane.traits.needs_registration || memory.pinned.pin != nullptr);
 }
 
 }  // namespace vrdma::rma

@@ -1,6 +1,5 @@
 #include "runtime/device_copies.hpp"
 
-#include "core/blocks.hpp"
 #include "runtime/messages.hpp"
 #include "runtime/other_btls.hpp"
 #include "runtime/runtime.hpp"
@@ -8,10 +7,8 @@
 namespace vrdma::mca::device_copies {
 namespace {
 
-// Apart from the transport's, whose lock may or may not be held here. Never destroyed, as Open MPI
-// calls us before our start and after our finalize.
+// Never destroyed, as Open MPI calls us before our start and after our finalize.
 cuda_reg::Gpu* gpu = nullptr;
-Lock lock(opal_uses_threads);
 bool waits_for_kernels = true;
 thread_local Blocks gathered;
 
@@ -22,11 +19,13 @@ bool is_on_device(const void* address, bool is_base) noexcept {
 
 /// Returns what went wrong, if anything.
 std::string carry_out(const Blocks& blocks) {
-    const std::scoped_lock guard(lock);
     const cuda_reg::Rows& first = blocks.rows()[0];
-    cuda_reg::GpuContext* context = gpu->owner(first.from);
-    context = context != nullptr ? context : gpu->owner(first.to);
+    cuda_reg::GpuContext* source = gpu->owner(first.from);
+    cuda_reg::GpuContext* context = source != nullptr ? source : gpu->owner(first.to);
     const bool follows_kernels = waits_for_kernels && context != nullptr;
+    if (context != nullptr && runtime != nullptr) {
+        runtime->transport.expect_device_data(source != nullptr ? first.from : first.to);
+    }
     // Open MPI hands over host memory too, and the CPU cannot reach all that CUDA has allocated.
     if (context == nullptr &&
         (gpu->is_registered(first.to) || gpu->is_registered(const_cast<std::byte*>(first.from)))) {
@@ -44,8 +43,14 @@ void gather(void* to, const void* from, std::size_t size) noexcept {
 }
 
 void finish() noexcept {
-    const std::string trouble = gathered.rows().empty() ? "" : carry_out(gathered);
+    copy_blocks(gathered);
     gathered.clear();
+}
+
+}  // namespace
+
+void copy_blocks(const Blocks& blocks) noexcept {
+    const std::string trouble = blocks.rows().empty() ? "" : carry_out(blocks);
     if (!trouble.empty()) {
         const Notice notice{"driver-failed", {trouble}};
         if (runtime == nullptr) {
@@ -55,7 +60,9 @@ void finish() noexcept {
     }
 }
 
-}  // namespace
+std::shared_ptr<cuda_reg::Gpu> driver() {
+    return {std::shared_ptr<void>(), gpu};
+}
 
 bool load() {
     gpu = gpu != nullptr ? gpu : cuda_reg::Gpu::load().release();
@@ -75,19 +82,18 @@ void start(bool allowed, bool after_kernels) {
         }
         warn(notice);
     }
-    if (allowed && !is_open("smcuda") && !is_open("openib")) {
+    // On 4.1 these two BTLs bring functions of their own.
+    if (allowed && (OPAL_MAJOR_VERSION >= 5 || (!is_open("smcuda") && !is_open("openib")))) {
         ompi::offer_device_functions<is_on_device, copy, move>();
     }
 }
 
 std::optional<int> device_of(const void* address) noexcept {
-    const std::scoped_lock guard(lock);
     const cuda_reg::GpuContext* context = gpu->owner(address);
     return context != nullptr ? std::optional(gpu->ordinal(*context)) : std::nullopt;
 }
 
 bool bottom_may_be_on_device() noexcept {
-    const std::scoped_lock guard(lock);
     return gpu->contexts_seen() > 0 || gpu->current() != nullptr;
 }
 

@@ -4,12 +4,15 @@
 
 #include <optional>
 
+#include "core/blocks.hpp"
 #include "runtime/ompi.hpp"
 
 namespace vrdma::mca::device_copies {
 
 /// Loads the driver, unless that has been done. False if there is none.
 bool load();
+/// The one that the whole process uses. Null unless load() has found it.
+std::shared_ptr<cuda_reg::Gpu> driver();
 /// To be called at each start of the BTL. Leaves Open MPI's functions alone unless `allowed`.
 void start(bool allowed, bool after_kernels);
 
@@ -20,6 +23,7 @@ std::optional<int> device_of(const void* address) noexcept;
 bool bottom_may_be_on_device() noexcept;
 /// Returns once the bytes are there. A failure ends the job.
 void copy(void* to, const void* from, std::size_t size) noexcept;
+void copy_blocks(const Blocks& blocks) noexcept;
 /// A blocking copy between ranges that may overlap.
 void move(void* to, const void* from, std::size_t size) noexcept;
 /// As ompi::pack(), for a convertor of device memory, with one wait for all of its blocks.

@@ -185,24 +185,6 @@ inline void unpack(opal_convertor_t& convertor, const std::byte* from, std::size
     opal_convertor_unpack(&convertor, &data, &count, &size);
 }
 
-/// Calls `take(block, size)` for each block of a convertor's data, and leaves it where it was.
-template <typename Take>
-void walk(const opal_convertor_t& convertor, Take take) {
-    opal_convertor_t copy;
-    OBJ_CONSTRUCT(&copy, opal_convertor_t);  // NOLINT: Open MPI's macro
-    opal_convertor_clone(&convertor, &copy, 1);
-    for (bool done = false; !done;) {
-        std::array<iovec, 64> blocks{};
-        std::uint32_t count = blocks.size();
-        std::size_t size = 0;
-        done = opal_convertor_raw(&copy, blocks.data(), &count, &size) != 0;
-        for (const iovec& block : std::span(blocks).first(count)) {
-            take(static_cast<std::byte*>(block.iov_base), block.iov_len);
-        }
-    }
-    OBJ_DESTRUCT(&copy);  // NOLINT
-}
-
 /// As pack(), with each block handed to `copy`.
 template <CopyBlock* copy>
 std::size_t pack_through(opal_convertor_t& convertor, std::byte* to, std::size_t size) {
@@ -223,10 +205,6 @@ std::size_t pack_through(opal_convertor_t& convertor, std::byte* to, std::size_t
 
 inline bool is_on_device(const opal_convertor_t& convertor) {
     return (convertor.flags & on_device_flag) != 0;
-}
-
-inline void set_on_device(opal_convertor_t& convertor, bool on_device) {
-    convertor.flags = (convertor.flags & ~on_device_flag) | (on_device ? on_device_flag : 0);
 }
 
 /// Whether a message for `convertor` can be taken straight from the program's memory.

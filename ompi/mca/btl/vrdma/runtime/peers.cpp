@@ -70,7 +70,7 @@ Peer* meet_peer(opal_process_name_t name) {
 Peer* find_peer(opal_process_name_t name) {
     const PeerId id = id_of(name);
     std::unique_lock guard(runtime->transport.lock());
-    Peer* peer = runtime->transport.lanes().find(id);
+    Peer* peer = runtime->transport.find_peer(id);
     if (peer != nullptr || runtime->without_lane.contains(id)) {
         return peer;
     }

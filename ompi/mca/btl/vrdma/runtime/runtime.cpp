@@ -19,6 +19,13 @@ int progress() noexcept {
 
 void Runtime::start(Settings settings, cuda_reg::Options options) {
     assert(runtime == nullptr);
+    options.load_cuda = ompi::has_accelerator() && device_copies::load();
+    options.gpu = device_copies::driver();
+    if (options.warn) {  // the registry may find that out on the background thread
+        options.warn = [warn = std::move(options.warn)](const std::string& cause) {
+            runtime->transport.tell_user([warn, cause] { warn(cause); });
+        };
+    }
     runtime = new Runtime(std::move(settings), std::move(options));
 }
 
@@ -26,6 +33,7 @@ void Runtime::remove_user() noexcept {
     if (--users_ > 0) {
         return;
     }
+    transport.stop_background();
     stop_watching_for_bypass();
     log_variables();
     reporter::stop();
@@ -36,8 +44,7 @@ void Runtime::remove_user() noexcept {
 
 Runtime::Runtime(Settings settings, cuda_reg::Options options)
     : registry(std::move(options)),
-      transport(id_of(OPAL_PROC_MY_NAME), std::move(settings), registry, counters(), *this,
-                opal_uses_threads),
+      transport(id_of(OPAL_PROC_MY_NAME), std::move(settings), registry, counters(), *this),
       registrations_(registry, counters()) {
     if (transport.lanes().has_verbs()) {
         hooks_.emplace(registrations_, transport.lanes());
@@ -88,8 +95,9 @@ void Runtime::log(const std::string& line) noexcept {
     mca::log(line);
 }
 
-void Runtime::trace(const Peer& peer, const std::string& step) noexcept {
-    mca::trace(peer, step);
+void Runtime::trace(const Peer& peer, const std::string& step,
+                    std::chrono::system_clock::time_point time) noexcept {
+    mca::trace(peer, step, time);
 }
 
 }  // namespace vrdma::mca

@@ -66,7 +66,8 @@ class Runtime final : public TransportCallbacks {
     void transferred(Transfer& transfer) noexcept override { client->transferred(transfer); }
     void warn(const Notice& notice) noexcept override;
     void log(const std::string& line) noexcept override;
-    void trace(const Peer& peer, const std::string& step) noexcept override;
+    void trace(const Peer& peer, const std::string& step,
+               std::chrono::system_clock::time_point time) noexcept override;
     Entry acquire(void* base, std::size_t size, Access access, RailSet rails) noexcept override {
         return registrations_.acquire(base, size, access, rails);
     }

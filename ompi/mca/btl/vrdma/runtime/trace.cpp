@@ -31,9 +31,9 @@ bool wants_trace() {
            MCA_BASE_VERBOSE_TRACE;
 }
 
-void trace(const Peer& peer, const std::string& step) {
+void trace(const Peer& peer, const std::string& step, std::chrono::system_clock::time_point when) {
     // The launcher mixes the ranks' lines. Sorting by this puts them in order.
-    const std::chrono::duration<double> time = std::chrono::system_clock::now().time_since_epoch();
+    const std::chrono::duration<double> time = when.time_since_epoch();
     const opal_process_name_t me = OPAL_PROC_MY_NAME;
     const opal_process_name_t other = name_of(peer.id);
     const std::string whom =

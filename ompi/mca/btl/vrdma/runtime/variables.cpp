@@ -80,6 +80,8 @@ void list_variables(Counters& counters) {
         "Memory that messages with no receive hold now, under pml/vrdma");
     add("unmatched_peak", counters.unmatched_peak, "Peak memory of unmatched messages");
     add("loans", counters.loans, "Times that a sender was let past btl_vrdma_unmatched_limit");
+    add("background_steps", counters.background_steps,
+        "Messages and steps of transfers that the background thread has dealt with");
     add("bounce_bytes", counters.bounce_bytes, "Bounce memory that transfers hold now");
     add("bounce_peak", counters.bounce_peak, "The most bounce memory that transfers have held");
     add("connections", counters.connections, "Verbs connections made, replacements included");
@@ -93,6 +95,8 @@ void list_variables(Counters& counters) {
 }
 
 int read_variable(const mca_base_pvar_t* variable, void* value, void* /*object*/) noexcept {
+    const auto guard =
+        runtime != nullptr ? std::unique_lock(runtime->transport.lock()) : std::unique_lock<Lock>();
     *static_cast<unsigned long*>(value) = static_cast<const Variable*>(variable->ctx)->read();
     return OPAL_SUCCESS;
 }

@@ -17,8 +17,9 @@ SelfLane::SelfLane(const Services& services)
               Access::none),
       writer_(memory_.data(), ring_size),
       reader_(memory_.data(), ring_size),
-      outbound_(services.registry, bounce_shape(services.settings, Access::none)),
-      inbound_(services.registry, bounce_shape(services.settings, Access::none)) {}
+      buffers_(services.registry,
+               services.arena.cut(services.settings.chunk_size, services.settings.local_slots(),
+                                  Access::none)) {}
 
 std::byte* SelfLane::reserve(Peer& /*peer*/, std::size_t size) noexcept {
     return writer_.reserve(size);

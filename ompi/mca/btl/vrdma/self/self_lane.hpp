@@ -17,8 +17,8 @@ class SelfLane final : public Lane {
     bool is_present(Peer& /*peer*/) noexcept override { return true; }
     bool reaches(Peer& /*peer*/, const Handle& /*handle*/) noexcept override { return true; }
     void start(Peer& peer, Copy& copy) noexcept override;
-    cuda_reg::Pool& outbound() noexcept override { return outbound_; }
-    cuda_reg::Pool& inbound() noexcept override { return inbound_; }
+    cuda_reg::Pool& outbound() noexcept override { return buffers_; }
+    cuda_reg::Pool& inbound() noexcept override { return buffers_; }
     const std::byte* view(Peer& peer, std::uint64_t address, std::size_t size) noexcept override;
     int progress() noexcept override { return unread_ == 0 ? 0 : deliver(); }
     void probe(Peer& /*peer*/) noexcept override {}
@@ -33,8 +33,7 @@ class SelfLane final : public Lane {
     cuda_reg::Region memory_;
     RingWriter writer_;
     RingReader reader_;
-    cuda_reg::Pool outbound_;
-    cuda_reg::Pool inbound_;
+    cuda_reg::Pool buffers_;  // enough for both ends of the one flow
 };
 
 }  // namespace vrdma

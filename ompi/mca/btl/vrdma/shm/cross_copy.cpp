@@ -67,6 +67,7 @@ bool add_up_to(std::span<const Range> ranges, std::size_t total) {
 
 CrossCopy::CrossCopy(const Services& services)
     : listener_(services.listener),
+      in_background_(services.in_background),
       cma_(services),
       most_copies_(std::min(Cma::most_ranges,
                             (services.settings.max_message - sizeof(Offer)) / sizeof(Range))) {}
@@ -233,8 +234,10 @@ bool CrossCopy::consider(LocalPeer& peer, Bytes message) noexcept {
         return false;
     }
     std::atomic<std::uint64_t>& word = peer.in->claim.offers[offer->word];
-    // Memcheck would complain of any padding in the data that we wrote to the peer.
-    const bool declines = offer->task == Task::write && MemoryChecker::get().is_valgrind();
+    // The background thread would take the time from a program that computes. Memcheck would
+    // complain of any padding in the data that we wrote to the peer.
+    const bool declines =
+        in_background_ || (offer->task == Task::write && MemoryChecker::get().is_valgrind());
     if (declines || !(unpacks || works(peer)) ||
         !word.compare_exchange_strong(offer->number, taken)) {
         return true;

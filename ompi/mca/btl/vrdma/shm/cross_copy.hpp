@@ -57,6 +57,7 @@ class CrossCopy {
     static void finish(Batch& batch, bool done) noexcept;
 
     Listener& listener_;
+    const bool& in_background_;
     Cma cma_;
     const std::size_t most_copies_;
     bool busy_ = false;  // since the last progress call, or still

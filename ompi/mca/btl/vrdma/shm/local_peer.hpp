@@ -1,16 +1,13 @@
 // A peer on this node, and the ring in each direction.
 #pragma once
 
-#include <map>
-
 #include "core/lane.hpp"
 #include "core/ring.hpp"
 #include "shm/segment.hpp"
 
 namespace vrdma::shm {
 
-/// One end of a ring, registered with CUDA because Open MPI copies device data straight to and
-/// from it.
+/// One end of a ring. It is a Region because ob1 copies device data straight from it.
 template <typename End>
 struct RingEnd {
     /// `its_part` maps the ring if the segment is a peer's.
@@ -30,10 +27,10 @@ struct RingEnd {
     RingClaim& claim;
 };
 
-/// One of a peer's bounce buffers.
-struct Slot {
-    Slot(cuda_reg::Registry& registry, Segment::Mapping its_part, std::size_t size)
-        : part(std::move(its_part)), region(registry, size, Access::none, part.get()) {}
+/// A peer's bounce buffers, as one arena.
+struct Slots {
+    Slots(cuda_reg::Registry& registry, Segment::Mapping its_part, std::size_t size)
+        : part(std::move(its_part)), region(registry, part.get(), size) {}
 
     Segment::Mapping part;
     cuda_reg::Region region;
@@ -55,7 +52,7 @@ struct LocalPeer : Peer {
     std::optional<Segment> segment;          // attached when first needed
     std::optional<RingEnd<RingWriter>> out;  // in its segment
     std::optional<RingEnd<RingReader>> in;   // in ours
-    std::map<std::size_t, Slot> slots;       // those that we have seen
+    std::optional<Slots> slots;              // once it has lent us one
 };
 
 }  // namespace vrdma::shm

@@ -97,7 +97,7 @@ Segment::Segment(const Settings& settings) {
     address_ = {node_key(), namespace_of("pid"), make_secret(), to_wire(base_.get()), segment,
                 getpid()};
     new (base_.get())
-        Header{address_.secret, first, spare, settings.bounce_slots(), slot_stride, {}, {}};
+        Header{address_.secret, first, spare, settings.bounce_slots(), slot_stride, {}, {}, {}};
 }
 
 Segment::Segment(const Address& address) : address_(address) {

@@ -40,6 +40,8 @@ struct alignas(cache_line) RingClaim {
     std::atomic<State> state;
     PeerId sender;
     Address address;
+    /// The sender's background thread sleeps, and is to be woken once the ring is empty.
+    std::atomic<std::uint32_t> wants_room;
     /// For the sender's offers to share a copy; see cross_copy.hpp.
     alignas(cache_line) std::array<std::atomic<std::uint64_t>, offer_count> offers;
 };
@@ -60,6 +62,8 @@ struct Header {  // NOLINT(clang-analyzer-optin.performance.Padding): on purpose
     std::uint64_t slot_count;
     std::uint64_t slot_stride;
     std::atomic<std::uint32_t> closed;
+    /// The owner's background thread sleeps, and is to be woken if a ring has a message.
+    std::atomic<std::uint32_t> listens;
     /// Raised after each change of a claim, so that the owner polls one word for all of them.
     alignas(cache_line) std::atomic<std::uint32_t> claim_generation;
 };
@@ -89,7 +93,10 @@ class Segment {
         return claim < header().first.count ? header().first : header().spare;
     }
     [[nodiscard]] std::byte* slots() const noexcept { return ring(claims().size()); }
-    /// Maps whole pages of a peer's, from where ring() or translate() has them start.
+    [[nodiscard]] std::size_t slots_size() const noexcept {
+        return header().slot_count * header().slot_stride;
+    }
+    /// Maps whole pages of a peer's, from where ring() or slots() has them start.
     /// Throws std::system_error.
     [[nodiscard]] Mapping map(const std::byte* start, std::size_t size) const;
     /// Maps a ring's pages in one go. Page faults would double the latency of its first lap.

@@ -21,9 +21,19 @@ ShmLane::ShmLane(const Services& services)
       listener_(services.listener),
       largest_(services.settings.max_message),
       segment_(services.settings),
+      slots_(services.registry, segment_.slots(), segment_.slots_size()),
       cross_copy_(services),
-      outbound_(services.registry, bounce_shape(services.settings, Access::none, segment_.slots())),
-      inbound_(services.registry, bounce_shape(services.settings, Access::none)) {}
+      outbound_(services.registry, {services.settings.chunk_size, 1,
+                                    services.settings.bounce_slots(), Access::none, slots_.data()}),
+      inbound_(services.registry,
+               services.arena.cut(services.settings.chunk_size, services.settings.local_slots(),
+                                  Access::none)) {
+    try {
+        doorbell_.emplace(address());
+    } catch (const std::system_error& error) {
+        listener_.log(std::string("no rank can wake another's thread (") + error.what() + ')');
+    }
+}
 
 ShmLane::~ShmLane() {
     segment_.header().closed = 1;
@@ -125,6 +135,7 @@ bool ShmLane::open_ring(LocalPeer& peer) noexcept {
             claim.address = address();
             peer.out.emplace(services_.registry, *peer.segment, number, std::move(part));
             peer.ring = peer.lost ? nullptr : &peer.out->end;
+            receivers_.push_back(&peer);
             claim.state = RingClaim::open;
             ++peer.segment->header().claim_generation;
             return true;
@@ -174,8 +185,9 @@ void ShmLane::release_peer(LocalPeer& peer) noexcept {
         segment_.vacate(number);
     }
     // A rank that was killed may have left us copying from its bounce buffers.
-    if (peer.segment && (peer.slots.empty() || peer.segment->header().closed != 0)) {
-        peer.slots.clear();
+    if (peer.segment && (!peer.slots || peer.segment->header().closed != 0)) {
+        std::erase(receivers_, &peer);
+        peer.slots.reset();
         peer.ring = nullptr;
         peer.out.reset();
         peer.segment.reset();
@@ -223,14 +235,14 @@ const std::byte* ShmLane::view(Peer& peer, std::uint64_t address, std::size_t si
         lose(owner, "it named a bounce buffer that it does not have");
         return nullptr;
     }
-    if (!owner.slots.contains(number)) {
-        auto part = map_part(owner, slot, header.slot_stride);
+    if (!owner.slots) {
+        auto part = map_part(owner, owner.segment->slots(), owner.segment->slots_size());
         if (!part) {
             return nullptr;
         }
-        owner.slots.try_emplace(number, services_.registry, std::move(part), header.slot_stride);
+        owner.slots.emplace(services_.registry, std::move(part), owner.segment->slots_size());
     }
-    return owner.slots.at(number).part.get();
+    return owner.slots->part.get() + offset;
 }
 
 void ShmLane::look_into(LocalPeer& peer, Bytes message) noexcept {
@@ -269,6 +281,37 @@ int ShmLane::progress() noexcept {
         }
     }
     return cross_copy_.idle() ? count : count + cross_copy_.progress();
+}
+
+void ShmLane::listen(std::vector<int>& descriptors, bool wants_room) noexcept {
+    if (!doorbell_) {
+        return;
+    }
+    descriptors.push_back(doorbell_->listen());
+    segment_.header().listens = 1;
+    for (LocalPeer* peer : receivers_) {
+        if (wants_room && !peer->out->end.is_drained()) {
+            peer->out->claim.wants_room = 1;
+        }
+    }
+}
+
+void ShmLane::wake_peers() noexcept {
+    if (!doorbell_) {
+        return;
+    }
+    for (LocalPeer* peer : receivers_) {
+        auto& listens = peer->segment->header().listens;
+        if (listens.load(std::memory_order_relaxed) != 0 && !peer->out->end.is_drained()) {
+            doorbell_->ring(peer->address, listens);
+        }
+    }
+    for (LocalPeer* peer : senders_) {
+        auto& wants_room = peer->in->claim.wants_room;
+        if (wants_room.load(std::memory_order_relaxed) != 0 && peer->in->end.idle()) {
+            doorbell_->ring(peer->address, wants_room);
+        }
+    }
 }
 
 std::string ShmLane::state_of(Peer& peer) {

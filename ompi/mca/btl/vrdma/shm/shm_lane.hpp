@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "shm/cross_copy.hpp"
+#include "shm/doorbell.hpp"
 #include "shm/local_peer.hpp"
 
 namespace vrdma::shm {
@@ -20,6 +21,12 @@ class ShmLane final : public Lane {
     /// Null if the address is not of this node. Nothing is attached until the first message.
     LocalPeer* peer(PeerId id, const Address& address);
 
+    /// Null unless the lane knows of it.
+    Peer* find(PeerId id) noexcept {
+        const auto found = peers_.find(id);
+        return found != peers_.end() ? &found->second : nullptr;
+    }
+
     std::byte* reserve(Peer& peer, std::size_t size) noexcept override;
     void commit(Peer& peer, Tag tag, std::size_t size) noexcept override;
     bool is_present(Peer& peer) noexcept override;
@@ -29,6 +36,12 @@ class ShmLane final : public Lane {
     cuda_reg::Pool& inbound() noexcept override { return inbound_; }
     const std::byte* view(Peer& peer, std::uint64_t address, std::size_t size) noexcept override;
     int progress() noexcept override;
+    void listen(std::vector<int>& descriptors, bool wants_room) noexcept override;
+    /// Wakes the sleeping threads of peers for which there is a message, or the room that they
+    /// want.
+    void wake_peers() noexcept;
+    /// Whether no copy is under way.
+    [[nodiscard]] bool is_quiet() const noexcept { return cross_copy_.idle(); }
     std::string state_of(Peer& peer) override;
     void probe(Peer& peer) noexcept override;
     bool flush(Peer& /*peer*/) noexcept override { return true; }  // it is in the peer's memory
@@ -54,8 +67,11 @@ class ShmLane final : public Lane {
     Listener& listener_;
     const std::size_t largest_;
     Segment segment_;
+    cuda_reg::Region slots_;  // the segment's, as one arena
+    std::optional<Doorbell> doorbell_;
     std::uint32_t accepted_generation_ = 0;
     std::vector<LocalPeer*> senders_;
+    std::vector<LocalPeer*> receivers_;
     std::set<LocalPeer*> to_lose_;
     CrossCopy cross_copy_;
     std::unordered_map<PeerId, LocalPeer> peers_;

@@ -10,6 +10,12 @@ namespace {
 // After a queue pair could not be made, idle connections are closed for this long.
 constexpr Millis time_to_make_room(20);
 
+cuda_reg::Pool::Shape bounce_buffers(const Services& services, const Budget& budget,
+                                     Access access) {
+    return services.arena.cut(budget.bounce_buffer_size(), services.settings.bounce_slots(),
+                              access);
+}
+
 }  // namespace
 
 std::unique_ptr<VerbsLane> VerbsLane::open(const Services& services, Survey survey) {
@@ -32,12 +38,12 @@ VerbsLane::VerbsLane(const Services& services, Survey survey, const Budget& budg
       services_(services),
       budget_(budget),
       context_(services, std::move(survey), budget_),
-      outbound_(services.registry, budget.bounce_buffers(Access::remote_read)),
-      inbound_(services.registry, budget.bounce_buffers(Access::local_write)) {}
+      outbound_(services.registry, bounce_buffers(services, budget, Access::remote_read)),
+      inbound_(services.registry, bounce_buffers(services, budget, Access::local_write)) {}
 
 Peer* VerbsLane::peer(PeerId id, const Address& address) {
-    if (const auto known = peers_.find(id); known != peers_.end()) {
-        return &known->second;
+    if (Peer* known = find(id)) {
+        return known;
     }
     if (possible_pairs(context_.address, address).empty()) {
         return nullptr;
@@ -226,6 +232,15 @@ int VerbsLane::progress() noexcept {
         tick();
     }
     return count;
+}
+
+/// Room comes with an acknowledgement or a completion, so it needs no descriptor of its own.
+void VerbsLane::listen(std::vector<int>& descriptors, bool /*wants_room*/) noexcept {
+    for (Rail* rail : context_.rails) {
+        if (rail->has_connections() && !rail->gone) {
+            descriptors.push_back(rail->listen());
+        }
+    }
 }
 
 void VerbsLane::tick() noexcept {

@@ -17,6 +17,11 @@ class VerbsLane final : public Lane {
     [[nodiscard]] const Address& address() const noexcept { return context_.address; }
     /// Null if none of the address's ports can pair with one of ours. Connects on first use.
     Peer* peer(PeerId id, const Address& address);
+    /// Null unless the lane knows of it.
+    Peer* find(PeerId id) noexcept {
+        const auto found = peers_.find(id);
+        return found != peers_.end() ? &found->second : nullptr;
+    }
     /// To be called before the program's memory is registered for a peer, or with null for any.
     /// Returns the rails to register it on.
     RailSet prepare_rdma(Peer* peer) noexcept;
@@ -41,6 +46,7 @@ class VerbsLane final : public Lane {
         return nullptr;
     }
     int progress() noexcept override;
+    void listen(std::vector<int>& descriptors, bool wants_room) noexcept override;
     /// Whether nothing is under way, or has lately been.
     [[nodiscard]] bool is_quiet() const noexcept { return context_.watched.empty(); }
     std::string state_of(Peer& peer) override;

@@ -1,17 +1,10 @@
 // What the parts of the matching layer share: their way to the transport, with the trace.
 #pragma once
 
-#include "matching/device_copier.hpp"
+#include "engine/transport.hpp"
 #include "matching/endpoint.hpp"
 
 namespace vrdma::matching {
-
-/// A stretch of a payload.
-struct Piece {
-    const Payload& payload;
-    std::size_t offset;
-    std::size_t size;
-};
 
 /// All calls are made under the transport's lock.
 class Channel {
@@ -20,25 +13,30 @@ class Channel {
         : transport(its_transport),
           settings(its_transport.services().settings),
           counters(its_transport.services().counters),
-          copier(its_transport),
           protocol_(protocol) {}
 
-    /// Writes `header` and then the piece, or its start, straight into the lane. Returns how many
-    /// bytes of the piece went, or nothing if there is no room just now.
-    std::optional<std::size_t> write(Peer& peer, Tag tag, Bytes header, Piece piece) const noexcept;
-    /// Sends `header` and all of a payload, through a copy in the backlog if there is no room.
-    void post(Peer& peer, Tag tag, Bytes header, const Payload& payload = {}) noexcept;
-
-    void finish(Request& request, Outcome outcome) noexcept {
-        request.outcome = outcome;
-        if (request.payload.cuda() != nullptr) [[unlikely]] {
-            copier.finish(request);
-        } else {
-            transport.complete(request);
+    /// Writes `header` and a host payload straight into the lane. False if there is no room just
+    /// now.
+    bool write(Peer& peer, Tag tag, Bytes header, const Payload& payload = {}) const noexcept {
+        const bool has_gone = Outbox::write(peer, tag, header, payload, 0, payload.size);
+        if (has_gone && settings.trace) [[unlikely]] {
+            trace(peer, true, tag, header, header.size() + payload.size);
         }
+        return has_gone;
+    }
+    /// Sends them, through a copy in the backlog if there is no room.
+    void post(Peer& peer, Tag tag, Bytes header, const Payload& payload = {}) const noexcept;
+
+    void finish(Request& request, Outcome outcome) const noexcept {
+        request.outcome = outcome;
+        if (request.payload.device != nullptr) [[unlikely]] {
+            transport.copier().forget_kernels(request.payload);
+            request.fetched.reset();
+        }
+        transport.complete(request);
     }
     /// Ends a request whose peer has been lost.
-    void fail(Request& request, Peer& peer) noexcept {
+    void fail(Request& request, Peer& peer) const noexcept {
         transport.report_loss(peer);
         finish(request, Outcome::failed);
     }
@@ -47,18 +45,6 @@ class Channel {
         counters.unmatched_bytes += bytes;
         counters.unmatched_peak = std::max(counters.unmatched_peak, counters.unmatched_bytes);
     }
-    /// As Payload::write().
-    void deliver(Request& receive, std::size_t offset, Bytes bytes) noexcept {
-        if (receive.payload.cuda() != nullptr) [[unlikely]] {
-            copier.write(receive, offset, bytes);
-            wake();
-        } else {
-            receive.payload.write(offset, bytes);
-        }
-    }
-    /// Registers the first `size` bytes of a request's buffer, for a transfer.
-    Memory& register_buffer(Peer& peer, const Payload& payload, std::size_t size,
-                            Access access) const noexcept;
     /// Asks for progress calls.
     void wake() noexcept { protocol_.busy = true; }
 
@@ -68,7 +54,6 @@ class Channel {
     Transport& transport;
     const Settings& settings;
     Counters& counters;
-    DeviceCopier copier;
 
   private:
     Protocol& protocol_;

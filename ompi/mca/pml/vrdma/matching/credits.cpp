@@ -17,9 +17,9 @@ std::int64_t window_for(const Settings& settings, std::size_t job_ranks) {
 
 }  // namespace
 
-Credits::Credits(Channel& channel, Prefetcher& prefetcher, std::size_t job_ranks)
+Credits::Credits(Channel& channel, Rendezvous& rendezvous, std::size_t job_ranks)
     : channel_(channel),
-      prefetcher_(prefetcher),
+      rendezvous_(rendezvous),
       window_(window_for(channel.settings, job_ranks)) {}
 
 void Credits::spend(Endpoint& from, std::int64_t budget, bool short_only) noexcept {
@@ -27,9 +27,9 @@ void Credits::spend(Endpoint& from, std::int64_t budget, bool short_only) noexce
          next = from.deferred.next(short_only)) {
         next->unlink();
         from.deferred.stalled = false;
-        budget -= cost_of(next->rts.size);
-        from.owed -= cost_of(next->rts.size);
-        prefetcher_.start(from, *next);
+        budget -= cost_with_rts(next->rts.size);
+        from.owed -= cost_with_rts(next->rts.size);
+        rendezvous_.prefetch(from, *next);
     }
     if (budget <= 0) {
         return;
@@ -38,7 +38,7 @@ void Credits::spend(Endpoint& from, std::int64_t budget, bool short_only) noexce
     Peer& peer = from.peer;
     const CreditReturn credit_return{static_cast<std::uint64_t>(budget), short_only ? 1U : 0U};
     if (peer.id == channel_.transport.services().me || peer.lost || !peer.lane.is_present(peer) ||
-        channel_.write(peer, tag::credit_return, encode(credit_return), {{}, 0, 0})) {
+        channel_.write(peer, tag::credit_return, encode(credit_return))) {
         from.owed -= budget;
     }
 }
@@ -53,10 +53,6 @@ void Credits::lend(Endpoint& to, bool short_only) noexcept {
 }
 
 void Credits::on_deferred(Endpoint& from, Announcement& announcement) noexcept {
-    if (announcement.rts.deferral == Deferral::paid) {
-        prefetcher_.start(from, announcement);
-        return;
-    }
     Deferred& deferred = from.deferred;
     (announcement.rts.size <= short_message ? deferred.short_ones : deferred.longer_ones)
         .push(announcement);
@@ -66,9 +62,7 @@ void Credits::on_deferred(Endpoint& from, Announcement& announcement) noexcept {
 }
 
 void Credits::on_deferred_match(Endpoint& from, const Rts& rts) noexcept {
-    if (rts.deferral == Deferral::paid) {
-        give_back(from, cost_of(rts.size));
-    } else if (from.owed > 0) {
+    if (from.owed > 0) {
         spend(from, from.owed, false);
     } else if (rts.size <= short_message && from.deferred.empty()) {
         // Other messages hold all of the credit, and would slow this conversation for as long.

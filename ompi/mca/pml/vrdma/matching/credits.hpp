@@ -1,5 +1,6 @@
 // Flow control, on the receiver's side. A sender spends credit on the data of each eager message,
-// and gets it back once that has been matched. This bounds the memory of unmatched messages.
+// and gets it back once that is in its receive's buffer. This bounds the memory of messages that
+// wait for a receive, or for its kernels.
 //
 // A sender that is out of credit defers a message: it sends the envelope, and keeps the data. So a
 // message can always be matched, whatever stands before it. As credit comes free, the receiver
@@ -10,13 +11,13 @@
 // that sender, and for any when the two ranks are blocked on each other.
 #pragma once
 
-#include "matching/prefetcher.hpp"
+#include "matching/rendezvous.hpp"
 
 namespace vrdma::matching {
 
 class Credits {
   public:
-    Credits(Channel& channel, Prefetcher& prefetcher, std::size_t job_ranks);
+    Credits(Channel& channel, Rendezvous& rendezvous, std::size_t job_ranks);
 
     /// What a sender starts with.
     [[nodiscard]] std::int64_t window() const noexcept { return window_; }
@@ -28,9 +29,9 @@ class Credits {
             spend(from, from.owed, false);
         }
     }
-    /// A deferred message has found no receive.
+    /// A message that was deferred for want of credit has found no receive.
     void on_deferred(Endpoint& from, Announcement& announcement) noexcept;
-    /// A deferred message has found its receive posted.
+    /// Such a message has found its receive posted.
     void on_deferred_match(Endpoint& from, const Rts& rts) noexcept;
     /// This rank can go no further until that peer does.
     void on_blocked(Endpoint& peer) noexcept;
@@ -45,7 +46,7 @@ class Credits {
     void lend(Endpoint& to, bool short_only) noexcept;
 
     Channel& channel_;
-    Prefetcher& prefetcher_;
+    Rendezvous& rendezvous_;
     const std::int64_t window_;
     const std::int64_t batch_ = window_ / 4;  // of credit that is worth a message
     std::vector<Endpoint*> senders_;          // those that have deferred messages here

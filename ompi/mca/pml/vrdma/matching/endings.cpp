@@ -8,8 +8,7 @@ namespace vrdma::matching {
 void Matcher::list_peers(std::vector<Peer*>& peers) noexcept {
     for (Endpoint& endpoint : endpoints_) {
         if (std::exchange(endpoint.probed, false) || endpoint.named_receives > 0 ||
-            endpoint.sending || endpoint.outgoing > 0 || !endpoint.awaiting.empty() ||
-            endpoint.assembly.missing != 0) {
+            endpoint.sending || endpoint.outgoing > 0) {
             peers.push_back(&endpoint.peer);
         }
     }
@@ -24,8 +23,6 @@ void Matcher::on_loss(Peer& peer) noexcept {
 void Matcher::abandon(Peer& peer) noexcept {
     Endpoint& endpoint = endpoint_for(peer);
     sender_.abandon(endpoint);
-    receiver_.abandon(endpoint);
-    rendezvous_.abandon(endpoint);
     if (endpoint.named_receives == 0) {
         return;
     }
@@ -118,8 +115,7 @@ void Matcher::flush() noexcept {
     std::unique_lock guard(lock_);
     receiver_.refuse_unmatched();
     contexts_.for_each([this](Context& context) { receiver_.drop_unmatched(context); });
-    while (!sender_.is_done() || !rendezvous_.idle() || !rendezvous_.reading().empty() ||
-           !channel_.copier.idle()) {
+    while (!sender_.is_done() || !rendezvous_.under_way().empty() || !transport_.copier().idle()) {
         guard.unlock();
         if (transport_.progress() == 0) {
             std::this_thread::yield();

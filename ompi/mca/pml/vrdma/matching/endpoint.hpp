@@ -2,6 +2,7 @@
 #pragma once
 
 #include <map>
+#include <thread>
 #include <unordered_map>
 
 #include "core/clock.hpp"
@@ -10,32 +11,12 @@
 
 namespace vrdma::matching {
 
-/// A send that waits to hear from its receiver, or is pushing the data that it asked for.
-struct Outgoing : Link<0> {
+/// A send that waits for its Fin.
+struct Outgoing {
     std::uint64_t id = 0;
     Request* request = nullptr;
     Endpoint* endpoint = nullptr;
-    Memory* memory = nullptr;          // if the receiver may read it
-    bool is_announced = false;         // by an Rts, so its data has not gone with its envelope
-    std::optional<Outcome> early_fin;  // one that came while its pieces were still going out
-    std::size_t asked = 0;
-    std::size_t pushed = 0;
-};
-
-/// A receive that has matched an Rts.
-struct Incoming : Link<0>, rma::Transfer {
-    Request* request = nullptr;
-    std::uint64_t send = 0;
-    std::size_t arrived = 0;  // in Data messages
-};
-
-/// An eager message of which a Tail is still due. It goes into `receive`, or else into `message`.
-struct Assembly {
-    Head head{};
-    Request* receive = nullptr;
-    Message::Owner message;
-    Context* context = nullptr;  // of `message`; null once it has been closed
-    std::size_t missing = 0;
+    Memory* memory = nullptr;  // unless its data has gone
 };
 
 /// A sender's unmatched messages whose data waits for credit, and what Credits has seen of it.
@@ -63,18 +44,18 @@ struct Endpoint {
     Peer& peer;
 
     // As its sender.
-    std::int64_t credit;            // data may go with its envelope while this is above 0
-    std::size_t no_request_limit;   // a send below this size may go with no request
-    bool short_only = false;        // as the last CreditReturn said
-    List<Request> pending_sends;    // sends that wait for room or for their data, in order
-    Millis pending_since{};         // when the first of them came to the front
-    unsigned fetched_ahead = 0;     // of those, since the front last moved
-    Outgoing* in_pieces = nullptr;  // of the send whose Tails are going out, if it wants a Fin
-    std::size_t outgoing = 0;       // how many sends to it have an Outgoing
-    List<Outgoing> pushing;         // those that owe Data, in order
-    bool said_stalled = false;      // since it last answered a deferred send
-    bool sending = false;           // it is on the Sender's list
-    bool in_burst = false;          // a long message has gone to it since the last progress
+    std::int64_t credit;           // data may go with its envelope while this is above 0
+    std::size_t no_request_limit;  // a send below this size may go with no request
+    bool short_only = false;       // as the last CreditReturn said
+    List<Request> pending_sends;   // sends that wait for room or for their data, in order
+    Millis pending_since{};        // when the first of them came to the front
+    /// Whose kernels those wait for: a thread's, in a context. Null for a send of host memory.
+    std::pair<std::thread::id, cuda_reg::GpuContext*> last_stream;
+    bool is_hurried = false;    // one of them need not wait for the kernels of those before it
+    std::size_t outgoing = 0;   // how many sends to it have an Outgoing
+    bool said_stalled = false;  // since it last answered a deferred send
+    bool sending = false;       // it is on the Sender's list
+    bool in_burst = false;      // a long message has gone to it since the last progress
     std::map<unsigned, PathChooser> choosers;  // by the bit width of the size
 
     // As its receiver.
@@ -82,8 +63,6 @@ struct Endpoint {
     std::size_t named_receives = 0;  // posted ones that name it
     bool probed = false;  // a probe for it has found nothing since the peers were last listed
     Deferred deferred;
-    Assembly assembly;
-    List<Incoming> awaiting;  // receives that wait for Data, in order
     std::unordered_map<std::uint32_t, GlobalName> aliases;
 };
 

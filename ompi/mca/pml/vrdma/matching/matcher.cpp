@@ -2,16 +2,19 @@
 
 namespace vrdma::matching {
 
-Matcher::Matcher(Transport& transport, std::size_t job_ranks, BlockedOn blocked_on)
+Matcher::Matcher(Transport& transport, std::size_t job_ranks, const bool& threaded,
+                 BlockedOn blocked_on)
     : transport_(transport),
       lock_(transport.lock()),
+      threaded_(threaded),
       channel_(transport, *this),
-      credits_(channel_, prefetcher_, job_ranks),
+      credits_(channel_, rendezvous_, job_ranks),
       blocked_on_(std::move(blocked_on)) {
     transport.attach(this);
 }
 
 Matcher::~Matcher() {
+    transport_.stop_background();
     transport_.attach(nullptr);
     for (Endpoint& endpoint : endpoints_) {
         endpoint.peer.endpoint = nullptr;
@@ -37,13 +40,6 @@ Context& Matcher::open(std::uint32_t index, const std::optional<GlobalName>& nam
 void Matcher::close(Context& context) noexcept {
     const std::scoped_lock guard(lock_);
     receiver_.drop_unmatched(context);
-    if (!receiver_.idle()) {
-        for (Endpoint& endpoint : endpoints_) {
-            if (endpoint.assembly.context == &context) {
-                endpoint.assembly.context = nullptr;
-            }
-        }
-    }
     contexts_.erase(context);
 }
 
@@ -128,6 +124,7 @@ void Matcher::lock_and_post(Request& receive) noexcept {
     Endpoint* from =
         receive.rank != any_source ? connect(context, context.sources, receive.rank) : nullptr;
     if (Message* message = context.unexpected.find({receive.rank, receive.tag})) {
+        note_start(receive);
         receiver_.accept(receive, context.unexpected.take(*message));
     } else if (const Outcome outcome = prospect(context, receive.rank, receive.blocking);
                outcome == Outcome::done) {
@@ -141,13 +138,14 @@ void Matcher::lock_and_post(Request& receive) noexcept {
 
 void Matcher::prepare(Request& request) noexcept {
     const std::scoped_lock guard(lock_);
-    channel_.copier.begin(request);
+    transport_.copier().follow_kernels(request.payload);
 }
 
 void Matcher::send(Request& send) noexcept {
     const std::scoped_lock guard(lock_);
     Context& context = *send.context;
     if (Endpoint* to = connect(context, context.destinations, send.rank)) {
+        note_start(send);
         sender_.start(*to, send);
     } else {
         channel_.finish(send, context.revoked ? Outcome::revoked : Outcome::failed);
@@ -177,6 +175,7 @@ Message::Owner Matcher::claim(Context& context, Pattern pattern) noexcept {
 
 void Matcher::receive(Request& receive, Message::Owner message) noexcept {
     const std::scoped_lock guard(lock_);
+    note_start(receive);
     receiver_.accept(receive, std::move(message));
     transport_.run_completions();
 }
@@ -193,8 +192,7 @@ inline bool Matcher::try_eager(Endpoint& from, Tag tag, Bytes message) noexcept 
 
 bool Matcher::receive(Peer& from, Tag tag, Bytes message) noexcept {
     auto* endpoint = static_cast<Endpoint*>(from.endpoint);
-    if (endpoint == nullptr || endpoint->assembly.missing != 0 || channel_.settings.trace ||
-        !try_eager(*endpoint, tag, message)) {
+    if (endpoint == nullptr || channel_.settings.trace || !try_eager(*endpoint, tag, message)) {
         return dispatch(from, tag, message);
     }
     if (from.inbound != nullptr && from.inbound->has_message()) {
@@ -220,15 +218,20 @@ bool Matcher::on_envelope(Endpoint& from, Tag tag, Bytes message) noexcept {
     Context* context = envelope && envelope->source >= 0 && envelope->tag != any_tag
                            ? contexts_.find(from, envelope->context)
                            : nullptr;
-    if (context == nullptr || from.assembly.missing != 0) {
+    if (context == nullptr) {
         return false;
     }
-    if (tag == tag::eager) {
-        receiver_.on_eager(from, *context, *envelope, message.subspan(sizeof(Envelope)));
-        return true;
+    if (tag == tag::rts) {
+        return receiver_.on_rts(from, *context, message);
     }
-    return tag == tag::head ? receiver_.on_head(from, *context, message)
-                            : receiver_.on_rts(from, *context, message);
+    const bool is_synchronous = tag == tag::synchronous;
+    const std::size_t header = is_synchronous ? sizeof(Synchronous) : sizeof(Envelope);
+    if (message.size() < header) {
+        return false;
+    }
+    receiver_.on_eager(from, *context, *envelope, message.subspan(header),
+                       is_synchronous ? load<Synchronous>(message).send : 0);
+    return true;
 }
 
 bool Matcher::dispatch(Peer& peer, Tag tag, Bytes message) noexcept {
@@ -238,17 +241,9 @@ bool Matcher::dispatch(Peer& peer, Tag tag, Bytes message) noexcept {
     }
     switch (tag) {
         case tag::eager:
-        case tag::head:
+        case tag::synchronous:
         case tag::rts:
             return on_envelope(from, tag, message);
-        case tag::tail:
-            return receiver_.on_tail(from, message);
-        case tag::data:
-            return rendezvous_.on_data(from, message);
-        case tag::cts: {
-            const auto cts = decode<Cts>(message);
-            return cts && sender_.on_cts(from, *cts);
-        }
         case tag::fin: {
             const auto fin = decode<Fin>(message);
             return fin && sender_.on_fin(from, *fin);
@@ -280,10 +275,8 @@ int Matcher::progress() noexcept {
             lost_.pop_back();
             abandon(peer);
         }
-    int count = channel_.copier.idle() ? 0 : channel_.copier.progress();
-    count += sender_.progress();
-    busy = !(lost_.empty() && sender_.idle() && rendezvous_.idle() && receiver_.idle() &&
-             channel_.copier.idle());
+    const int count = sender_.progress();
+    busy = !lost_.empty() || !sender_.idle();
     return count;
 }
 

@@ -19,7 +19,9 @@ class Matcher final : Protocol {
     /// known.
     using BlockedOn = std::function<Request*()>;
 
-    Matcher(Transport& transport, std::size_t job_ranks, BlockedOn blocked_on);
+    /// `threaded` says whether several of the program's threads may be in MPI at once.
+    Matcher(Transport& transport, std::size_t job_ranks, const bool& threaded,
+            BlockedOn blocked_on);
     Matcher(const Matcher&) = delete;
     Matcher& operator=(const Matcher&) = delete;
     ~Matcher();
@@ -34,16 +36,19 @@ class Matcher final : Protocol {
 
     /// Sends a standard message of host memory with no request, if all of it can go at once.
     bool send_now(Context& context, int rank, int tag, Bytes data) noexcept;
-    /// Inlined send_now(), for up to 44 bytes to a shared-memory peer. False in threaded programs.
+    /// Inlined send_now(), for up to 44 bytes to a shared-memory peer. Like the other inlined
+    /// calls, it serves only the thread that has the lock's bias.
     [[gnu::always_inline]] bool send_short(Context& context, int rank, int tag,
                                            Bytes data) const noexcept {
-        Endpoint* to = threaded_ ? nullptr : context.destinations.find(rank);
+        const Lock::Biased guard(lock_);
+        Endpoint* to = guard ? context.destinations.find(rank) : nullptr;
         return to != nullptr && Sender::send_short(*to, {context.id, context.my_rank, tag}, data);
     }
-    /// send_now() as one call to Lane::send(), for a peer with no ring. False in threaded programs.
+    /// send_now() as one call to Lane::send(), for a peer with no ring.
     [[gnu::always_inline]] bool send_without_ring(Context& context, int rank, int tag,
                                                   Bytes data) const noexcept {
-        Endpoint* to = threaded_ ? nullptr : context.destinations.find(rank);
+        const Lock::Biased guard(lock_);
+        Endpoint* to = guard ? context.destinations.find(rank) : nullptr;
         return to != nullptr &&
                Sender::send_without_ring(*to, {context.id, context.my_rank, tag}, data);
     }
@@ -62,7 +67,7 @@ class Matcher final : Protocol {
                                             Status& status) noexcept;
     void receive(Request& receive) noexcept {
         Context& context = *receive.context;
-        if (!threaded_ && context.unexpected.empty()) [[likely]] {
+        if (const Lock::Biased guard(lock_); guard && context.unexpected.empty()) [[likely]] {
             const bool is_named = receive.rank != any_source;
             Endpoint* from = is_named ? context.sources.find(receive.rank) : nullptr;
             if (is_named ? from != nullptr && !from->peer.lost : !context.revoked) [[likely]] {
@@ -97,8 +102,15 @@ class Matcher final : Protocol {
     void visit_pending(const VisitPending& visit) override;
     void on_loss(Peer& peer) noexcept override;
 
+    /// The program may leave MPI with this request under way.
+    void note_start(const Request& request) noexcept {
+        if (!request.blocking) {
+            alarm_.set();
+        }
+    }
     /// `from` is null for a wildcard.
-    static void post(Request& receive, Endpoint* from) noexcept {
+    void post(Request& receive, Endpoint* from) noexcept {
+        note_start(receive);
         receive.context->posted.push(receive);
         if (from != nullptr) {
             ++from->named_receives;
@@ -124,15 +136,15 @@ class Matcher final : Protocol {
 
     Transport& transport_;
     Lock& lock_;
-    const bool& threaded_ = lock_.is_needed();
+    Alarm& alarm_ = transport_.services().alarm;
+    const bool& threaded_;
     Channel channel_;
     /// The most data that an eager message can hold.
     const std::size_t longest_ = channel_.settings.max_message - sizeof(Envelope);
     Sender sender_{channel_};
-    Rendezvous rendezvous_{channel_};
-    Prefetcher prefetcher_{channel_, rendezvous_};
+    Rendezvous rendezvous_{channel_, credits_};
     Credits credits_;
-    Receiver receiver_{channel_, credits_, rendezvous_, prefetcher_};
+    Receiver receiver_{channel_, credits_, rendezvous_};
     const BlockedOn blocked_on_;
     bool some_peer_has_left_ = false;
     Contexts contexts_;
@@ -142,7 +154,8 @@ class Matcher final : Protocol {
 
 inline bool Matcher::receive_now(Context& context, Pattern pattern, std::span<std::byte> room,
                                  unsigned spins, Status& status) noexcept {
-    if (threaded_ || pattern.source == any_source || !context.posted.empty() ||
+    const Lock::Biased guard(lock_);
+    if (!guard || pattern.source == any_source || !context.posted.empty() ||
         !context.unexpected.empty() || context.has_alias() || channel_.settings.trace) {
         return false;
     }

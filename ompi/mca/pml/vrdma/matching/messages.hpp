@@ -7,8 +7,8 @@ namespace vrdma::matching {
 
 /// For the trace.
 constexpr const char* name_of(Tag tag) {
-    constexpr std::array names{"Eager", "Head",         "RTS",     "Tail",  "CTS",   "Data",
-                               "FIN",   "CreditReturn", "Stalled", "Alias", "Revoke"};
+    constexpr std::array names{"Eager",        "Synchronous", "RTS",   "FIN",
+                               "CreditReturn", "Stalled",     "Alias", "Revoke"};
     return names[tag - tag::eager];
 }
 
@@ -19,42 +19,44 @@ struct Envelope {
     std::int32_t tag;
 };
 
-/// Starts an eager message that is synchronous or comes in pieces. Its first bytes follow, and the
-/// others come with tag::tail before the sender's next envelope.
-struct Head {
-    static constexpr std::size_t max_size = std::size_t{4} << 20U;
-
+/// An eager message whose sender waits for its match. All of the data follows.
+struct Synchronous {
     Envelope envelope;
-    std::uint32_t size;
-    std::uint64_t send;  // if not 0, a Fin with this id is due once the message is matched
+    std::uint32_t reserved;
+    std::uint64_t send;  // for the Fin
 };
 
-/// Whether a message that is announced by an Rts would have gone eagerly. The receiver may then
-/// fetch its data before it is matched, which ends the send.
+/// How the data of a message that is announced by an Rts may travel.
+enum class Offering : std::uint16_t {
+    /// The receiver may get it by `address` and `handle`, in one copy or staged, as it sees fit.
+    readable,
+    on_request,  // as a stream, once the receiver has sent a Cts for it
+    pushed,      // as a stream that follows at once, for which credit has been spent
+};
+
+/// Whether the receiver may fetch the data before the message is matched, which ends the send. It
+/// may if the message would have gone eagerly.
 enum class Deferral : std::uint16_t {
     none,
     unpaid,  // the sender was out of credit
     paid,    // the sender has spent the credit, but the data was still behind a kernel
 };
 
-/// Request to send: announces a message whose data stays with the sender until it is asked for.
+/// Request to send: announces a message whose data travels apart from its envelope.
 struct Rts {
     Envelope envelope;
-    /// Whether the receiver may get the data by `address` and `handle`. CUDA data with gaps counts
-    /// too, as it is staged.
-    std::uint16_t readable;
+    Offering offering;
     Deferral deferral;
     std::uint64_t size;
+    /// For the Fin, which is due once the data has been taken. For a pushed message it is due at
+    /// the match, and with 0 not at all.
     std::uint64_t send;
     std::uint64_t address;
     Handle handle;
-};
 
-/// Clear to send: asks for the first `size` bytes. They come with tag::data and no header, in the
-/// order in which they were asked for, and no Fin follows.
-struct Cts {
-    std::uint64_t send;
-    std::uint64_t size;
+    [[nodiscard]] bool is_paid() const noexcept {
+        return offering == Offering::pushed || deferral == Deferral::paid;
+    }
 };
 
 /// The receiver needs nothing more of this send.
@@ -94,6 +96,11 @@ struct Revoke {
 /// About the memory that an unmatched message holds.
 constexpr std::int64_t cost_of(std::size_t bytes_kept) {
     return static_cast<std::int64_t>(bytes_kept) + 128;
+}
+
+/// The same for one whose data is kept beside its Rts.
+constexpr std::int64_t cost_with_rts(std::size_t size) {
+    return cost_of(size + 128);
 }
 
 /// The credit that a message with its data takes until it is matched. An Rts takes none, so nor

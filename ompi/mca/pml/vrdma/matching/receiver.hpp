@@ -9,8 +9,8 @@ namespace vrdma::matching {
 
 class Receiver {
   public:
-    Receiver(Channel& channel, Credits& credits, Rendezvous& rendezvous, Prefetcher& prefetcher)
-        : channel_(channel), credits_(credits), rendezvous_(rendezvous), prefetcher_(prefetcher) {}
+    Receiver(Channel& channel, Credits& credits, Rendezvous& rendezvous)
+        : channel_(channel), credits_(credits), rendezvous_(rendezvous) {}
 
     /// Gives a message that has left its queue to a receive.
     void accept(Request& receive, Message::Owner message) noexcept;
@@ -21,12 +21,12 @@ class Receiver {
     void refuse_unmatched() noexcept { refuses_unmatched_ = true; }
 
     /// The usual case of on_eager(): the message is for the oldest receive, and fits its host
-    /// buffer. No Tail may be due. Otherwise it returns false, and has done nothing.
+    /// buffer, which has no gaps. Otherwise it returns false, and has done nothing.
     [[gnu::always_inline]] bool try_eager(Endpoint& from, Context& context, Envelope envelope,
                                           Bytes data) noexcept {
         Request* receive = context.posted.oldest();
         if (receive == nullptr || !Pattern{receive->rank, receive->tag}.matches(envelope) ||
-            data.size() > receive->payload.size || receive->payload.packer != nullptr ||
+            data.size() > receive->payload.size || !receive->payload.is_plain() ||
             envelope.source < 0) {
             return false;
         }
@@ -35,20 +35,15 @@ class Receiver {
         receive->status = {envelope.source, envelope.tag, data.size()};
         receive->outcome = Outcome::done;
         channel_.transport.complete(*receive);
-        copy_bytes(receive->payload.data, data);
+        copy_bytes(receive->payload.base, data);
         credits_.give_back(from, cost_of(data.size()));
         return true;
     }
-    void on_eager(Endpoint& from, Context& context, const Envelope& envelope, Bytes data) noexcept;
-    /// These return false for a malformed message.
-    bool on_head(Endpoint& from, Context& context, Bytes message) noexcept;
-    bool on_tail(Endpoint& from, Bytes data) noexcept;
+    /// Unless `send` is 0, a Fin is due at the match.
+    void on_eager(Endpoint& from, Context& context, const Envelope& envelope, Bytes data,
+                  std::uint64_t send) noexcept;
+    /// Returns false for a malformed message.
     bool on_rts(Endpoint& from, Context& context, Bytes message) noexcept;
-
-    /// Whether no Tail is due.
-    [[nodiscard]] bool idle() const noexcept { return assembling_ == 0; }
-    /// Gives up the message that a lost peer had begun.
-    void abandon(Endpoint& endpoint) noexcept;
 
   private:
     static void match(Request& receive, const Envelope& envelope, std::size_t size) noexcept {
@@ -64,16 +59,13 @@ class Receiver {
                         std::size_t size) noexcept;
     /// Queues a message that has found no receive. Returns false if it was dropped instead.
     bool keep(Context& context, Message::Owner message) noexcept;
-    /// Frees a message that has been accepted or dropped, and its credit.
-    void release(Message::Owner message) noexcept;
-    void assemble(Endpoint& from, Bytes data) noexcept;
+    /// A message has left its queue. Returns the credit that it holds.
+    Debt release(Message& message) noexcept;
     void acknowledge(Endpoint& from, std::uint64_t send, bool revoked = false) noexcept;
 
     Channel& channel_;
     Credits& credits_;
     Rendezvous& rendezvous_;
-    Prefetcher& prefetcher_;
-    std::size_t assembling_ = 0;
     bool refuses_unmatched_ = false;
 };
 

@@ -1,89 +1,126 @@
 #include "matching/rendezvous.hpp"
 
+#include "matching/credits.hpp"
+
 namespace vrdma::matching {
 
+void Rendezvous::end(Request& receive, Result result, Debt debt) noexcept {
+    channel_.finish(receive, result == Result::done ? receive.outcome : Outcome::failed);
+    credits_.give_back(*debt.to, debt.credit);
+}
+
+void Rendezvous::deliver(Request& receive, Bytes data, Debt debt) noexcept {
+    data = data.first(receive.status.size);
+    if (receive.payload.device != nullptr && !data.empty()) [[unlikely]] {
+        channel_.transport.copier().write(
+            receive.payload, 0, data,
+            [this, &receive, debt](Result result) { end(receive, result, debt); });
+        return;
+    }
+    if (!data.empty()) {
+        receive.payload.unpack(0, data);
+    }
+    end(receive, Result::done, debt);
+}
+
 bool Rendezvous::may_read(const Payload& payload, Peer& owner, const Rts& rts) const noexcept {
-    const Settings& settings = channel_.settings;
-    if (rts.readable == 0 || (payload.on_device && payload.cuda() == nullptr)) {
+    if (rts.offering != Offering::readable) {
         return false;
     }
-    if (payload.on_device || rts.handle.on_device != 0) {
+    if (payload.device != nullptr || rts.handle.on_device != 0) {
         return true;
     }
     // Between host buffers of one node, the ring is faster than the bounce buffers of a staged get.
-    return payload.data != nullptr && settings.gets &&
+    return payload.layout == nullptr && channel_.settings.gets &&
            (owner.inbound == nullptr || owner.lane.reaches(owner, rts.handle));
 }
 
-void Rendezvous::start(Request& receive, Endpoint& from, const Rts& rts) noexcept {
-    const Payload& payload = receive.payload;
-    const std::size_t size = receive.status.size;
-    if (from.peer.lost) {
-        channel_.fail(receive, from.peer);
-        return;
-    }
-    if (size == 0) {
-        channel_.post(from.peer, tag::fin, encode(Fin{rts.send, 0}));
-        channel_.finish(receive, receive.outcome);
-        return;
-    }
+Incoming& Rendezvous::fetch(Payload& payload, std::size_t size, Peer& owner, const Rts& rts,
+                            bool may_wait) noexcept {
+    Transport& transport = channel_.transport;
+    const bool is_pushed = rts.offering == Offering::pushed;
+    const bool reads = size == 0 ? !is_pushed : may_read(payload, owner, rts);
+    Payload wanted = payload;
+    wanted.size = size;
+    payload.kernels = nullptr;
+
     Incoming& incoming = incoming_.take() = {};
-    incoming.request = &receive;
-    incoming.send = rts.send;
-    incoming.peer = &from.peer;
+    incoming.for_protocol = true;
+    incoming.send = is_pushed ? 0 : rts.send;
+    incoming.peer = &owner;
     incoming.size = size;
-    if (may_read(payload, from.peer, rts)) {
-        incoming.remote = rts.address;
-        incoming.handle = rts.handle;
-        incoming.memory = &channel_.register_buffer(from.peer, payload, size, Access::local_write);
-        incoming.local = incoming.memory->base;
-        reading_.push(incoming);
-        channel_.transport.enqueue(incoming);
+    incoming.remote = rts.address;
+    incoming.handle = rts.handle;
+    incoming.memory = &transport.register_payload(&owner, wanted, Access::local_write, reads);
+    incoming.local = wanted.base;
+    under_way_.push(incoming);
+    if (is_pushed) {
+        transport.pipeline().expect(incoming, rts.size);
+    } else if (!reads) {
+        transport.pipeline().ask_for(incoming);
+    } else if (may_wait && owner.lane.traits.is_local && size > channel_.settings.chunk_size) {
+        transport.pipeline().start_later(incoming);
     } else {
-        from.awaiting.push(incoming);
-        ++awaiting_;
-        channel_.wake();
-        channel_.post(from.peer, tag::cts, encode(Cts{rts.send, size}));
+        transport.pipeline().start(incoming);
     }
+    return incoming;
+}
+
+void Rendezvous::start(Request& receive, const Rts& rts, Debt debt, bool may_wait) noexcept {
+    Incoming& incoming = fetch(receive.payload, receive.status.size, debt.to->peer, rts, may_wait);
+    incoming.request = &receive;
+    incoming.debt = debt;
+}
+
+void Rendezvous::prefetch(Endpoint& from, Announcement& announcement) noexcept {
+    Prefetch& prefetch = prefetches_.emplace_front();
+    prefetch.place = prefetches_.begin();
+    prefetch.size = announcement.rts.size;
+    // NOLINTNEXTLINE(modernize-avoid-c-arrays)
+    prefetch.data = std::make_unique_for_overwrite<std::byte[]>(prefetch.size);
+    announcement.prefetch = &prefetch;
+    channel_.count_unmatched(static_cast<std::int64_t>(prefetch.size));
+    Payload heap{prefetch.data.get(), prefetch.size};
+    fetch(heap, heap.size, from.peer, announcement.rts, false).prefetch = &prefetch;
+}
+
+void Rendezvous::hand_over(Prefetch& prefetch, Request* receive, Debt debt) noexcept {
+    prefetch.receive = receive;
+    prefetch.debt = debt;
+    if (prefetch.result != Result::pending) {
+        end(prefetch);
+    }
+}
+
+void Rendezvous::end(Prefetch& prefetch) noexcept {
+    Request* receive = *prefetch.receive;
+    if (receive == nullptr) {
+        credits_.give_back(*prefetch.debt.to, prefetch.debt.credit);
+    } else if (prefetch.result == Result::done) {
+        deliver(*receive, {prefetch.data.get(), prefetch.size}, prefetch.debt);
+    } else {
+        end(*receive, prefetch.result, prefetch.debt);
+    }
+    channel_.count_unmatched(-static_cast<std::int64_t>(prefetch.size));
+    prefetches_.erase(prefetch.place);
 }
 
 void Rendezvous::transferred(Transfer& transfer) noexcept {
     auto& incoming = static_cast<Incoming&>(transfer);
-    Request& receive = *incoming.request;
     incoming.unlink();
     channel_.transport.deregister_memory(*incoming.memory);
-    channel_.post(*incoming.peer, tag::fin, encode(Fin{incoming.send, 0}));
-    channel_.finish(receive, incoming.result == Result::done ? receive.outcome : Outcome::failed);
+    if (incoming.send != 0) {
+        channel_.post(*incoming.peer, tag::fin, encode(Fin{incoming.send, 0}));
+    }
+    if (incoming.request != nullptr) {
+        end(*incoming.request, incoming.result, incoming.debt);
+    } else {
+        incoming.prefetch->result = incoming.result;
+        if (incoming.prefetch->receive) {
+            end(*incoming.prefetch);
+        }
+    }
     incoming_.give(incoming);
-}
-
-bool Rendezvous::on_data(Endpoint& from, Bytes data) noexcept {
-    Incoming* incoming = from.awaiting.front();
-    if (incoming == nullptr) {
-        return false;
-    }
-    channel_.deliver(*incoming->request, incoming->arrived, data);
-    incoming->arrived += data.size();
-    if (incoming->arrived >= incoming->size) {
-        from.peer.lane.counters[TransferPath::pushed].add(incoming->size);
-        stop_awaiting(*incoming, incoming->request->outcome);
-    }
-    return true;
-}
-
-void Rendezvous::stop_awaiting(Incoming& incoming, Outcome outcome) noexcept {
-    assert(awaiting_ > 0);
-    --awaiting_;
-    incoming.unlink();
-    channel_.finish(*incoming.request, outcome);
-    incoming_.give(incoming);
-}
-
-void Rendezvous::abandon(Endpoint& endpoint) noexcept {
-    while (Incoming* incoming = endpoint.awaiting.front()) {
-        channel_.transport.report_loss(endpoint.peer);
-        stop_awaiting(*incoming, Outcome::failed);
-    }
 }
 
 }  // namespace vrdma::matching

@@ -1,34 +1,68 @@
-// The receiving side of a long message, once it is matched: we read it, or have the sender push it.
+// The receiving side of a message's data: it brings that to the receive, by whichever protocol, or
+// to the heap if it comes before the receive is posted.
 #pragma once
+
+#include <list>
 
 #include "matching/channel.hpp"
 
 namespace vrdma::matching {
 
+class Credits;
+
+/// Credit that goes back to a sender once its message has left our memory.
+struct Debt {
+    Endpoint* to;
+    std::int64_t credit;
+};
+
+/// The data of an announced message that has no receive yet.
+struct Prefetch {
+    std::list<Prefetch>::iterator place;
+    std::unique_ptr<std::byte[]> data;  // NOLINT(modernize-avoid-c-arrays): not zeroed
+    std::size_t size = 0;
+    Result result = Result::pending;
+    /// Set once the message has left its queue: to its receive, or to null if it was dropped.
+    std::optional<Request*> receive;
+    Debt debt{};
+};
+
+/// The transfer of an announced message's data, to a receive or else to a Prefetch.
+struct Incoming : Link<0>, Transfer {
+    Request* request = nullptr;
+    Prefetch* prefetch = nullptr;
+    std::uint64_t send = 0;  // for which a Fin is due at its end
+    Debt debt{};
+};
+
+/// A receive that is given to these calls has the status and the outcome of its match.
 class Rendezvous {
   public:
-    explicit Rendezvous(Channel& channel) : channel_(channel) {}
+    Rendezvous(Channel& channel, Credits& credits) : channel_(channel), credits_(credits) {}
 
-    /// The receive's status and outcome are those of its match.
-    void start(Request& receive, Endpoint& from, const Rts& rts) noexcept;
-    /// False if no receive waits for it.
-    bool on_data(Endpoint& from, Bytes data) noexcept;
+    /// Ends a receive with data that is here.
+    void deliver(Request& receive, Bytes data, Debt debt) noexcept;
+    /// With `may_wait`, a long copy within the node is left to a later progress call.
+    void start(Request& receive, const Rts& rts, Debt debt, bool may_wait) noexcept;
+    void prefetch(Endpoint& from, Announcement& announcement) noexcept;
+    /// Gives the data to a receive that has matched it, or with null to none, once it has come.
+    void hand_over(Prefetch& prefetch, Request* receive, Debt debt) noexcept;
     void transferred(Transfer& transfer) noexcept;
 
-    /// Whether no receive waits for Data.
-    [[nodiscard]] bool idle() const noexcept { return awaiting_ == 0; }
-    [[nodiscard]] const List<Incoming>& reading() const noexcept { return reading_; }
-    /// Fails those that wait for a peer that was lost.
-    void abandon(Endpoint& endpoint) noexcept;
+    [[nodiscard]] const List<Incoming>& under_way() const noexcept { return under_way_; }
 
   private:
+    Incoming& fetch(Payload& payload, std::size_t size, Peer& owner, const Rts& rts,
+                    bool may_wait) noexcept;
     [[nodiscard]] bool may_read(const Payload& payload, Peer& owner, const Rts& rts) const noexcept;
-    void stop_awaiting(Incoming& incoming, Outcome outcome) noexcept;
+    void end(Request& receive, Result result, Debt debt) noexcept;
+    void end(Prefetch& prefetch) noexcept;
 
     Channel& channel_;
+    Credits& credits_;
     Recycler<Incoming> incoming_;
-    List<Incoming> reading_;  // those that the transport has
-    std::size_t awaiting_ = 0;
+    List<Incoming> under_way_;
+    std::list<Prefetch> prefetches_;
 };
 
 }  // namespace vrdma::matching

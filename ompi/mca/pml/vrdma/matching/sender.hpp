@@ -1,4 +1,4 @@
-// The sending side: envelopes in order, and data that credit allows or that a receiver asks for.
+// The sending side: envelopes in order, with the data that credit allows.
 //
 // A send above the eager limit ends only once it has been matched, whichever path its data takes.
 #pragma once
@@ -13,7 +13,7 @@ class Sender {
   public:
     explicit Sender(Channel& channel);
 
-    /// Sends a standard message of host memory if all of it can go now, in one piece.
+    /// Sends a standard message of host memory if all of it can go now.
     bool send_now(Endpoint& to, const Envelope& envelope, Bytes data) noexcept;
     /// Inlined send_now(), for a message that fits one cache line of a ring.
     [[gnu::always_inline]] static bool send_short(Endpoint& to, Envelope envelope,
@@ -35,7 +35,7 @@ class Sender {
                                                          Bytes data) noexcept {
         Peer& peer = to.peer;
         if (peer.ring != nullptr || !may_send_now(to, data.size()) || !peer.backlog.empty() ||
-            peer.lost || sizeof(Head) + data.size() > peer.max_message ||
+            peer.lost || sizeof(Synchronous) + data.size() > peer.max_message ||
             !peer.lane.send(peer, tag::eager, encode(envelope), data)) {
             return false;
         }
@@ -47,7 +47,6 @@ class Sender {
     [[nodiscard]] bool fits_eager_limit(const Payload& payload) const noexcept;
 
     /// These return false for a malformed message.
-    bool on_cts(Endpoint& from, const Cts& cts) noexcept;
     bool on_fin(Endpoint& from, const Fin& fin) noexcept;
     bool on_credit_return(Endpoint& from, const CreditReturn& credit_return) const noexcept;
     /// The program is blocked in a deferred send to this peer.
@@ -75,24 +74,22 @@ class Sender {
     }
     /// Whether the send's data may go with its envelope.
     static bool has_credit(const Endpoint& to, const Request& send) noexcept;
-    /// The next piece of a payload that is cut up, of which `end` bytes are to go.
-    static Piece next_piece(const Endpoint& to, const Payload& payload, std::size_t offset,
-                            std::size_t end) noexcept;
     [[nodiscard]] bool is_eager(const Endpoint& to, const Payload& payload) const noexcept;
-    static bool may_hold_up_others(Endpoint& to, const Request& send) noexcept;
-    /// These four return true if the send is finished or under way, and false if it must wait.
+    /// These two return true if the send is finished or under way, and false if it must wait.
     bool advance(Endpoint& to, Request& send) noexcept;
     bool send_eager(Endpoint& to, Request& send) noexcept;
-    bool send_pieces(Endpoint& to, Request& send) noexcept;
-    bool send_long(Endpoint& to, Request& send) noexcept;
+    /// Pending until a short send's device data is on the host.
+    Result fetch(Request& send) const noexcept;
+    /// Writes an eager message of host memory into the lane. False if there is no room just now.
+    bool write(Endpoint& to, const Envelope& envelope, const Payload& payload) noexcept;
+    void push(Endpoint& to, const Envelope& envelope, const Payload& payload,
+              std::uint64_t send) noexcept;
+    void send_long(Endpoint& to, Request& send) noexcept;
     void defer(Endpoint& to, Request& send, Deferral deferral) noexcept;
     void send_rts(Endpoint& to, Request& send, bool readable, Deferral deferral) noexcept;
-    /// The receiver has answered this send, so it no longer waits for credit.
-    void note_answer(Outgoing& outgoing) noexcept;
     ShmPath choose_path(Endpoint& to, const Request& send) noexcept;
     void watch(Endpoint& endpoint) noexcept;
     int start_pending(Endpoint& to) noexcept;
-    int push(Endpoint& to) noexcept;
     Outgoing& track(Endpoint& to, Request& send) noexcept;
     void end(Outgoing& outgoing, Outcome outcome) noexcept;
 
@@ -100,7 +97,7 @@ class Sender {
     const std::size_t no_request_limit_;
     std::size_t deferred_ = 0;  // requests for which is_deferred holds
     Table<Outgoing> outgoing_;
-    std::vector<Endpoint*> sending_;  // those with sends held or Data owed
+    std::vector<Endpoint*> sending_;  // those with pending sends, or in a burst
 };
 
 }  // namespace vrdma::matching

@@ -1,9 +1,5 @@
 #include "rma/cuda/direct_transfers.hpp"
 
-#include <algorithm>
-
-#include "rma/cuda/grants.hpp"
-
 namespace vrdma::rma {
 
 void DirectTransfers::prepare(Memory& memory, bool for_node, Lane* verbs) noexcept {
@@ -56,7 +52,7 @@ bool DirectTransfers::start(Transfer& transfer) noexcept {
     const Handle& theirs = transfer.handle;
     DirectTransfer& direct = transfers_.emplace_back();
     direct.transfer = &transfer;
-    const bool imports = is_local_peer(peer, staging_.services);
+    const bool imports = staging_.is_neighbour(peer);
     if (imports) {
         ++staging_.services.counters.ipc_cache.lookups;
         direct.import = ipc.find(peer, *transfer.memory->device, theirs.allocation);
@@ -86,7 +82,7 @@ bool DirectTransfers::on_grant(Peer& peer, const Grant& grant) noexcept {
         transfer.finish(Result::needs_staging);
         return true;
     }
-    if (is_local_peer(peer, staging_.services) && !direct->import) {
+    if (staging_.is_neighbour(peer) && !direct->import) {
         direct->import = ipc.open(peer, *transfer.memory->device, grant.share);
     }
     direct->stage = DirectTransfer::Stage::own_kernels;
@@ -106,7 +102,18 @@ int DirectTransfers::progress() noexcept {
 }
 
 bool DirectTransfers::step(DirectTransfer& direct) noexcept {
-    const Result result = advance(direct);
+    const bool is_on_wire = direct.stage == DirectTransfer::Stage::on_wire;
+    Result result = is_on_wire ? complete(direct) : readiness(direct);
+    if (result == Result::done && !is_on_wire) {
+        if (direct.transfer->way == TransferPath::gdr) {
+            start_rdma(direct);
+            return false;
+        }
+        if (start_ipc_copy(direct)) {
+            return true;
+        }
+        result = Result::needs_staging;
+    }
     if (result != Result::pending) {
         inquiring_.erase(direct.inquiry);
         direct.transfer->finish(result);
@@ -114,52 +121,47 @@ bool DirectTransfers::step(DirectTransfer& direct) noexcept {
     return result != Result::pending;
 }
 
-Result DirectTransfers::advance(DirectTransfer& direct) noexcept {
-    const Transfer& transfer = *direct.transfer;
-    if (direct.stage == DirectTransfer::Stage::copying) {
-        return staging_.poll(direct.event);
-    }
-    if (direct.stage == DirectTransfer::Stage::on_wire) {
-        return complete(direct);
-    }
-    if (transfer.peer->lost) {
+Result DirectTransfers::readiness(DirectTransfer& direct) noexcept {
+    if (direct.transfer->peer->lost) {
         return Result::failed;
     }
-    const Result state = direct.stage == DirectTransfer::Stage::inquiring
-                             ? Result::pending
-                             : staging_.memories.poll_kernel_event(*transfer.memory);
-    return state == Result::done ? start_copy(direct) : state;
-}
-
-Result DirectTransfers::start_copy(DirectTransfer& direct) noexcept {
-    const Transfer& transfer = *direct.transfer;
-    const Memory& mine = *transfer.memory;
-    if (transfer.way == TransferPath::gdr) {
-        direct.wire = static_cast<const Copy&>(transfer);
-        direct.wire.report_to = nullptr;
-        if (mine.device_pin) {
-            direct.wire.pin = &mine.device_pin->pin;
-            direct.wire.on_device = true;
-            direct.wire.far_rails = mine.device_pin->far_rails;
-        }
-        direct.stage = DirectTransfer::Stage::on_wire;
-        transfer.peer->lane.start(*transfer.peer, direct.wire);
+    if (direct.stage == DirectTransfer::Stage::inquiring ||
+        (direct.import && !ipc.settle(*direct.import))) {
         return Result::pending;
     }
+    return staging_.copier.poll_kernels(*direct.transfer->memory);
+}
+
+void DirectTransfers::start_rdma(DirectTransfer& direct) noexcept {
+    const Transfer& transfer = *direct.transfer;
+    direct.wire = static_cast<const Copy&>(transfer);
+    direct.wire.report_to = nullptr;
+    if (const auto& pin = transfer.memory->device_pin) {
+        direct.wire.pin = &pin->pin;
+        direct.wire.on_device = true;
+        direct.wire.far_rails = pin->far_rails;
+    }
+    direct.stage = DirectTransfer::Stage::on_wire;
+    transfer.peer->lane.start(*transfer.peer, direct.wire);
+}
+
+bool DirectTransfers::start_ipc_copy(const DirectTransfer& direct) noexcept {
+    Transfer& transfer = *direct.transfer;
     const std::byte* from = direct.import ? direct.import->view(transfer.remote, transfer.size)
                                           : from_wire(transfer.remote);
     if (from == nullptr) {
-        return Result::needs_staging;
+        return false;
     }
-    cuda_reg::Gpu& gpu = *staging_.services.registry.gpu();
-    const cuda_reg::Rows whole{transfer.local, from, transfer.size};
-    direct.event = gpu.copy(*mine.device, cuda_reg::Gpu::Toward::other_device, {&whole, 1});
-    if (direct.event == nullptr) {
-        staging_.services.listener.fall_back("CUDA IPC: " + gpu.last_failure());
-        return Result::needs_staging;
+    const auto done = [&transfer, kept_open = direct.import](Result result) {
+        transfer.finish(result);
+    };
+    if (!staging_.copier.try_copy(*transfer.memory, transfer.place_of(0), {from, transfer.size},
+                                  false, true, done)) {
+        const Services& services = staging_.services;
+        services.listener.fall_back("CUDA IPC: " + services.registry.gpu()->last_failure());
+        return false;
     }
-    direct.stage = DirectTransfer::Stage::copying;
-    return Result::pending;
+    return true;
 }
 
 Result DirectTransfers::complete(const DirectTransfer& direct) noexcept {
@@ -171,7 +173,7 @@ Result DirectTransfers::complete(const DirectTransfer& direct) noexcept {
             "GPUDirect RDMA: no working rail is near both GPUs, or the port refused the access");
     } else if (direct.wire.result == Result::done && written != nullptr &&
                !staging_.services.registry.gpu()->flush(*written)) {
-        return staging_.report_driver();
+        return staging_.copier.report_driver();
     }
     return direct.wire.result;
 }

@@ -21,9 +21,7 @@ class DirectTransfers {
     /// Returns false for a malformed message.
     bool on_grant(Peer& peer, const Grant& grant) noexcept;
 
-    [[nodiscard]] bool idle() const noexcept {
-        return transfers_.empty() && gdr.idle() && ipc.idle();
-    }
+    [[nodiscard]] bool idle() const noexcept { return transfers_.empty(); }
     void list_peers(std::vector<Peer*>& peers) const;
     int progress() noexcept;
 
@@ -32,21 +30,21 @@ class DirectTransfers {
 
   private:
     struct DirectTransfer {
-        enum class Stage : std::uint8_t { inquiring, own_kernels, on_wire, copying };
+        enum class Stage : std::uint8_t { inquiring, own_kernels, on_wire };
 
         Transfer* transfer = nullptr;
         Stage stage = Stage::own_kernels;
         std::uint64_t inquiry = 0;
         std::shared_ptr<Import> import;
         Copy wire;
-        cuda_reg::GpuEvent* event = nullptr;
     };
 
     [[nodiscard]] std::optional<TransferPath> way_for(const Transfer& transfer) const noexcept;
-    /// Returns whether it has ended.
+    /// Returns whether it has ended, or is now the Copier's to end.
     bool step(DirectTransfer& direct) noexcept;
-    Result advance(DirectTransfer& direct) noexcept;
-    Result start_copy(DirectTransfer& direct) noexcept;
+    Result readiness(DirectTransfer& direct) noexcept;
+    static void start_rdma(DirectTransfer& direct) noexcept;
+    bool start_ipc_copy(const DirectTransfer& direct) noexcept;
     Result complete(const DirectTransfer& direct) noexcept;
 
     Staging& staging_;

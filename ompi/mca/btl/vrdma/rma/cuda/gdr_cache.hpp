@@ -15,7 +15,6 @@ class GdrCache {
     /// Gives `memory` a pin, and its handle the keys, or else tells why it will be staged.
     void pin(Lane& verbs, Memory& memory, const cuda_reg::Allocation& allocation) noexcept;
 
-    [[nodiscard]] bool idle() const noexcept { return entries_.empty(); }
     /// Lets go of what has been freed, which a dma-buf would keep in being.
     void sweep() noexcept;
 

@@ -24,14 +24,12 @@ int Grants::progress() noexcept {
 bool Grants::answer(Peer& peer, const Inquiry& inquiry) noexcept {
     Memory* memory =
         staging_.memories.find(inquiry.memory, inquiry.address, inquiry.size, Direction::read);
-    const Result state =
-        memory != nullptr ? staging_.memories.poll_kernel_event(*memory) : Result::failed;
+    const Result state = memory != nullptr ? staging_.copier.poll_kernels(*memory) : Result::failed;
     if (state == Result::pending) {
         return false;
     }
     Grant grant{inquiry.number, 0, {}};
-    if (state == Result::done &&
-        (!is_local_peer(peer, staging_.services) || share(peer, *memory, grant))) {
+    if (state == Result::done && (!staging_.is_neighbour(peer) || share(peer, *memory, grant))) {
         grant.granted = 1;
     }
     staging_.tell(peer, tag::grant, grant);

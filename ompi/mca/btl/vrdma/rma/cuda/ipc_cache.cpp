@@ -10,13 +10,20 @@ Import::Import(const Services& services, const Peer& its_owner, cuda_reg::GpuCon
       context(its_context),
       allocation(share.allocation),
       services_(services),
-      mapping_(services.registry.gpu()->open(context, share.handle)) {
+      handle_(share.handle) {
     ++services.counters.ipc_cache.misses;
+    try_to_open();
+}
+
+void Import::try_to_open() noexcept {
+    cuda_reg::Gpu& gpu = *services_.registry.gpu();
+    mapping_ = gpu.open(context, handle_);
+    is_in_conflict_ = !mapping_ && gpu.was_already_mapped();
     if (mapping_) {
-        ++services.counters.ipc_handles;
+        ++services_.counters.ipc_handles;
     } else {
-        trouble_ = services.registry.gpu()->last_failure() +
-                   " (the GPUs need peer access, and the ranks one IPC namespace)";
+        trouble_ =
+            gpu.last_failure() + " (the GPUs need peer access, and the ranks one IPC namespace)";
     }
 }
 
@@ -68,21 +75,55 @@ std::shared_ptr<Import> IpcCache::open(const Peer& owner, cuda_reg::GpuContext& 
                old.base < fresh.base + fresh.size && fresh.base < old.base + old.size;
     });
     auto import = std::make_shared<Import>(services_, owner, context, share);
-    // CUDA opens nothing over memory that is still open here, or in another context. Those that are
-    // unwanted are the likely cause, and after them any other of this owner's.
-    for (const bool all : {false, true}) {
-        if (!import->is_open() && services_.registry.gpu()->was_already_mapped()) {
-            drop_if([&](const Import& other) { return all && &other.owner == &owner; });
-            sweep();
-            import = std::make_shared<Import>(services_, owner, context, share);
-        }
-    }
     imports_.push_front(import);
     index_[{&owner, fresh.id, &context}] = imports_.begin();
     if (imports_.size() > services_.settings.cuda_ipc_handles.value_or(4096)) {
         drop_if([last = imports_.back().get()](const Import& other) { return &other == last; });
     }
     return import;
+}
+
+/// CUDA opens nothing over memory that is still open here, or in another context. Those that are
+/// unwanted are the likely cause, and after them any other of this owner's.
+bool IpcCache::settle(Import& import) noexcept {
+    while (import.is_in_conflict_) {
+        if (closing_ && !closing_->is_over()) {
+            return closing_->is_overdue();
+        }
+        import.try_to_open();
+        import.is_in_conflict_ = import.is_in_conflict_ && ++import.clearings_ <= 2;
+        if (import.is_in_conflict_) {
+            drop_if([&](const Import& other) {
+                return import.clearings_ == 2 && &other.owner == &import.owner && &other != &import;
+            });
+            sweep();
+        }
+    }
+    return true;
+}
+
+void IpcCache::sweep() noexcept {
+    if (closing_ && !closing_->is_over()) {
+        return;
+    }
+    if (closing_) {
+        std::exchange(closing_, std::nullopt)->take();
+    }
+    std::vector<std::pair<cuda_reg::GpuContext*, cuda_reg::IpcMapping>> mappings;
+    unwanted_.remove_if([&](const std::shared_ptr<Import>& import) {
+        if (import.use_count() == 1 && import->mapping_) {
+            mappings.emplace_back(&import->context, *std::exchange(import->mapping_, std::nullopt));
+            --services_.counters.ipc_handles;
+        }
+        return import.use_count() == 1;
+    });
+    if (!mappings.empty()) {
+        closing_.emplace([&gpu = *services_.registry.gpu(), mappings] {
+            for (const auto& [context, mapping] : mappings) {
+                gpu.close(*context, mapping);
+            }
+        });
+    }
 }
 
 bool IpcCache::on_revocation(Peer& owner, const Revocation& revocation) noexcept {

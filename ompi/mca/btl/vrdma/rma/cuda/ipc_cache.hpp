@@ -6,6 +6,7 @@
 #include <memory>
 
 #include "core/lane.hpp"
+#include "cuda_reg/errand.hpp"
 #include "rma/messages.hpp"
 
 namespace vrdma::rma {
@@ -22,15 +23,20 @@ class Import {
     /// Where a range of the owner's lies for us, or null if it cannot be read.
     [[nodiscard]] const std::byte* view(std::uint64_t address, std::size_t size) const noexcept;
 
-    [[nodiscard]] bool is_open() const noexcept { return mapping_.has_value(); }
-
     const Peer& owner;
     cuda_reg::GpuContext& context;
     const cuda_reg::Allocation allocation;
 
   private:
+    friend class IpcCache;
+
+    void try_to_open() noexcept;
+
     const Services& services_;
+    const cuda_reg::IpcHandle handle_;
     std::optional<cuda_reg::IpcMapping> mapping_;
+    bool is_in_conflict_ = false;  // the last try failed, as some of that memory is open here
+    unsigned clearings_ = 0;       // that have been started for its sake
     std::string trouble_ = "a buffer lies outside the allocation that its owner named";
 };
 
@@ -44,11 +50,12 @@ class IpcCache {
     /// As find(), but opens it if need be.
     std::shared_ptr<Import> open(const Peer& owner, cuda_reg::GpuContext& context,
                                  const Share& share) noexcept;
+    /// False while others are being closed so that this one can open. After that it may be viewed.
+    bool settle(Import& import) noexcept;
     bool on_revocation(Peer& owner, const Revocation& revocation) noexcept;
 
-    /// Closes those that are no longer wanted. That takes long, so no message waits for it.
-    void sweep() noexcept { unwanted_.clear(); }
-    [[nodiscard]] bool idle() const noexcept { return unwanted_.empty(); }
+    /// Has another thread close those that are no longer wanted, nor in use.
+    void sweep() noexcept;
 
   private:
     /// A transfer keeps its own open, whatever happens here.
@@ -62,6 +69,7 @@ class IpcCache {
     List imports_;  // the latest first
     std::map<Key, List::iterator> index_;
     List unwanted_;
+    std::optional<cuda_reg::Errand<void>> closing_;
 };
 
 }  // namespace vrdma::rma

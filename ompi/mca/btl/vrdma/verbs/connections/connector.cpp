@@ -22,6 +22,7 @@ constexpr Millis longest_delay = 2s;
 Connector::Connector(const Services& services, Rails& rails, std::vector<Skipped> skipped,
                      std::size_t max_connections)
     : alarm_("eventfd", eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)),
+      background_(services.alarm),
       context_{services.me, services.settings.peer_timeout, max_connections,
                [this](ControlEvent event) { publish(std::move(event)); }},
       ports_(context_, services.settings, std::move(skipped)) {
@@ -67,9 +68,13 @@ void Connector::enqueue(std::function<void()> task) noexcept {
 }
 
 void Connector::publish(ControlEvent event) {
-    const std::scoped_lock lock(mutex_);
+    std::unique_lock lock(mutex_);
     events_.push_back(std::move(event));
-    has_events_ = true;
+    const bool is_first = !has_events_.exchange(true);
+    lock.unlock();
+    if (is_first) {
+        background_.ring();
+    }
 }
 
 std::vector<ControlEvent> Connector::take_events() noexcept {

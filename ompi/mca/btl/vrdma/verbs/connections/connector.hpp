@@ -54,6 +54,7 @@ class Connector {
     std::atomic<bool> has_events_ = false;
     Address first_address_{};
     FileDescriptor alarm_;  // an eventfd
+    Alarm& background_;
 
     // The thread's alone.
     ControlContext context_;

@@ -72,12 +72,10 @@ std::size_t Budget::first_receives() const noexcept {
         std::clamp<std::size_t>(2 * mib / rails_ / packet_size(), 4, max_receives()));
 }
 
-cuda_reg::Pool::Shape Budget::bounce_buffers(Access access) const noexcept {
-    cuda_reg::Pool::Shape shape = bounce_shape(settings_, access);
+std::size_t Budget::bounce_buffer_size() const noexcept {
     // Under the usual limit of 8 MiB, one rail keeps chunks of the default size.
-    shape.buffer_size = std::min(
-        shape.buffer_size, std::max(std::bit_floor(total_ / rails_ / 16), smallest_bounce_buffer));
-    return shape;
+    return std::min(settings_.chunk_size,
+                    std::max(std::bit_floor(total_ / rails_ / 16), smallest_bounce_buffer));
 }
 
 bool Budget::is_tight() const noexcept {
@@ -98,7 +96,7 @@ std::size_t Budget::registration_limit() const noexcept {
 std::size_t Budget::least_registered() const noexcept {
     const std::size_t pools =
         SizedPools::least_bytes(MessageQueue::buffer_size(settings_.max_message)) +
-        2 * whole_pages(bounce_buffers(Access::none).buffer_size) +
+        2 * whole_pages(bounce_buffer_size()) +
         whole_pages(1);  // for the results of atomic operations
     const std::size_t own = whole_pages(DatagramPort::footprint) + whole_pages(1);  // and flushes
     return receive_bytes_ + rails_ * (own + pools);

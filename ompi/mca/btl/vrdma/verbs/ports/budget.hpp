@@ -22,7 +22,7 @@ class Budget {
     [[nodiscard]] std::size_t first_receives() const noexcept;
     [[nodiscard]] std::size_t max_receives() const noexcept;
     /// As bounce_shape(), with smaller buffers where memory is short.
-    [[nodiscard]] cuda_reg::Pool::Shape bounce_buffers(Access access) const noexcept;
+    [[nodiscard]] std::size_t bounce_buffer_size() const noexcept;
     /// Whether queues are to be short.
     [[nodiscard]] bool is_tight() const noexcept;
     /// How many connections of that cost there may be, on all rails together.

@@ -1,7 +1,5 @@
 #include "verbs/ports/datagram_port.hpp"
 
-#include <fcntl.h>
-
 #include <algorithm>
 #include <thread>
 #include <utility>
@@ -12,10 +10,6 @@ namespace {
 constexpr std::uint32_t queue_key = 0x76726d61;  // the top bit is for privileged keys
 
 }  // namespace
-
-void make_non_blocking(int descriptor) {
-    check("fcntl", fcntl(descriptor, F_SETFL, fcntl(descriptor, F_GETFL) | O_NONBLOCK));
-}
 
 DatagramPort::DatagramPort(cuda_reg::Registry& registry, Rail& rail)
     : rail_(rail),

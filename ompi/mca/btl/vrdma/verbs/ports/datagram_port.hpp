@@ -70,7 +70,4 @@ class DatagramPort {
     bool moved_ = false;
 };
 
-/// Reads of `descriptor` will no longer wait. Throws std::system_error.
-void make_non_blocking(int descriptor);
-
 }  // namespace vrdma::verbs

@@ -1,6 +1,7 @@
 // A move-only owner for each kind of verbs object, and errors for the calls that make them.
 #pragma once
 
+#include <fcntl.h>
 #include <infiniband/verbs.h>
 
 #include <cerrno>
@@ -43,6 +44,11 @@ inline void check(const char* call, int result) {
     if (result != 0) {
         throw std::system_error(result > 0 ? result : errno, std::generic_category(), call);
     }
+}
+
+/// Throws std::system_error.
+inline void make_non_blocking(int descriptor) {
+    check("fcntl", fcntl(descriptor, F_SETFL, fcntl(descriptor, F_GETFL) | O_NONBLOCK));
 }
 
 /// With a limit of 0 on locked memory, the kernel says that locking is not permitted.

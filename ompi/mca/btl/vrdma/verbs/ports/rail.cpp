@@ -21,9 +21,14 @@ Rail::Rail(Port its_port, std::uint8_t its_index, const Services& services, cons
 }
 
 void Rail::open(cuda_reg::Registry& registry) {
+    if (settings.background_progress) {
+        channel_.reset(
+            made("ibv_create_comp_channel", ibv_create_comp_channel(port.context.get())));
+        make_non_blocking(channel_->fd);
+    }
     completions_.reset(
         made("ibv_create_cq", ibv_create_cq(port.context.get(), static_cast<int>(caps.completions),
-                                            nullptr, nullptr, 0)));
+                                            nullptr, channel_.get(), 0)));
     flush_page.emplace(registry, 1, Access::all, nullptr, 1U << index);
     if (caps.has_srq) {
         ibv_srq_init_attr shape{};
@@ -35,6 +40,16 @@ void Rail::open(cuda_reg::Registry& registry) {
     }
     find_inline_size();
     counters.port = port.name;
+}
+
+int Rail::listen() noexcept {
+    ibv_cq* queue = nullptr;
+    void* unused = nullptr;
+    while (ibv_get_cq_event(channel_.get(), &queue, &unused) == 0) {
+        ibv_ack_cq_events(queue, 1);
+    }
+    ibv_req_notify_cq(completions_.get(), 0);  // if it fails, the thread still wakes by the clock
+    return channel_->fd;
 }
 
 /// No call tells a device's limit. These are what mlx5, bnxt_re and irdma, and older devices take.

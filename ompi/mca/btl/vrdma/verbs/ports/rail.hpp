@@ -37,6 +37,9 @@ class Rail {
         }
         return polled_ - taken_;
     }
+    /// Returns a descriptor that the next completion makes readable. Only for the background
+    /// thread.
+    int listen() noexcept;
     /// The next of the batch, or null. Valid until the next poll().
     const ibv_wc* next_completion() noexcept {
         return taken_ < polled_ ? &batch_[static_cast<std::size_t>(taken_++)] : nullptr;
@@ -85,6 +88,7 @@ class Rail {
     [[gnu::noinline]] Connection* look_up(std::uint32_t qp) noexcept;
     void find_inline_size();
 
+    CompletionChannel channel_;  // only with a background thread
     Cq completions_;
     ibv_sge send_piece_{};
     Srq shared_queue_;

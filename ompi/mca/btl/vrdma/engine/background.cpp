@@ -1,0 +1,116 @@
+#include "engine/background.hpp"
+
+#include <algorithm>
+
+namespace vrdma {
+namespace {
+
+using namespace std::chrono_literals;
+using Micros = Alarm::Micros;
+
+// The time from a nonblocking call to the thread's look lies between these two. The longer is also
+// how often it looks at a rank that stays in MPI.
+constexpr Micros shortest_delay = 100us;
+constexpr Micros longest_delay = 16ms;
+// A rank that is in MPI takes the lock well within this time.
+constexpr Micros glance = 30us;
+// A peer that is at work answers within this time, which is about what it costs to sleep and wake.
+constexpr Micros spin = 30us;
+// While it waits for a GPU or a timeout, the pauses grow from the first of these to the second.
+constexpr Micros shortest_pause = 50us;
+constexpr Micros longest_pause = 2ms;
+// With nothing under way, it still looks this often for peers that could not wake it.
+constexpr Micros longest_sleep = 250ms;
+
+}  // namespace
+
+Background::Background(Work& work, Lock& lock, Alarm& alarm)
+    : work_(work),
+      lock_(lock),
+      alarm_(alarm),
+      thread_(start_thread("vrdma-progress", [this] { run(); })) {}
+
+Background::~Background() {
+    stopping_ = true;
+    alarm_.ring();
+    thread_.join();
+}
+
+bool Background::sleep(Micros longest) noexcept {
+    watched_ = {{alarm_.descriptor(), POLLIN, 0}};
+    for (const int descriptor : doorbells_) {
+        watched_.push_back({descriptor, POLLIN, 0});
+    }
+    doorbells_.clear();
+    const timespec timeout{0, std::chrono::nanoseconds(longest).count()};
+    const bool was_woken = ppoll(watched_.data(), watched_.size(), &timeout, nullptr) > 0;
+    if (watched_.front().revents != 0) {
+        alarm_.stop();
+    }
+    return was_woken;
+}
+
+bool Background::is_rank_in_mpi() noexcept {
+    const auto has_used_lock = [this] {
+        const std::uint64_t uses = lock_.uses();
+        return std::exchange(uses_, uses) != uses;
+    };
+    if (lock_.is_held()) {
+        return true;
+    }
+    if (!has_used_lock()) {
+        return false;
+    }
+    std::this_thread::sleep_for(glance);
+    return has_used_lock();
+}
+
+std::optional<Background::Turn> Background::serve() noexcept {
+    for (Turn sum; !stopping_ && lock_.uses() == uses_ && lock_.try_lock_as_guest();) {
+        const std::scoped_lock guard(std::adopt_lock, lock_);
+        Turn turn = work_.take_turn();
+        if (turn.events == 0 && (!has_helped_ || Clock::now() - last_event_ > spin)) {
+            work_.listen(doorbells_);
+            turn = work_.take_turn();  // for what came before that
+            if (turn.events == 0) {
+                sum.needs_clock = turn.needs_clock;
+                return sum;
+            }
+            doorbells_.clear();
+        }
+        if (turn.events > 0) {
+            sum.events += turn.events;
+            has_helped_ = has_helped_ || turn.is_worthwhile;
+            last_event_ = Clock::now();
+        }
+    }
+    return std::nullopt;
+}
+
+void Background::run() noexcept {
+    Micros delay = alarm_.delay = shortest_delay;
+    for (Micros pause = longest_delay; !stopping_;) {
+        const bool was_woken = sleep(pause);
+        has_helped_ = false;
+        const std::optional<Turn> served = is_rank_in_mpi() ? std::nullopt : serve();
+        if (has_helped_ || was_woken) {
+            alarm_.delay = delay =
+                has_helped_ ? shortest_delay : std::min(2 * delay, longest_delay);
+        }
+        if (!served) {
+            // The rank may leave MPI with work under way, and no further call to set the alarm.
+            pause = was_woken || has_helped_ ? delay : std::min(2 * pause, longest_delay);
+            last_event_ = Clock::now();
+        } else if (served->events > 0 && !has_helped_) {
+            doorbells_.clear();  // or each of a trickle of short messages would wake it
+            pause = delay;
+        } else if (served->needs_clock) {
+            const auto quiet = std::chrono::duration_cast<Micros>(Clock::now() - last_event_);
+            pause = std::clamp(quiet / 2, shortest_pause, longest_pause);
+        } else {
+            pause = longest_sleep;
+        }
+    }
+}
+
+}  // namespace vrdma

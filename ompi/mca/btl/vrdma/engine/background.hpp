@@ -1,0 +1,67 @@
+// The thread that goes on with a rank's transfers while the rank is outside MPI.
+//
+// It shares the rank's core, so each time that it wakes, it takes microseconds from the program.
+// It therefore learns how soon to look after a nonblocking call: at once in a program that it has
+// lately helped, and ever more seldom in one that finishes its own transfers.
+#pragma once
+
+#include <poll.h>
+
+#include <vector>
+
+#include "core/alarm.hpp"
+#include "core/lock.hpp"
+
+namespace vrdma {
+
+class Background {
+  public:
+    /// What one progress call of the thread's has found.
+    struct Turn {
+        int events = 0;
+        bool is_worthwhile = false;  // it did more than to take in a few short messages
+        bool needs_clock = false;    // something is under way for which no descriptor would wake it
+    };
+
+    /// The transport, as the thread sees it. Both calls are made under the lock.
+    class Work {
+      public:
+        virtual Turn take_turn() noexcept = 0;
+        /// As Lane::listen().
+        virtual void listen(std::vector<int>& descriptors) noexcept = 0;
+
+      protected:
+        ~Work() = default;
+    };
+
+    /// Throws std::system_error.
+    Background(Work& work, Lock& lock, Alarm& alarm);
+    Background(const Background&) = delete;
+    Background& operator=(const Background&) = delete;
+    /// The caller may not hold the lock.
+    ~Background();
+
+  private:
+    using Micros = Alarm::Micros;
+    using Clock = std::chrono::steady_clock;
+
+    void run() noexcept;
+    /// Returns whether a descriptor has woken it.
+    bool sleep(Micros longest) noexcept;
+    bool is_rank_in_mpi() noexcept;
+    /// Takes turns for as long as things happen, and returns their sum. Empty if the rank is back.
+    std::optional<Turn> serve() noexcept;
+
+    Work& work_;
+    Lock& lock_;
+    Alarm& alarm_;
+    std::atomic<bool> stopping_ = false;
+    std::uint64_t uses_ = 0;   // of the lock, when last seen
+    bool has_helped_ = false;  // since it woke
+    Clock::time_point last_event_;
+    std::vector<int> doorbells_;
+    std::vector<pollfd> watched_;
+    std::thread thread_;
+};
+
+}  // namespace vrdma

@@ -1,0 +1,53 @@
+// Some driver calls wait for the kernels that are running, and a kernel may wait for a peer that
+// waits for this rank. So each such call is made on a thread of its own, which holds no lock.
+#pragma once
+
+#include <pthread.h>
+
+#include <chrono>
+#include <csignal>
+#include <future>
+
+namespace cuda_reg {
+
+/// A thread that is started while this lives takes none of the program's signals.
+class SignalsBlocked {
+  public:
+    SignalsBlocked() noexcept {
+        sigset_t all;
+        sigfillset(&all);
+        pthread_sigmask(SIG_SETMASK, &all, &before_);
+    }
+    SignalsBlocked(const SignalsBlocked&) = delete;
+    SignalsBlocked& operator=(const SignalsBlocked&) = delete;
+    ~SignalsBlocked() { pthread_sigmask(SIG_SETMASK, &before_, nullptr); }
+
+  private:
+    sigset_t before_{};
+};
+
+/// Its destructor waits for the call.
+template <typename T>
+class Errand {
+  public:
+    template <typename Call>
+    explicit Errand(Call call) {
+        const SignalsBlocked blocked;
+        result_ = std::async(std::move(call));
+    }
+
+    [[nodiscard]] bool is_over() const {
+        return result_.wait_for(std::chrono::seconds(0)) != std::future_status::timeout;
+    }
+    /// If so, it is probably behind a kernel, and those who wait for it should do without.
+    [[nodiscard]] bool is_overdue() const { return std::chrono::steady_clock::now() > deadline_; }
+    /// Waits for the result. To be called once.
+    T take() { return result_.get(); }
+
+  private:
+    std::future<T> result_;
+    std::chrono::steady_clock::time_point deadline_ =
+        std::chrono::steady_clock::now() + std::chrono::seconds(1);
+};
+
+}  // namespace cuda_reg
