@@ -1,6 +1,7 @@
 #include "ompi/mca/pml/vrdma/request.hpp"
 
 #include "ompi/mca/pml/vrdma/waits.hpp"
+#include "runtime/runtime.hpp"
 
 namespace vrdma::pml {
 
@@ -59,7 +60,7 @@ Request& Request::make(Kind kind, const Buffer& buffer, int rank, int tag,
                        ompi_communicator_t* comm) noexcept {
     Request& request = take_spare(kind, rank, tag, comm);
     request.req_state = OMPI_REQUEST_INACTIVE;
-    request.notify = finish;
+    request.notify = unlock_and_finish;
     request.synchronous = false;
     request.buffer_ = buffer;
     return request;
@@ -132,36 +133,40 @@ int Request::cancel(ompi_request_t* request, int /*complete*/) noexcept {
 
 [[gnu::flatten]] void Request::finish_plain_receive(Completion& completion) noexcept {
     auto& self = static_cast<Request&>(completion);
-    if (self.outcome != Outcome::done || self.req_complete_cb != nullptr || opal_uses_threads)
-        [[unlikely]] {
-        finish(completion);
+    // With no callback to run and nothing to free, Open MPI does not call us back.
+    if (self.outcome != Outcome::done || self.req_complete_cb != nullptr || opal_uses_threads ||
+        self.holders_ == 1) [[unlikely]] {
+        unlock_and_finish(completion);
         return;
     }
     self.req_status = {self.status.source, self.status.tag, MPI_SUCCESS, 0, self.status.size};
     ompi_request_complete(&self, true);
-    self.drop_reference();
+    --self.holders_;
 }
 
-[[gnu::noinline]] void Request::finish(Completion& completion) noexcept {
-    auto& self = static_cast<Request&>(completion);
-    if (self.lease_.is_open()) {
-        const bool has_data = self.outcome == Outcome::done || self.outcome == Outcome::truncated;
-        self.lease_.close(self.buffer_,
-                          self.kind_ == Kind::receive && has_data ? self.status.size : 0);
-    } else if (self.kind_ == Kind::receive) {
-        MemoryChecker::get().check_write({self.payload.base, self.status.size});
+[[gnu::noinline]] void Request::unlock_and_finish(Completion& completion) noexcept {
+    const Lock::Dropped dropped(mca::runtime->transport.lock());
+    static_cast<Request&>(completion).finish();
+}
+
+void Request::finish() noexcept {
+    const bool is_receive = kind_ == Kind::receive;
+    if (lease_.is_open()) {
+        const bool has_data = outcome == Outcome::done || outcome == Outcome::truncated;
+        lease_.close(buffer_, is_receive && has_data ? status.size : 0);
+    } else if (is_receive) {
+        MemoryChecker::get().check_write({payload.base, status.size});
     }
-    if (self.attached_ != nullptr) [[unlikely]] {
-        mca_pml_base_bsend_request_free(std::exchange(self.attached_, nullptr));
+    if (attached_ != nullptr) [[unlikely]] {
+        mca_pml_base_bsend_request_free(std::exchange(attached_, nullptr));
     }
-    set_status(&self.req_status,
-               self.kind_ == Kind::receive
-                   ? self.status
-                   : matching::Status{self.context->my_rank, self.tag, self.payload.size});
-    self.req_status._cancelled = self.outcome == Outcome::cancelled ? 1 : 0;
-    self.req_status.MPI_ERROR = error_of(self.outcome);
-    ompi_request_complete(&self, true);  // whose callback may free it, or start it again
-    self.drop_reference();
+    set_status(&req_status,
+               is_receive ? status : matching::Status{context->my_rank, tag, payload.size});
+    req_status._cancelled = outcome == Outcome::cancelled ? 1 : 0;
+    req_status.MPI_ERROR = error_of(outcome);
+    payload = {};
+    ompi_request_complete(this, true);  // whose callback may free it, or start it again
+    drop_reference();
 }
 
 int Request::send() noexcept {
@@ -200,7 +205,7 @@ int Request::send_buffered() noexcept {
     matcher->send(carrier);
     carrier.drop_reference();
     outcome = Outcome::done;
-    finish(*this);
+    finish();
     return OMPI_SUCCESS;
 }
 

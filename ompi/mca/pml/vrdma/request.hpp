@@ -24,7 +24,9 @@ class Request final : public ompi_request_t, public matching::Request {
         Request& request = take_spare(Kind::receive, rank, tag, comm);
         request.req_state = OMPI_REQUEST_ACTIVE;
         request.req_complete = REQUEST_PENDING;
-        request.payload = {room.data(), room.size()};
+        assert(request.payload.is_plain());
+        request.payload.base = room.data();
+        request.payload.size = room.size();
         request.notify = finish_plain_receive;
         matcher->receive(request);
         return request;
@@ -76,7 +78,8 @@ class Request final : public ompi_request_t, public matching::Request {
     int send_buffered() noexcept;
     [[gnu::noinline]] void release_slowly() noexcept;
     static void finish_plain_receive(Completion& completion) noexcept;
-    static void finish(Completion& completion) noexcept;
+    static void unlock_and_finish(Completion& completion) noexcept;
+    void finish() noexcept;
     static int free(ompi_request_t** request) noexcept;
     static int cancel(ompi_request_t* request, int complete) noexcept;
 

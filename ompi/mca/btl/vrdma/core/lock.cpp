@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <cassert>
 #include <thread>
+#include <utility>
 
 namespace vrdma {
 namespace {

@@ -27,36 +27,51 @@ class Lock {
     /// Holds the lock if the calling thread has the bias, and is false otherwise.
     class Biased {
       public:
-        [[gnu::always_inline]] explicit Biased(Lock& lock) noexcept : seat_(lock.enter()) {}
+        [[gnu::always_inline]] explicit Biased(Lock& lock) noexcept
+            : seat_(*lock.favoured_.load(std::memory_order_relaxed)),
+              holds_(lock.enter(seat_, mark_)) {}
         Biased(const Biased&) = delete;
         Biased& operator=(const Biased&) = delete;
         [[gnu::always_inline]] ~Biased() {
-            if (seat_ != nullptr) {
-                leave(*seat_);
+            if (holds_) [[likely]] {
+                seat_.mark.store(mark_ - 1, std::memory_order_release);
             }
         }
-        explicit operator bool() const noexcept { return seat_ != nullptr; }
+        explicit operator bool() const noexcept { return holds_; }
 
       private:
-        Seat* seat_;
+        Seat& seat_;
+        std::uint64_t mark_ = 0;
+        const bool holds_;
+    };
+
+    /// Gives up for a while a lock that the calling thread holds exactly once.
+    class Dropped {
+      public:
+        explicit Dropped(Lock& lock) noexcept : lock_(lock) { lock_.unlock(); }
+        Dropped(const Dropped&) = delete;
+        Dropped& operator=(const Dropped&) = delete;
+        ~Dropped() { lock_.lock(); }
+
+      private:
+        Lock& lock_;
     };
 
     /// Whether the kernel has the barrier that a bias needs. The first call takes milliseconds.
     static bool can_be_biased() noexcept;
 
     [[gnu::always_inline]] void lock() noexcept {
-        if (enter() == nullptr) [[unlikely]] {
+        if (!enter()) [[unlikely]] {
             lock_plainly();
         }
     }
     /// It waits for a guest, which may need this thread's core in order to leave.
-    [[gnu::always_inline]] bool try_lock() noexcept {
-        return enter() != nullptr || try_lock_plainly(false);
-    }
+    [[gnu::always_inline]] bool try_lock() noexcept { return enter() || try_lock_plainly(false); }
     [[gnu::always_inline]] void unlock() noexcept {
         Seat& seat = *favoured_.load(std::memory_order_relaxed);
-        if (is_mine(seat) && is_taken(seat.mark.load(std::memory_order_relaxed))) [[likely]] {
-            leave(seat);
+        const std::uint64_t mark = seat.mark.load(std::memory_order_relaxed);
+        if (is_mine(seat) && is_taken(mark)) [[likely]] {
+            seat.mark.store(mark - 1, std::memory_order_release);
         } else {
             unlock_plainly();
         }
@@ -81,23 +96,23 @@ class Lock {
     }
     static bool is_taken(std::uint64_t mark) noexcept { return mark % one_try != 0; }
 
-    /// Null unless the calling thread now holds the lock by its bias.
-    [[gnu::always_inline]] Seat* enter() noexcept {
-        Seat* seat = favoured_.load(std::memory_order_relaxed);
-        if (!is_mine(*seat)) [[unlikely]] {
-            return nullptr;
+    /// Whether the calling thread now holds the lock by its bias. If so, `mark` is what it has set.
+    [[gnu::always_inline]] bool enter(Seat& seat, std::uint64_t& mark) noexcept {
+        if (!is_mine(seat)) [[unlikely]] {
+            return false;
         }
-        const std::uint64_t mark = seat->mark.load(std::memory_order_relaxed);
-        seat->mark.store(mark + one_try + 1, std::memory_order_release);
+        mark = seat.mark.load(std::memory_order_relaxed) + one_try + 1;
+        seat.mark.store(mark, std::memory_order_release);
         std::atomic_signal_fence(std::memory_order_seq_cst);
-        if (bias_.load(std::memory_order_relaxed) == seat || is_taken(mark)) [[likely]] {
-            return seat;
+        if (bias_.load(std::memory_order_relaxed) == &seat || is_taken(mark - 1)) [[likely]] {
+            return true;
         }
-        leave(*seat);
-        return nullptr;
+        seat.mark.store(mark - 1, std::memory_order_release);
+        return false;
     }
-    [[gnu::always_inline]] static void leave(Seat& seat) noexcept {
-        seat.mark.store(seat.mark.load(std::memory_order_relaxed) - 1, std::memory_order_release);
+    [[gnu::always_inline]] bool enter() noexcept {
+        std::uint64_t mark = 0;
+        return enter(*favoured_.load(std::memory_order_relaxed), mark);
     }
 
     void lock_plainly() noexcept;

@@ -1,6 +1,7 @@
 #include "engine/background.hpp"
 
 #include <algorithm>
+#include <utility>
 
 namespace vrdma {
 namespace {

@@ -8,7 +8,8 @@
 
 namespace vrdma {
 
-/// News for the program, which the transport passes on once it has dropped its lock.
+/// News for the program, which only the program's threads pass on. `notify` is called under the
+/// lock, and must drop that around anything that may call the transport.
 struct Completion {
     void (*notify)(Completion&) noexcept = nullptr;
     Completion* next = nullptr;

@@ -242,7 +242,7 @@ int Transport::run_queued_completions() noexcept {
         if (!failures_.empty()) [[unlikely]] {
             run_failures();
         } else if (Completion* completion = completions_.pop()) {
-            unlocked([&] { completion->notify(*completion); });
+            completion->notify(*completion);
         } else if (Fragment* fragment = outbox_.next_sent()) {
             if (!fragment->delivered && !fragment->is_optional) {
                 report_loss(*fragment->peer);

@@ -92,7 +92,7 @@ class Transport final : Listener, Background::Work {
     void complete(Completion& completion) noexcept { completions_.push(completion); }
     /// Something has failed for want of this peer. Has the user told why, unless that was done.
     void report_loss(Peer& peer) noexcept;
-    /// Runs pending callbacks, and unlocks around each. The caller must hold the lock exactly once.
+    /// Runs pending callbacks. The caller must hold the lock exactly once.
     int run_completions() noexcept { return has_completions() ? run_queued_completions() : 0; }
 
   private:
@@ -121,9 +121,8 @@ class Transport final : Listener, Background::Work {
 
     template <typename Call>
     void unlocked(Call call) noexcept {
-        lock_.unlock();
+        const Lock::Dropped dropped(lock_);
         call();
-        lock_.lock();
     }
     [[gnu::noinline]] void hold_message(Peer& from, Tag tag, Bytes message) noexcept;
     [[gnu::noinline]] void reject(Peer& from, Tag tag, Bytes message) noexcept;

@@ -142,7 +142,8 @@ bool ShmLane::open_ring(LocalPeer& peer) noexcept {
         }
     }
     listener_.fail({"no-ring", {std::to_string(claims.size())}, peer.id});
-    peer.lost = true;
+    peer.left = true;  // so that its loss brings no second message
+    lose(peer, "it has no ring left for this rank");
     return false;
 }
 

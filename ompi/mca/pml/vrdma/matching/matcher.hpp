@@ -1,7 +1,7 @@
 // MPI's point-to-point messages on the transport: the matching layer as its caller sees it.
 //
-// Any thread may make any call. A request's notify() runs with no lock held, in one of these calls
-// or in Transport::progress(), and may make further calls.
+// Any thread may make any call. A request's notify() runs in one of these calls or in
+// Transport::progress(), and may make further calls once it has dropped the lock.
 #pragma once
 
 #include <deque>
@@ -65,12 +65,13 @@ class Matcher final : Protocol {
     [[gnu::always_inline]] bool receive_now(Context& context, Pattern pattern,
                                             std::span<std::byte> room, unsigned spins,
                                             Status& status) noexcept;
-    void receive(Request& receive) noexcept {
+    [[gnu::always_inline]] void receive(Request& receive) noexcept {
         Context& context = *receive.context;
         if (const Lock::Biased guard(lock_); guard && context.unexpected.empty()) [[likely]] {
             const bool is_named = receive.rank != any_source;
             Endpoint* from = is_named ? context.sources.find(receive.rank) : nullptr;
-            if (is_named ? from != nullptr && !from->peer.lost : !context.revoked) [[likely]] {
+            if (is_named ? from != nullptr && !(has_lost_a_peer_ && from->peer.lost)
+                         : !context.revoked) [[likely]] {
                 post(receive, from);
                 return;
             }
@@ -109,7 +110,7 @@ class Matcher final : Protocol {
         }
     }
     /// `from` is null for a wildcard.
-    void post(Request& receive, Endpoint* from) noexcept {
+    [[gnu::always_inline]] void post(Request& receive, Endpoint* from) noexcept {
         note_start(receive);
         receive.context->posted.push(receive);
         if (from != nullptr) {
@@ -146,7 +147,8 @@ class Matcher final : Protocol {
     Credits credits_;
     Receiver receiver_{channel_, credits_, rendezvous_};
     const BlockedOn blocked_on_;
-    bool some_peer_has_left_ = false;
+    bool has_lost_a_peer_ = false;
+    bool some_peer_has_left_ = false;  // normally
     Contexts contexts_;
     std::deque<Endpoint> endpoints_;
     std::vector<Peer*> lost_;  // whose requests have yet to be failed

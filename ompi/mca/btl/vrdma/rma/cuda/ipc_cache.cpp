@@ -1,6 +1,7 @@
 #include "rma/cuda/ipc_cache.hpp"
 
 #include <algorithm>
+#include <utility>
 
 namespace vrdma::rma {
 
