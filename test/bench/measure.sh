@@ -7,6 +7,7 @@ ucx='--mca pml ucx --mca pml_ucx_tls any --mca pml_ucx_devices any'
 declare -A options=(
     [vrdma]="--mca btl vrdma $pml"
     [verbs-off]="--mca btl vrdma $pml --mca btl_vrdma_lanes self,shm"
+    [thread-off]="--mca btl vrdma $pml --mca btl_vrdma_background_progress 0"
     [btl/sm]='--mca pml ob1 --mca btl sm,self'
     [shm:UCX]="$ucx -x UCX_TLS=sm,self"
     [verbs:UCX]=$ucx
@@ -62,6 +63,15 @@ bench() {
     figures "$1"
 }
 
+# overlap ROW [ARGUMENT OF vrdma-bench...]: the shares themselves are shown, and not as ratios.
+overlap() {
+    start "$prefix/bin/vrdma-bench" overlap "${@:2}"
+    awk -v OFS='\t' -v row="$1" -v transport="${transport/#vrdma/thread-on}" '/^[0-9]/ {
+        print "Time in MPI with a pause before the wait, in % of that with none", row, transport, $2
+        if (NF == 5) print "Time in MPI, and by which the work was delayed, µs", row, transport, $4 + $5
+    }' "$scratch/output"
+}
+
 osu_programs() {
     local program brief=()
     [ -z "$in_guest" ] || brief=(-i 4 -x 2)
@@ -98,6 +108,15 @@ measure_shm() {
             bench 'In both directions at once, µs' latency rate --both-ways
             osu_programs
             hpcc_times
+        done
+        for transport in vrdma thread-off; do
+            bench 'With the background thread and without, µs' latency rate
+        done
+        for transport in vrdma thread-off btl/sm UCX; do
+            overlap '32 MiB' --sizes 32M
+            overlap '32 MiB with gaps' --sizes 32M --gaps
+            overlap '4,096 of 8 KiB' --sizes 8k --window 4096
+            overlap '32 MiB, busy cores' --sizes 32M --compute
         done
         for transport in vrdma btl/sm; do
             bench 'One-sided, µs' put-latency put-bandwidth --sizes 8,2k,64k,1M
@@ -157,6 +176,9 @@ measure_verbs() {
             [[ $transport != vrdma || -z $in_guest ]] || beside_perftest
             osu_programs
         done
+    done
+    for transport in vrdma thread-off UCX; do
+        overlap '4 MiB' --sizes 4M --iterations 5
     done
     verbs_counts
     # A guest has one processor for the two ranks, so they must yield it.
