@@ -201,7 +201,7 @@ bool Sender::send_eager(Endpoint& to, Request& send) noexcept {
         return true;
     }
     if (send.fetched != nullptr || !to.peer.backlog.empty() ||
-        (send.blocking && send.is_linked() && now() - to.pending_since >= patience)) {
+        (send.is_linked() && now() - to.pending_since >= patience)) {
         channel_.post(to.peer, tag::eager, encode(envelope_of(send)), payload);
         to.credit -= cost_of(payload.size);
     } else if (!write(to, envelope_of(send), payload)) {
