@@ -14,6 +14,7 @@ nodist_%C%_mpi_tests_SOURCES = unity/mpi_tests.cpp
 EXTRA_%C%_mpi_tests_SOURCES = $(mpi_tests_files)
 mpi_tests_files = \
     %D%/mpi/background_test.cpp \
+    %D%/mpi/collectives_test.cpp \
     %D%/mpi/fabric_test.cpp \
     %D%/mpi/flow_test.cpp \
     %D%/mpi/host_test.cpp \
@@ -118,9 +119,11 @@ unit_tests_files = \
     %D%/doubles/verbs_spy.cpp \
     %D%/doubles/verbs_spy.hpp \
     %D%/unit/cuda_reg_test.cpp \
+    %D%/unit/host_memory_test.cpp \
     %D%/unit/layout_test.cpp \
     %D%/unit/page_watcher_test.cpp \
     %D%/unit/path_chooser_test.cpp \
+    %D%/unit/plans_test.cpp \
     %D%/unit/queues_test.cpp \
     %D%/unit/registration_cache_test.cpp \
     %D%/unit/ring_test.cpp \

@@ -21,12 +21,13 @@ vrdma_bench_CPPFLAGS = $(AM_CPPFLAGS) $(MPI_CPPFLAGS)
 vrdma_bench_LDFLAGS = $(OMPI_LDFLAGS)
 vrdma_bench_LDADD = libbuffer.la -lmpi
 bench_files = \
-    %D%/bench/allreduce.cpp \
+    %D%/bench/collectives.cpp \
     %D%/bench/copies.cpp \
     %D%/bench/distance.cpp \
     %D%/bench/distance.hpp \
     %D%/bench/exchange.cpp \
     %D%/bench/face.cpp \
+    %D%/bench/halo.cpp \
     %D%/bench/main.cpp \
     %D%/bench/measure.cpp \
     %D%/bench/measure.hpp \

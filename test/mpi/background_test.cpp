@@ -12,17 +12,6 @@
 namespace vrdma::test {
 namespace {
 
-template <typename Done>
-bool comes_about(Done done) {
-    for (int naps = 0; !done(); ++naps) {
-        if (naps == 5000) {
-            return false;
-        }
-        std::this_thread::sleep_for(std::chrono::milliseconds(10));
-    }
-    return true;
-}
-
 std::uint64_t bytes_received() {
     std::uint64_t bytes = 0;
     for (const std::string path :

@@ -215,6 +215,44 @@ TEST_F(CountedStaging, AShortMessageTakesOneCopyASideThroughPinnedFragments) {
     EXPECT_EQ(counts().contexts, 1U) << "only the program's own";
 }
 
+using CountedHost = Counted;
+
+TEST_F(CountedHost, ABufferThatHasBeenSeenCostsNoDriverCall) {
+    const Buffer mapped(host, mib);
+    const std::vector<std::byte> on_heap(100);
+    std::array<std::byte, 100> on_stack{};
+    const auto use_all = [&] {
+        for (const std::byte* data : {static_cast<const std::byte*>(mapped.data()), on_heap.data()}) {
+            MPI_Sendrecv(data, 64, MPI_BYTE, rank() ^ 1, 0, on_stack.data(), 64, MPI_BYTE,
+                         rank() ^ 1, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+            MPI_Allreduce(data, on_stack.data(), 8, MPI_LONG, MPI_SUM, MPI_COMM_WORLD);
+        }
+    };
+    use_all();
+    reset();
+    for (int round = 0; round < 100; ++round) {
+        use_all();
+    }
+    EXPECT_EQ(counts().calls, 0U);
+}
+
+TEST_F(CountedHost, ManagedMemoryAtTheAddressOfAFormerHostBufferIsTheDevices) {
+    constexpr std::size_t size = 3 * mib;
+    bool has_met_again = false;
+    for (int round = 0; round < 10; ++round) {
+        std::optional<Buffer> buffer(std::in_place, host, size);
+        const std::byte* former = buffer->data();
+        check_pass(*buffer, 0, 8);
+        buffer.reset();
+        buffer.emplace(device, size, bench::Allocator::managed);
+        has_met_again = has_met_again || buffer->data() == former;
+        reset();
+        pass(buffer->data(), 8);
+        EXPECT_GT(counts().event_queries, 0U) << "it waits for the kernels before it";
+    }
+    EXPECT_TRUE(has_met_again);
+}
+
 using Unpinned = CountedStaging;
 
 TEST_F(Unpinned, DeviceMessagesStillArrive) {

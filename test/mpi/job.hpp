@@ -4,6 +4,7 @@
 #include <gtest/gtest.h>
 #include <mpi.h>
 
+#include <thread>
 #include <vector>
 
 #include "bench/buffer.hpp"
@@ -43,6 +44,21 @@ void check_buffered(Place from, Place to);
 void check_truncation(Place from, Place to);
 /// Each rank sends `count` messages to each, itself included, all in flight at once.
 void check_all_to_all(Place from, Place to, int count, std::size_t largest);
+
+/// Seeded calls of every collective in every form, with some buffers on the GPU if there is one.
+void check_collectives(bool has_gpu);
+
+/// Waits, outside MPI, for far longer than it could take.
+template <typename Done>
+bool comes_about(Done done) {
+    for (int naps = 0; !done(); ++naps) {
+        if (naps == 5000) {
+            return false;
+        }
+        std::this_thread::sleep_for(std::chrono::milliseconds(10));
+    }
+    return true;
+}
 
 /// Pairs of ranks start a long exchange, which must end before either calls MPI again.
 void check_overlap(Place place, bool has_gaps);

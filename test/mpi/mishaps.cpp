@@ -156,6 +156,10 @@ void kill_one(const Arguments& arguments) {
         rank == 1 || (MPI_Recv(&word, 1, MPI_INT, 2, 3, comm, MPI_STATUS_IGNORE) == MPI_SUCCESS &&
                       word == 2),
         "what it had sent arrives");
+    // In these, rank 0 hears only from rank 1, which must pass the failure on.
+    require(MPI_Allreduce(MPI_IN_PLACE, &word, 1, MPI_INT, MPI_SUM, comm) != MPI_SUCCESS &&
+                MPI_Barrier(comm) != MPI_SUCCESS,
+            "a collective fails on all that are left");
     require(MPI_Ssend(nullptr, 0, MPI_BYTE, 1 - rank, 2, comm) == MPI_SUCCESS &&
                 MPI_Wait(&wildcard, MPI_STATUS_IGNORE) == MPI_SUCCESS,
             "the others go on");

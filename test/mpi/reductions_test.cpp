@@ -215,6 +215,12 @@ TEST_F(DeviceReductions, ARankAccumulatesIntoItsOwnDeviceWindow) {
 }
 #endif
 
+TEST_F(DeviceReductions, EachCollectiveAgreesWithTheModelWhereRanksDifferInMemory) {
+    if (under_own_pml()) {  // Open MPI's own nonblocking ones touch device memory with the CPU
+        check_collectives(true);
+    }
+}
+
 using CountedReductions = Counted;
 
 TEST_F(CountedReductions, AnAllreduceCopiesThroughPinnedMemoryAndNeverWaits) {

@@ -280,7 +280,7 @@ TEST_F(CountedStreams, ProgressCallsTheDriverOnlyForTheOldestEventThatItWaitsFor
     Gate gate;
     check_pass(buffer, 0, kib);
     gate.close();
-    std::vector<MPI_Request> requests(20);
+    std::vector<MPI_Request> requests(2000);
     std::ranges::generate(requests, [&] { return start_pass(buffer); });
     EXPECT_LE(make_progress().event_queries, calls + 1);
     gate.open();

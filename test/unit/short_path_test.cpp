@@ -61,7 +61,7 @@ TEST(ShortPath, MakesNoAllocationAndNoSystemCall) {
     world.flush(0, 1);
     world.flush(1, 0);
     Post& post = world[1].prepare({0, 0}, 2 * kib, {});
-    const std::array<std::byte, 2 * kib> message{};
+    std::array<std::byte, 2 * kib> message{};
     matching::Context& out = *world[0].contexts[0];
     constexpr int rounds = 10'000;  // enough for credit to be returned
 
@@ -71,7 +71,7 @@ TEST(ShortPath, MakesNoAllocationAndNoSystemCall) {
         const Bytes data = Bytes(message).first(round % message.size());
         world[1].matcher.receive(post);
         right &= world[0].matcher.send_short(out, 1, 0, data) ||
-                 world[0].matcher.send_now(out, 1, 0, data);
+                 world[0].matcher.send_now(out, 1, 0, {message.data(), data.size()});
         world[1].rank.transport.progress();
         world[0].rank.transport.progress();
         right &= post.ended.exchange(false) && post.status.size == data.size();

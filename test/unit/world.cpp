@@ -99,8 +99,10 @@ Post& World::Member::prepare(Pattern pattern, std::size_t size, Style style) {
 Post& World::Member::send(int to, int tag, std::size_t size, std::uint64_t seed, Style style) {
     Post& post = prepare({to, tag}, size, style);
     post.fill(seed);
-    if (post.payload.is_plain() && !style.synchronous &&
-        matcher.send_now(*post.context, to, tag, {post.buffer.data(), size})) {
+    if (post.payload.device == nullptr && !style.synchronous &&
+        ((post.payload.is_plain() &&
+          matcher.send_short(*post.context, to, tag, {post.buffer.data(), size})) ||
+         matcher.send_now(*post.context, to, tag, post.payload))) {
         post.ended = true;
     } else {
         matcher.send(post);
@@ -110,8 +112,8 @@ Post& World::Member::send(int to, int tag, std::size_t size, std::uint64_t seed,
 
 Post& World::Member::receive(Pattern pattern, std::size_t size, Style style) {
     Post& post = prepare(pattern, size, style);
-    if (style.blocking && post.payload.is_plain() &&
-        matcher.receive_now(*post.context, pattern, {post.buffer.data(), size}, 1, post.status)) {
+    if (style.blocking && post.payload.device == nullptr &&
+        matcher.receive_now(*post.context, pattern, post.payload, 1, post.status)) {
         post.ended = true;
     } else {
         matcher.receive(post);

@@ -1,7 +1,6 @@
 // Sends and receives: one round trip, or one window and its answer.
 #include <mpi.h>
 
-#include <cstring>
 #include <deque>
 #include <thread>
 
@@ -62,24 +61,16 @@ class Exchange final : public Workload {
         return (slots_ == senders_ ? sender(message) : message) * size_;
     }
 
-    void rewrite(std::byte* data) { std::memset(data, static_cast<int>(++sum_), size_); }
-    void read(const std::byte* data) {
-        constexpr std::size_t cache_line = 64;
-        for (std::size_t i = 0; i < size_; i += cache_line) {
-            sum_ += std::to_integer<unsigned>(data[i]);
-        }
-    }
-
     void round_trip() {
         for (std::size_t i = 0; i < 2; ++i) {
             std::byte* data = buffer_.data() + offset(i);
             if (is_mine(i)) {
-                touch_ ? rewrite(data) : void();
+                touch_ ? rewrite(data, size_) : void();
                 MPI_Send(data, static_cast<int>(size_), MPI_BYTE, 1 - rank_, 0, ranks_);
             } else {
                 MPI_Recv(data, static_cast<int>(size_), MPI_BYTE, 1 - rank_, 0, ranks_,
                          MPI_STATUS_IGNORE);
-                touch_ ? read(data) : void();
+                touch_ ? read(data, size_) : void();
             }
         }
     }
@@ -96,14 +87,14 @@ class Exchange final : public Workload {
         }
         for (std::size_t i = 0; i < messages(); ++i) {
             if (is_mine(i)) {
-                touch_ ? rewrite(buffer_.data() + offset(i)) : void();
+                touch_ ? rewrite(buffer_.data() + offset(i), size_) : void();
                 MPI_Isend(buffer_.data() + offset(i), count, MPI_BYTE, 1 - rank_, tag(i), ranks_,
                           &requests_[i]);
             }
         }
         MPI_Waitall(static_cast<int>(messages()), requests_.data(), MPI_STATUSES_IGNORE);
         for (std::size_t i = 0; touch_ && i < messages(); ++i) {
-            is_mine(i) ? void() : read(buffer_.data() + offset(i));
+            is_mine(i) ? void() : read(buffer_.data() + offset(i), size_);
         }
         if (answered_ && rank_ == 1) {
             MPI_Send(nullptr, 0, MPI_BYTE, 0, 0, ranks_);
@@ -124,7 +115,6 @@ class Exchange final : public Workload {
     Buffer buffer_;
     MPI_Comm ranks_ = MPI_COMM_NULL;
     std::uint64_t first_seed_ = 0;
-    unsigned sum_ = 0;
 };
 
 /// An Exchange for each of several threads.

@@ -1,4 +1,4 @@
-// vrdma-bench: latency, bandwidth and message rate between two ranks.
+// vrdma-bench: latency, bandwidth, exchanges and collectives.
 #include <mpi.h>
 
 #include <algorithm>
@@ -24,23 +24,20 @@ int rank_from_launcher() {
 }
 
 void print_title(const Options& options, Test test) {
-    constexpr std::array titles{"Latency",     "Bandwidth",     "Message Rate",
-                                "Put Latency", "Put Bandwidth", "Pinned Copy",
-                                "Face",        "Allreduce",     "Overlap"};
     std::printf("\n# vrdma-bench %s Test v%s\n# Send Buffer on %s and Receive Buffer on %s\n",
-                titles.at(static_cast<std::size_t>(test)), PACKAGE_VERSION,
-                name_of(options.places[0]), name_of(options.places[1]));
+                title_of(test), PACKAGE_VERSION, name_of(options.places[0]),
+                name_of(options.places[1]));
 }
 
-void run_overlap(const Options& options, int rank) {
+void run_overlap(const Options& options, Test test, int rank) {
     if (rank == 0) {
-        print_title(options, Test::overlap);
+        print_title(options, test);
         std::printf("%-10s%20s%20s%20s%s%s\n", "# Size", "Share in MPI (%)", "No pause (us)",
                     "In MPI (us)", options.compute ? "   Work delayed (us)" : "",
                     options.verify ? "          Validation" : "");
     }
     for (const std::size_t size : options.sizes) {
-        const Overlap found = measure_overlap(options, size, rank);
+        const Overlap found = measure_overlap(options, test, size, rank);
         if (rank != 0) {
             continue;
         }
@@ -62,7 +59,7 @@ void run(const Options& options, Test test, int rank) {
                     test == Test::rate ? "          Messages/s" : "",
                     options.verify ? "          Validation" : "");
     }
-    for (const std::size_t size : options.sizes) {
+    for (const std::size_t size : test == Test::barrier ? std::vector{0UL} : options.sizes) {
         const double seconds = measure(options, test, size, rank);
         MPI_Barrier(MPI_COMM_WORLD);  // rank 1 has found nothing wrong either
         if (rank != 0) {
@@ -102,22 +99,25 @@ int run_all(const Options& options, int& rank) {
     }
     int ranks = 0;
     int threads = 0;
-    MPI_Init_thread(nullptr, nullptr, options.threads > 1 ? MPI_THREAD_MULTIPLE : MPI_THREAD_SINGLE,
+    const bool is_threaded = options.threads > 1 || options.thread_multiple;
+    MPI_Init_thread(nullptr, nullptr, is_threaded ? MPI_THREAD_MULTIPLE : MPI_THREAD_SINGLE,
                     &threads);
     MPI_T_init_thread(threads, &threads);
     MPI_Comm_rank(MPI_COMM_WORLD, &rank);
     MPI_Comm_size(MPI_COMM_WORLD, &ranks);
-    if (ranks == 2) {
+    const bool can_run = ranks == 2 || (ranks > 2 && !options.distance &&
+                                        std::ranges::all_of(options.tests, is_collective));
+    if (can_run) {
         if (any_device && !takes_device_buffers()) {
             throw std::runtime_error(
                 "this job takes no device buffers. Run it with --mca btl vrdma, in any Open MPI 5 "
                 "or in a CUDA-aware 4.1");
         }
         for (const Test test : options.tests) {
-            test == Test::overlap ? run_overlap(options, rank) : run(options, test, rank);
+            test >= Test::overlap ? run_overlap(options, test, rank) : run(options, test, rank);
         }
     }
-    if (rank == 0 && ranks == 2) {
+    if (rank == 0 && can_run) {
         tell_lane();
     } else if (rank == 0) {
         std::fprintf(stderr, "vrdma-bench: needs 2 ranks, not %d: start it with mpirun -np 2\n",
@@ -125,7 +125,7 @@ int run_all(const Options& options, int& rank) {
     }
     MPI_T_finalize();
     MPI_Finalize();
-    return ranks == 2 ? EXIT_SUCCESS : bad_command_line;
+    return can_run ? EXIT_SUCCESS : bad_command_line;
 }
 
 }  // namespace

@@ -43,12 +43,19 @@ std::size_t rounds_for(Workload& work, const Options& options) {
     }
 }
 
+MakeWorkload& maker_of(Test test) {
+    constexpr std::array makers{make_exchange, make_exchange, make_exchange, make_puts,
+                                make_puts,     make_copies,   make_face};
+    if (test >= Test::halo) {
+        return is_collective(test) ? make_collective : make_halo;
+    }
+    return *makers.at(static_cast<std::size_t>(test));
+}
+
 }  // namespace
 
 double measure(const Options& options, Test test, std::size_t size, int rank) {
-    constexpr std::array makers{make_exchange, make_exchange, make_exchange, make_puts,
-                                make_puts,     make_copies,   make_face,     make_allreduce};
-    const auto work = makers.at(static_cast<std::size_t>(test))(options, test, size, rank);
+    const auto work = maker_of(test)(options, test, size, rank);
     repeat(*work, 1, options.verify);  // connects, registers and touches pages
     const auto once = [&] {
         const std::size_t rounds =

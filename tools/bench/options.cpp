@@ -25,9 +25,16 @@ Tests (default: the first three)
   put-bandwidth      a window of puts and a flush, in MB/s
   copy               no message: the sender's GPU copying to and from pinned memory, in MB/s
   face               as latency, of a box's face: rows of 64 bytes, 256 apart
-  allreduce          one MPI_Allreduce of bytes, in microseconds
+  halo               both ranks call MPI_Irecv, MPI_Isend and MPI_Waitall, in microseconds
+  sendrecv, wildcard, persistent
+                     the same by MPI_Sendrecv, from any source, and by persistent requests
+  column, plane      the same with gaps: rows of 8 bytes, and of 256
+  barrier, bcast, reduce, allreduce, iallreduce, reduce-scatter, allgather, alltoall
+                     one such operation among any number of ranks, in microseconds
+  dup                MPI_Comm_dup, an allreduce on the copy, and MPI_Comm_free
   overlap            both ranks start an exchange, sleep for long enough, and wait: the time
                      inside MPI, as a share of the same exchange with no sleep
+  overlap-allreduce  the same for an MPI_Iallreduce
 
 Options
   --sender PLACE     where rank 0's buffer is: host (default) or device
@@ -45,6 +52,7 @@ Options
   --touch            the sender rewrites each message and the receiver reads it, in the timed part
   --reverse          a window's receives are posted last first, so each match is at a queue's end
   --threads N        each rank sends or receives from N threads; figures are for all together
+  --thread-multiple  asks for MPI_THREAD_MULTIPLE even with one thread, as mpi4py does
   --distance MIN:MAX on one node, repeat each measurement until a cache line takes so many
                      nanoseconds from rank to rank, before and after it
   --verify           check every byte of every message, outside the timed part. After puts, get
@@ -126,16 +134,44 @@ double seconds(const std::string& value) {
     return number;
 }
 
-constexpr std::array<std::string_view, 9> test_names{"latency",     "bandwidth",     "rate",
-                                                     "put-latency", "put-bandwidth", "copy",
-                                                     "face",        "allreduce",     "overlap"};
+struct Named {
+    std::string_view name;
+    const char* title;
+};
+
+/// In the order of the enumeration.
+constexpr std::array all_tests{Named{"latency", "Latency"},
+                               Named{"bandwidth", "Bandwidth"},
+                               Named{"rate", "Message Rate"},
+                               Named{"put-latency", "Put Latency"},
+                               Named{"put-bandwidth", "Put Bandwidth"},
+                               Named{"copy", "Pinned Copy"},
+                               Named{"face", "Face"},
+                               Named{"halo", "Halo"},
+                               Named{"sendrecv", "Sendrecv"},
+                               Named{"wildcard", "Wildcard"},
+                               Named{"persistent", "Persistent"},
+                               Named{"column", "Column"},
+                               Named{"plane", "Plane"},
+                               Named{"barrier", "Barrier"},
+                               Named{"bcast", "Bcast"},
+                               Named{"reduce", "Reduce"},
+                               Named{"allreduce", "Allreduce"},
+                               Named{"iallreduce", "Iallreduce"},
+                               Named{"reduce-scatter", "Reduce-scatter"},
+                               Named{"allgather", "Allgather"},
+                               Named{"alltoall", "Alltoall"},
+                               Named{"dup", "Dup"},
+                               Named{"overlap", "Overlap"},
+                               Named{"overlap-allreduce", "Allreduce Overlap"}};
+static_assert(all_tests.size() == static_cast<std::size_t>(Test::overlap_allreduce) + 1);
 
 const std::map<std::string, bool Options::*> switches{
     {"--both-ways", &Options::both_ways}, {"--touch", &Options::touch},
     {"--reverse", &Options::reverse},     {"--verify", &Options::verify},
     {"--help", &Options::help},           {"-h", &Options::help},
     {"--gaps", &Options::gaps},           {"--compute", &Options::compute},
-    {"--version", &Options::version}};
+    {"--version", &Options::version},     {"--thread-multiple", &Options::thread_multiple}};
 
 void check_together(const Options& options) {
     const bool on_device = std::ranges::count(options.places, Place::device) > 0;
@@ -143,11 +179,17 @@ void check_together(const Options& options) {
         throw std::invalid_argument("--touch is for host buffers, and not with --verify");
     }
     if (std::ranges::max(options.tests) > Test::rate &&
-        (options.touch || options.reverse || options.both_ways || options.threads > 1)) {
+        (options.reverse || options.both_ways || options.threads > 1)) {
         throw std::invalid_argument(
-            "--both-ways, --touch, --reverse and --threads are for latency, bandwidth and rate");
+            "--both-ways, --reverse and --threads are for latency, bandwidth and rate");
     }
-    if ((options.gaps || options.compute) && std::ranges::min(options.tests) != Test::overlap) {
+    if (options.touch && std::ranges::any_of(options.tests, [](Test test) {
+            return (test > Test::rate && test < Test::halo) || test >= Test::overlap;
+        })) {
+        throw std::invalid_argument("--touch is not for puts, copy, face or overlap");
+    }
+    if ((options.gaps && options.tests != std::vector{Test::overlap}) ||
+        (options.compute && std::ranges::min(options.tests) < Test::overlap)) {
         throw std::invalid_argument("--gaps and --compute are for overlap alone");
     }
     if (std::ranges::count(options.tests, Test::copy) > 0 && options.places[0] != Place::device) {
@@ -171,6 +213,10 @@ std::deque<std::string> words_of(std::span<char*> arguments) {
 
 }  // namespace
 
+const char* title_of(Test test) {
+    return all_tests.at(static_cast<std::size_t>(test)).title;
+}
+
 Options parse_options(std::span<char*> arguments) {
     std::deque<std::string> words = words_of(arguments);
     const auto next = [&words](const std::string& after) {
@@ -186,8 +232,9 @@ Options parse_options(std::span<char*> arguments) {
     options.sizes = sizes("1:4M");
     while (!words.empty()) {
         const std::string word = next("");
-        if (const auto* test = std::ranges::find(test_names, word); test != test_names.end()) {
-            options.tests.push_back(static_cast<Test>(test - test_names.begin()));
+        if (const auto* test = std::ranges::find(all_tests, word, &Named::name);
+            test != all_tests.end()) {
+            options.tests.push_back(static_cast<Test>(test - all_tests.begin()));
         } else if (const auto flag = switches.find(word); flag != switches.end()) {
             options.*flag->second = true;
         } else if (word == "--sender" || word == "--receiver") {

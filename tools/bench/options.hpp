@@ -18,9 +18,32 @@ enum class Test : std::uint8_t {
     put_bandwidth,
     copy,
     face,
+    halo,
+    sendrecv,
+    wildcard,
+    persistent,
+    column,
+    plane,
+    barrier,
+    bcast,
+    reduce,
     allreduce,
-    overlap
+    iallreduce,
+    reduce_scatter,
+    allgather,
+    alltoall,
+    dup,
+    overlap,
+    overlap_allreduce
 };
+
+/// Such a test takes any number of ranks.
+constexpr bool is_collective(Test test) {
+    return test >= Test::barrier && test != Test::overlap;
+}
+
+/// As in the title of its table.
+const char* title_of(Test test);
 
 struct Interval {
     std::size_t min;
@@ -39,6 +62,7 @@ struct Options {
     std::optional<int> gpu;
     std::size_t threads = 1;
     std::optional<Interval> distance;  // nanoseconds
+    bool thread_multiple = false;
     bool both_ways = false;
     bool touch = false;
     bool reverse = false;

@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <chrono>
-#include <functional>
 #include <numeric>
 #include <thread>
 
@@ -43,9 +42,7 @@ class Swap final : public Workload {
                 MPI_Isend(buffer_.data() + offset(i, 0), 1, type_, 1 - rank_, 0, MPI_COMM_WORLD,
                           &requests_[i]);
             }
-            const double started = MPI_Wtime();
-            pause();
-            paused = MPI_Wtime() - started;
+            take_pause();
             MPI_Waitall(static_cast<int>(messages()), requests_.data(), MPI_STATUSES_IGNORE);
             in_mpi = MPI_Wtime() - start - paused;
         }
@@ -66,11 +63,6 @@ class Swap final : public Workload {
             }
         }
     }
-
-    std::function<void()> pause = [] {};
-    // The seconds of the last round.
-    double in_mpi = 0;
-    double paused = 0;
 
   private:
     [[nodiscard]] std::size_t rows() const { return size_ > 0 ? size_ / width_ : 0; }
@@ -109,7 +101,7 @@ double median_of_slower(std::vector<double> times) {
 }
 
 /// Returns the time in MPI and that of the pause.
-std::pair<double, double> time_rounds(Swap& swap, std::size_t rounds, bool verify) {
+std::pair<double, double> time_rounds(Workload& swap, std::size_t rounds, bool verify) {
     std::vector<double> in_mpi;
     std::vector<double> paused;
     for (std::size_t round = 0; round < rounds; ++round) {
@@ -125,10 +117,14 @@ std::pair<double, double> time_rounds(Swap& swap, std::size_t rounds, bool verif
 
 }  // namespace
 
-Overlap measure_overlap(const Options& options, std::size_t size, int rank) {
+Overlap measure_overlap(const Options& options, Test test, std::size_t size, int rank) {
     constexpr std::size_t usual_rounds = 15;
     const std::size_t rounds = options.iterations.value_or(usual_rounds);
-    Swap swap(options, size, rank);
+    const std::unique_ptr<Workload> work =
+        test == Test::overlap ? std::make_unique<Swap>(options, size, rank)
+                              : make_collective(options, Test::iallreduce, size, rank);
+    Workload& swap = *work;
+    swap.pause = [] {};
     time_rounds(swap, 2, options.verify);  // connects, registers and touches pages
     const double alone = time_rounds(swap, rounds, options.verify).first;
     const std::chrono::duration<double> pause(4 * alone + 0.002);

@@ -13,6 +13,6 @@ struct Overlap {
 };
 
 /// Both ranks call it. Throws std::runtime_error if a verified byte is wrong.
-Overlap measure_overlap(const Options& options, std::size_t size, int rank);
+Overlap measure_overlap(const Options& options, Test test, std::size_t size, int rank);
 
 }  // namespace vrdma::bench

@@ -11,6 +11,8 @@ transport_files = \
     %D%/core/copier.hpp \
     %D%/core/copy.hpp \
     %D%/core/counters.hpp \
+    %D%/core/host_memory.cpp \
+    %D%/core/host_memory.hpp \
     %D%/core/json.cpp \
     %D%/core/json.hpp \
     %D%/core/lane.hpp \

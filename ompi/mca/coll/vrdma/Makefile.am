@@ -1,10 +1,32 @@
 # This component is part of the BTL's library too.
 plugin_files += \
+    %D%/calls.cpp \
+    %D%/calls.hpp \
     %D%/component.cpp \
+    %D%/module.hpp \
     %D%/ompi.hpp \
-    %D%/reduction.cpp \
-    %D%/reduction.hpp \
     %D%/request.cpp \
     %D%/request.hpp \
-    %D%/staged_buffer.cpp \
-    %D%/staged_buffer.hpp
+    %D%/staging/calls.hpp \
+    %D%/staging/reduction.cpp \
+    %D%/staging/reduction.hpp \
+    %D%/staging/request.cpp \
+    %D%/staging/request.hpp \
+    %D%/staging/staged_buffer.cpp \
+    %D%/staging/staged_buffer.hpp \
+    %D%/survey.cpp \
+    %D%/survey.hpp
+
+# These know nothing of Open MPI, so the unit tests link them too.
+transport_files += \
+    %D%/operation.cpp \
+    %D%/operation.hpp \
+    %D%/plans/blocks.cpp \
+    %D%/plans/blocks.hpp \
+    %D%/plans/collectives.cpp \
+    %D%/plans/collectives.hpp \
+    %D%/plans/plan.hpp \
+    %D%/plans/topology.cpp \
+    %D%/plans/topology.hpp \
+    %D%/plans/trees.cpp \
+    %D%/plans/trees.hpp

@@ -1,11 +1,12 @@
-// Reductions and scans on device buffers, which Open MPI's components would hand to the CPU. This
-// one stands above them, and gives them copies on the host. It lies in the BTL's library.
+// The component for collectives. It stands above Open MPI's own, runs the common operations itself,
+// and passes the rest down, with copies on the host where a reduction has device buffers. It lies
+// in the BTL's library.
 #include "runtime/component.hpp"
 
-#include <numeric>
-#include <tuple>
-
-#include "ompi/mca/coll/vrdma/request.hpp"
+#include "ompi/mca/coll/vrdma/calls.hpp"
+#include "ompi/mca/coll/vrdma/staging/calls.hpp"
+#include "ompi/mca/coll/vrdma/survey.hpp"
+#include "ompi/mca/pml/vrdma/module.hpp"
 #include "runtime/layout.hpp"
 #include "runtime/other_btls.hpp"
 #include "runtime/runtime.hpp"
@@ -16,248 +17,132 @@ mca_coll_base_component_t mca_coll_vrdma_component;
 namespace vrdma::coll {
 namespace {
 
-using Table = mca_coll_base_comm_coll_t;
+using Base = mca_coll_base_module_t;
 
-// A longer blocking operation goes in steps of this size, if any rank has a device buffer.
-constexpr std::size_t step_bytes = std::size_t{2} << 20U;
-
-// Releases of one series add fields to a module and to the table, behind those for reduce_local,
-// which are the last that we use. 5.0.10 added one to each.
-constexpr std::size_t module_leeway = 4 * sizeof(void*);
 constexpr std::size_t table_in_use = offsetof(Table, coll_reduce_local_module) + sizeof(void*);
 
-/// Open MPI frees it with free(). Its list of modules keeps those below for as long as this one.
-struct Module : mca_coll_base_module_t {
-    std::array<std::byte, module_leeway> room_for_later_fields;
-    Table below;
-    ompi_communicator_t* comm;
-};
+/// The three forms of the collective that `call` describes. Each turns to `otherwise` if that does
+/// not take it.
+template <auto call>
+struct Forms;
 
-bool may_be_on_device = false;
-
-enum class Kind : std::uint8_t {
-    allreduce,
-    reduce,
-    reduce_scatter,
-    reduce_scatter_block,
-    scan,
-    exscan
-};
-
-/// The arguments of one call. Those after the operation differ, and are found by their types.
-template <Kind kind, typename Count, typename... Rest>
-struct Call {
-    const void* in;
-    void* out;
-    Count count;
-    ompi_datatype_t* type;
-    ompi_op_t* op;
-    std::tuple<Rest...> rest;
-
-    [[nodiscard]] const Module& module() const {
-        return *static_cast<Module*>(std::get<mca_coll_base_module_t*>(rest));
+template <typename... Arguments, Request* (*call)(Module&, Arguments...)>
+struct Forms<call> {
+    static Request* describe(Base* base, Arguments... arguments) {
+        auto& module = *static_cast<Module*>(base);
+        if (!module.is_surveyed) [[unlikely]] {
+            survey(module);
+        }
+        return module.topology != nullptr ? call(module, arguments...) : nullptr;
     }
 
-    [[nodiscard]] Operands operands() const {
-        ompi_communicator_t* comm = std::get<ompi_communicator_t*>(rest);
-        const int rank = ompi_comm_rank(comm);
-        if constexpr (kind == Kind::reduce_scatter) {
-            return {in,
-                    out,
-                    std::reduce(count, count + ompi_comm_size(comm), std::size_t{0}),
-                    std::size_t(count[rank]),
-                    type,
-                    comm};
-        } else {
-            const auto all = static_cast<std::size_t>(count);
-            if constexpr (kind == Kind::reduce) {
-                const int root = std::get<int>(rest);
-                const bool is_root =
-                    root == (OMPI_COMM_IS_INTER(comm) ? MPI_ROOT : rank);  // NOLINT
-                return {in, out, root >= 0 ? all : 0, is_root ? all : 0, type, comm};
-            }
-            return {in,
-                    out,
-                    kind == Kind::reduce_scatter_block ? all * ompi_comm_size(comm) : all,
-                    kind == Kind::exscan && rank == 0 ? 0 : all,
-                    type,
-                    comm};
-        }
+    template <auto otherwise>
+    static int block(Arguments... arguments, ompi_communicator_t* comm, Base* base) noexcept {
+        Request* request = describe(base, arguments...);
+        return request != nullptr ? request->run() : otherwise(arguments..., comm, base);
     }
-
-    /// Calls a function of the component below, with `more` between the communicator and `owner`.
-    template <typename Function, typename... More>
-    int pass(Function function, mca_coll_base_module_t* owner, const void* its_in, void* its_out,
-             Count its_count, More... more) const {
-        ompi_communicator_t* comm = std::get<ompi_communicator_t*>(rest);
-        if constexpr (kind == Kind::reduce) {
-            return function(its_in, its_out, its_count, type, op, std::get<int>(rest), comm,
-                            more..., owner);
-        } else {
-            return function(its_in, its_out, its_count, type, op, comm, more..., owner);
-        }
+    template <auto otherwise>
+    static int start(Arguments... arguments, ompi_communicator_t* comm, ompi_request_t** handle,
+                     Base* base) noexcept {
+        Request* request = describe(base, arguments...);
+        return request != nullptr ? request->start(handle)
+                                  : otherwise(arguments..., comm, handle, base);
+    }
+    template <auto otherwise>
+    static int persist(Arguments... arguments, ompi_communicator_t* comm, ompi_info_t* info,
+                       ompi_request_t** handle, Base* base) noexcept {
+        Request* request = describe(base, arguments...);
+        return request != nullptr ? request->persist(handle)
+                                  : otherwise(arguments..., comm, info, handle, base);
     }
 };
 
-/// Whether some rank has a device buffer. Ranks of other jobs may not have this component.
-bool agree_on_steps(const Module& module, bool on_device) {
-    int any = on_device ? 1 : 0;
-    return (module.comm->c_flags & (OMPI_COMM_INTER | OMPI_COMM_DYNAMIC)) == 0 &&
-           module.below.coll_allreduce(MPI_IN_PLACE, &any, 1, &ompi_mpi_int.dt, MPI_MAX,
-                                       module.comm,  // NOLINT
-                                       module.below.coll_allreduce_module) == OMPI_SUCCESS &&
-           any != 0;
+/// Calls that function of the component below. The last argument is our module, and becomes its.
+template <auto function, auto owner, typename... Arguments>
+int pass_down(Arguments... arguments) {
+    std::tuple all(arguments...);
+    Base*& module = std::get<sizeof...(Arguments) - 1>(all);
+    const Table& below = static_cast<Module*>(module)->below;
+    module = below.*owner;
+    return std::apply(below.*function, all);
 }
 
-template <Kind kind>
-constexpr bool treats_each_element_alike =
-    kind != Kind::reduce_scatter&& kind != Kind::reduce_scatter_block;
+// NOLINTBEGIN(bugprone-macro-parentheses): the arguments are parts of names, and templates
 
-template <Kind kind, auto function, auto owner, typename Count, typename... Rest>
-[[gnu::noinline]] int block_with_care(const Call<kind, Count, Rest...>& call) {
-    const Table& below = call.module().below;
-    const Operands operands = call.operands();
-    const bool on_device = may_be_on_device && operands.any_is_on_device();
-    if constexpr (treats_each_element_alike<kind>) {
-        const std::size_t size = call.type->super.size;
-        if (call.count * size >= 2 * step_bytes && agree_on_steps(call.module(), on_device)) {
-            return reduce_in_steps(operands, call.count,
-                                   std::max<std::size_t>(step_bytes / size, 1),
-                                   [&](const void* in, void* out, std::size_t count) {
-                                       return call.pass(below.*function, below.*owner, in, out,
-                                                        static_cast<int>(count));
-                                   });
-        }
+#define VRDMA_BELOW(name) &Table::coll_##name, &Table::coll_##name##_module
+
+/// Takes a function that the component below has. If `is_ours`, that `form` of ours comes first.
+#define VRDMA_TAKE(name, form, ...)                                     \
+    if (module.below.coll_##name != nullptr) {                          \
+        constexpr decltype(module.coll_##name) otherwise = __VA_ARGS__; \
+        module.coll_##name = is_ours ? form<otherwise> : otherwise;     \
     }
-    const auto exchange = [&](const void* in, void* out, std::size_t /*count*/) {
-        return call.pass(below.*function, below.*owner, in, out, call.count);
-    };
-    return on_device ? reduce_in_steps(operands, 1, 1, exchange) : exchange(call.in, call.out, 0);
+
+#define VRDMA_TAKE_TRANSFER(name)                                                   \
+    VRDMA_TAKE(name, Forms<calls::name>::block, pass_down<VRDMA_BELOW(name)>)       \
+    VRDMA_TAKE(i##name, Forms<calls::name>::start, pass_down<VRDMA_BELOW(i##name)>) \
+    VRDMA_TAKE(name##_init, Forms<calls::name>::persist, pass_down<VRDMA_BELOW(name##_init)>)
+
+#define VRDMA_TAKE_REDUCTION(name, call)                                                         \
+    VRDMA_TAKE(name, Forms<call>::block, staging::block<staging::Kind::name, VRDMA_BELOW(name)>) \
+    VRDMA_TAKE(                                                                                  \
+        i##name, Forms<call>::start,                                                             \
+        staging::start<staging::Kind::name, VRDMA_BELOW(i##name), VRDMA_BELOW(name##_init)>)     \
+    VRDMA_TAKE(name##_init, Forms<call>::persist,                                                \
+               staging::persist<staging::Kind::name, VRDMA_BELOW(name##_init)>)
+
+// NOLINTEND(bugprone-macro-parentheses)
+
+Request* never(Module& /*module*/, const void* /*in*/, void* /*out*/, int /*count*/,
+               calls::Type /*type*/, ompi_op_t* /*op*/) {
+    return nullptr;
 }
 
-template <Kind kind, auto function, auto owner, typename Count, typename... Rest>
-int block(const void* in, void* out, Count count, ompi_datatype_t* type, ompi_op_t* op,
-          Rest... rest) noexcept {
-    const Call<kind, Count, Rest...> call{in, out, count, type, op, {rest...}};
-    bool is_contiguous_host = !may_be_on_device;
-    if constexpr (treats_each_element_alike<kind>) {
-        is_contiguous_host = is_contiguous_host && count * type->super.size < 2 * step_bytes;
+void take_reductions(Module& module, bool is_ours) {
+    VRDMA_TAKE_REDUCTION(allreduce, calls::allreduce)
+    VRDMA_TAKE_REDUCTION(reduce, calls::reduce)
+    VRDMA_TAKE_REDUCTION(reduce_scatter, calls::reduce_scatter)
+    VRDMA_TAKE_REDUCTION(reduce_scatter_block, calls::reduce_scatter_block)
+    is_ours = false;
+    VRDMA_TAKE_REDUCTION(scan, never)
+    VRDMA_TAKE_REDUCTION(exscan, never)
+    if (may_be_on_device && module.below.coll_reduce_local != nullptr) {
+        module.coll_reduce_local = staging::reduce_local;
     }
-    const Table& below = call.module().below;
-    return is_contiguous_host
-               ? call.pass(below.*function, below.*owner, in, out, count)
-               : block_with_care<kind, function, owner>(Call<kind, Count, Rest...>{call});
 }
 
-template <Kind kind, auto init, auto owner, typename Count, typename... Rest>
-int make_request(const Call<kind, Count, Rest...>& call, ompi_info_t* info, bool persistent) {
-    const Table& below = call.module().below;
-    auto request = std::make_unique<Request>(call.operands(), persistent);
-    const int result = call.pass(below.*init, below.*owner, request->reduction.in(),
-                                 request->reduction.out(), call.count, info, &request->exchange);
-    if (result != OMPI_SUCCESS) {
-        request->exchange = nullptr;
-        return result;
-    }
-    if (!persistent) {
-        request->start();
-    }
-    *std::get<ompi_request_t**>(call.rest) = request.release();
-    return OMPI_SUCCESS;
+void take_transfers(Module& module) {
+    constexpr bool is_ours = true;
+    VRDMA_TAKE_TRANSFER(barrier)
+    VRDMA_TAKE_TRANSFER(bcast)
+    VRDMA_TAKE_TRANSFER(allgather)
+    VRDMA_TAKE_TRANSFER(allgatherv)
+    VRDMA_TAKE_TRANSFER(alltoall)
+    VRDMA_TAKE_TRANSFER(alltoallv)
 }
 
-template <Kind kind, auto init, auto owner, typename Count, typename... Rest>
-int persist(const void* in, void* out, Count count, ompi_datatype_t* type, ompi_op_t* op,
-            Rest... rest) noexcept {
-    const Call<kind, Count, Rest...> call{in, out, count, type, op, {rest...}};
-    const Table& below = call.module().below;
-    ompi_info_t* info = std::get<ompi_info_t*>(call.rest);
-    return call.operands().any_is_on_device()
-               ? make_request<kind, init, owner>(call, info, true)
-               : call.pass(below.*init, below.*owner, in, out, count, info,
-                           std::get<ompi_request_t**>(call.rest));
-}
-
-template <Kind kind, auto function, auto owner, auto init, auto init_owner, typename Count,
-          typename... Rest>
-int start(const void* in, void* out, Count count, ompi_datatype_t* type, ompi_op_t* op,
-          Rest... rest) noexcept {
-    const Call<kind, Count, Rest...> call{in, out, count, type, op, {rest...}};
-    const Table& below = call.module().below;
-    ompi_request_t** handle = std::get<ompi_request_t**>(call.rest);
-    const Operands operands = call.operands();
-    if (!operands.any_is_on_device()) {
-        return call.pass(below.*function, below.*owner, in, out, count, handle);
-    }
-    // Only libnbc is known to match a persistent operation with other ranks' nonblocking ones.
-    if (below.*owner == below.*init_owner && below.*owner == below.coll_alltoallw_init_module) {
-        return make_request<kind, init, init_owner>(call, &ompi_mpi_info_null.info, false);
-    }
-    auto* request = new Request(operands, false);  // NOLINT(bugprone-unhandled-exception-at-new)
-    request->start_and_fetch();
-    call.pass(below.*function, below.*owner, request->reduction.in(), request->reduction.out(),
-              count, &request->exchange);
-    request->follow_exchange();
-    *handle = request;
-    return OMPI_SUCCESS;
-}
-
-int reduce_local(const void* in, void* in_out, int count, ompi_datatype_t* type, ompi_op_t* op,
-                 mca_coll_base_module_t* base) noexcept {
-    const auto& module = *static_cast<Module*>(base);
-    const auto exchange = [&](const void* its_in, void* its_in_out, std::size_t /*count*/) {
-        return module.below.coll_reduce_local(its_in, its_in_out, count, type, op,
-                                              module.below.coll_reduce_local_module);
-    };
-    const Operands operands{in,          in_out, std::size_t(count), std::size_t(count), type,
-                            module.comm, true};
-    return operands.any_is_on_device() ? reduce_in_steps(operands, 1, 1, exchange)
-                                       : exchange(in, in_out, 0);
-}
-
-/// Takes each of the three forms that a component below has.
-#define VRDMA_TAKE(name)                                                                           \
-    if (below.coll_##name != nullptr) {                                                            \
-        module.coll_##name = block<Kind::name, &Table::coll_##name, &Table::coll_##name##_module>; \
-    }                                                                                              \
-    if (may_be_on_device && below.coll_i##name != nullptr) {                                       \
-        module.coll_i##name =                                                                      \
-            start<Kind::name, &Table::coll_i##name, &Table::coll_i##name##_module,                 \
-                  &Table::coll_##name##_init, &Table::coll_##name##_init_module>;                  \
-    }                                                                                              \
-    if (may_be_on_device && below.coll_##name##_init != nullptr) {                                 \
-        module.coll_##name##_init =                                                                \
-            persist<Kind::name, &Table::coll_##name##_init, &Table::coll_##name##_init_module>;    \
-    }
-
-int enable(mca_coll_base_module_t* base, ompi_communicator_t* comm) noexcept {
+int enable(Base* base, ompi_communicator_t* comm) noexcept {
     auto& module = *static_cast<Module*>(base);
     std::memcpy(&module.below, comm->c_coll, table_in_use);
-    const Table& below = module.below;
     module.comm = comm;
-    VRDMA_TAKE(allreduce)
-    VRDMA_TAKE(reduce)
-    VRDMA_TAKE(reduce_scatter)
-    VRDMA_TAKE(reduce_scatter_block)
-    VRDMA_TAKE(scan)
-    VRDMA_TAKE(exscan)
-    if (may_be_on_device && below.coll_reduce_local != nullptr) {
-        module.coll_reduce_local = reduce_local;
+    const bool is_ours = pml::matcher != nullptr &&
+                         mca::runtime->transport.services().settings.collectives &&
+                         !OMPI_COMM_IS_INTER(comm) && ompi_comm_size(comm) > 1;  // NOLINT
+    take_reductions(module, is_ours);
+    if (is_ours) {
+        take_transfers(module);
     }
     return OMPI_SUCCESS;
 }
 
 /// Each rank of a job must answer alike, whether or not its node has a GPU.
 int init_query(bool /*progress_threads*/, bool /*mpi_threads*/) noexcept {
-    const std::array classes{
-        mca::Class{mca_coll_base_module_t_class, sizeof(mca_coll_base_module_t), module_leeway},
-        mca::Class{ompi_communicator_t_class, sizeof(ompi_communicator_t)},
-        mca::Class{ompi_request_t_class, sizeof(ompi_request_t)}};
+    const std::array classes{mca::Class{mca_coll_base_module_t_class, sizeof(Base), module_leeway},
+                             mca::Class{ompi_communicator_t_class, sizeof(ompi_communicator_t)},
+                             mca::Class{ompi_request_t_class, sizeof(ompi_request_t)}};
     may_be_on_device = ompi::has_accelerator();
-    return ompi::passes_device_buffers && mca::is_wanted() &&
-                   mca::layout_suits("coll/vrdma", classes)
-               ? OMPI_SUCCESS
-               : OMPI_ERR_NOT_AVAILABLE;
+    return mca::is_wanted() && mca::layout_suits("coll/vrdma", classes) ? OMPI_SUCCESS
+                                                                        : OMPI_ERR_NOT_AVAILABLE;
 }
 
 mca_coll_base_component_t describe() noexcept {
@@ -267,12 +152,12 @@ mca_coll_base_component_t describe() noexcept {
         return mca::check_layout() ? OPAL_ERR_NOT_AVAILABLE : OPAL_SUCCESS;
     };
     component.collm_version.mca_close_component = []() -> int {
-        Request::stop_progress();
+        staging::Request::stop_progress();
+        Request::free_spares();
         return OPAL_SUCCESS;
     };
     component.collm_init_query = init_query;
-    component.collm_comm_query = [](ompi_communicator_t*,
-                                    int* priority) -> mca_coll_base_module_t* {
+    component.collm_comm_query = [](ompi_communicator_t*, int* priority) -> Base* {
         *priority = 100;  // the highest that a component can have
         auto* module = ompi::make_object<Module>(mca_coll_base_module_t_class);
         module->coll_module_enable = enable;

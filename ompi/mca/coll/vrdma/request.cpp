@@ -1,129 +1,220 @@
 #include "ompi/mca/coll/vrdma/request.hpp"
 
-#include <atomic>
-#include <list>
-#include <mutex>
+#include <climits>
+
+#include "ompi/mca/pml/vrdma/request.hpp"
+#include "ompi/mca/pml/vrdma/waits.hpp"
 
 namespace vrdma::coll {
 namespace {
 
-std::mutex mutex;  // for `active`, and never held across a call to Open MPI
-std::list<Request*> active;
-std::atomic<bool> has_active = false;
-std::atomic<bool> is_registered = false;
+// Our tags lie between those of staging/ and those of Open MPI's own collectives. Blocking
+// operations follow each other, and so share one. They must not take one in turn with the rest,
+// because Open MPI starts nonblocking ones of its own while MPI_Comm_idup is under way.
+constexpr int blocking_tag = INT_MIN + (1 << 25);
+constexpr std::uint32_t tags_in_a_range = 1U << 28U;
+constexpr int first_nonblocking_tag = blocking_tag + 1;
+constexpr int first_persistent_tag = first_nonblocking_tag + tags_in_a_range;
+
+// Scratch memory and plans that spares may keep, all told. Fresh pages would cost a long operation
+// more than its messages do.
+constexpr std::size_t most_kept = std::size_t{64} << 20U;
+constexpr std::size_t most_spares = 128;
+
+Lock& lock() {
+    return pml::matcher->transport().lock();
+}
 
 }  // namespace
 
-Request::Request(const Operands& operands, bool persistent) : BindingRoom{}, reduction(operands) {
+Request::Request() : ompi::CollectiveRequest{}, Operation(*pml::matcher) {
     OBJ_CONSTRUCT(static_cast<ompi_request_t*>(this), ompi_request_t);  // NOLINT: Open MPI's macro
-    OMPI_REQUEST_INIT(this, persistent);                                // NOLINT
     req_type = OMPI_REQUEST_COLL;
-    req_mpi_object.comm = operands.comm;
-    ompi::retain(operands.comm);
-    req_status = ompi_status_empty;
-    req_start = [](std::size_t count, ompi_request_t** requests) -> int {
-        for (ompi_request_t* request : std::span(requests, count)) {
-            static_cast<Request*>(request)->start();
-        }
-        return OMPI_SUCCESS;
-    };
+    req_start = restart;
     req_cancel = [](ompi_request_t*, int) -> int { return MPI_ERR_REQUEST; };
-    req_free = [](ompi_request_t** request) -> int {
-        if (!REQUEST_COMPLETE(*request)) {  // NOLINT
-            return MPI_ERR_REQUEST;
-        }
-        delete static_cast<Request*>(std::exchange(*request, &ompi_request_null.request));
-        return OMPI_SUCCESS;
+    notify = [](Completion& completion) noexcept {
+        const Lock::Dropped dropped(lock());
+        static_cast<Request&>(completion).finish();
+    };
+    pml::part_of_collective = [](ompi_request_t& request) {
+        return request.req_start == restart ? static_cast<Request&>(request).blocked_on() : nullptr;
     };
 }
 
 Request::~Request() {
-    if (exchange != nullptr) {
-        ompi_request_free(&exchange);
-    }
-    ompi::release(req_mpi_object.comm);
-    OMPI_REQUEST_FINI(this);                           // NOLINT: Open MPI's macro
-    OBJ_DESTRUCT(static_cast<ompi_request_t*>(this));  // NOLINT
+    OBJ_DESTRUCT(static_cast<ompi_request_t*>(this));  // NOLINT: Open MPI's macro
 }
 
-void Request::activate() {
+Request& Request::make(Module& module, Kind kind) noexcept {
+    const std::scoped_lock guard(lock());
+    // NOLINTNEXTLINE(bugprone-unhandled-exception-at-new): as anywhere on the data path
+    Request& request =
+        *(spares_ != nullptr ? std::exchange(spares_, spares_->next_spare_) : new Request);
+    spare_count_ -= spare_count_ > 0 ? 1 : 0;
+    kept_bytes_ -= request.footprint();
+    request.module_ = &module;
+    request.shape = {kind};
+    request.sizes.clear();
+    request.is_mismatched = false;
+    request.operands.resize(output.operand + 1);
+    request.operands[input.operand] = request.operands[output.operand] = {};
+    return request;
+}
+
+void Request::recycle() noexcept {
+    leased_.clear();
+    const std::scoped_lock guard(lock());
+    if (++spare_count_ > most_spares) [[unlikely]] {
+        // Not this one, which MPI's bindings may still look at after they have freed it.
+        kept_bytes_ -= spares_->footprint();
+        delete std::exchange(spares_, spares_->next_spare_);
+        --spare_count_;
+    }
+    if (kept_bytes_ + footprint() > most_kept) [[unlikely]] {
+        shrink();
+        planned_topology_ = 0;
+    }
+    kept_bytes_ += footprint();
+    next_spare_ = std::exchange(spares_, this);
+}
+
+void Request::free_spares() noexcept {
+    while (spares_ != nullptr) {
+        delete std::exchange(spares_, spares_->next_spare_);
+    }
+    kept_bytes_ = spare_count_ = 0;
+}
+
+bool Request::lease_operand(Place place, const pml::Buffer& buffer, Use use) noexcept {
+    operands.resize(std::max<std::size_t>(operands.size(), place.operand + 1));
+    if (buffer.size() == 0) {
+        return true;
+    }
+    if (buffer.is_plain()) {
+        const MemoryChecker& checker = MemoryChecker::get();
+        use == Use::read ? checker.check_read(buffer.bytes()) : checker.check_write(buffer.bytes());
+        operands[place.operand] = buffer.host_payload();
+    } else {
+        open(leased_.emplace_back(Leased{place.operand, buffer, use}));
+    }
+    return operands[place.operand].device == nullptr;
+}
+
+void Request::open(Leased& leased) noexcept {
+    operands[leased.operand] = leased.lease.open(leased.buffer, leased.use != Use::written);
+}
+
+int Request::close_operands() noexcept {
+    for (Leased& leased : leased_) {
+        const bool has_data = leased.use != Use::read && outcome == matching::Outcome::done;
+        leased.lease.close(leased.buffer, has_data ? leased.buffer.size() : 0);
+    }
+    return outcome == matching::Outcome::done ? OMPI_SUCCESS : pml::error_of(outcome);
+}
+
+void Request::combine(const std::byte* in, std::byte* in_out, std::size_t size) noexcept {
+    mca_coll_base_reduce_local(in, in_out, static_cast<int>(size / shape.element), type_, op_,
+                               nullptr);
+}
+
+void Request::prepare(int its_tag, bool blocks) noexcept {
+    context = &pml::context_of(module_->comm);
+    tag = its_tag;
+    blocking = blocks;
+    const Topology& topology = *module_->topology;
+    if (planned_topology_ != topology.serial() || planned_shape_ != shape || !sizes.empty()) {
+        make_plan(plan, topology, shape, sizes);
+        planned_topology_ = sizes.empty() ? topology.serial() : 0;
+        planned_shape_ = shape;
+    }
+}
+
+int Request::run() noexcept {
+    prepare(blocking_tag, true);
+    req_complete = REQUEST_PENDING;
+    req_complete_cb = nullptr;
+    req_status.MPI_ERROR = MPI_SUCCESS;
+    req_mpi_object.comm = module_->comm;
+    int error = OMPI_SUCCESS;
+    if (Operation::start(pml::ring_spins())) {
+        error = close_operands();
+        pml::progress_now_and_then();
+    } else {
+        pml::await(*this);
+        error = req_status.MPI_ERROR;
+    }
+    recycle();
+    return error;
+}
+
+void Request::hand_out(bool is_persistent) noexcept {
+    OMPI_REQUEST_INIT(this, is_persistent);  // NOLINT: Open MPI's macro
+    req_status = ompi_status_empty;
+    req_mpi_object.comm = module_->comm;
+    ompi::retain(module_->comm);
+    req_free = [](ompi_request_t** handle) -> int {
+        auto& self = static_cast<Request&>(**handle);
+        if (!REQUEST_COMPLETE(&self)) {  // NOLINT
+            return MPI_ERR_REQUEST;
+        }
+        *handle = &ompi_request_null.request;
+        if (self.req_persistent) {
+            for (Leased& leased : self.leased_) {
+                ompi::release(leased.buffer.type);
+            }
+        }
+        OMPI_REQUEST_FINI(&self);  // NOLINT
+        ompi_communicator_t* comm = self.req_mpi_object.comm;
+        self.recycle();
+        ompi::release(comm);
+        return OMPI_SUCCESS;
+    };
+}
+
+void Request::launch() noexcept {
     req_state = OMPI_REQUEST_ACTIVE;
     req_complete = REQUEST_PENDING;
-    exchanging_.error = OMPI_SUCCESS;
-    stage_ = Stage::fetching;
-    reduction.start();
-}
-
-void Request::start() {
-    activate();
-    watch(*this);
-}
-
-void Request::start_and_fetch() {
-    activate();
-    reduction.fetching.wait();
-}
-
-void Request::follow_exchange() {
-    exchanging_.add([this](ompi_request_t** request) {
-        return (*request = std::exchange(exchange, nullptr)) != nullptr ? OMPI_SUCCESS : OMPI_ERROR;
-    });
-    stage_ = Stage::exchanging;
-    watch(*this);
-}
-
-bool Request::advance() {
-    if (stage_ == Stage::fetching && reduction.fetching.reap()) {
-        exchanging_.add([this](ompi_request_t** request) {
-            const int result = exchange->req_start(1, &exchange);
-            *request = exchange;
-            return result;
-        });
-        stage_ = Stage::exchanging;
+    req_status.MPI_ERROR = MPI_SUCCESS;
+    if (Operation::start(1)) {
+        finish();
     }
-    if (stage_ == Stage::exchanging && exchanging_.reap()) {
-        reduction.deliver(exchanging_.error);
-        stage_ = Stage::delivering;
-    }
-    return stage_ == Stage::delivering && reduction.delivering.reap();
 }
 
-void Request::watch(Request& request) {
-    if (!is_registered.exchange(true)) {
-        opal_progress_register(progress);
-    }
-    const std::scoped_lock guard(mutex);
-    active.push_back(&request);
-    has_active = true;
+void Request::finish() noexcept {
+    req_status.MPI_ERROR = close_operands();
+    ompi_request_complete(this, true);  // after which another thread may free it
 }
 
-/// A nested call, or another thread's, finds only the requests that this one has not taken.
-int Request::progress() {
-    if (!has_active.load(std::memory_order_relaxed)) {
-        return 0;
+int Request::start(ompi_request_t** handle) noexcept {
+    const std::uint32_t number = module_->nonblocking++;
+    prepare(first_nonblocking_tag + static_cast<int>(number % tags_in_a_range), false);
+    hand_out(false);
+    *handle = this;
+    launch();
+    return OMPI_SUCCESS;
+}
+
+int Request::persist(ompi_request_t** handle) noexcept {
+    prepare(first_persistent_tag + static_cast<int>(module_->persistent++ % tags_in_a_range),
+            false);
+    for (Leased& leased : leased_) {
+        ompi::retain(leased.buffer.type);
+        leased.lease.close(leased.buffer, 0);
     }
-    std::unique_lock guard(mutex);
-    std::list<Request*> taken = std::exchange(active, {});
-    has_active = false;
-    guard.unlock();
-    const std::size_t ended = taken.remove_if([](Request* request) {
-        if (!request->advance()) {
-            return false;
+    hand_out(true);
+    *handle = this;
+    return OMPI_SUCCESS;
+}
+
+int Request::restart(std::size_t count, ompi_request_t** requests) noexcept {
+    for (ompi_request_t* request : std::span(requests, count)) {
+        auto& self = static_cast<Request&>(*request);
+        for (Leased& leased : self.leased_) {
+            self.open(leased);
         }
-        request->req_status.MPI_ERROR = request->reduction.delivering.error;
-        ompi_request_complete(request, true);
-        return true;
-    });
-    guard.lock();
-    active.splice(active.begin(), taken);
-    has_active = !active.empty();
-    return static_cast<int>(ended);
-}
-
-void Request::stop_progress() {
-    if (is_registered.exchange(false)) {
-        opal_progress_unregister(progress);
+        self.launch();
     }
+    return OMPI_SUCCESS;
 }
 
 }  // namespace vrdma::coll

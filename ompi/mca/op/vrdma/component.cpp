@@ -8,14 +8,6 @@
 #include "runtime/other_btls.hpp"
 #include "runtime/runtime.hpp"
 
-extern "C" {
-// This header passes a void* for a char*, as only C allows.
-#define ompi_datatype_copy_content_same_ddt(type, count, to, from) \
-    ompi_datatype_copy_content_same_ddt(type, count, (char*)(to), (char*)(from))
-#include "ompi/op/op.h"
-#undef ompi_datatype_copy_content_same_ddt
-}
-
 extern "C" __attribute__((visibility("default"))) ompi_op_base_component_t mca_op_vrdma_component;
 
 namespace vrdma::op {

@@ -119,7 +119,7 @@ int del_procs(ompi_proc_t** procs, std::size_t count) noexcept {
 mca_pml_base_module_t& start_module() {
     mca::runtime->add_user();
     matcher = new matching::Matcher(mca::runtime->transport, ompi_proc_world_size(),
-                                    opal_uses_threads, Waiting::blocked_on);
+                                    opal_uses_threads, blocked_on);
     mca::runtime->can_outlive = [](const Peer& peer) {
         return matcher == nullptr || matcher->can_outlive(peer);
     };

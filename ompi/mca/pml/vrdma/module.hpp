@@ -21,6 +21,11 @@ inline matching::Context& context_of(const ompi_communicator_t* comm) {
     return *reinterpret_cast<matching::Context*>(comm->c_pml_comm);
 }
 
+/// How often a blocked rank looks at one sender's ring before it lets all else make progress.
+inline unsigned ring_spins() {
+    return opal_progress_yield_when_idle ? 1 : 1024;
+}
+
 /// To be called for an operation that needed no progress, so that a long row of those does not
 /// starve windows and other peers.
 inline void progress_now_and_then() {

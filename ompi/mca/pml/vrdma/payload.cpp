@@ -1,6 +1,5 @@
 #include "ompi/mca/pml/vrdma/payload.hpp"
 
-#include "ompi/mca/pml/vrdma/layouts.hpp"
 #include "runtime/device_copies.hpp"
 #include "runtime/runtime.hpp"
 
@@ -11,7 +10,7 @@ namespace {
 /// Open MPI asks only where a buffer's base is, which need not be in the buffer at all.
 bool locate(Payload& payload, const Buffer& buffer) {
     Transport& transport = mca::runtime->transport;
-    const bool on_device = ompi::is_on_device(buffer.bytes().data());
+    const bool on_device = !buffer.starts_on_host();
     payload.device = on_device ? transport.locate(buffer.bytes().data()) : nullptr;
     bool is_in_one_place = !on_device || payload.device != nullptr;
     if (buffer.base == MPI_BOTTOM && payload.layout != nullptr) {
@@ -50,11 +49,7 @@ Payload Lease::open(const Buffer& buffer, bool for_sending) noexcept {
     assert(!is_open_ && buffer.size() > 0);
     is_open_ = true;
     ompi::retain(buffer.type);
-    Payload payload{buffer.bytes().data(), buffer.size()};
-    if (buffer.has_gaps()) {
-        payload.base = from_wire(to_wire(buffer.base));
-        payload.layout = &layout_of(*buffer.type);
-    }
+    Payload payload = buffer.host_payload();
     if (!Buffer::may_be_on_device || locate(payload, buffer)) {
         return payload;
     }

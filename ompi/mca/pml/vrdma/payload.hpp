@@ -1,9 +1,10 @@
 // From a program's buffer, count and datatype to the Payload that the matching layer moves.
 #pragma once
 
+#include "core/host_memory.hpp"
 #include "core/memory_checker.hpp"
 #include "core/payload.hpp"
-#include "ompi/mca/pml/vrdma/ompi.hpp"
+#include "ompi/mca/pml/vrdma/layouts.hpp"
 
 namespace vrdma::pml {
 
@@ -31,18 +32,31 @@ struct Buffer {
         return {from_wire(to_wire(base) + type->super.true_lb), size()};
     }
 
+    /// Whether its first byte is in host memory.
+    [[nodiscard, gnu::always_inline]] bool starts_on_host() const noexcept {
+        return !may_be_on_device || size() == 0 || host_memory.contains(bytes().data()) ||
+               !ompi::is_on_device(bytes().data());
+    }
     /// Whether it is host memory with no gaps.
     [[nodiscard, gnu::always_inline]] bool is_plain() const noexcept {
-        return !has_gaps() &&
-               !(may_be_on_device && size() > 0 && ompi::is_on_device(bytes().data()));
+        return !has_gaps() && starts_on_host();
     }
-    /// The same, but false under AddressSanitizer, to which only a request shows its buffer.
+    /// Whether host_payload() is all that it takes. Blocks at absolute addresses may lie in several
+    /// kinds of memory, and only a request shows its buffer to AddressSanitizer.
     [[nodiscard, gnu::always_inline]] bool needs_no_request() const noexcept {
-        return !is_checked && is_plain();
+        return !needs_care ||
+               (!is_checked && (base != MPI_BOTTOM || !has_gaps()) && starts_on_host());
     }
-    /// needs_no_request() without asking the accelerator. Always false while one is active.
-    [[nodiscard]] bool is_known_plain() const noexcept {
-        return (type->super.flags & OPAL_DATATYPE_FLAG_NO_GAPS) != 0 && !needs_care;
+    /// Whether it needs no request and has no gaps, as far as can be told with no call.
+    [[nodiscard, gnu::always_inline]] bool is_known_plain() const noexcept {
+        return (type->super.flags & OPAL_DATATYPE_FLAG_NO_GAPS) != 0 &&
+               (!needs_care ||
+                (!is_checked && (count == 0 || host_memory.contains(bytes().data()))));
+    }
+    /// As if it were host memory. It is valid for as long as the datatype is.
+    [[nodiscard, gnu::always_inline]] Payload host_payload() const noexcept {
+        return has_gaps() ? Payload{from_wire(to_wire(base)), size(), &layout_of(*type)}
+                          : Payload{bytes().data(), size()};
     }
 
     static inline bool may_be_on_device = false;

@@ -7,9 +7,6 @@ namespace {
 using matching::Message;
 using Kind = Request::Kind;
 
-// How often a blocking receive looks at its sender's ring before it lets all else make progress.
-constexpr unsigned spins = 1024;
-
 [[gnu::noinline]] int post_any(void* base, std::size_t count, ompi_datatype_t* type, int rank,
                                int tag, ompi_communicator_t* comm,
                                ompi_request_t** handle) noexcept {
@@ -50,8 +47,8 @@ int recv(void* base, std::size_t count, ompi_datatype_t* type, int rank, int tag
     const Buffer buffer{base, count, type};
     matching::Status found;
     if (buffer.needs_no_request() &&
-        matcher->receive_now(context_of(comm), {rank, tag}, buffer.bytes(),
-                             opal_progress_yield_when_idle ? 1 : spins, found)) {
+        matcher->receive_now(context_of(comm), {rank, tag}, buffer.host_payload(), ring_spins(),
+                             found)) {
         set_status(status, found);
         return OMPI_SUCCESS;
     }

@@ -51,7 +51,7 @@ Request* Request::persist() noexcept {
 
 Request* Request::lock_and_take_spare(ompi_communicator_t* comm) noexcept {
     ompi::retain(comm);
-    const std::scoped_lock guard(spares_lock_);
+    const std::scoped_lock guard(matcher->transport().lock());
     // NOLINTNEXTLINE(bugprone-unhandled-exception-at-new): as anywhere on the data path
     return spares_ != nullptr ? std::exchange(spares_, spares_->next_spare_) : new Request;
 }
@@ -60,7 +60,6 @@ Request& Request::make(Kind kind, const Buffer& buffer, int rank, int tag,
                        ompi_communicator_t* comm) noexcept {
     Request& request = take_spare(kind, rank, tag, comm);
     request.req_state = OMPI_REQUEST_INACTIVE;
-    request.notify = unlock_and_finish;
     request.synchronous = false;
     request.buffer_ = buffer;
     return request;
@@ -80,22 +79,26 @@ void Request::drop_reference() noexcept {
 }
 
 void Request::release_slowly() noexcept {
-    if (--std::atomic_ref(holders_) > 0) {
+    std::unique_lock guard(matcher->transport().lock());
+    if (--holders_ > 0) {
         return;
     }
     OMPI_REQUEST_FINI(this);  // NOLINT: Open MPI's macro
-    if (std::exchange(req_persistent, false)) {
-        ompi::release(buffer_.type);
-    }
-    ompi::release(req_mpi_object.comm);
-    const std::scoped_lock guard(spares_lock_);
+    ompi_datatype_t* type = std::exchange(req_persistent, false) ? buffer_.type : nullptr;
+    ompi_communicator_t* comm = req_mpi_object.comm;
     next_spare_ = std::exchange(spares_, this);
+    guard.unlock();
+    if (type != nullptr) {
+        ompi::release(type);
+    }
+    ompi::release(comm);
 }
 
 void Request::activate() noexcept {
     req_state = OMPI_REQUEST_ACTIVE;
     req_complete = REQUEST_PENDING;
     req_status.MPI_ERROR = MPI_SUCCESS;
+    notify = unlock_and_finish;
     if (buffer_.is_plain()) {
         payload = {buffer_.bytes().data(), buffer_.size()};
         if (kind_ != Kind::receive) {
@@ -134,8 +137,8 @@ int Request::cancel(ompi_request_t* request, int /*complete*/) noexcept {
 [[gnu::flatten]] void Request::finish_plain_receive(Completion& completion) noexcept {
     auto& self = static_cast<Request&>(completion);
     // With no callback to run and nothing to free, Open MPI does not call us back.
-    if (self.outcome != Outcome::done || self.req_complete_cb != nullptr || opal_uses_threads ||
-        self.holders_ == 1) [[unlikely]] {
+    if (self.outcome != Outcome::done || self.req_complete_cb != nullptr || self.holders_ == 1)
+        [[unlikely]] {
         unlock_and_finish(completion);
         return;
     }
@@ -209,16 +212,37 @@ int Request::send_buffered() noexcept {
     return OMPI_SUCCESS;
 }
 
+int Request::restart() noexcept {
+    const bool is_plain = buffer_.is_known_plain();
+    if (kind_ == Kind::send && !synchronous &&
+        ((is_plain && matcher->send_short(*context, rank, tag, buffer_.bytes())) ||
+         send_at_once(buffer_, rank, tag, *context))) {
+        req_state = OMPI_REQUEST_ACTIVE;
+        req_status = {context->my_rank, tag, MPI_SUCCESS, 0, buffer_.size()};
+        if (req_complete_cb != nullptr) [[unlikely]] {
+            req_complete = REQUEST_PENDING;
+            ompi_request_complete(this, true);
+        }
+        return OMPI_SUCCESS;
+    }
+    {
+        const std::scoped_lock guard(matcher->transport().lock());
+        ++holders_;
+    }
+    if (kind_ != Kind::receive) {
+        return send();
+    }
+    req_status.MPI_ERROR = MPI_SUCCESS;
+    is_plain ? post_plain(buffer_.bytes()) : post();
+    return OMPI_SUCCESS;
+}
+
 int Request::start_all(std::size_t count, ompi_request_t** requests) noexcept {
     for (ompi_request_t* request : std::span(requests, count)) {
         if (request == nullptr || request->req_type != OMPI_REQUEST_PML) {
             continue;
         }
-        auto& self = static_cast<Request&>(*request);
-        ++std::atomic_ref(self.holders_);
-        if (self.kind_ == Kind::receive) {
-            self.post();
-        } else if (const int error = self.send(); error != OMPI_SUCCESS) {
+        if (const int error = static_cast<Request*>(request)->restart(); error != OMPI_SUCCESS) {
             return error;
         }
     }
@@ -226,9 +250,7 @@ int Request::start_all(std::size_t count, ompi_request_t** requests) noexcept {
 }
 
 int Request::wait(ompi_status_public_t* result) noexcept {
-    ompi_request_t* const self = this;
-    const Waiting waiting({&self, 1});
-    ompi_request_wait_completion(this);
+    await(*this);
     set_status(result, status);
     const int error = req_status.MPI_ERROR;
     drop_reference();

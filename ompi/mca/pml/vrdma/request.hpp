@@ -6,8 +6,18 @@
 
 namespace vrdma::pml {
 
+/// Sends a standard message with no request, if it is host memory and all of it can go now.
+[[gnu::always_inline]] inline bool send_at_once(const Buffer& buffer, int rank, int tag,
+                                                matching::Context& context) noexcept {
+    return buffer.needs_no_request() &&
+           ((!buffer.has_gaps() &&
+             matcher->send_without_ring(context, rank, tag, buffer.bytes())) ||
+            matcher->send_now(context, rank, tag, buffer.host_payload()));
+}
+
 /// The program holds it until it frees it, and the matching layer while it is under way. It goes
-/// back to the spares when both have let go, in whichever thread that is.
+/// back to the spares when both have let go, in whichever thread that is. In a program with
+/// threads, the transport's lock covers the spares and the count of holders.
 class Request final : public ompi_request_t, public matching::Request {
   public:
     enum class Kind : std::uint8_t { receive, send, buffered_send };
@@ -22,13 +32,7 @@ class Request final : public ompi_request_t, public matching::Request {
     [[gnu::always_inline]] static Request& post_plain(std::span<std::byte> room, int rank, int tag,
                                                       ompi_communicator_t* comm) noexcept {
         Request& request = take_spare(Kind::receive, rank, tag, comm);
-        request.req_state = OMPI_REQUEST_ACTIVE;
-        request.req_complete = REQUEST_PENDING;
-        assert(request.payload.is_plain());
-        request.payload.base = room.data();
-        request.payload.size = room.size();
-        request.notify = finish_plain_receive;
-        matcher->receive(request);
+        request.post_plain(room);
         return request;
     }
     /// Makes it one that start_all() can start again and again.
@@ -71,7 +75,18 @@ class Request final : public ompi_request_t, public matching::Request {
         request->holders_ = 2;
         return *request;
     }
+    [[gnu::always_inline]] void post_plain(std::span<std::byte> room) noexcept {
+        req_state = OMPI_REQUEST_ACTIVE;
+        req_complete = REQUEST_PENDING;
+        assert(payload.is_plain());
+        payload.base = room.data();
+        payload.size = room.size();
+        notify = finish_plain_receive;
+        matcher->receive(*this);
+    }
     static Request* lock_and_take_spare(ompi_communicator_t* comm) noexcept;
+    /// Starts a persistent one.
+    int restart() noexcept;
     void activate() noexcept;
     /// activate(), and then records the CUDA event for a device buffer.
     void start() noexcept;
@@ -84,7 +99,6 @@ class Request final : public ompi_request_t, public matching::Request {
     static int cancel(ompi_request_t* request, int complete) noexcept;
 
     static inline Request* spares_ = nullptr;
-    static inline Lock spares_lock_;
 
     Kind kind_ = Kind::send;
     std::int32_t holders_ = 0;

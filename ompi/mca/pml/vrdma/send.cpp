@@ -34,10 +34,8 @@ Request& make_send(const Buffer& buffer, int rank, int tag, mca_pml_base_send_mo
 [[gnu::noinline]] int send_general(const void* base, std::size_t count, ompi_datatype_t* type,
                                    int rank, int tag, mca_pml_base_send_mode_t mode,
                                    ompi_communicator_t* comm, ompi_request_t** handle) noexcept {
-    const Buffer buffer{base, count, type};
-    if (mode == MCA_PML_BASE_SEND_SYNCHRONOUS || !buffer.needs_no_request() ||
-        !(matcher->send_without_ring(context_of(comm), rank, tag, buffer.bytes()) ||
-          matcher->send_now(context_of(comm), rank, tag, buffer.bytes()))) {
+    if (mode == MCA_PML_BASE_SEND_SYNCHRONOUS ||
+        !send_at_once({base, count, type}, rank, tag, context_of(comm))) {
         return send_by_request(base, count, type, rank, tag, mode, comm, handle);
     }
     if (handle != nullptr) {

@@ -5,18 +5,91 @@
 namespace vrdma::pml {
 namespace {
 
-thread_local Waiting* innermost = nullptr;
+using Requests = std::span<ompi_request_t* const>;
+
 ompi_request_fns_t usual;
 
+/// Those from the first that has yet to end.
+Requests unfinished(Requests requests) {
+    while (!requests.empty() && REQUEST_COMPLETE(requests.front())) {  // NOLINT: Open MPI's macro
+        requests = requests.subspan(1);
+    }
+    return requests;
+}
+
+/// The caller holds the lock.
+matching::Request* first_of_ours(Requests requests) {
+    ompi_request_t* first = requests.empty() ? nullptr : requests.front();
+    if (first != nullptr && first->req_type == OMPI_REQUEST_PML) {
+        return static_cast<Request*>(first);
+    }
+    return first != nullptr && part_of_collective != nullptr ? part_of_collective(*first) : nullptr;
+}
+
+/// While it lives, the calling thread is blocked until all of these requests have ended.
+class Waiting {
+  public:
+    explicit Waiting(Requests requests) noexcept
+        : left(requests), outer_(std::exchange(innermost, this)) {}
+    Waiting(const Waiting&) = delete;
+    Waiting& operator=(const Waiting&) = delete;
+    ~Waiting() { innermost = outer_; }
+
+    static inline thread_local Waiting* innermost = nullptr;
+    Requests left;
+
+  private:
+    Waiting* const outer_;
+};
+
+/// Ends the requests in turn for as long as their messages are the next in their senders' rings.
+/// Returns whether all have ended.
+bool take_directly(Requests requests) {
+    for (requests = unfinished(requests); !requests.empty(); requests = unfinished(requests)) {
+        Lock& lock = matcher->transport().lock();
+        if (!lock.try_lock_by_bias()) {
+            return false;
+        }
+        const std::scoped_lock guard(std::adopt_lock, lock);
+        const matching::Request* receive = first_of_ours(requests);
+        if (receive == nullptr || !matcher->watch_ring(*receive, ring_spins())) {
+            return false;
+        }
+    }
+    std::atomic_thread_fence(std::memory_order_acquire);
+    progress_now_and_then();
+    return true;
+}
+
 int wait_for_one(ompi_request_t** request, ompi_status_public_t* status) noexcept {
+    if (take_directly({request, 1})) {
+        return usual.req_wait(request, status);
+    }
     const Waiting waiting({request, 1});
     return usual.req_wait(request, status);
 }
 
-int wait_for_all(std::size_t count, ompi_request_t** requests,
+int wait_for_all(std::size_t count, ompi_request_t** handles,
                  ompi_status_public_t* statuses) noexcept {
-    const Waiting waiting({requests, count});
-    return usual.req_wait_all(count, requests, statuses);
+    const std::span requests(handles, count);
+    const auto is_simple = [](const ompi_request_t* request) {
+        return request->req_status.MPI_ERROR == MPI_SUCCESS &&
+               (request->req_type == OMPI_REQUEST_PML || request == &ompi_request_empty);
+    };
+    // Open MPI's own would set up a lock and a condition, even with nothing left to wait for.
+    if (take_directly(requests) && statuses == nullptr &&
+        std::ranges::all_of(requests, is_simple)) {
+        for (ompi_request_t*& request : requests) {
+            if (request->req_persistent) {
+                request->req_state = OMPI_REQUEST_INACTIVE;
+            } else {
+                request->req_free(&request);
+            }
+        }
+        return OMPI_SUCCESS;
+    }
+    const Waiting waiting(requests);
+    return usual.req_wait_all(count, handles, statuses);
 }
 
 }  // namespace
@@ -32,20 +105,17 @@ void stop_noting_waits() {
     ompi_request_functions.req_wait_all = usual.req_wait_all;
 }
 
-Waiting::Waiting(std::span<ompi_request_t* const> requests) noexcept
-    : requests_(requests), current_(innermost), outer_(std::exchange(current_, this)) {}
+void await(ompi_request_t& request) noexcept {
+    ompi_request_t* const one = &request;
+    if (!take_directly({&one, 1})) {
+        const Waiting waiting({&one, 1});
+        ompi_request_wait_completion(one);
+    }
+}
 
-matching::Request* Waiting::blocked_on() noexcept {
-    if (innermost == nullptr) {
-        return nullptr;
-    }
-    std::span<ompi_request_t* const>& left = innermost->requests_;
-    while (!left.empty() && REQUEST_COMPLETE(left.front())) {  // NOLINT: Open MPI's macro
-        left = left.subspan(1);
-    }
-    return !left.empty() && left.front()->req_type == OMPI_REQUEST_PML
-               ? static_cast<Request*>(left.front())
-               : nullptr;
+matching::Request* blocked_on() noexcept {
+    Waiting* waiting = Waiting::innermost;
+    return waiting != nullptr ? first_of_ours(waiting->left = unfinished(waiting->left)) : nullptr;
 }
 
 }  // namespace vrdma::pml

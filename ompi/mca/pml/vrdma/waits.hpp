@@ -1,5 +1,6 @@
-// Which requests a thread is blocked on. Open MPI does not tell a PML that, so we stand in front of
-// its functions for MPI_Wait and MPI_Waitall, which its collectives use too.
+// A thread that is blocked on requests. Open MPI does not tell a PML of that, so we stand in front
+// of its functions for MPI_Wait and MPI_Waitall, which its collectives use too. Such a thread
+// watches the ring that it needs, and the matching layer learns which peer it cannot go on without.
 #pragma once
 
 #include <span>
@@ -12,21 +13,13 @@ namespace vrdma::pml {
 void start_noting_waits();
 void stop_noting_waits();
 
-/// While it lives, the calling thread is blocked until all of these requests have ended.
-class Waiting {
-  public:
-    explicit Waiting(std::span<ompi_request_t* const> requests) noexcept;
-    Waiting(const Waiting&) = delete;
-    Waiting& operator=(const Waiting&) = delete;
-    ~Waiting() { current_ = outer_; }
+/// Returns once the request has ended.
+void await(ompi_request_t& request) noexcept;
 
-    /// The first of the calling thread's that has yet to end, if that is one of ours.
-    static matching::Request* blocked_on() noexcept;
+/// What the calling thread is blocked on, if that is one of ours. The caller holds the lock.
+matching::Request* blocked_on() noexcept;
 
-  private:
-    std::span<ompi_request_t* const> requests_;
-    Waiting*& current_;  // this thread's innermost
-    Waiting* const outer_;
-};
+/// Set by coll/vrdma. It gives the send or receive that a collective waits for, or null.
+inline matching::Request* (*part_of_collective)(ompi_request_t& request) = nullptr;
 
 }  // namespace vrdma::pml

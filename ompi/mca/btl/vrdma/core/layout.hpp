@@ -27,7 +27,7 @@ class Layout {
     /// `size` packed bytes from `offset` on, in a buffer at `base`.
     template <typename Take>
     void walk(std::uint64_t base, std::size_t offset, std::size_t size, const Take& take) const {
-        assert(offset + size <= size_);
+        assert(offset + size <= size_ && !runs_.empty());
         auto run = offset == 0 ? runs_.begin()
                                : std::ranges::upper_bound(runs_, offset, {}, &Run::offset) - 1;
         for (offset -= run->offset; size > 0; ++run) {

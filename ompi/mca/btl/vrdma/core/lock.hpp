@@ -67,6 +67,8 @@ class Lock {
     }
     /// It waits for a guest, which may need this thread's core in order to leave.
     [[gnu::always_inline]] bool try_lock() noexcept { return enter() || try_lock_plainly(false); }
+    /// As Biased, for a holder that may drop the lock for a while.
+    [[gnu::always_inline]] bool try_lock_by_bias() noexcept { return enter(); }
     [[gnu::always_inline]] void unlock() noexcept {
         Seat& seat = *favoured_.load(std::memory_order_relaxed);
         const std::uint64_t mark = seat.mark.load(std::memory_order_relaxed);

@@ -39,9 +39,8 @@ LoadedSegment loaded_segment_at(AddressRange range) {
     return search.found;
 }
 
-}  // namespace
-
-std::vector<AddressRange> anonymous_mappings(AddressRange range) {
+/// The private anonymous mappings that overlap the range, or only those of them with that name.
+std::vector<AddressRange> list_mappings(AddressRange range, std::string_view wanted) {
     std::vector<AddressRange> found;
     std::ifstream maps("/proc/self/maps");
     for (std::string line; std::getline(maps, line);) {
@@ -61,11 +60,43 @@ std::vector<AddressRange> anonymous_mappings(AddressRange range) {
         std::string inode;
         std::string name;
         fields >> access >> offset >> device >> inode >> name;
-        if (access.ends_with('p') && (inode == "0" || name == "/anon_hugepage")) {
+        if (access.ends_with('p') && (inode == "0" || name == "/anon_hugepage") &&
+            (wanted.empty() || name == wanted)) {
             found.push_back(mapping);
         }
     }
     return found;
+}
+
+}  // namespace
+
+std::vector<AddressRange> anonymous_mappings(AddressRange range) {
+    return list_mappings(range, "");
+}
+
+AddressRange main_stack() {
+    const std::vector<AddressRange> found = list_mappings({0, UINT64_MAX}, "[stack]");
+    return found.empty() ? AddressRange{} : found.back();
+}
+
+std::uint64_t heap_start() {
+    const std::vector<AddressRange> found = list_mappings({0, UINT64_MAX}, "[heap]");
+    return found.empty() ? UINT64_MAX : found.front().start;
+}
+
+AddressRange program_data() {
+    AddressRange data{};
+    const auto look = [](dl_phdr_info* program, std::size_t /*size*/, void* found) -> int {
+        for (const auto& segment : std::span(program->dlpi_phdr, program->dlpi_phnum)) {
+            if (segment.p_type == PT_LOAD && (segment.p_flags & PF_W) != 0) {
+                const std::uint64_t start = program->dlpi_addr + segment.p_vaddr;
+                *static_cast<AddressRange*>(found) = {start, start + segment.p_memsz};
+            }
+        }
+        return 1;  // the loader lists the program first
+    };
+    dl_iterate_phdr(look, &data);
+    return data;
 }
 
 std::optional<AddressRange> anonymous_extent(AddressRange range) {

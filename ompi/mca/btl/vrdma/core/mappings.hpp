@@ -33,6 +33,12 @@ std::optional<AddressRange> anonymous_extent(AddressRange range);
 /// memory can be taken by any process that has it open, and the loader unmaps a library by itself.
 bool is_private_memory(AddressRange range);
 
+/// What the main thread's stack has grown to so far, and the program's own variables.
+AddressRange main_stack();
+AddressRange program_data();
+/// Where the heap starts that brk() extends.
+std::uint64_t heap_start();
+
 /// The code of the library, or of the program, that has this function.
 AddressRange code_around(const void* function);
 

@@ -81,9 +81,9 @@ bool PageWatcher::add(AddressRange mappings) const noexcept {
 }
 
 /// To register part of a mapping would split it, and mremap() takes no range that has been split.
-bool PageWatcher::watch(AddressRange range) const {
+std::optional<AddressRange> PageWatcher::watch(AddressRange range) const {
     const std::optional<AddressRange> mappings = anonymous_extent(range);
-    return mappings && add(*mappings);
+    return mappings && add(*mappings) ? mappings : std::nullopt;
 }
 
 /// The kernel tells of an unmapping only once the address is free, and perhaps in use again. Until

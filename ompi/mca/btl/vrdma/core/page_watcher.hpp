@@ -24,8 +24,11 @@ class PageWatcher {
     PageWatcher& operator=(const PageWatcher&) = delete;
     ~PageWatcher();
 
-    /// False if the kernel will not watch that memory, or others could take its pages unseen.
-    [[nodiscard]] bool watch(AddressRange range) const;
+    /// Returns the whole mappings that are now watched. Empty if the kernel will not watch that
+    /// memory, or others could take its pages unseen.
+    [[nodiscard]] std::optional<AddressRange> watch(AddressRange range) const;
+    /// Raised before any thread that has unmapped pages goes on, until `on_loss` has been told.
+    [[nodiscard]] const std::atomic<bool>& is_reading() const noexcept { return is_reading_; }
     /// Waits until `on_loss` has been told of all that has happened so far. False if other threads
     /// cause new events for too long. It usually costs one system call that does nothing.
     [[nodiscard]] bool settle() const noexcept;

@@ -33,7 +33,7 @@ void Payload::move_rows(std::size_t offset, std::span<std::byte> packed) const n
         }
         next += width * height;
     };
-    layout->walk(to_wire(base), offset, packed.size(), move);
+    layout->walk(to_wire(base), start + offset, packed.size(), move);
 }
 
 template void Payload::move_rows<true>(std::size_t, std::span<std::byte>) const noexcept;
@@ -53,7 +53,7 @@ void Payload::plan(Blocks& blocks, std::size_t offset, Bytes packed, bool packs)
         }
     };
     if (layout != nullptr) {
-        layout->walk(to_wire(base), offset, packed.size(), add);
+        layout->walk(to_wire(base), start + offset, packed.size(), add);
     } else {
         add(to_wire(base) + offset, packed.size(), 1, 0);
     }

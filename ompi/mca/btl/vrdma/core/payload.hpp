@@ -16,7 +16,18 @@ struct Payload {
     cuda_reg::GpuContext* device = nullptr;  // null for host memory
     /// Follows the kernels that were launched before the call. Null once they have run.
     cuda_reg::GpuEvent* kernels = nullptr;
-    bool broken = false;  // that event has failed, so the contents cannot be trusted
+    bool broken = false;    // that event has failed, so the contents cannot be trusted
+    std::size_t start = 0;  // the layout's packed bytes that come before it
+
+    /// So many of its packed bytes, from `offset` on. They follow no kernels.
+    [[nodiscard]] Payload part(std::size_t offset, std::size_t length) const noexcept {
+        assert(offset + length <= size);
+        if (length == 0) {
+            return {};
+        }
+        return layout == nullptr ? Payload{base + offset, length, nullptr, device}
+                                 : Payload{base, length, layout, device, {}, {}, start + offset};
+    }
 
     /// Whether it is host memory without gaps.
     [[nodiscard]] bool is_plain() const noexcept { return layout == nullptr && device == nullptr; }

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "core/host_memory.hpp"
+
 namespace vrdma {
 
 RegistrationCache::RegistrationCache(cuda_reg::Registry& registry, Counters& counters)
@@ -24,7 +26,7 @@ void RegistrationCache::start_keeping(bool user_vouches) noexcept {
 
 bool RegistrationCache::will_hear_of(AddressRange bytes) noexcept {
     if (watcher_) {
-        return watcher_->watch(bytes);
+        return watcher_->watch(bytes).has_value();
     }
     if (!keeps_ && !why_unwatched_.empty()) {
         counters_.count_fallback("registration cache: " + why_unwatched_);
@@ -115,6 +117,7 @@ bool RegistrationCache::evict() noexcept {
 }
 
 void RegistrationCache::invalidate(AddressRange pages) noexcept {
+    host_memory.forget(pages);
     const std::scoped_lock guard(stale_lock_);
     if (stale_count_ < stale_.size()) {
         stale_[stale_count_++] = pages;

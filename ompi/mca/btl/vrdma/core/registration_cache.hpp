@@ -25,6 +25,10 @@ class RegistrationCache final : public PinCache {
     /// tell of raw system calls too, or nothing is kept, unless the user vouches that there are
     /// none.
     void start_keeping(bool user_vouches) noexcept;
+    /// Null unless the kernel tells us of lost pages.
+    [[nodiscard]] const PageWatcher* watcher() const noexcept {
+        return watcher_ ? &*watcher_ : nullptr;
+    }
     /// Empty if the kernel tells us of lost pages, or was not asked to.
     [[nodiscard]] const std::string& why_unwatched() const noexcept { return why_unwatched_; }
 
@@ -32,7 +36,7 @@ class RegistrationCache final : public PinCache {
     void release(Entry entry) noexcept override;
 
     /// These pages are about to go. It is called from within munmap() and free(), on any thread and
-    /// with no lock held, so it only takes note.
+    /// with no lock held, so it only takes note. It passes the news on to `host_memory`.
     void invalidate(AddressRange pages) noexcept;
     /// Whether sweep() has work. It needs no lock.
     [[nodiscard]] bool has_stale() const noexcept { return stale_count_.load() != 0; }

@@ -177,6 +177,12 @@ constexpr std::array table{
               [](Settings& s, Text text) {
                   return store(s.background_progress, parsing::parse_switch(text));
               }},
+    Parameter{
+        "collectives", "1", 4,
+        "Whether vrdma runs the common collective operations itself. With 0 they are left to Open "
+        "MPI's components, or to hcoll or UCC. It must be the same on all ranks of a job",
+        parsing::switch_values,
+        [](Settings& s, Text text) { return store(s.collectives, parsing::parse_switch(text)); }},
     Parameter{"pipeline_depth", "4", 4,
               "Chunks in flight to or from one peer. 1 turns the overlap of copies and wire off",
               "a count from 1 to 64",

@@ -49,6 +49,7 @@ struct Settings {  // NOLINT(clang-analyzer-optin.performance.Padding): one a pr
     std::size_t chunk_size = 0;
     std::size_t depth = 0;
     bool background_progress = false;
+    bool collectives = false;
     bool shm_cma = false;
     std::optional<std::size_t> shm_ring_size;
     std::optional<ShmPath> shm_path;

@@ -57,8 +57,11 @@ void Lanes::listen(std::vector<int>& descriptors, bool wants_room) noexcept {
 }
 
 Address Lanes::address() const noexcept {
-    return {wire_version, static_cast<std::uint32_t>(services_.settings.max_message),
-            has_protocol ? 1U : 0U, shm_ ? shm_->address() : shm::Address{},
+    return {wire_version,
+            static_cast<std::uint32_t>(services_.settings.max_message),
+            has_protocol ? 1U : 0U,
+            services_.settings.collectives ? 1U : 0U,
+            shm_ ? shm_->address() : shm::Address{},
             verbs_ ? verbs_->address() : verbs::Address{}};
 }
 
@@ -82,6 +85,10 @@ Peer* Lanes::choose(PeerId id, Bytes address_bytes) {
     if ((address->matches != 0) != has_protocol) {
         throw Error(
             {"pmls-differ", {has_protocol ? "vrdma" : "ob1", has_protocol ? "ob1" : "vrdma"}});
+    }
+    if (has_protocol && job_of(id) == job_of(services_.me) &&
+        (address->collectives != 0) != services_.settings.collectives) {
+        throw Error({"collectives-differ", {}});
     }
     Peer* peer = self_ && id == services_.me ? &self_->peer() : nullptr;
     if (peer == nullptr && shm_) {

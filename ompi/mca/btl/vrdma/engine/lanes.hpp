@@ -27,7 +27,9 @@ class Lanes {
     /// These three are VerbsLane's.
     RailSet prepare_rdma(Peer* peer) noexcept { return verbs_->prepare_rdma(peer); }
     std::uint8_t atomic_rail(RailSet barred) noexcept { return verbs_->atomic_rail(barred); }
-    [[nodiscard]] auto pause_control_thread() const { return verbs_->pause_control_thread(); }
+    [[nodiscard]] auto pause_control_thread() const {
+        return verbs_ ? std::optional(verbs_->pause_control_thread()) : std::nullopt;
+    }
 
     /// The peer that choose() has returned for this id, or null.
     [[nodiscard]] Peer* find(PeerId id) noexcept;

@@ -1,5 +1,6 @@
 #include "runtime/device_copies.hpp"
 
+#include "core/host_memory.hpp"
 #include "runtime/messages.hpp"
 #include "runtime/other_btls.hpp"
 #include "runtime/runtime.hpp"
@@ -89,8 +90,14 @@ void start(bool allowed, bool after_kernels) {
 }
 
 std::optional<int> device_of(const void* address) noexcept {
-    const cuda_reg::GpuContext* context = gpu->owner(address);
-    return context != nullptr ? std::optional(gpu->ordinal(*context)) : std::nullopt;
+    if (host_memory.contains(address)) {
+        return std::nullopt;
+    }
+    if (const cuda_reg::GpuContext* context = gpu->owner(address)) {
+        return gpu->ordinal(*context);
+    }
+    host_memory.remember(address);
+    return std::nullopt;
 }
 
 bool bottom_may_be_on_device() noexcept {

@@ -5,6 +5,7 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include "core/host_memory.hpp"
 #include "runtime/messages.hpp"
 #include "runtime/ompi.hpp"
 
@@ -83,12 +84,14 @@ MemoryHooks::MemoryHooks(RegistrationCache& cache, const Lanes& lanes) : lanes_(
     their_mremap_ = exchange("mremap", reinterpret_cast<std::uintptr_t>(remap));
     their_madvise_ = exchange("madvise", reinterpret_cast<std::uintptr_t>(advise));
     cache.start_keeping(user_leaves_pinned());
+    host_memory.rely_on(cache.watcher());
     if (!cache.why_unwatched().empty()) {
         log("the kernel will not tell of unmapped pages (" + cache.why_unwatched() + ')');
     }
 }
 
 MemoryHooks::~MemoryHooks() {
+    host_memory.rely_on(nullptr);
     const auto paused = lanes_.pause_control_thread();
     if (their_mremap_ != 0) {
         exchange("mremap", their_mremap_);

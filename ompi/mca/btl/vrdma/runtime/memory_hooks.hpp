@@ -15,7 +15,7 @@ namespace vrdma::mca {
 
 class MemoryHooks {
   public:
-    /// Has the cache start keeping, if the hooks are allowed and work. Needs a verbs lane.
+    /// Has the cache and `host_memory` start keeping, if the hooks are allowed and work.
     MemoryHooks(RegistrationCache& cache, const Lanes& lanes);
     MemoryHooks(const MemoryHooks&) = delete;
     MemoryHooks& operator=(const MemoryHooks&) = delete;

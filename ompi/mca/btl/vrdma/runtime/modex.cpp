@@ -53,6 +53,29 @@ std::vector<std::byte> look_up_address(opal_process_name_t name) {
     return address;
 }
 
+std::optional<std::uint32_t> look_up_node(opal_process_name_t name) {
+    int result = OPAL_SUCCESS;
+    std::uint32_t node = 0;
+    std::uint32_t* place = &node;
+    OPAL_MODEX_RECV_VALUE_OPTIONAL(result, "pmix.nodeid", &name, &place, ompi::uint32_value);
+    return result == OPAL_SUCCESS ? std::optional(node) : std::nullopt;
+}
+
+std::uint64_t look_up_cache(opal_process_name_t name) {
+    int result = OPAL_SUCCESS;
+    char* text = nullptr;
+    OPAL_MODEX_RECV_VALUE_OPTIONAL(result, "pmix.locstr", &name, &text, ompi::string_value);
+    const std::string locality = result == OPAL_SUCCESS && text != nullptr ? text : "";
+    std::free(text);
+    // It reads as in "SK1:L35:L240:CR40": the package, the L3 cache and so on, each with its
+    // number.
+    const auto number_after = [&](const char* label) -> std::uint64_t {
+        const std::size_t place = locality.find(label);
+        return place == std::string::npos ? 0 : std::strtoul(&locality[place + 2], nullptr, 10);
+    };
+    return number_after("SK") << 32U | number_after("L3");
+}
+
 // NOLINTEND
 
 }  // namespace vrdma::mca

@@ -22,5 +22,9 @@ void count_start();
 void publish_address(Bytes address);
 /// Empty if that rank does not run vrdma.
 std::vector<std::byte> look_up_address(opal_process_name_t name);
+/// The launcher's number for the node of a rank of this job. Empty if it has not given one.
+std::optional<std::uint32_t> look_up_node(opal_process_name_t name);
+/// For a rank of this node: a number that sorts it by its package, and then by its L3 cache.
+std::uint64_t look_up_cache(opal_process_name_t name);
 
 }  // namespace vrdma::mca

@@ -60,6 +60,8 @@ inline constexpr std::uint32_t on_device_flag = CONVERTOR_ACCELERATOR;
 inline constexpr std::uint32_t remote_completion_flag = MCA_BTL_FLAGS_RDMA_REMOTE_COMPLETION;
 inline constexpr const char* device_parameter_prefix = "accelerator_";
 inline constexpr auto global_scope = PMIX_GLOBAL;
+inline constexpr auto uint32_value = PMIX_UINT32;
+inline constexpr auto string_value = PMIX_STRING;
 
 inline void deliver(mca_btl_base_module_t* module, mca_btl_base_endpoint_t* from,
                     mca_btl_base_tag_t tag, mca_btl_base_segment_t& segment) {
@@ -113,6 +115,8 @@ inline constexpr std::uint32_t on_device_flag = CONVERTOR_CUDA;
 inline constexpr std::uint32_t remote_completion_flag = 0;  // taken for granted
 inline constexpr const char* device_parameter_prefix = "cuda_";
 inline constexpr auto global_scope = OPAL_PMIX_GLOBAL;
+inline constexpr auto uint32_value = OPAL_UINT32;
+inline constexpr auto string_value = OPAL_STRING;
 
 inline void deliver(mca_btl_base_module_t* module, mca_btl_base_endpoint_t* /*from*/,
                     mca_btl_base_tag_t tag, mca_btl_base_segment_t& segment) {

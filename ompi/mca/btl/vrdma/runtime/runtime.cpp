@@ -1,5 +1,6 @@
 #include "runtime/runtime.hpp"
 
+#include "core/host_memory.hpp"
 #include "runtime/device_copies.hpp"
 #include "runtime/device_guard.hpp"
 #include "runtime/messages.hpp"
@@ -46,7 +47,10 @@ Runtime::Runtime(Settings settings, cuda_reg::Options options)
     : registry(std::move(options)),
       transport(id_of(OPAL_PROC_MY_NAME), std::move(settings), registry, counters(), *this),
       registrations_(registry, counters()) {
-    if (transport.lanes().has_verbs()) {
+    if (ompi::has_accelerator()) {
+        host_memory.survey();
+    }
+    if (transport.lanes().has_verbs() || (registry.gpu() != nullptr && is_wanted())) {
         hooks_.emplace(registrations_, transport.lanes());
     }
     count_start();

@@ -75,7 +75,7 @@ class Runtime final : public TransportCallbacks {
 
     unsigned users_ = 1;
     RegistrationCache registrations_;   // after the transport, whose domains must outlive it
-    std::optional<MemoryHooks> hooks_;  // only with a verbs lane
+    std::optional<MemoryHooks> hooks_;  // only with a verbs lane or a CUDA driver
 };
 
 /// A plain pointer: a program that exits without MPI_Finalize must not run the destructors.

@@ -27,16 +27,31 @@ class Channel {
     /// Sends them, through a copy in the backlog if there is no room.
     void post(Peer& peer, Tag tag, Bytes header, const Payload& payload = {}) const noexcept;
 
-    void finish(Request& request, Outcome outcome) const noexcept {
+    void finish(Request& request, Outcome outcome) noexcept {
         request.outcome = outcome;
         if (request.payload.device != nullptr) [[unlikely]] {
             transport.copier().forget_kernels(request.payload);
             request.fetched.reset();
         }
-        transport.complete(request);
+        hand_back(request);
+    }
+    /// finish(), for a request of host memory that has its outcome.
+    [[gnu::always_inline]] void hand_back(Request& request) noexcept {
+        if (request.task == nullptr) {
+            transport.complete(request);
+        } else {
+            request.task->ended.push(request);
+            resume(*request.task);
+        }
+    }
+    void resume(Task& task) noexcept {
+        if (!task.is_linked()) {
+            ready_tasks.push(task);
+            wake();
+        }
     }
     /// Ends a request whose peer has been lost.
-    void fail(Request& request, Peer& peer) const noexcept {
+    void fail(Request& request, Peer& peer) noexcept {
         transport.report_loss(peer);
         finish(request, Outcome::failed);
     }
@@ -54,6 +69,7 @@ class Channel {
     Transport& transport;
     const Settings& settings;
     Counters& counters;
+    List<Task> ready_tasks;
 
   private:
     Protocol& protocol_;

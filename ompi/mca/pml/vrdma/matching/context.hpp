@@ -101,6 +101,7 @@ struct Context {
     UnexpectedQueue unexpected;
     std::unique_ptr<Group> group;  // null until it is opened
     GlobalName name{};             // only if it has an alias
+    std::shared_ptr<void> kept;    // for its collectives, until it is closed
 
     [[nodiscard]] bool has_alias() const noexcept { return (id & Alias::flag) != 0; }
 };

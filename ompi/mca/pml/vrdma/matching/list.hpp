@@ -28,7 +28,8 @@ class List {
     List& operator=(const List&) = delete;
 
     [[nodiscard]] bool empty() const noexcept { return ends_.after == &ends_; }
-    /// These two return null at the end.
+    /// These three return null at the end.
+    [[nodiscard]] T* back() const noexcept { return item_at(ends_.before); }
     [[nodiscard]] T* front() const noexcept { return item_at(ends_.after); }
     [[nodiscard]] T* after(const Link<slot>& item) const noexcept { return item_at(item.after); }
 

@@ -72,12 +72,10 @@ Endpoint* Matcher::connect(Context& context, RankMap& map, int rank) noexcept {
     return map.find(rank);
 }
 
-bool Matcher::send_now(Context& context, int rank, int tag, Bytes data) noexcept {
+bool Matcher::send_now(Context& context, int rank, int tag, const Payload& payload) noexcept {
     const std::scoped_lock guard(lock_);
     Endpoint* to = context.destinations.find(rank);
-    const Envelope envelope{context.id, context.my_rank, tag};
-    return to != nullptr &&
-           (Sender::send_short(*to, envelope, data) || sender_.send_now(*to, envelope, data));
+    return to != nullptr && sender_.send_now(*to, {context.id, context.my_rank, tag}, payload);
 }
 
 Outcome Matcher::prospect(Context& context, int rank, bool blocking) noexcept {
@@ -121,20 +119,26 @@ void Matcher::withdraw(Request& receive, Outcome outcome) noexcept {
 
 void Matcher::lock_and_post(Request& receive) noexcept {
     const std::scoped_lock guard(lock_);
+    if (receive.rank != any_source) {
+        connect(*receive.context, receive.context->sources, receive.rank);
+    }
+    start_receive(receive);
+    transport_.run_completions();
+}
+
+void Matcher::start_receive(Request& receive) noexcept {
     Context& context = *receive.context;
-    Endpoint* from =
-        receive.rank != any_source ? connect(context, context.sources, receive.rank) : nullptr;
+    receive.is_send = false;
     if (Message* message = context.unexpected.find({receive.rank, receive.tag})) {
         note_start(receive);
         receiver_.accept(receive, context.unexpected.take(*message));
     } else if (const Outcome outcome = prospect(context, receive.rank, receive.blocking);
                outcome == Outcome::done) {
-        post(receive, from);
+        post(receive, receive.rank != any_source ? context.sources.find(receive.rank) : nullptr);
     } else {
         receive.status = {};
         channel_.finish(receive, outcome);
     }
-    transport_.run_completions();
 }
 
 void Matcher::prepare(Request& request) noexcept {
@@ -144,14 +148,20 @@ void Matcher::prepare(Request& request) noexcept {
 
 void Matcher::send(Request& send) noexcept {
     const std::scoped_lock guard(lock_);
-    Context& context = *send.context;
-    if (Endpoint* to = connect(context, context.destinations, send.rank)) {
+    connect(*send.context, send.context->destinations, send.rank);
+    start_send(send);
+    transport_.run_completions();
+}
+
+void Matcher::start_send(Request& send) noexcept {
+    const Context& context = *send.context;
+    send.is_send = true;
+    if (Endpoint* to = context.destinations.find(send.rank)) {
         note_start(send);
         sender_.start(*to, send);
     } else {
         channel_.finish(send, context.revoked ? Outcome::revoked : Outcome::failed);
     }
-    transport_.run_completions();
 }
 
 void Matcher::cancel(Request& receive) noexcept {
@@ -193,12 +203,32 @@ inline bool Matcher::try_eager(Endpoint& from, Tag tag, Bytes message) noexcept 
 
 bool Matcher::receive(Peer& from, Tag tag, Bytes message) noexcept {
     auto* endpoint = static_cast<Endpoint*>(from.endpoint);
+    messages_in_a_row_ =
+        std::exchange(last_sender_, endpoint) == endpoint ? messages_in_a_row_ + 1 : 0;
     if (endpoint == nullptr || channel_.settings.trace || !try_eager(*endpoint, tag, message)) {
         return dispatch(from, tag, message);
     }
     if (from.inbound != nullptr && from.inbound->has_message()) {
         receive_run(*endpoint, *from.inbound);
     }
+    return true;
+}
+
+bool Matcher::watch_ring(const Request& receive, unsigned spins) noexcept {
+    const bool is_posted = !receive.is_send && receive.is_linked();
+    Endpoint* from = is_posted ? await_message(*receive.context, receive.rank, spins) : nullptr;
+    const auto take = [&](Tag tag, Bytes message) __attribute__((always_inline)) {
+        return try_eager(*from, tag, message);
+    };
+    if (from == nullptr || !from->peer.inbound->read_if(take)) {
+        return false;
+    }
+    if (receive.task != nullptr) {
+        progress();
+    } else if (!receive.context->posted.empty() && from->peer.inbound->has_message()) {
+        receive_run(*from, *from->peer.inbound);
+    }
+    transport_.run_completions();
     return true;
 }
 
@@ -270,14 +300,23 @@ bool Matcher::dispatch(Peer& peer, Tag tag, Bytes message) noexcept {
 }
 
 int Matcher::progress() noexcept {
+    constexpr int most_tasks_at_once = 64;
     while (!lost_.empty())
         [[unlikely]] {
             Peer& peer = *lost_.back();
             lost_.pop_back();
             abandon(peer);
         }
-    const int count = sender_.progress();
-    busy = !lost_.empty() || !sender_.idle();
+    int count = sender_.progress();
+    // A task that is resumed meanwhile goes to the back, and waits for the next call.
+    const Task* last = channel_.ready_tasks.back();
+    for (int turns = 0; last != nullptr && turns < most_tasks_at_once; ++turns) {
+        Task* task = channel_.ready_tasks.front();
+        last = task != last ? last : nullptr;
+        task->unlink();
+        count += task->advance() ? 1 : 0;
+    }
+    busy = !lost_.empty() || !sender_.idle() || !channel_.ready_tasks.empty();
     return count;
 }
 

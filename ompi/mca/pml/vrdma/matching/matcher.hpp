@@ -35,7 +35,7 @@ class Matcher final : Protocol {
     void revoke(Context& context) noexcept;
 
     /// Sends a standard message of host memory with no request, if all of it can go at once.
-    bool send_now(Context& context, int rank, int tag, Bytes data) noexcept;
+    bool send_now(Context& context, int rank, int tag, const Payload& payload) noexcept;
     /// Inlined send_now(), for up to 44 bytes to a shared-memory peer. Like the other inlined
     /// calls, it serves only the thread that has the lock's bias.
     [[gnu::always_inline]] bool send_short(Context& context, int rank, int tag,
@@ -62,9 +62,16 @@ class Matcher final : Protocol {
 
     /// Receives into host memory with no request, if nothing is ahead of this receive and its
     /// message is the next in the sender's ring. It looks there up to `spins` times.
-    [[gnu::always_inline]] bool receive_now(Context& context, Pattern pattern,
-                                            std::span<std::byte> room, unsigned spins,
-                                            Status& status) noexcept;
+    [[gnu::always_inline]] bool receive_now(Context& context, Pattern pattern, const Payload& room,
+                                            unsigned spins, Status& status) noexcept {
+        const Lock::Biased guard(lock_);
+        return guard && context.posted.empty() && context.unexpected.empty() &&
+               take_from_ring(context, pattern, room, spins, status);
+    }
+    /// For a thread that waits for this receive. Looks up to `spins` times at its sender's ring,
+    /// and ends the receives that the messages there are for. False if that has come to nothing.
+    /// The caller holds the lock just once.
+    bool watch_ring(const Request& receive, unsigned spins) noexcept;
     [[gnu::always_inline]] void receive(Request& receive) noexcept {
         Context& context = *receive.context;
         if (const Lock::Biased guard(lock_); guard && context.unexpected.empty()) [[likely]] {
@@ -87,6 +94,35 @@ class Matcher final : Protocol {
     void receive(Request& receive, Message::Owner message) noexcept;
     /// How a probe of that rank ends when it has found nothing: as done if it may be tried again.
     Outcome outcome_of_miss(Context& context, int rank, bool blocking) noexcept;
+
+    // These are for a Task, which holds the lock.
+
+    /// Connects to the ranks that it will name. Only one of the program's threads can, and it must
+    /// hold the lock just once.
+    void meet(Context& context, std::span<const int> destinations,
+              std::span<const int> sources) noexcept {
+        for (const int rank : destinations) {
+            if (context.destinations.find(rank) == nullptr) [[unlikely]] {
+                connect(context, context.destinations, rank);
+            }
+        }
+        for (const int rank : sources) {
+            if (context.sources.find(rank) == nullptr) [[unlikely]] {
+                connect(context, context.sources, rank);
+            }
+        }
+    }
+    void start_send(Request& send) noexcept;
+    void start_receive(Request& receive) noexcept;
+    /// receive_now(), for a pattern that the caller knows no posted receive to share.
+    [[gnu::always_inline]] bool receive_next(Context& context, Pattern pattern, const Payload& room,
+                                             unsigned spins, Status& status) noexcept {
+        return context.unexpected.find(pattern) == nullptr &&
+               take_from_ring(context, pattern, room, spins, status);
+    }
+    /// Has the next progress call advance it.
+    void resume(Task& task) noexcept { channel_.resume(task); }
+    [[nodiscard]] Transport& transport() const noexcept { return transport_; }
 
     /// Whether the job may go on without that peer. It may not if the peer is in communicators that
     /// all have fatal errors, because a message to it could be lost with no request to say so.
@@ -120,7 +156,17 @@ class Matcher final : Protocol {
     /// Whether a receive or a probe for that rank is worth waiting for, and if not, how it ends.
     /// A peer that has finalized fails only one that blocks: any other may yet be cancelled.
     Outcome prospect(Context& context, int rank, bool blocking) noexcept;
+    [[gnu::always_inline]] bool take_from_ring(Context& context, Pattern pattern,
+                                               const Payload& room, unsigned spins,
+                                               Status& status) noexcept;
+    /// Null unless that rank has a ring to this one, and a message turns up in it.
+    [[gnu::always_inline]] Endpoint* await_message(const Context& context, int rank,
+                                                   unsigned spins) const noexcept;
     void lock_and_post(Request& receive) noexcept;
+    /// The peer that has sent all of the last few messages, or null. A wildcard looks there first.
+    [[nodiscard]] Endpoint* usual_sender() const noexcept {
+        return messages_in_a_row_ >= 8 ? last_sender_ : nullptr;
+    }
     void withdraw(Request& receive, Outcome outcome) noexcept;
     Endpoint& endpoint_for(Peer& peer) noexcept;
     /// Finds a rank in the context's sources or destinations, or adds it. Null if no lane reaches
@@ -147,6 +193,8 @@ class Matcher final : Protocol {
     Credits credits_;
     Receiver receiver_{channel_, credits_, rendezvous_};
     const BlockedOn blocked_on_;
+    Endpoint* last_sender_ = nullptr;  // of those whose messages progress has found
+    std::size_t messages_in_a_row_ = 0;
     bool has_lost_a_peer_ = false;
     bool some_peer_has_left_ = false;  // normally
     Contexts contexts_;
@@ -154,37 +202,38 @@ class Matcher final : Protocol {
     std::vector<Peer*> lost_;  // whose requests have yet to be failed
 };
 
-inline bool Matcher::receive_now(Context& context, Pattern pattern, std::span<std::byte> room,
-                                 unsigned spins, Status& status) noexcept {
-    const Lock::Biased guard(lock_);
-    if (!guard || pattern.source == any_source || !context.posted.empty() ||
-        !context.unexpected.empty() || context.has_alias() || channel_.settings.trace) {
-        return false;
+inline Endpoint* Matcher::await_message(const Context& context, int rank,
+                                        unsigned spins) const noexcept {
+    Endpoint* from = rank != any_source ? context.sources.find(rank) : usual_sender();
+    const RingReader* ring = from != nullptr ? from->peer.inbound : nullptr;
+    if (ring == nullptr || context.has_alias() || context.revoked || channel_.settings.trace) {
+        return nullptr;
     }
-    Endpoint* from = context.sources.find(pattern.source);
-    if (from == nullptr) [[unlikely]] {
-        return false;
-    }
-    RingReader* ring = from->peer.inbound;
-    if (ring == nullptr) {
-        return false;
-    }
-    const std::size_t most = std::min(room.size(), longest_);
     for (unsigned left = busy ? 1 : spins; !ring->has_message();) {
         if (--left == 0) {
-            return false;
+            return nullptr;
         }
     }
-    const bool taken = ring->read_if([&](Tag tag, Bytes message) {
+    return from;
+}
+
+inline bool Matcher::take_from_ring(Context& context, Pattern pattern, const Payload& room,
+                                    unsigned spins, Status& status) noexcept {
+    Endpoint* from = await_message(context, pattern.source, spins);
+    if (from == nullptr) {
+        return false;
+    }
+    const std::size_t most = std::min(room.size, longest_);
+    const bool taken = from->peer.inbound->read_if([&](Tag tag, Bytes message) {
         if (tag != tag::eager || message.size() - sizeof(Envelope) > most) {
             return false;
         }
         const auto envelope = load<Envelope>(message);
-        if (envelope.context != context.id || !pattern.matches(envelope)) {
+        if (envelope.context != context.id || !pattern.matches(envelope) || envelope.source < 0) {
             return false;
         }
         status = {envelope.source, envelope.tag, message.size() - sizeof(Envelope)};
-        copy_bytes(room.data(), message.subspan(sizeof(Envelope)));
+        room.unpack(0, message.subspan(sizeof(Envelope)));
         return true;
     });
     if (taken) {

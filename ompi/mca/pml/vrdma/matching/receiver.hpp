@@ -21,12 +21,12 @@ class Receiver {
     void refuse_unmatched() noexcept { refuses_unmatched_ = true; }
 
     /// The usual case of on_eager(): the message is for the oldest receive, and fits its host
-    /// buffer, which has no gaps. Otherwise it returns false, and has done nothing.
+    /// buffer. Otherwise it returns false, and has done nothing.
     [[gnu::always_inline]] bool try_eager(Endpoint& from, Context& context, Envelope envelope,
                                           Bytes data) noexcept {
         Request* receive = context.posted.oldest();
         if (receive == nullptr || !Pattern{receive->rank, receive->tag}.matches(envelope) ||
-            data.size() > receive->payload.size || !receive->payload.is_plain() ||
+            data.size() > receive->payload.size || receive->payload.device != nullptr ||
             envelope.source < 0) {
             return false;
         }
@@ -34,8 +34,8 @@ class Receiver {
         from.named_receives -= receive->rank != any_source ? 1 : 0;
         receive->status = {envelope.source, envelope.tag, data.size()};
         receive->outcome = Outcome::done;
-        channel_.transport.complete(*receive);
-        copy_bytes(receive->payload.base, data);
+        channel_.hand_back(*receive);
+        receive->payload.unpack(0, data);
         credits_.give_back(from, cost_of(data.size()));
         return true;
     }

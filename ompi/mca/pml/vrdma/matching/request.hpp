@@ -29,6 +29,20 @@ struct Fetched {
     std::vector<std::byte> bytes;
 };
 
+/// Work that is made of sends and receives, such as a collective operation. It goes on under the
+/// lock, on whichever thread makes progress. It is linked while it waits for its turn.
+class Task : public Link<0> {
+  public:
+    /// Called once a request of its has ended, or it has asked to be resumed. Returns false if it
+    /// could do nothing.
+    virtual bool advance() noexcept = 0;
+
+    Queue<Completion> ended;  // its requests, for it to take
+
+  protected:
+    ~Task() = default;
+};
+
 /// The caller fills in the first group and Completion::notify, and leaves it alone until notified.
 struct Request : Completion, Link<0> {
     Context* context = nullptr;
@@ -37,6 +51,7 @@ struct Request : Completion, Link<0> {
     Payload payload;
     bool synchronous = false;
     bool blocking = false;  // the caller stays in MPI until it has ended
+    Task* task = nullptr;   // which then gets it back, in place of a call to notify()
 
     bool is_send = false;
     bool is_deferred = false;  // a send that is out of credit, and has yet to be asked for its data

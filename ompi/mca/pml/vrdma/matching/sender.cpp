@@ -26,10 +26,10 @@ Sender::Sender(Channel& channel)
                             : std::min(channel.settings.eager_limit, channel.settings.max_message) -
                                   sizeof(Synchronous) + 1) {}
 
-bool Sender::send_now(Endpoint& to, const Envelope& envelope, Bytes data) noexcept {
-    return may_send_now(to, data.size()) &&
-           sizeof(Synchronous) + data.size() <= to.peer.max_message &&
-           write(to, envelope, {const_cast<std::byte*>(data.data()), data.size()});
+bool Sender::send_now(Endpoint& to, const Envelope& envelope, const Payload& payload) noexcept {
+    return may_send_now(to, payload.size) &&
+           sizeof(Synchronous) + payload.size <= to.peer.max_message &&
+           write(to, envelope, payload);
 }
 
 bool Sender::write(Endpoint& to, const Envelope& envelope, const Payload& payload) noexcept {
@@ -146,7 +146,11 @@ void Sender::send_long(Endpoint& to, Request& send) noexcept {
         (!readable || choose_path(to, send) == ShmPath::ring)) {
         if (cost_with_rts(payload.size) <= to.credit && !to.short_only &&
             rma::Source::can_push(to.peer, payload.size)) {
-            push(to, envelope_of(send), payload, track(to, send).id);
+            // A task's peer is sure to receive, so no mistake is hidden if it does not wait.
+            push(to, envelope_of(send), payload, send.task != nullptr ? 0 : track(to, send).id);
+            if (send.task != nullptr) {
+                channel_.finish(send, Outcome::done);
+            }
             return;
         }
         // A nonblocking send stays readable, so that it takes no time from a sender that computes.

@@ -14,7 +14,7 @@ class Sender {
     explicit Sender(Channel& channel);
 
     /// Sends a standard message of host memory if all of it can go now.
-    bool send_now(Endpoint& to, const Envelope& envelope, Bytes data) noexcept;
+    bool send_now(Endpoint& to, const Envelope& envelope, const Payload& payload) noexcept;
     /// Inlined send_now(), for a message that fits one cache line of a ring.
     [[gnu::always_inline]] static bool send_short(Endpoint& to, Envelope envelope,
                                                   Bytes data) noexcept {

@@ -1,8 +1,8 @@
-#include "ompi/mca/coll/vrdma/reduction.hpp"
+#include "ompi/mca/coll/vrdma/staging/reduction.hpp"
 
 #include <deque>
 
-namespace vrdma::coll {
+namespace vrdma::coll::staging {
 
 Operands Operands::part(std::size_t first, std::size_t count) const noexcept {
     const std::uint64_t offset = first * (type->super.ub - type->super.lb);
@@ -73,4 +73,4 @@ int reduce_in_steps(const Operands& operands, std::size_t count, std::size_t ste
     return all.error;
 }
 
-}  // namespace vrdma::coll
+}  // namespace vrdma::coll::staging

@@ -4,9 +4,9 @@
 #include <functional>
 #include <optional>
 
-#include "ompi/mca/coll/vrdma/staged_buffer.hpp"
+#include "ompi/mca/coll/vrdma/staging/staged_buffer.hpp"
 
-namespace vrdma::coll {
+namespace vrdma::coll::staging {
 
 /// This rank's buffers, with the elements that the operation reads and writes. A count of 0 stands
 /// for a buffer that means nothing here.
@@ -66,4 +66,4 @@ class Reduction {
 int reduce_in_steps(const Operands& operands, std::size_t count, std::size_t step,
                     const std::function<int(const void*, void*, std::size_t)>& exchange);
 
-}  // namespace vrdma::coll
+}  // namespace vrdma::coll::staging

@@ -1,9 +1,9 @@
-#include "ompi/mca/coll/vrdma/staged_buffer.hpp"
+#include "ompi/mca/coll/vrdma/staging/staged_buffer.hpp"
 
 #include <atomic>
 #include <climits>
 
-namespace vrdma::coll {
+namespace vrdma::coll::staging {
 namespace {
 
 /// From the far end of the negative ones, which no collective reaches.
@@ -75,4 +75,4 @@ void StagedBuffer::deliver(std::size_t count, Requests& requests) const {
     send(host_, count, delivery_tag_, requests);
 }
 
-}  // namespace vrdma::coll
+}  // namespace vrdma::coll::staging

@@ -8,7 +8,7 @@
 
 #include "ompi/mca/coll/vrdma/ompi.hpp"
 
-namespace vrdma::coll {
+namespace vrdma::coll::staging {
 
 /// Requests of the PML or of a collective, of which the first error is kept.
 class Requests {
@@ -63,4 +63,4 @@ class StagedBuffer {
     int delivery_tag_ = 0;
 };
 
-}  // namespace vrdma::coll
+}  // namespace vrdma::coll::staging

@@ -1,0 +1,187 @@
+#include "ompi/mca/coll/vrdma/calls.hpp"
+
+#include <numeric>
+
+namespace vrdma::coll::calls {
+namespace {
+
+using Use = Request::Use;
+
+// With more ranks and shorter blocks than these, Open MPI's alltoall sends far fewer messages, by
+// passing blocks on.
+constexpr int most_ranks_for_short_blocks = 32;
+constexpr std::size_t short_block = 1024;
+
+bool is_in_place(const void* in) {
+    return in == MPI_IN_PLACE;  // NOLINT: Open MPI's macro
+}
+
+std::size_t ranks_of(const Module& module) {
+    return module.topology->size();
+}
+
+pml::Buffer block_of(const void* base, int displacement, int count, Type type) {
+    return {from_wire(to_wire(base) + displacement * (type->super.ub - type->super.lb)),
+            static_cast<std::size_t>(count), type};
+}
+
+/// Only MPI's own operations are sure to commute, and to be safe on the background thread. Pairs of
+/// a value and an index may have padding, which the plans' pieces would not.
+Request* make_reduction(Module& module, Kind kind, Type type, ompi_op_t* op) {
+    if (!ompi::is_predefined(*op, *type) || (type->super.flags & OPAL_DATATYPE_FLAG_NO_GAPS) == 0) {
+        return nullptr;
+    }
+    Request& request = Request::make(module, kind);
+    request.set_reduction(op, type);
+    return &request;
+}
+
+/// A reduction reads `in_count` elements, and writes `out_count`.
+void set_operands(Request& request, const void* in, std::size_t in_count, void* out,
+                  std::size_t out_count, Type type) {
+    Shape& shape = request.shape;
+    shape.in_place = is_in_place(in);
+    if (shape.in_place) {
+        shape.stages_input = shape.stages_output =
+            !request.set_operand(output, {out, in_count, type}, Use::both);
+    } else {
+        shape.stages_input = !request.set_operand(input, {in, in_count, type}, Use::read);
+        shape.stages_output = !request.set_operand(output, {out, out_count, type}, Use::written);
+    }
+}
+
+/// Gives an allgather its input. A block that is not of the size that it should be is an error.
+Request* with_own_block(Request& request, const pml::Buffer& own, std::size_t expected) {
+    request.shape.in_place = is_in_place(own.base);
+    if (!request.shape.in_place) {
+        request.set_operand(input, own, Use::read);
+        request.is_mismatched = own.size() != expected;
+    }
+    return &request;
+}
+
+}  // namespace
+
+Request* barrier(Module& module) {
+    return &Request::make(module, Kind::barrier);
+}
+
+Request* bcast(Module& module, void* data, int count, Type type, int root) {
+    Request& request = Request::make(module, Kind::bcast);
+    const pml::Buffer buffer{data, static_cast<std::size_t>(count), type};
+    request.shape.root = root;
+    request.shape.size = buffer.size();
+    request.set_operand(output, buffer, root == module.topology->me() ? Use::read : Use::written);
+    return &request;
+}
+
+Request* reduce(Module& module, const void* in, void* out, int count, Type type, ompi_op_t* op,
+                int root) {
+    Request* request = make_reduction(module, Kind::reduce, type, op);
+    if (request != nullptr) {
+        request->shape.root = root;
+        request->shape.size = count * type->super.size;
+        set_operands(*request, in, count, out, root == module.topology->me() ? count : 0, type);
+    }
+    return request;
+}
+
+Request* allreduce(Module& module, const void* in, void* out, int count, Type type, ompi_op_t* op) {
+    Request* request = make_reduction(module, Kind::allreduce, type, op);
+    if (request != nullptr) {
+        request->shape.size = count * type->super.size;
+        set_operands(*request, in, count, out, count, type);
+    }
+    return request;
+}
+
+Request* reduce_scatter(Module& module, const void* in, void* out, const int* counts, Type type,
+                        ompi_op_t* op) {
+    Request* request = make_reduction(module, Kind::reduce_scatter, type, op);
+    if (request != nullptr) {
+        for (const int count : std::span(counts, ranks_of(module))) {
+            request->sizes.push_back(count * type->super.size);
+        }
+        set_operands(*request, in, std::reduce(counts, counts + ranks_of(module), std::size_t{0}),
+                     out, counts[module.topology->me()], type);
+    }
+    return request;
+}
+
+Request* reduce_scatter_block(Module& module, const void* in, void* out, int count, Type type,
+                              ompi_op_t* op) {
+    Request* request = make_reduction(module, Kind::reduce_scatter, type, op);
+    if (request != nullptr) {
+        request->shape.size = count * type->super.size;
+        set_operands(*request, in, count * ranks_of(module), out, count, type);
+    }
+    return request;
+}
+
+Request* allgather(Module& module, const void* in, int in_count, Type in_type, void* out,
+                   int out_count, Type out_type) {
+    Request& request = Request::make(module, Kind::allgather);
+    request.shape.size = out_count * out_type->super.size;
+    request.set_operand(output, {out, out_count * ranks_of(module), out_type},
+                        is_in_place(in) ? Use::both : Use::written);
+    return with_own_block(request, {in, static_cast<std::size_t>(in_count), in_type},
+                          request.shape.size);
+}
+
+Request* allgatherv(Module& module, const void* in, int in_count, Type in_type, void* out,
+                    const int* counts, const int* displacements, Type out_type) {
+    Request& request = Request::make(module, Kind::allgather);
+    const Use use = is_in_place(in) ? Use::both : Use::written;
+    std::int64_t all = 0;
+    for (std::size_t rank = 0; rank < ranks_of(module); all += counts[rank++]) {
+        request.sizes.push_back(counts[rank] * out_type->super.size);
+        request.shape.lists_blocks |= counts[rank] > 0 && displacements[rank] != all;
+    }
+    if (request.shape.lists_blocks) {
+        for (std::size_t rank = 0; rank < ranks_of(module); ++rank) {
+            request.set_operand(listed_block(rank),
+                                block_of(out, displacements[rank], counts[rank], out_type), use);
+        }
+    } else {
+        request.set_operand(output, {out, static_cast<std::size_t>(all), out_type}, use);
+    }
+    return with_own_block(request, {in, static_cast<std::size_t>(in_count), in_type},
+                          request.sizes[module.topology->me()]);
+}
+
+Request* alltoall(Module& module, const void* in, int in_count, Type in_type, void* out,
+                  int out_count, Type out_type) {
+    const std::size_t size = out_count * out_type->super.size;
+    if (is_in_place(in) ||
+        (module.topology->size() > most_ranks_for_short_blocks && size < short_block)) {
+        return nullptr;
+    }
+    Request& request = Request::make(module, Kind::alltoall);
+    request.shape.size = size;
+    request.is_mismatched = in_count * in_type->super.size != size;
+    request.set_operand(input, {in, in_count * ranks_of(module), in_type}, Use::read);
+    request.set_operand(output, {out, out_count * ranks_of(module), out_type}, Use::written);
+    return &request;
+}
+
+Request* alltoallv(Module& module, const void* in, const int* in_counts,
+                   const int* in_displacements, Type in_type, void* out, const int* out_counts,
+                   const int* out_displacements, Type out_type) {
+    if (is_in_place(in)) {
+        return nullptr;
+    }
+    Request& request = Request::make(module, Kind::alltoall);
+    const auto add = [&](const void* base, const int* counts, const int* displacements, Type type,
+                         Use use) {
+        for (std::size_t rank = 0; rank < ranks_of(module); ++rank) {
+            const pml::Buffer block = block_of(base, displacements[rank], counts[rank], type);
+            request.set_operand(listed_block(request.sizes.size()), block, use);
+            request.sizes.push_back(block.size());
+        }
+    };
+    add(in, in_counts, in_displacements, in_type, Use::read);
+    add(out, out_counts, out_displacements, out_type, Use::written);
+    return &request;
+}
+
+}  // namespace vrdma::coll::calls

@@ -1,0 +1,219 @@
+#include "ompi/mca/coll/vrdma/operation.hpp"
+
+namespace vrdma::coll {
+namespace {
+
+using matching::Outcome;
+
+// After copying or reducing this much, an operation lets go of the lock and of its caller.
+constexpr std::size_t bytes_in_a_turn = std::size_t{256} << 10U;
+
+/// Between host buffers, of which both may have gaps.
+void copy_on_host(const Payload& to, const Payload& from) {
+    if (to.layout == nullptr) {
+        from.pack(0, {to.base, to.size});
+    } else if (from.layout == nullptr) {
+        to.unpack(0, {from.base, from.size});
+    } else {
+        std::array<std::byte, 4096> between;  // NOLINT: it is written before it is read
+        for (std::size_t done = 0; done < from.size; done += between.size()) {
+            const auto part = std::span(between).first(std::min(between.size(), from.size - done));
+            from.pack(done, part);
+            to.unpack(done, part);
+        }
+    }
+}
+
+}  // namespace
+
+void Operation::shrink() noexcept {
+    plan = {};
+    scratch_.reset();
+    scratch_size_ = 0;
+}
+
+bool Operation::start(unsigned spins) noexcept {
+    assert(under_way_.empty() && !operands.empty());
+    if (plan.scratch_size > scratch_size_) [[unlikely]] {
+        scratch_size_ = plan.scratch_size;
+        scratch_.reset(static_cast<std::byte*>(std::aligned_alloc(Plan::alignment, scratch_size_)));
+        if (!scratch_) {
+            std::terminate();  // as any allocation on the data path does
+        }
+    }
+    operands.front() = {scratch_.get(), scratch_size_};
+    outcome = is_mismatched ? Outcome::truncated : Outcome::done;
+    next_ = 0;
+
+    Transport& transport = matcher_.transport();
+    const std::scoped_lock guard(transport.lock());
+    matcher_.meet(*context, plan.destinations, plan.sources);
+    for (Payload& operand : operands) {
+        if (operand.device != nullptr) [[unlikely]] {
+            matcher_.meet(*context, {&context->my_rank, 1}, {&context->my_rank, 1});
+            transport.copier().follow_kernels(operand);
+            follows_kernels_ = true;
+        }
+    }
+    const bool has_ended = run(spins);
+    if (!has_ended && !blocking) {
+        transport.services().alarm.set();
+    }
+    if (outcome != Outcome::done) [[unlikely]] {
+        transport.run_completions();  // which tells the user why
+    }
+    return has_ended;
+}
+
+bool Operation::advance() noexcept {
+    if (run(1)) {
+        matcher_.transport().complete(*this);
+    }
+    return !follows_kernels_;
+}
+
+bool Operation::kernels_have_run() noexcept {
+    for (Payload& operand : operands) {
+        const Result state = matcher_.transport().copier().poll_kernels(operand);
+        if (state == Result::pending) {
+            return false;
+        }
+        note(state == Result::done ? Outcome::done : Outcome::failed);
+    }
+    follows_kernels_ = false;
+    return true;
+}
+
+bool Operation::run(unsigned spins) noexcept {
+    if (follows_kernels_ && !kernels_have_run()) [[unlikely]] {
+        matcher_.resume(*this);
+        return false;
+    }
+    for (std::size_t worked = 0; next_ < plan.steps.size(); next_ += copied_ == 0 ? 1 : 0) {
+        if (worked >= bytes_in_a_turn) {
+            matcher_.resume(*this);
+            return false;
+        }
+        const Step& step = plan.steps[next_];
+        switch (step.action) {
+            case Action::send:
+                send(step);
+                worked += std::min(step.size, bytes_in_a_turn / 8);
+                break;
+            case Action::receive:
+                receive(step, spins);
+                break;
+            case Action::copy:
+                worked += copy(step, bytes_in_a_turn);
+                break;
+            case Action::reduce:
+                if (outcome == Outcome::done) {
+                    combine(operands[step.source.operand].base + step.source.offset,
+                            operands[step.place.operand].base + step.place.offset, step.size);
+                }
+                worked += step.size;
+                break;
+            default:
+                reap();
+                if (step.action == Action::wait ? messages_ > 0 : !under_way_.empty()) {
+                    return false;
+                }
+        }
+    }
+    reap();
+    if (!under_way_.empty()) {
+        return false;
+    }
+    if (is_linked()) {
+        unlink();
+    }
+    ++matcher_.transport().services().counters.collectives;
+    return true;
+}
+
+void Operation::note(Outcome found) noexcept {
+    outcome = outcome == Outcome::done ? found : outcome;
+}
+
+void Operation::reap() noexcept {
+    while (Completion* completion = ended.pop()) {
+        auto& part = static_cast<Part&>(*completion);
+        static_cast<matching::Link<1>&>(part).unlink();
+        messages_ -= part.is_copy ? 0 : 1;
+        receives_ -= part.is_copy || part.is_send ? 0 : 1;
+        const bool is_spoilt = part.outcome == Outcome::truncated && part.payload.size == 0;
+        note(is_spoilt ? Outcome::failed : part.outcome);
+        if (!part.is_send) {
+            check_size(part.status.size, part.payload.size);
+        }
+        parts_.give(part);
+    }
+}
+
+Operation::Part& Operation::make_part(int rank, const Payload& payload, bool is_copy) noexcept {
+    Part& part = parts_.take();
+    part.task = this;
+    part.context = context;
+    part.rank = rank;
+    part.tag = tag;
+    part.payload = payload;
+    part.blocking = blocking;
+    part.is_copy = is_copy;
+    under_way_.push(part);
+    messages_ += is_copy ? 0 : 1;
+    return part;
+}
+
+/// An operation that has failed still takes all of its steps, or the ranks that depend on it would
+/// wait for ever. It spoils each message that it sends, and so they fail too: one that should have
+/// data has none, and one that should have none has a byte.
+void Operation::send(const Step& step) noexcept {
+    static std::byte filler{};
+    const Payload payload = outcome == Outcome::done ? payload_at(step.place, step.size)
+                                                     : Payload{&filler, step.size == 0 ? 1U : 0U};
+    const bool has_gone =
+        payload.device == nullptr &&
+        ((payload.layout == nullptr &&
+          matcher_.send_short(*context, step.peer, tag, {payload.base, payload.size})) ||
+         matcher_.send_now(*context, step.peer, tag, payload));
+    if (!has_gone) {
+        matcher_.start_send(make_part(step.peer, payload, false));
+    }
+}
+
+void Operation::check_size(std::size_t size, std::size_t expected) noexcept {
+    if (size == 0 && expected > 0) [[unlikely]] {
+        note(Outcome::failed);
+    }
+}
+
+void Operation::receive(const Step& step, unsigned spins) noexcept {
+    const Payload payload = payload_at(step.place, step.size);
+    matching::Status status;
+    if (receives_ == 0 && payload.device == nullptr &&
+        matcher_.receive_next(*context, {step.peer, tag}, payload, spins, status)) {
+        check_size(status.size, step.size);
+    } else {
+        ++receives_;
+        matcher_.start_receive(make_part(step.peer, payload, false));
+    }
+}
+
+std::size_t Operation::copy(const Step& step, std::size_t most) noexcept {
+    if (outcome != Outcome::done) [[unlikely]] {
+        return copied_ = 0;
+    }
+    const Payload to = payload_at(step.place, step.size);
+    const Payload from = payload_at(step.source, step.size);
+    if (to.device != nullptr || from.device != nullptr) [[unlikely]] {
+        matcher_.start_receive(make_part(context->my_rank, to, true));
+        matcher_.start_send(make_part(context->my_rank, from, true));
+        return 0;
+    }
+    const std::size_t size = std::min(most, step.size - copied_);
+    copy_on_host(to.part(copied_, size), from.part(copied_, size));
+    copied_ = copied_ + size < step.size ? copied_ + size : 0;
+    return size;
+}
+
+}  // namespace vrdma::coll

@@ -1,0 +1,87 @@
+// Carries out a plan as sends and receives of the matching layer. Whichever thread makes progress
+// advances it, the background thread included. It knows nothing of Open MPI.
+#pragma once
+
+#include "matching/matcher.hpp"
+#include "ompi/mca/coll/vrdma/plans/plan.hpp"
+
+namespace vrdma::coll {
+
+/// The caller fills in the first group and Completion::notify, and leaves it alone until its end.
+/// It may then be started again.
+class Operation : public Completion, matching::Task {
+  public:
+    explicit Operation(matching::Matcher& matcher) : matcher_(matcher) {}
+    Operation(const Operation&) = delete;
+    Operation& operator=(const Operation&) = delete;
+
+    /// Returns true if it has ended already. Otherwise it is notified when it has. Up to `spins`
+    /// times, it looks for a short message before it leaves that to progress.
+    bool start(unsigned spins) noexcept;
+    /// The oldest send or receive that is under way, or null. The caller holds the lock.
+    [[nodiscard]] matching::Request* blocked_on() const noexcept { return under_way_.front(); }
+
+    /// What it keeps from one start to the next.
+    [[nodiscard]] std::size_t footprint() const noexcept {
+        return scratch_size_ + plan.steps.capacity() * sizeof(Step);
+    }
+    /// Gives that back, and with it the plan.
+    void shrink() noexcept;
+
+    Plan plan;
+    /// By their numbers in the plan. The first is the scratch memory, which start() fills in.
+    std::vector<Payload> operands;
+    matching::Context* context = nullptr;
+    /// The same on all ranks, and on no other operation that is under way in that context.
+    int tag = 0;
+    bool blocking = false;
+    /// The operands are not of the sizes that the plan needs. It then fails, on all ranks.
+    bool is_mismatched = false;
+
+    matching::Outcome outcome = matching::Outcome::done;
+
+  protected:
+    ~Operation() = default;
+
+    /// The reduction, on so many bytes. It may be called on any thread.
+    virtual void combine(const std::byte* in, std::byte* in_out, std::size_t size) noexcept = 0;
+
+  private:
+    /// A send or a receive. Copies that involve a device are messages from this rank to itself.
+    struct Part : matching::Request, matching::Link<1> {
+        bool is_copy = false;
+    };
+    struct Free {
+        void operator()(std::byte* memory) const noexcept { std::free(memory); }
+    };
+
+    bool advance() noexcept override;
+    /// Takes as many steps as it can, and returns whether it has ended.
+    bool run(unsigned spins) noexcept;
+    bool kernels_have_run() noexcept;
+    void reap() noexcept;
+    void note(matching::Outcome found) noexcept;
+    [[nodiscard]] Payload payload_at(Place place, std::size_t size) const noexcept {
+        return operands[place.operand].part(place.offset, size);
+    }
+    void send(const Step& step) noexcept;
+    void receive(const Step& step, unsigned spins) noexcept;
+    /// Notes what it means that so many bytes have come in a message that should have `expected`.
+    void check_size(std::size_t size, std::size_t expected) noexcept;
+    /// Goes on with a copy for up to so many bytes, and returns how many the CPU has moved.
+    std::size_t copy(const Step& step, std::size_t most) noexcept;
+    Part& make_part(int rank, const Payload& payload, bool is_copy) noexcept;
+
+    matching::Matcher& matcher_;
+    std::unique_ptr<std::byte, Free> scratch_;
+    std::size_t scratch_size_ = 0;
+    std::size_t next_ = 0;    // step
+    std::size_t copied_ = 0;  // of that step
+    bool follows_kernels_ = false;
+    std::size_t messages_ = 0;  // parts under way that are no copies
+    std::size_t receives_ = 0;  // among those
+    matching::List<Part, 1> under_way_;
+    Recycler<Part> parts_;
+};
+
+}  // namespace vrdma::coll

@@ -1,0 +1,43 @@
+// The plan of each of MPI's collectives that vrdma has. Across nodes each has two levels: the ranks
+// of a node work together, and one of them at a time exchanges any given byte with other nodes.
+#pragma once
+
+#include "ompi/mca/coll/vrdma/plans/plan.hpp"
+#include "ompi/mca/coll/vrdma/plans/topology.hpp"
+
+namespace vrdma::coll {
+
+enum class Kind : std::uint8_t {
+    barrier,
+    bcast,
+    reduce,
+    allreduce,
+    reduce_scatter,
+    allgather,
+    alltoall
+};
+
+/// All that a plan depends on, beside the topology. Sizes are in bytes.
+struct Shape {
+    Kind kind = Kind::barrier;
+    /// The input is in the output's buffer. That of a bcast always is.
+    bool in_place = false;
+    /// A reduction's operand that is not in host memory goes through a copy that is.
+    bool stages_input = false;
+    bool stages_output = false;
+    /// Each rank's block of an allgather's output is an operand of its own: see listed_block().
+    bool lists_blocks = false;
+    int root = 0;
+    /// Of all the data, or for the last three kinds of one rank's block.
+    std::size_t size = 0;
+    std::size_t element = 1;
+
+    bool operator==(const Shape&) const = default;
+};
+
+/// Unless it is empty, `sizes` has the size of each rank's block, in place of Shape::size. Those of
+/// an alltoall are the blocks to send and then those to receive, which are all listed operands.
+void make_plan(Plan& plan, const Topology& topology, const Shape& shape,
+               std::span<const std::size_t> sizes = {});
+
+}  // namespace vrdma::coll

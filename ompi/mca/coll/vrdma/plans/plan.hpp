@@ -1,0 +1,117 @@
+// One rank's part in a collective operation, as a list of steps. A plan names no address and no
+// datatype: it counts in the packed bytes of numbered operands. So ranks whose datatypes or kinds
+// of memory differ still send each other the same messages.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <vector>
+
+namespace vrdma::coll {
+
+/// A byte of an operand.
+struct Place {
+    std::uint32_t operand = 0;
+    std::size_t offset = 0;
+
+    Place operator+(std::size_t bytes) const noexcept { return {operand, offset + bytes}; }
+    bool operator==(const Place&) const = default;
+};
+
+/// Host memory that the operation has to itself.
+inline constexpr Place scratch{0};
+inline constexpr Place input{1};
+inline constexpr Place output{2};
+/// Where a program gives each rank's block an address of its own, those are further operands.
+constexpr Place listed_block(std::size_t number) {
+    return {static_cast<std::uint32_t>(output.operand + 1 + number)};
+}
+
+enum class Action : std::uint8_t {
+    send,     // starts a message from `place`
+    receive,  // starts to receive one into `place`
+    /// From `source` to `place`. Between host buffers it ends at once, and otherwise by a join.
+    copy,
+    reduce,  // combines `source` into `place`, both of which are host memory without gaps
+    wait,    // for all messages so far
+    join,    // for all messages and copies so far. A plan's end is one too
+};
+
+struct Step {
+    Action action;
+    int peer = 0;
+    Place place{};
+    Place source{};
+    std::size_t size = 0;
+};
+
+class Plan {
+  public:
+    /// The scratch memory that is reserved while this lives may be reserved again afterwards.
+    class Scope {
+      public:
+        explicit Scope(Plan& plan) : plan_(plan), top_(plan.top_) {}
+        Scope(const Scope&) = delete;
+        Scope& operator=(const Scope&) = delete;
+        ~Scope() { plan_.top_ = top_; }
+
+      private:
+        Plan& plan_;
+        std::size_t top_;
+    };
+
+    void clear() noexcept {
+        steps.clear();
+        destinations.clear();
+        sources.clear();
+        scratch_size = top_ = 0;
+    }
+
+    /// Aligned for any element.
+    Place reserve(std::size_t size) noexcept {
+        const Place place = scratch + top_;
+        top_ += (size + alignment - 1) / alignment * alignment;
+        scratch_size = std::max(scratch_size, top_);
+        return place;
+    }
+
+    void send(int to, Place from, std::size_t size) {
+        steps.push_back({Action::send, to, from, {}, size});
+        note(destinations, to);
+    }
+    void receive(int from, Place to, std::size_t size) {
+        steps.push_back({Action::receive, from, to, {}, size});
+        note(sources, from);
+    }
+    void copy(Place to, Place from, std::size_t size) {
+        if (size > 0 && to != from) {
+            steps.push_back({Action::copy, 0, to, from, size});
+        }
+    }
+    void reduce(Place into, Place from, std::size_t size) {
+        if (size > 0) {
+            steps.push_back({Action::reduce, 0, into, from, size});
+        }
+    }
+    void wait() { steps.push_back({Action::wait}); }
+    void join() { steps.push_back({Action::join}); }
+
+    static constexpr std::size_t alignment = 64;
+
+    std::vector<Step> steps;
+    /// The ranks that the steps name. One may be listed several times.
+    std::vector<int> destinations;
+    std::vector<int> sources;
+    std::size_t scratch_size = 0;
+
+  private:
+    static void note(std::vector<int>& ranks, int rank) {
+        if (ranks.empty() || ranks.back() != rank) {
+            ranks.push_back(rank);
+        }
+    }
+
+    std::size_t top_ = 0;
+};
+
+}  // namespace vrdma::coll

@@ -1,0 +1,196 @@
+// The reductions and scans that are left to the component below, which would hand device buffers to
+// the CPU. It gets copies on the host in their place.
+#pragma once
+
+#include <numeric>
+#include <tuple>
+
+#include "ompi/mca/coll/vrdma/module.hpp"
+#include "ompi/mca/coll/vrdma/staging/request.hpp"
+
+namespace vrdma::coll::staging {
+
+// A longer blocking operation goes in steps of this size, if any rank has a device buffer.
+inline constexpr std::size_t step_bytes = std::size_t{2} << 20U;
+
+enum class Kind : std::uint8_t {
+    allreduce,
+    reduce,
+    reduce_scatter,
+    reduce_scatter_block,
+    scan,
+    exscan
+};
+
+/// The arguments of one call. Those after the operation differ, and are found by their types.
+template <Kind kind, typename Count, typename... Rest>
+struct Call {
+    const void* in;
+    void* out;
+    Count count;
+    ompi_datatype_t* type;
+    ompi_op_t* op;
+    std::tuple<Rest...> rest;
+
+    [[nodiscard]] const Module& module() const {
+        return *static_cast<Module*>(std::get<mca_coll_base_module_t*>(rest));
+    }
+
+    [[nodiscard]] Operands operands() const {
+        ompi_communicator_t* comm = std::get<ompi_communicator_t*>(rest);
+        const int rank = ompi_comm_rank(comm);
+        if constexpr (kind == Kind::reduce_scatter) {
+            return {in,
+                    out,
+                    std::reduce(count, count + ompi_comm_size(comm), std::size_t{0}),
+                    std::size_t(count[rank]),
+                    type,
+                    comm};
+        } else {
+            const auto all = static_cast<std::size_t>(count);
+            if constexpr (kind == Kind::reduce) {
+                const int root = std::get<int>(rest);
+                const bool is_root =
+                    root == (OMPI_COMM_IS_INTER(comm) ? MPI_ROOT : rank);  // NOLINT
+                return {in, out, root >= 0 ? all : 0, is_root ? all : 0, type, comm};
+            }
+            return {in,
+                    out,
+                    kind == Kind::reduce_scatter_block ? all * ompi_comm_size(comm) : all,
+                    kind == Kind::exscan && rank == 0 ? 0 : all,
+                    type,
+                    comm};
+        }
+    }
+
+    /// Calls a function of the component below, with `more` between the communicator and `owner`.
+    template <typename Function, typename... More>
+    int pass(Function function, mca_coll_base_module_t* owner, const void* its_in, void* its_out,
+             Count its_count, More... more) const {
+        ompi_communicator_t* comm = std::get<ompi_communicator_t*>(rest);
+        if constexpr (kind == Kind::reduce) {
+            return function(its_in, its_out, its_count, type, op, std::get<int>(rest), comm,
+                            more..., owner);
+        } else {
+            return function(its_in, its_out, its_count, type, op, comm, more..., owner);
+        }
+    }
+};
+
+/// Whether some rank has a device buffer. Ranks of other jobs may not have this component.
+inline bool agree_on_steps(const Module& module, bool on_device) {
+    int any = on_device ? 1 : 0;
+    return (module.comm->c_flags & (OMPI_COMM_INTER | OMPI_COMM_DYNAMIC)) == 0 &&
+           module.below.coll_allreduce(MPI_IN_PLACE, &any, 1, &ompi_mpi_int.dt, MPI_MAX,
+                                       module.comm,  // NOLINT
+                                       module.below.coll_allreduce_module) == OMPI_SUCCESS &&
+           any != 0;
+}
+
+template <Kind kind>
+constexpr bool treats_each_element_alike =
+    kind != Kind::reduce_scatter&& kind != Kind::reduce_scatter_block;
+
+template <Kind kind, auto function, auto owner, typename Count, typename... Rest>
+[[gnu::noinline]] int block_with_care(const Call<kind, Count, Rest...>& call) {
+    const Table& below = call.module().below;
+    const Operands operands = call.operands();
+    const bool on_device = may_be_on_device && operands.any_is_on_device();
+    if constexpr (treats_each_element_alike<kind>) {
+        const std::size_t size = call.type->super.size;
+        if (call.count * size >= 2 * step_bytes && agree_on_steps(call.module(), on_device)) {
+            return reduce_in_steps(operands, call.count,
+                                   std::max<std::size_t>(step_bytes / size, 1),
+                                   [&](const void* in, void* out, std::size_t count) {
+                                       return call.pass(below.*function, below.*owner, in, out,
+                                                        static_cast<int>(count));
+                                   });
+        }
+    }
+    const auto exchange = [&](const void* in, void* out, std::size_t /*count*/) {
+        return call.pass(below.*function, below.*owner, in, out, call.count);
+    };
+    return on_device ? reduce_in_steps(operands, 1, 1, exchange) : exchange(call.in, call.out, 0);
+}
+
+template <Kind kind, auto function, auto owner, typename Count, typename... Rest>
+int block(const void* in, void* out, Count count, ompi_datatype_t* type, ompi_op_t* op,
+          Rest... rest) noexcept {
+    const Call<kind, Count, Rest...> call{in, out, count, type, op, {rest...}};
+    bool is_contiguous_host = !may_be_on_device;
+    if constexpr (treats_each_element_alike<kind>) {
+        is_contiguous_host = is_contiguous_host && count * type->super.size < 2 * step_bytes;
+    }
+    const Table& below = call.module().below;
+    return is_contiguous_host
+               ? call.pass(below.*function, below.*owner, in, out, count)
+               : block_with_care<kind, function, owner>(Call<kind, Count, Rest...>{call});
+}
+
+template <Kind kind, auto init, auto owner, typename Count, typename... Rest>
+int make_request(const Call<kind, Count, Rest...>& call, ompi_info_t* info, bool persistent) {
+    const Table& below = call.module().below;
+    auto request = std::make_unique<Request>(call.operands(), persistent);
+    const int result = call.pass(below.*init, below.*owner, request->reduction.in(),
+                                 request->reduction.out(), call.count, info, &request->exchange);
+    if (result != OMPI_SUCCESS) {
+        request->exchange = nullptr;
+        return result;
+    }
+    if (!persistent) {
+        request->start();
+    }
+    *std::get<ompi_request_t**>(call.rest) = request.release();
+    return OMPI_SUCCESS;
+}
+
+template <Kind kind, auto init, auto owner, typename Count, typename... Rest>
+int persist(const void* in, void* out, Count count, ompi_datatype_t* type, ompi_op_t* op,
+            Rest... rest) noexcept {
+    const Call<kind, Count, Rest...> call{in, out, count, type, op, {rest...}};
+    const Table& below = call.module().below;
+    ompi_info_t* info = std::get<ompi_info_t*>(call.rest);
+    return call.operands().any_is_on_device()
+               ? make_request<kind, init, owner>(call, info, true)
+               : call.pass(below.*init, below.*owner, in, out, count, info,
+                           std::get<ompi_request_t**>(call.rest));
+}
+
+template <Kind kind, auto function, auto owner, auto init, auto init_owner, typename Count,
+          typename... Rest>
+int start(const void* in, void* out, Count count, ompi_datatype_t* type, ompi_op_t* op,
+          Rest... rest) noexcept {
+    const Call<kind, Count, Rest...> call{in, out, count, type, op, {rest...}};
+    const Table& below = call.module().below;
+    ompi_request_t** handle = std::get<ompi_request_t**>(call.rest);
+    const Operands operands = call.operands();
+    if (!operands.any_is_on_device()) {
+        return call.pass(below.*function, below.*owner, in, out, count, handle);
+    }
+    // Only libnbc is known to match a persistent operation with other ranks' nonblocking ones.
+    if (below.*owner == below.*init_owner && below.*owner == below.coll_alltoallw_init_module) {
+        return make_request<kind, init, init_owner>(call, &ompi_mpi_info_null.info, false);
+    }
+    auto* request = new Request(operands, false);  // NOLINT(bugprone-unhandled-exception-at-new)
+    request->start_and_fetch();
+    call.pass(below.*function, below.*owner, request->reduction.in(), request->reduction.out(),
+              count, &request->exchange);
+    request->follow_exchange();
+    *handle = request;
+    return OMPI_SUCCESS;
+}
+
+inline int reduce_local(const void* in, void* in_out, int count, ompi_datatype_t* type,
+                        ompi_op_t* op, mca_coll_base_module_t* base) noexcept {
+    const auto& module = *static_cast<Module*>(base);
+    const auto exchange = [&](const void* its_in, void* its_in_out, std::size_t /*count*/) {
+        return module.below.coll_reduce_local(its_in, its_in_out, count, type, op,
+                                              module.below.coll_reduce_local_module);
+    };
+    const Operands operands{in,          in_out, std::size_t(count), std::size_t(count), type,
+                            module.comm, true};
+    return operands.any_is_on_device() ? reduce_in_steps(operands, 1, 1, exchange)
+                                       : exchange(in, in_out, 0);
+}
+
+}  // namespace vrdma::coll::staging

@@ -1,0 +1,77 @@
+#include "core/host_memory.hpp"
+
+#include <sys/mman.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include "unit/rank.hpp"
+
+namespace vrdma::test {
+namespace {
+
+class KnownHostMemory : public testing::Test {
+  protected:
+    KnownHostMemory() {
+        known.survey();
+        known.rely_on(&watcher);
+    }
+
+    static std::byte* map(std::size_t size, int kind = MAP_PRIVATE) {
+        return static_cast<std::byte*>(
+            mmap(nullptr, size, PROT_READ | PROT_WRITE, kind | MAP_ANONYMOUS, -1, 0));
+    }
+
+    HostMemory known;
+    PageWatcher watcher{[this](AddressRange pages) { known.forget(pages); }};
+};
+
+TEST_F(KnownHostMemory, HasTheStackAndTheVariablesUnasked) {
+    static int variable = 1;
+    EXPECT_TRUE(known.contains(&variable));
+    EXPECT_TRUE(known.contains(__builtin_frame_address(0)));
+    std::byte* pages = map(mib);
+    EXPECT_FALSE(known.contains(pages));
+    munmap(pages, mib);
+}
+
+TEST_F(KnownHostMemory, ForgetsAPageTheMomentThatItIsUnmapped) {
+    for (int round = 0; round < 20; ++round) {
+        std::byte* pages = map(mib);
+        ASSERT_TRUE(watcher.settle());
+        known.remember(pages + 100);
+        ASSERT_TRUE(known.contains(pages + 8));
+        EXPECT_FALSE(known.contains(pages + mib / 2)) << "of which the driver has said nothing";
+        syscall(SYS_munmap, pages, mib);
+        ASSERT_FALSE(known.contains(pages + 100));
+    }
+}
+
+TEST_F(KnownHostMemory, RemembersNothingThatCouldGoUnseen) {
+    std::byte* shared = map(mib, MAP_SHARED);
+    known.remember(shared);
+    EXPECT_FALSE(known.contains(shared));
+    munmap(shared, mib);
+
+    std::byte* pages = map(mib);
+    known.rely_on(nullptr);
+    known.remember(pages);
+    EXPECT_FALSE(known.contains(pages));
+    munmap(pages, mib);
+}
+
+TEST_F(KnownHostMemory, TenTimesItsSizeInPagesAreAllForgotten) {
+    constexpr std::size_t size = 80 * mib;
+    std::byte* pages = map(size);
+    for (std::size_t offset = 0; offset < size; offset += 4 * kib) {
+        known.remember(pages + offset);
+        ASSERT_TRUE(known.contains(pages + offset));
+    }
+    munmap(pages, size);
+    ASSERT_TRUE(watcher.settle());
+    for (std::size_t offset = 0; offset < size; offset += 4 * kib) {
+        ASSERT_FALSE(known.contains(pages + offset));
+    }
+}
+
+}  // namespace
+}  // namespace vrdma::test
