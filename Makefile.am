@@ -14,11 +14,12 @@ include ompi/mca/common/cuda_reg/Makefile.am
 include ompi/mca/btl/vrdma/Makefile.am
 include ompi/mca/pml/vrdma/Makefile.am
 include ompi/mca/coll/vrdma/Makefile.am
+include ompi/mca/osc/vrdma/Makefile.am
 if HAVE_ACCELERATORS
-plugin_files += ompi/mca/accelerator/vrdma/component.cpp ompi/mca/op/vrdma/component.cpp
-FRAMEWORKS = pml coll accelerator op
+plugin_files += ompi/mca/accelerator/vrdma/component.cpp
+FRAMEWORKS = pml coll osc accelerator
 else
-FRAMEWORKS = pml coll
+FRAMEWORKS = pml coll osc
 endif
 include tools/Makefile.am
 include test/Makefile.am
@@ -48,6 +49,7 @@ endif
 # Open MPI would try to load the .la files, and nothing links against them.
 install-data-hook:
 	cd '$(DESTDIR)$(componentdir)' && rm -f libmca_common_cuda_reg.la mca_btl_vrdma.la && \
+	    find . -maxdepth 1 -type l -name 'mca_*_vrdma.so' -delete && \
 	    for framework in $(FRAMEWORKS); do ln -sf mca_btl_vrdma.so mca_$${framework}_vrdma.so; done
 
 uninstall-local:

@@ -13,6 +13,7 @@ check_PROGRAMS += %D%/mpi-tests
 nodist_%C%_mpi_tests_SOURCES = unity/mpi_tests.cpp
 EXTRA_%C%_mpi_tests_SOURCES = $(mpi_tests_files)
 mpi_tests_files = \
+    %D%/mpi/accesses_test.cpp \
     %D%/mpi/background_test.cpp \
     %D%/mpi/collectives_test.cpp \
     %D%/mpi/fabric_test.cpp \
@@ -25,6 +26,7 @@ mpi_tests_files = \
     %D%/mpi/memory_test.cpp \
     %D%/mpi/revoke_test.cpp \
     %D%/mpi/threads_test.cpp \
+    %D%/mpi/window.hpp \
     %D%/mpi/window_test.cpp
 
 # For those to open and close.

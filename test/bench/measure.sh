@@ -9,7 +9,8 @@ declare -A options=(
     [verbs-off]="--mca btl vrdma $pml --mca btl_vrdma_lanes self,shm"
     [thread-off]="--mca btl vrdma $pml --mca btl_vrdma_background_progress 0"
     [btl/sm]='--mca pml ob1 --mca btl sm,self'
-    [shm:UCX]="$ucx -x UCX_TLS=sm,self"
+    [shm:UCX]="$ucx -x UCX_TLS=sm,self --mca osc ucx"
+    [UCC]="$ucx -x UCX_TLS=sm,self --mca coll_ucc_enable 1 --mca coll_ucc_priority 100"
     [verbs:UCX]=$ucx
     [btl/uct]='--mca pml ob1 --mca btl uct,self --mca btl_uct_memory_domains all'
     [libfabric]='--mca pml cm --mca mtl ofi -x OMPI_MCA_opal_common_ofi_provider_include=verbs;ofi_rxm'
@@ -35,8 +36,10 @@ install_peers() {
 start() {
     local chosen
     read -r -d '' -a chosen <<<"${options[$lane:$transport]:-${options[$transport]}}" || true
-    timeout 600 "$peers/bin/mpirun" -np 2 "${where[@]}" "${chosen[@]}" --mca coll ^ucc --mca osc ^ucx \
-        -x "LD_LIBRARY_PATH=$peers/lib" -x "OMPI_MCA_mca_base_component_path=$plugin_dir:$peers/lib/openmpi" \
+    [ "$transport" = UCC ] || chosen+=(--mca coll ^ucc)
+    [ "$lane:$transport" = shm:UCX ] || chosen+=(--mca osc ^ucx)
+    timeout 600 "$peers/bin/mpirun" -np "${ranks:-2}" "${where[@]}" "${chosen[@]}" \
+        -x "LD_LIBRARY_PATH=${driver:+$driver:}$peers/lib" -x "OMPI_MCA_mca_base_component_path=$plugin_dir:$peers/lib/openmpi" \
         "$@" </dev/null >"$scratch/output" 2>&1 && return
     [ "$transport" != vrdma ] || { cat "$scratch/output" >&2 && die "vrdma failed in: $*"; }
     [ -n "$in_guest" ] || say "$transport failed once, in: ${*##*/}"
@@ -63,9 +66,21 @@ bench() {
     figures "$1"
 }
 
+# points TABLE [ARGUMENT OF vrdma-bench...]: every point of tests that print times.
+points() {
+    start "$prefix/bin/vrdma-bench" --seconds "$seconds" ${distance:+--distance "$distance"} "${@:2}"
+    awk -v OFS='\t' -v table="$1" -v transport="$transport" '
+        /Test/ { name = tolower($3) }
+        /^[0-9]/ { print table, name " " ($1 >= 2^20 ? $1 / 2^20 " MiB" : $1 >= 1024 ? $1 / 1024 " KiB" : $1 " B"), transport, $2 }' \
+        "$scratch/output"
+}
+
+# Whether --only lets this group of tables be measured.
+wanted() { [[ -z $only || ,$only, = *,$1,* ]]; }
+
 # overlap ROW [ARGUMENT OF vrdma-bench...]: the shares themselves are shown, and not as ratios.
 overlap() {
-    start "$prefix/bin/vrdma-bench" overlap "${@:2}"
+    start "$prefix/bin/vrdma-bench" "${@:2}"
     awk -v OFS='\t' -v row="$1" -v transport="${transport/#vrdma/thread-on}" '/^[0-9]/ {
         print "Time in MPI with a pause before the wait, in % of that with none", row, transport, $2
         if (NF == 5) print "Time in MPI, and by which the work was delayed, µs", row, transport, $4 + $5
@@ -96,38 +111,94 @@ hpcc_times() {
         $1 == "RandomlyOrderedRingBandwidth_GBytes" { row("ring, for each GB", 1000 / $2) }' "$scratch/hpccoutf.txt"
 }
 
+shm_messages() {
+    for transport in vrdma btl/sm UCX; do
+        bench 'The ten points, µs' latency rate --sizes 8,32,256,2k,8k,16k,32k,64k,128k,256k,1M,4M
+        figures curve
+        bench 'Rewritten by the sender and read by the receiver, µs' latency rate --touch
+    done
+}
+
+shm_exchanges() {
+    local table='Exchanges, µs' short=(latency halo sendrecv --sizes "8,256" --touch)
+    for transport in vrdma btl/sm UCX; do
+        points "$table" halo --sizes 64,512,4k,32k,256k,2M --touch
+        points "$table" sendrecv wildcard persistent --sizes 8,4k --touch
+        points "$table" column plane --sizes 2k,128k --touch
+        points 'Short messages under MPI_THREAD_MULTIPLE, µs' "${short[@]}" --thread-multiple
+        # The peers are spared the stand-in, whose own speed means nothing.
+        driver=$([ $transport != vrdma ] || echo "$build/test/doubles/.libs") \
+            points 'Short host messages, where only vrdma has a CUDA driver loaded, µs' "${short[@]}"
+    done
+}
+
+shm_collectives() {
+    for transport in vrdma btl/sm UCX UCC; do
+        points 'Collectives, µs' barrier bcast reduce allreduce iallreduce reduce-scatter allgather alltoall \
+            --sizes 8,2k,64k,4M --touch
+    done
+}
+
+shm_crowded() {
+    local ranks where=(--oversubscribe --bind-to none)
+    for transport in vrdma btl/sm; do
+        points 'A dup, an allreduce and a free, µs' dup --sizes 8
+        for ranks in 4 8; do
+            points "Collectives of $ranks ranks, µs" barrier bcast allreduce allgather alltoall --sizes 8,256k --touch
+        done
+        ranks=2
+    done
+}
+
+shm_windows() {
+    for transport in vrdma btl/sm UCX; do
+        points 'Windows, µs' put-latency --sizes 8,64k
+        points 'Windows, µs' accumulate fetch-add --sizes 8,16k
+        points 'Windows, µs' put-fence --sizes 1k
+        points 'Making and freeing a window, µs' window --sizes 8
+    done
+}
+
+shm_overlap() {
+    for transport in vrdma thread-off; do
+        bench 'With the background thread and without, µs' latency rate
+    done
+    for transport in vrdma thread-off btl/sm UCX; do
+        overlap '32 MiB' overlap --sizes 32M --iterations 7
+        overlap '32 MiB with gaps' overlap --sizes 32M --gaps --iterations 7
+        overlap '4,096 of 8 KiB' overlap --sizes 8k --window 4096 --iterations 7
+        overlap 'allreduce of 32 MiB' overlap-allreduce --sizes 32M --iterations 7
+        overlap '32 MiB, busy cores' overlap --sizes 32M --compute --iterations 7
+    done
+}
+
+shm_queues() {
+    local window
+    for transport in vrdma btl/sm; do
+        # Threads that share a core must yield it, or Open MPI's waits spin through whole time slices.
+        OMPI_MCA_mpi_yield_when_idle=1 bench 'Four threads a rank, µs' rate --threads 4 --sizes 8,2k
+    done
+    for transport in $([ -n "$pml" ] || echo vrdma UCX); do # ob1 would take minutes
+        for window in 3000 30000; do
+            bench "Queues of $window, matched in order, µs" rate --sizes 8 --window $window
+            bench "Queues of $window, matched at the far end, µs" rate --sizes 8 --window $window --reverse
+        done
+    done
+}
+
+shm_programs() {
+    need_packages hpcc
+    for transport in vrdma btl/sm UCX; do
+        osu_programs
+        hpcc_times
+    done
+}
+
 measure_shm() {
-    local lane=shm where=(--bind-to core) seconds=0.05 run transport window
+    local lane=shm where=(--bind-to core) seconds=0.05 run transport group
     for ((run = 0; run < runs; run++)); do
-        for transport in vrdma btl/sm UCX; do
-            bench 'The ten points, µs' latency rate --sizes 8,32,256,2k,8k,16k,32k,64k,128k,256k,1M,4M
-            figures curve
-        done
-        for transport in vrdma btl/sm UCX; do
-            bench 'Rewritten by the sender and read by the receiver, µs' latency rate --touch
-            bench 'In both directions at once, µs' latency rate --both-ways
-            osu_programs
-            hpcc_times
-        done
-        for transport in vrdma thread-off; do
-            bench 'With the background thread and without, µs' latency rate
-        done
-        for transport in vrdma thread-off btl/sm UCX; do
-            overlap '32 MiB' --sizes 32M
-            overlap '32 MiB with gaps' --sizes 32M --gaps
-            overlap '4,096 of 8 KiB' --sizes 8k --window 4096
-            overlap '32 MiB, busy cores' --sizes 32M --compute
-        done
-        for transport in vrdma btl/sm; do
-            bench 'One-sided, µs' put-latency put-bandwidth --sizes 8,2k,64k,1M
-            # Threads that share a core must yield it, or Open MPI's waits spin through whole time slices.
-            OMPI_MCA_mpi_yield_when_idle=1 bench 'Four threads a rank, µs' rate --threads 4 --sizes 8,2k
-        done
-        for transport in $([ -n "$pml" ] || echo vrdma UCX); do # ob1 would take minutes
-            for window in 3000 30000; do
-                bench "Queues of $window, matched in order, µs" rate --sizes 8 --window $window
-                bench "Queues of $window, matched at the far end, µs" rate --sizes 8 --window $window --reverse
-            done
+        for group in "${groups[@]}"; do
+            ! wanted "$group" || "shm_$group"
         done
     done
 }
@@ -178,7 +249,7 @@ measure_verbs() {
         done
     done
     for transport in vrdma thread-off UCX; do
-        overlap '4 MiB' --sizes 4M --iterations 5
+        overlap '4 MiB' overlap --sizes 4M --iterations 5
     done
     verbs_counts
     # A guest has one processor for the two ranks, so they must yield it.

@@ -129,7 +129,14 @@ void kill_one(const Arguments& arguments) {
     const int rank = rank_in(comm);
     const Buffer buffer(Place::host, long_size);
     int word = rank;
+    int exposed = 0;
+    MPI_Win window = MPI_WIN_NULL;
+    MPI_Win_create(&exposed, sizeof exposed, 1, MPI_INFO_NULL, comm, &window);
+    if (arguments[1] == "killed") {
+        MPI_Win_set_errhandler(window, MPI_ERRORS_RETURN);
+    }
     if (rank == 2) {
+        MPI_Win_lock(MPI_LOCK_EXCLUSIVE, 0, 0, window);
         MPI_Ssend(&word, 1, MPI_INT, 1, 0, comm);
         MPI_Send(&word, 1, MPI_INT, 0, 3, comm);
         MPI_Recv(&word, 1, MPI_INT, 0, 0, comm, MPI_STATUS_IGNORE);
@@ -156,6 +163,12 @@ void kill_one(const Arguments& arguments) {
         rank == 1 || (MPI_Recv(&word, 1, MPI_INT, 2, 3, comm, MPI_STATUS_IGNORE) == MPI_SUCCESS &&
                       word == 2),
         "what it had sent arrives");
+    require(MPI_Win_lock(MPI_LOCK_EXCLUSIVE, 0, 0, window) == MPI_SUCCESS &&
+                MPI_Win_unlock(0, window) == MPI_SUCCESS,
+            "the lock that it held is free");
+    MPI_Win_lock_all(MPI_MODE_NOCHECK, window);
+    require(MPI_Put(&word, 1, MPI_INT, 2, 0, 1, MPI_INT, window) != MPI_SUCCESS,
+            "a put to it fails");
     // In these, rank 0 hears only from rank 1, which must pass the failure on.
     require(MPI_Allreduce(MPI_IN_PLACE, &word, 1, MPI_INT, MPI_SUM, comm) != MPI_SUCCESS &&
                 MPI_Barrier(comm) != MPI_SUCCESS,

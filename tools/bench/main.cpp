@@ -59,7 +59,9 @@ void run(const Options& options, Test test, int rank) {
                     test == Test::rate ? "          Messages/s" : "",
                     options.verify ? "          Validation" : "");
     }
-    for (const std::size_t size : test == Test::barrier ? std::vector{0UL} : options.sizes) {
+    for (const std::size_t size : test == Test::barrier     ? std::vector{0UL}
+                                  : test == Test::fetch_add ? std::vector{8UL}
+                                                            : options.sizes) {
         const double seconds = measure(options, test, size, rank);
         MPI_Barrier(MPI_COMM_WORLD);  // rank 1 has found nothing wrong either
         if (rank != 0) {

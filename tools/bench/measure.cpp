@@ -49,7 +49,7 @@ MakeWorkload& maker_of(Test test) {
     if (test >= Test::halo) {
         return is_collective(test) ? make_collective : make_halo;
     }
-    return *makers.at(static_cast<std::size_t>(test));
+    return test > Test::face ? make_puts : *makers.at(static_cast<std::size_t>(test));
 }
 
 }  // namespace

@@ -23,6 +23,10 @@ Tests (default: the first three)
   rate               the same, in messages a second too
   put-latency        a put into a created window and a flush, in microseconds
   put-bandwidth      a window of puts and a flush, in MB/s
+  accumulate, fetch-add
+                     as put-latency, with a sum. A fetch-add has 8 bytes
+  put-fence          a put and MPI_Win_fence, in microseconds
+  window             making a window, a put, and freeing it, in microseconds
   copy               no message: the sender's GPU copying to and from pinned memory, in MB/s
   face               as latency, of a box's face: rows of 64 bytes, 256 apart
   halo               both ranks call MPI_Irecv, MPI_Isend and MPI_Waitall, in microseconds
@@ -147,6 +151,10 @@ constexpr std::array all_tests{Named{"latency", "Latency"},
                                Named{"put-bandwidth", "Put Bandwidth"},
                                Named{"copy", "Pinned Copy"},
                                Named{"face", "Face"},
+                               Named{"accumulate", "Accumulate"},
+                               Named{"fetch-add", "Fetch-add"},
+                               Named{"put-fence", "Put-fence"},
+                               Named{"window", "Window"},
                                Named{"halo", "Halo"},
                                Named{"sendrecv", "Sendrecv"},
                                Named{"wildcard", "Wildcard"},
@@ -186,7 +194,7 @@ void check_together(const Options& options) {
     if (options.touch && std::ranges::any_of(options.tests, [](Test test) {
             return (test > Test::rate && test < Test::halo) || test >= Test::overlap;
         })) {
-        throw std::invalid_argument("--touch is not for puts, copy, face or overlap");
+        throw std::invalid_argument("--touch is not for windows, copy, face or overlap");
     }
     if ((options.gaps && options.tests != std::vector{Test::overlap}) ||
         (options.compute && std::ranges::min(options.tests) < Test::overlap)) {

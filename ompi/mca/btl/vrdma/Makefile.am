@@ -18,6 +18,7 @@ transport_files = \
     %D%/core/lane.hpp \
     %D%/core/layout.cpp \
     %D%/core/layout.hpp \
+    %D%/core/list.hpp \
     %D%/core/lock.cpp \
     %D%/core/lock.hpp \
     %D%/core/mappings.cpp \
@@ -180,7 +181,6 @@ plugin_files = \
     %D%/module.cpp \
     %D%/module.hpp \
     %D%/rdma.cpp \
-    %D%/relock.hpp \
     %D%/send.cpp
 dist_component_DATA += %D%/help-mpi-btl-vrdma.txt
 EXTRA_DIST += %D%/exports.map

@@ -1,8 +1,6 @@
 // The module's life and its errors.
 #include "ompi/mca/btl/vrdma/module.hpp"
 
-#include "ompi/mca/btl/vrdma/relock.hpp"
-
 namespace vrdma::btl {
 
 mca_btl_base_module_t module;
@@ -66,16 +64,10 @@ void prepare_module(mca_btl_base_component_t& component) {
 void start_module(Settings settings, cuda_reg::Options options) {
     mca::Runtime::start(std::move(settings), std::move(options));
     runtime->client = state = new State(runtime->transport.services().settings);
-    if (runtime->transport.lanes().has_verbs()) {
-        send_own_swaps_to_device();
-    }
 }
 
 State::State(const Settings& settings)
-    : max_message(settings.max_message),
-      traces(settings.trace),
-      relocks(settings.osc_lock_fix &&
-              Relock::is_needed_by(static_cast<const char*>(opal_version_string))) {}
+    : max_message(settings.max_message), traces(settings.trace) {}
 
 void State::escalate(std::string summary, opal_proc_t* culprit) noexcept {
     if (on_error == nullptr) {

@@ -17,7 +17,6 @@ struct Operation : Transfer {
     mca_btl_base_rdma_completion_fn_t callback;
     void* context;
     void* argument;
-    std::uint64_t hidden_bits;                         // of an atomic operation's result
     mca_btl_base_registration_handle_t* local_handle;  // if null, any `memory` is ours to remove
 };
 
@@ -39,7 +38,6 @@ class State final : public mca::Client {
 
     const std::size_t max_message;
     const bool traces;
-    const bool relocks;  // see relock.hpp
     mca_btl_base_module_error_cb_fn_t on_error = nullptr;
 
   private:
@@ -61,7 +59,6 @@ void prepare_sends();
 void prepare_rdma();
 /// Starts the runtime too, and throws as that does.
 void start_module(Settings settings, cuda_reg::Options options);
-void send_own_swaps_to_device();
 
 inline Peer& peer_of(mca_btl_base_endpoint_t* endpoint) {
     return *reinterpret_cast<Peer*>(endpoint);

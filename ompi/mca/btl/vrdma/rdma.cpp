@@ -1,6 +1,5 @@
 // The module's memory registration, gets, puts and atomic operations.
 #include "ompi/mca/btl/vrdma/module.hpp"
-#include "ompi/mca/btl/vrdma/relock.hpp"
 
 namespace vrdma::btl {
 namespace {
@@ -29,11 +28,8 @@ OmpiHandle* register_mem(mca_btl_base_module_t* /*module*/, mca_btl_base_endpoin
     // NOLINTNEXTLINE(performance-no-int-to-ptr): Open MPI's macro
     Peer* peer =
         endpoint == MCA_BTL_ENDPOINT_ANY || endpoint == nullptr ? nullptr : &peer_of(endpoint);
-    Memory& memory = runtime->transport.register_memory(peer, base, size, access_for(flags));
-    if (memory.device != nullptr && memory.handle.access == Access::all) {
-        runtime->has_device_window = true;
-    }
-    return reinterpret_cast<OmpiHandle*>(&memory);
+    return reinterpret_cast<OmpiHandle*>(
+        &runtime->transport.register_memory(peer, base, size, access_for(flags)));
 }
 
 int deregister_mem(mca_btl_base_module_t* /*module*/, OmpiHandle* handle) noexcept {
@@ -72,14 +68,6 @@ Operation& operation_for(const Call& call, Direction direction, std::size_t size
     return operation;
 }
 
-void start(Operation& operation) {
-    if (ompi::may_relock && state->relocks) {
-        thread_local Relock relock;
-        operation.hidden_bits = relock.bits_to_hide(*operation.peer, operation);
-    }
-    runtime->transport.start(operation);
-}
-
 template <Direction direction>
 int transfer(mca_btl_base_module_t* /*module*/, mca_btl_base_endpoint_t* endpoint, void* local,
              std::uint64_t remote, OmpiHandle* local_handle, OmpiHandle* remote_handle,
@@ -93,7 +81,7 @@ int transfer(mca_btl_base_module_t* /*module*/, mca_btl_base_endpoint_t* endpoin
             operation.peer, local, size,
             direction == Direction::read ? Access::local_write : Access::local_read);
     }
-    start(operation);
+    runtime->transport.start(operation);
     return OPAL_SUCCESS;
 }
 
@@ -106,7 +94,7 @@ int start_atomic(const Call& call, int flags, Atomic atomic) {
     }
     Operation& operation = operation_for(call, Direction::atomic, word);
     operation.atomic = atomic;
-    start(operation);
+    runtime->transport.start(operation);
     return OPAL_SUCCESS;
 }
 
@@ -151,22 +139,6 @@ void prepare_rdma() {
     module.btl_atomic_cswap = compare_and_swap;
 }
 
-/// A rank that is alone on its node would compare and swap in its own window with the CPU, while
-/// its peers use the device and take no lock. This parameter has it use the device too. Since 4.1.5
-/// that is its only effect, and up to 4.1.4 osc/rdma needs no help.
-void send_own_swaps_to_device() {
-    if (ompi::may_relock && Relock::is_needed_by(static_cast<const char*>(opal_version_string))) {
-        return;
-    }
-    bool* value = nullptr;
-    mca_base_var_source_t source{};
-    mca_base_var_get_value(mca_base_var_find("ompi", "osc", "rdma", "acc_single_intrinsic"), &value,
-                           &source, nullptr);
-    if (value != nullptr && source == MCA_BASE_VAR_SOURCE_DEFAULT) {
-        *value = true;
-    }
-}
-
 void State::transferred(Transfer& transfer) noexcept {
     auto& operation = static_cast<Operation&>(transfer);
     if (operation.result != Result::done && runtime->can_outlive != nullptr) [[unlikely]] {
@@ -175,9 +147,6 @@ void State::transferred(Transfer& transfer) noexcept {
     }
     if (operation.local_handle == nullptr && operation.memory != nullptr) {
         runtime->transport.deregister_memory(*operation.memory);
-    }
-    if (operation.hidden_bits != 0) {
-        *reinterpret_cast<std::uint64_t*>(operation.local) &= ~operation.hidden_bits;
     }
     if (operation.callback != nullptr) {
         operation.callback(&module, endpoint_of(operation.peer), operation.local,

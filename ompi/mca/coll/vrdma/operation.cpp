@@ -138,7 +138,7 @@ void Operation::note(Outcome found) noexcept {
 void Operation::reap() noexcept {
     while (Completion* completion = ended.pop()) {
         auto& part = static_cast<Part&>(*completion);
-        static_cast<matching::Link<1>&>(part).unlink();
+        static_cast<Link<1>&>(part).unlink();
         messages_ -= part.is_copy ? 0 : 1;
         receives_ -= part.is_copy || part.is_send ? 0 : 1;
         const bool is_spoilt = part.outcome == Outcome::truncated && part.payload.size == 0;

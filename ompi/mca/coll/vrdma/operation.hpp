@@ -48,7 +48,7 @@ class Operation : public Completion, matching::Task {
 
   private:
     /// A send or a receive. Copies that involve a device are messages from this rank to itself.
-    struct Part : matching::Request, matching::Link<1> {
+    struct Part : matching::Request, Link<1> {
         bool is_copy = false;
     };
     struct Free {
@@ -80,7 +80,7 @@ class Operation : public Completion, matching::Task {
     bool follows_kernels_ = false;
     std::size_t messages_ = 0;  // parts under way that are no copies
     std::size_t receives_ = 0;  // among those
-    matching::List<Part, 1> under_way_;
+    List<Part, 1> under_way_;
     Recycler<Part> parts_;
 };
 

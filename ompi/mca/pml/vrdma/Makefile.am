@@ -27,7 +27,6 @@ transport_files += \
     %D%/matching/credits.hpp \
     %D%/matching/endings.cpp \
     %D%/matching/endpoint.hpp \
-    %D%/matching/list.hpp \
     %D%/matching/matcher.cpp \
     %D%/matching/matcher.hpp \
     %D%/matching/messages.hpp \

@@ -215,12 +215,6 @@ constexpr std::array table{
                   return store_or_auto(s.unmatched_limit, text, 4 * kib, kib * mib);
               }},
     Parameter{
-        "osc_lock_fix", "1", 9,
-        "Whether vrdma keeps dynamic windows from deadlocking in Open MPI 4.1.4 and earlier, by "
-        "hiding one bit of a lock from osc/rdma",
-        parsing::switch_values,
-        [](Settings& s, Text text) { return store(s.osc_lock_fix, parsing::parse_switch(text)); }},
-    Parameter{
         "cuda_copies", "1", 9,
         "Whether vrdma is Open MPI's accelerator: it tells device buffers from others, and makes "
         "Open MPI's own copies of them. Without that, a device buffer is an error except in a "

@@ -55,7 +55,6 @@ struct Settings {  // NOLINT(clang-analyzer-optin.performance.Padding): one a pr
     std::optional<ShmPath> shm_path;
     std::optional<std::size_t> unmatched_limit;
     bool cuda_copies = false;
-    bool osc_lock_fix = false;
     bool cuda_ipc = false;
     std::optional<std::size_t> cuda_ipc_handles;
     bool cuda_default_stream = false;

@@ -62,13 +62,23 @@ inline constexpr Tag stalled = 0xf5;
 inline constexpr Tag alias = 0xf6;
 inline constexpr Tag revoke = 0xf7;
 
+inline constexpr Tag access = 0xf8;
+inline constexpr Tag reply = 0xf9;
+inline constexpr Tag signal = 0xfa;
+inline constexpr Tag location = 0xfb;
+
+/// Whether it belongs to windows.
+constexpr bool is_one_sided(Tag tag) {
+    return tag >= access && tag <= location;
+}
+
 /// Whether it belongs to the matching layer.
 constexpr bool is_matching(Tag tag) {
     return tag >= eager && tag <= revoke;
 }
 
 constexpr bool is_ours(Tag tag) {
-    return is_matching(tag) || (tag >= cts && tag <= offer);
+    return (tag >= eager && tag <= location) || (tag >= cts && tag <= offer);
 }
 }  // namespace tag
 

@@ -1,4 +1,4 @@
-// A layer that runs inside the transport, under its lock, as the matching layer does.
+// A layer that runs inside the transport, under its lock, as matching and windows do.
 #pragma once
 
 #include <vector>
@@ -19,9 +19,9 @@ struct Completion {
 /// watch() and visit_pending() may come from the background thread.
 class Protocol {
   public:
-    /// Takes a message for which tag::is_matching() holds. Returns false if it is malformed.
+    /// Takes a message with one of its tags. Returns false if it is malformed.
     virtual bool receive(Peer& from, Tag tag, Bytes message) noexcept = 0;
-    /// A transfer that it started, with `for_protocol` set, has ended.
+    /// A transfer that it started, as its `protocol`, has ended.
     virtual void transferred(rma::Transfer& transfer) noexcept = 0;
     /// Called only while it is `busy`. Returns how many things happened.
     virtual int progress() noexcept = 0;

@@ -40,11 +40,16 @@ Peer* Transport::add_peer(PeerId id, Bytes address) {
 
 void Transport::attach(Protocol* protocol) noexcept {
     const std::scoped_lock guard(lock_);
-    protocol_ = protocol;
+    matching_ = protocol;
     lanes_.has_protocol = protocol != nullptr;
     if (protocol != nullptr) {
         services_.registry.register_only_arenas();  // as only ob1 copies from rings and packets
     }
+}
+
+void Transport::attach_windows(Protocol* protocol) noexcept {
+    const std::scoped_lock guard(lock_);
+    windows_ = protocol;
 }
 
 void Transport::flush(Peer& peer) noexcept {
@@ -124,6 +129,15 @@ Memory& Transport::register_payload(Peer* peer, Payload& payload, Access access,
     return memory;
 }
 
+Memory& Transport::expose(Payload payload, bool for_verbs) noexcept {
+    Memory& memory =
+        memories_.add(payload, Access::all, for_verbs ? lanes_.prepare_rdma(nullptr) : 0);
+    if (memory.device != nullptr) {
+        pipeline_.prepare(memory, !for_verbs, for_verbs);
+    }
+    return memory;
+}
+
 void Transport::deregister_memory(Memory& memory) noexcept {
     const std::scoped_lock guard(lock_);
     memories_.release(memory);
@@ -153,9 +167,7 @@ int Transport::progress() noexcept {
 }
 
 void Transport::watch() noexcept {
-    if (protocol_ != nullptr) {
-        protocol_->watch();
-    }
+    for_each_protocol([](Protocol& protocol) { protocol.watch(); });
     lanes_.wake_peers();
     pipeline_.sweep();
     probe_peers();
@@ -173,9 +185,7 @@ std::vector<Peer*> Transport::awaited_peers() noexcept {
     const std::scoped_lock guard(lock_);
     std::vector<Peer*> awaited = outbox_.blocked();
     pipeline_.list_peers(awaited);
-    if (protocol_ != nullptr) {
-        protocol_->list_peers(awaited);
-    }
+    for_each_protocol([&](Protocol& protocol) { protocol.list_peers(awaited); });
     std::ranges::sort(awaited);
     awaited.erase(std::unique(awaited.begin(), awaited.end()), awaited.end());
     std::erase_if(awaited, [](const Peer* peer) { return peer->lost; });
@@ -184,7 +194,8 @@ std::vector<Peer*> Transport::awaited_peers() noexcept {
 
 int Transport::progress_waiting_work() noexcept {
     int count = outbox_.progress();
-    count += protocol_is_busy() ? protocol_->progress() : 0;
+    count += is_busy(matching_) ? matching_->progress() : 0;
+    count += is_busy(windows_) ? windows_->progress() : 0;
     count += pipeline_.idle() ? 0 : pipeline_.progress();
     return copier_.idle() ? count : count + copier_.progress();
 }
@@ -204,9 +215,7 @@ std::uint64_t Transport::activity() noexcept {
 
 void Transport::visit_pending(const VisitPending& visit) {
     const std::scoped_lock guard(lock_);
-    if (protocol_ != nullptr) {
-        protocol_->visit_pending(visit);
-    }
+    for_each_protocol([&](Protocol& protocol) { protocol.visit_pending(visit); });
     for (Peer* peer : outbox_.blocked()) {
         visit({"messages, waiting for room or a connection", peer});
     }
@@ -229,8 +238,8 @@ void Transport::end(Transfer& transfer) noexcept {
     if (transfer.result != Result::done) [[unlikely]] {
         report_loss(*transfer.peer);
     }
-    if (transfer.for_protocol) {
-        protocol_->transferred(transfer);
+    if (transfer.protocol != nullptr) {
+        transfer.protocol->transferred(transfer);
     } else {
         run_failures();
         unlocked([&] { callbacks_.transferred(transfer); });
@@ -257,15 +266,20 @@ int Transport::run_queued_completions() noexcept {
     }
 }
 
+bool Transport::pass_on(Peer& from, Tag tag, Bytes message) noexcept {
+    if (tag::is_matching(tag)) {
+        return matching_ != nullptr && matching_->receive(from, tag, message);
+    }
+    // A window's last unlock may come after all windows have gone.
+    return tag::is_one_sided(tag) ? windows_ == nullptr || windows_->receive(from, tag, message)
+                                  : pipeline_.receive(from, tag, message);
+}
+
 void Transport::receive(Peer& from, Tag tag, Bytes message) noexcept {
     ++arrivals_;
     if (tag::is_ours(tag)) {
         protocol_steps_ += tag != tag::eager ? 1 : 0;
-        const bool is_sound =
-            from.lost ||
-            (tag::is_matching(tag) ? protocol_ != nullptr && protocol_->receive(from, tag, message)
-                                   : pipeline_.receive(from, tag, message));
-        if (!is_sound) [[unlikely]] {
+        if (!from.lost && !pass_on(from, tag, message)) [[unlikely]] {
             reject(from, tag, message);
         }
     } else if (services_.in_background || has_postponed_) [[unlikely]] {
@@ -289,9 +303,7 @@ void Transport::lose(Peer& peer, Notice why) noexcept {
             report_loss(peer);
         }
         pipeline_.abandon(peer);
-        if (protocol_ != nullptr) {
-            protocol_->on_loss(peer);
-        }
+        for_each_protocol([&](Protocol& protocol) { protocol.on_loss(peer); });
     }
 }
 

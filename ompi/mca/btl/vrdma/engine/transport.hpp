@@ -76,12 +76,13 @@ class Transport final : Listener, Background::Work {
     /// Each peer that this rank is waiting for, once.
     std::vector<Peer*> awaited_peers() noexcept;
 
-    /// The protocol must live until it is replaced, perhaps by null.
+    /// The matching layer, and the engine of windows. Each must live until it is replaced by null.
     void attach(Protocol* protocol) noexcept;
+    void attach_windows(Protocol* protocol) noexcept;
     [[nodiscard]] const Services& services() const noexcept { return services_; }
     Lock& lock() noexcept { return lock_; }
 
-    // The rest is for the Protocol, which holds the lock.
+    // The rest is for a Protocol, which holds the lock.
 
     Outbox& outbox() noexcept { return outbox_; }
     Copier& copier() noexcept { return copier_; }
@@ -89,6 +90,8 @@ class Transport final : Listener, Background::Work {
     /// The Memory takes over the payload's event. Unless it is for `direct` copies, it is not
     /// pinned.
     Memory& register_payload(Peer* peer, Payload& payload, Access access, bool direct) noexcept;
+    /// For all kinds of access by the peers of this node, or else by those on the verbs lane.
+    Memory& expose(Payload payload, bool for_verbs) noexcept;
     void complete(Completion& completion) noexcept { completions_.push(completion); }
     /// Something has failed for want of this peer. Has the user told why, unless that was done.
     void report_loss(Peer& peer) noexcept;
@@ -132,15 +135,25 @@ class Transport final : Listener, Background::Work {
     void end(Transfer& transfer) noexcept;
     void run_failures() noexcept;
     [[nodiscard]] bool has_waiting_work() const noexcept {
-        return !outbox_.idle() || !pipeline_.idle() || !copier_.idle() || protocol_is_busy();
+        return !outbox_.idle() || !pipeline_.idle() || !copier_.idle() || is_busy(matching_) ||
+               is_busy(windows_);
     }
     [[nodiscard]] bool has_completions() const noexcept {
         return !completions_.empty() || !failures_.empty() || outbox_.has_sent() ||
                pipeline_.has_completed();
     }
-    [[nodiscard]] bool protocol_is_busy() const noexcept {
-        return protocol_ != nullptr && protocol_->busy;
+    static bool is_busy(const Protocol* protocol) noexcept {
+        return protocol != nullptr && protocol->busy;
     }
+    template <typename Visit>
+    void for_each_protocol(Visit visit) {
+        for (Protocol* protocol : {matching_, windows_}) {
+            if (protocol != nullptr) {
+                visit(*protocol);
+            }
+        }
+    }
+    bool pass_on(Peer& from, Tag tag, Bytes message) noexcept;
     int run_queued_completions() noexcept;
 
     TransportCallbacks& callbacks_;
@@ -155,7 +168,8 @@ class Transport final : Listener, Background::Work {
     MemoryTable memories_;
     Outbox outbox_;
     rma::Pipeline pipeline_;
-    Protocol* protocol_ = nullptr;
+    Protocol* matching_ = nullptr;
+    Protocol* windows_ = nullptr;
     Queue<Completion> completions_;
     std::deque<Failure> failures_;
     /// Why peers that have left are gone, until something needs one of them.

@@ -25,7 +25,7 @@ Background::Turn Transport::take_turn() noexcept {
     const int arrivals = held_bytes_ < most_held ? lanes_.progress() : 0;
     int steps = has_waiting_work() ? progress_waiting_work() : 0;
     for (; Transfer* transfer = pipeline_.next_finished(); ++steps) {
-        if (transfer->for_protocol) {
+        if (transfer->protocol != nullptr) {
             end(*transfer);
         } else {
             postpone([this, transfer] { end(*transfer); });

@@ -5,6 +5,10 @@
 #include "core/outbox.hpp"
 #include "rma/messages.hpp"
 
+namespace vrdma {
+class Protocol;
+}
+
 namespace vrdma::rma {
 
 /// How far the Sink has come with a transfer. Each byte is first unplanned, then awaited from the
@@ -26,7 +30,7 @@ struct Transfer : Copy {
     /// Not 0 if this carries out the peer's remote request of that number.
     std::uint64_t request_id = 0;
     TransferPath way = TransferPath::direct;
-    bool for_protocol = false;  // and not for the TransportCallbacks
+    Protocol* protocol = nullptr;  // which hears of its end, in place of the TransportCallbacks
     StreamState stream;
 
     /// Where its byte of that number lies in the packed data of `memory`.

@@ -54,7 +54,6 @@ using CopyBlock = void(void* to, const void* from, std::size_t size) noexcept;
 
 #if OPAL_MAJOR_VERSION >= 5
 
-inline constexpr bool may_relock = false;
 inline constexpr std::uint32_t device_get_flag = MCA_BTL_FLAGS_ACCELERATOR_GET;
 inline constexpr std::uint32_t on_device_flag = CONVERTOR_ACCELERATOR;
 inline constexpr std::uint32_t remote_completion_flag = MCA_BTL_FLAGS_RDMA_REMOTE_COMPLETION;
@@ -109,7 +108,6 @@ void offer_device_functions() {
 
 #else
 
-inline constexpr bool may_relock = true;  // see relock.hpp
 inline constexpr std::uint32_t device_get_flag = MCA_BTL_FLAGS_CUDA_GET;
 inline constexpr std::uint32_t on_device_flag = CONVERTOR_CUDA;
 inline constexpr std::uint32_t remote_completion_flag = 0;  // taken for granted

@@ -73,7 +73,9 @@ void Runtime::publish() const {
 void Runtime::fail(const Notice& why, Peer* culprit) noexcept {
     print(text_of(culprit != nullptr ? about(culprit->id, why) : why));
     reporter::on_failure();
-    if (culprit != nullptr && can_outlive != nullptr && can_outlive(*culprit)) {
+    if (culprit != nullptr && can_outlive != nullptr &&
+        (can_outlive(*culprit) ||
+         (window_handles_loss != nullptr && window_handles_loss(*culprit)))) {
         return;
     }
     std::string cause = why.topic;

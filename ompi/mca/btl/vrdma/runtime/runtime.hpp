@@ -49,12 +49,13 @@ class Runtime final : public TransportCallbacks {
     Client* client = nullptr;
     /// Set by pml/vrdma, whose requests can carry the error. See Matcher::can_outlive().
     bool (*can_outlive)(const Peer& peer) = nullptr;
+    /// Set by osc/vrdma: whether the peer is in a window whose errors the program handles.
+    bool (*window_handles_loss)(const Peer& peer) = nullptr;
     /// Peers for which no lane was found, so that none is looked up or counted twice.
     std::set<PeerId> without_lane;
 
     cuda_reg::Registry registry;
     Transport transport;
-    std::atomic<bool> has_device_window = false;  // or has had
 
   private:
     Runtime(Settings settings, cuda_reg::Options options);

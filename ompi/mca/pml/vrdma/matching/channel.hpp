@@ -9,11 +9,11 @@ namespace vrdma::matching {
 /// All calls are made under the transport's lock.
 class Channel {
   public:
-    Channel(Transport& its_transport, Protocol& protocol)
+    Channel(Transport& its_transport, Protocol& its_protocol)
         : transport(its_transport),
           settings(its_transport.services().settings),
           counters(its_transport.services().counters),
-          protocol_(protocol) {}
+          protocol(its_protocol) {}
 
     /// Writes `header` and a host payload straight into the lane. False if there is no room just
     /// now.
@@ -61,7 +61,7 @@ class Channel {
         counters.unmatched_peak = std::max(counters.unmatched_peak, counters.unmatched_bytes);
     }
     /// Asks for progress calls.
-    void wake() noexcept { protocol_.busy = true; }
+    void wake() noexcept { protocol.busy = true; }
 
     /// `message` is the start of one that has `size` bytes in all.
     void trace(const Peer& peer, bool outward, Tag tag, Bytes message, std::size_t size) const;
@@ -69,10 +69,8 @@ class Channel {
     Transport& transport;
     const Settings& settings;
     Counters& counters;
+    Protocol& protocol;
     List<Task> ready_tasks;
-
-  private:
-    Protocol& protocol_;
 };
 
 }  // namespace vrdma::matching

@@ -45,7 +45,7 @@ Incoming& Rendezvous::fetch(Payload& payload, std::size_t size, Peer& owner, con
     payload.kernels = nullptr;
 
     Incoming& incoming = incoming_.take() = {};
-    incoming.for_protocol = true;
+    incoming.protocol = &channel_.protocol;
     incoming.send = is_pushed ? 0 : rts.send;
     incoming.peer = &owner;
     incoming.size = size;

@@ -1,9 +1,9 @@
 // A send or a receive, as the matching layer's caller hands it over.
 #pragma once
 
+#include "core/list.hpp"
 #include "core/payload.hpp"
 #include "engine/protocol.hpp"
-#include "matching/list.hpp"
 #include "matching/messages.hpp"
 
 namespace vrdma::matching {

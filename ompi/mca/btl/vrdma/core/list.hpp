@@ -3,7 +3,7 @@
 
 #include <cassert>
 
-namespace vrdma::matching {
+namespace vrdma {
 
 /// An item's place in one list. An item is in several lists through bases of different `slot`.
 template <unsigned slot>
@@ -55,4 +55,4 @@ class List {
     Link<slot> ends_{&ends_, &ends_};
 };
 
-}  // namespace vrdma::matching
+}  // namespace vrdma

@@ -1,0 +1,22 @@
+# This component is part of the BTL's library too.
+plugin_files += \
+    %D%/accesses.cpp \
+    %D%/component.cpp \
+    %D%/epochs.cpp \
+    %D%/module.cpp \
+    %D%/module.hpp \
+    %D%/ompi.hpp \
+    %D%/reductions.cpp \
+    %D%/reductions.hpp
+
+# These know nothing of Open MPI, so the unit tests link them too.
+transport_files += \
+    %D%/windows/engine.cpp \
+    %D%/windows/engine.hpp \
+    %D%/windows/epochs.cpp \
+    %D%/windows/messages.hpp \
+    %D%/windows/origin.cpp \
+    %D%/windows/origin.hpp \
+    %D%/windows/state.hpp \
+    %D%/windows/target.cpp \
+    %D%/windows/target.hpp

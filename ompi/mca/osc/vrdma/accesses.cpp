@@ -1,0 +1,250 @@
+// The module's puts, gets and accumulates, with requests and without.
+#include "ompi/mca/osc/vrdma/module.hpp"
+#include "ompi/mca/osc/vrdma/reductions.hpp"
+#include "ompi/mca/pml/vrdma/payload.hpp"
+
+namespace vrdma::osc {
+namespace {
+
+using pml::Buffer;
+using windows::Operation;
+using Type = ompi_datatype_t*;
+namespace effect = windows::effect;
+
+/// The program and the operation each hold it, and the last to let go frees it.
+class Request final : public ompi_request_t {
+  public:
+    explicit Request(ompi_win_t* win) : ompi_request_t{} {
+        OBJ_CONSTRUCT(static_cast<ompi_request_t*>(this),
+                      ompi_request_t);   // NOLINT: Open MPI's macro
+        OMPI_REQUEST_INIT(this, false);  // NOLINT
+        req_type = OMPI_REQUEST_WIN;
+        req_state = OMPI_REQUEST_ACTIVE;
+        req_status = ompi_status_empty;
+        req_mpi_object.win = win;
+        req_cancel = [](ompi_request_t*, int) -> int { return MPI_ERR_REQUEST; };
+        req_free = [](ompi_request_t** handle) -> int {
+            static_cast<Request*>(std::exchange(*handle, &ompi_request_null.request))->release();
+            return OMPI_SUCCESS;
+        };
+    }
+
+    void complete(int error) noexcept {
+        req_status.MPI_ERROR = error;
+        ompi_request_complete(this, true);
+        release();
+    }
+
+  private:
+    void release() noexcept {
+        if (--holders_ == 0) {
+            OMPI_REQUEST_FINI(this);                           // NOLINT: Open MPI's macro
+            OBJ_DESTRUCT(static_cast<ompi_request_t*>(this));  // NOLINT
+            delete this;
+        }
+    }
+
+    std::atomic<int> holders_ = 2;
+};
+
+/// One call's buffers. Those that it does not have are empty.
+struct Call {
+    Buffer origin;
+    Buffer result;
+    Buffer target;  // with a null base
+    std::uint8_t effect;
+    Type element = nullptr;  // null unless it is atomic
+};
+
+const Buffer no_buffer{nullptr, 0, &ompi_mpi_byte.dt};
+
+Buffer buffer_of(const void* base, int count, Type type) {
+    return {base, static_cast<std::size_t>(count), type};
+}
+
+/// Keeps the buffers and the datatypes usable until the end of an operation.
+class Leases final : public Operation::Attachment {
+  public:
+    Leases(const Call& call, Request* request) : call_(call), request_(request) {
+        ompi::retain(call.target.type);
+        origin = call.origin.size() > 0 ? origin_lease_.open(call.origin, true) : Payload{};
+        result = call.result.size() > 0 ? result_lease_.open(call.result, false) : Payload{};
+    }
+
+    void finish(windows::Error error) noexcept override {
+        if (origin_lease_.is_open()) {
+            origin_lease_.close(call_.origin, 0);
+        }
+        if (result_lease_.is_open()) {
+            result_lease_.close(call_.result,
+                                error == windows::Error::none ? call_.target.size() : 0);
+        }
+        ompi::release(call_.target.type);
+        if (request_ != nullptr) {
+            request_->complete(code_of(error));
+        }
+    }
+
+    Payload origin;
+    Payload result;
+
+  private:
+    Call call_;
+    Request* request_;
+    pml::Lease origin_lease_;
+    pml::Lease result_lease_;
+};
+
+/// The target's side of an operation of so many bytes.
+void aim(Operation& operation, const Buffer& target, std::ptrdiff_t displacement, std::size_t size,
+         const Layout* layout) {
+    const opal_datatype_t& type = target.type->super;
+    operation.size = size;
+    operation.displacement = displacement;
+    operation.layout = layout;
+    const std::int64_t to_last =
+        (static_cast<std::int64_t>(target.count) - 1) * (type.ub - type.lb);
+    operation.low = type.true_lb + (layout != nullptr ? std::min<std::int64_t>(to_last, 0) : 0);
+    operation.high = layout != nullptr ? type.true_ub + std::max<std::int64_t>(to_last, 0)
+                                       : type.true_lb + static_cast<std::int64_t>(size);
+}
+
+/// With a null `handle` there is no request.
+int start(const Call& call, int rank, std::ptrdiff_t displacement, ompi_win_t* win,
+          ompi_request_t** handle) {
+    // As with a message, the side that is read may be shorter than the side that is written.
+    const std::size_t size = call.effect != effect::none ? call.origin.size() : call.target.size();
+    const bool fetches = call.result.base != no_buffer.base || call.result.count > 0;
+    if (size > call.target.size() || (fetches && size > call.result.size())) {
+        return MPI_ERR_TRUNCATE;
+    }
+    const Layout* layout = call.target.has_gaps() ? &pml::layout_of(*call.target.type) : nullptr;
+    const auto is_plain = [](const Buffer& buffer) {
+        return buffer.size() == 0 || buffer.is_plain();
+    };
+    Request* request = handle != nullptr ? new Request(win) : nullptr;
+    std::unique_ptr<Leases> leases;
+    if (request != nullptr || layout != nullptr || !is_plain(call.origin) ||
+        !is_plain(call.result)) {
+        leases = std::make_unique<Leases>(call, request);
+    }
+    const Payload origin = leases ? leases->origin : call.origin.host_payload();
+    const Payload result = leases ? leases->result : call.result.host_payload();
+    const windows::Error error =
+        engine->start(*Module::of(win).window, rank, [&](Operation& operation) {
+            operation.origin = origin;
+            operation.result = result.part(0, fetches ? size : 0);
+            operation.effect = call.effect;
+            operation.type = call.element != nullptr ? call.element->id : 0;
+            operation.element = call.element != nullptr ? call.element->super.size : 0;
+            aim(operation, call.target, displacement, size, layout);
+            operation.attachment = std::move(leases);
+        });
+    if (handle != nullptr) {
+        *handle = request;
+        if (error != windows::Error::none) {
+            request->req_free(handle);
+        }
+    }
+    return code_of(error);
+}
+
+int rput(const void* origin, int origin_count, Type origin_type, int rank,
+         std::ptrdiff_t displacement, int count, Type type, ompi_win_t* win,
+         ompi_request_t** handle) noexcept {
+    return start({buffer_of(origin, origin_count, origin_type), no_buffer,
+                  buffer_of(nullptr, count, type), effect::replace},
+                 rank, displacement, win, handle);
+}
+
+int rget(void* result, int result_count, Type result_type, int rank, std::ptrdiff_t displacement,
+         int count, Type type, ompi_win_t* win, ompi_request_t** handle) noexcept {
+    const Buffer into = buffer_of(result, result_count, result_type);
+    // MPI's bindings take a get into no bytes for one of none.
+    return start(
+        {no_buffer, into, buffer_of(nullptr, into.size() > 0 ? count : 0, type), effect::none},
+        rank, displacement, win, handle);
+}
+
+int rget_accumulate(const void* origin, int origin_count, Type origin_type, void* result,
+                    int result_count, Type result_type, int rank, std::ptrdiff_t displacement,
+                    int count, Type type, ompi_op_t* op, ompi_win_t* win,
+                    ompi_request_t** handle) noexcept {
+    const std::optional<std::uint8_t> its_effect = effect_of(op);
+    const Buffer target = buffer_of(nullptr, count, type);
+    Type element = target.size() > 0 ? element_of(type) : &ompi_mpi_byte.dt;
+    if (!its_effect || element == nullptr) {
+        return its_effect ? MPI_ERR_TYPE : MPI_ERR_OP;
+    }
+    if (*its_effect >= effect::first_reduction && target.size() > 0 && !can_reduce(*op, *element)) {
+        return MPI_ERR_OP;
+    }
+    return start(
+        {*its_effect != effect::none ? buffer_of(origin, origin_count, origin_type) : no_buffer,
+         buffer_of(result, result_count, result_type), target, *its_effect, element},
+        rank, displacement, win, handle);
+}
+
+int raccumulate(const void* origin, int origin_count, Type origin_type, int rank,
+                std::ptrdiff_t displacement, int count, Type type, ompi_op_t* op, ompi_win_t* win,
+                ompi_request_t** handle) noexcept {
+    return rget_accumulate(origin, origin_count, origin_type, nullptr, 0, no_buffer.type, rank,
+                           displacement, count, type, op, win, handle);
+}
+
+int fetch_and_op(const void* origin, void* result, Type type, int rank, std::ptrdiff_t displacement,
+                 ompi_op_t* op, ompi_win_t* win) noexcept {
+    return rget_accumulate(origin, 1, type, result, 1, type, rank, displacement, 1, type, op, win,
+                           nullptr);
+}
+
+int compare_and_swap(const void* value, const void* expected, void* result, Type type, int rank,
+                     std::ptrdiff_t displacement, ompi_win_t* win) noexcept {
+    const std::size_t size = type->super.size;
+    const Call call{
+        no_buffer, {result, 1, type}, {nullptr, 1, type}, effect::compare_and_swap, type};
+    decltype(Operation::operands) operands{};
+    if (2 * size > operands.size() || call.target.has_gaps()) {
+        return MPI_ERR_TYPE;
+    }
+    for (std::byte* next = operands.data(); const void* operand : {value, expected}) {
+        const Buffer buffer{operand, 1, type};
+        pml::Lease lease;
+        pml::pack_now(lease.open(buffer, true), std::exchange(next, next + size));
+        lease.close(buffer, 0);
+    }
+    std::unique_ptr<Leases> leases =
+        call.result.is_plain() ? nullptr : std::make_unique<Leases>(call, nullptr);
+    return code_of(engine->start(*Module::of(win).window, rank, [&](Operation& operation) {
+        operation.operands = operands;
+        operation.origin = {operation.operands.data(), 2 * size};
+        operation.result = leases ? leases->result : call.result.host_payload();
+        operation.effect = call.effect;
+        operation.element = size;
+        aim(operation, call.target, displacement, size, nullptr);
+        operation.attachment = std::move(leases);
+    }));
+}
+
+/// The form of a call that has no request.
+template <auto with_request, typename... Arguments>
+int without_request(Arguments... arguments) {
+    return with_request(arguments..., nullptr);
+}
+
+}  // namespace
+
+void prepare_accesses(ompi_osc_base_module_t& module) {
+    module.osc_put = without_request<rput>;
+    module.osc_get = without_request<rget>;
+    module.osc_accumulate = without_request<raccumulate>;
+    module.osc_get_accumulate = without_request<rget_accumulate>;
+    module.osc_fetch_and_op = fetch_and_op;
+    module.osc_compare_and_swap = compare_and_swap;
+    module.osc_rput = rput;
+    module.osc_rget = rget;
+    module.osc_raccumulate = raccumulate;
+    module.osc_rget_accumulate = rget_accumulate;
+}
+
+}  // namespace vrdma::osc

@@ -1,0 +1,253 @@
+// The life of a window, the start of an access, and what the transport asks of the engine.
+#include "ompi/mca/osc/vrdma/windows/engine.hpp"
+
+namespace vrdma::windows {
+namespace {
+
+// With this many operations that have found no room, the next waits.
+constexpr std::size_t most_unsent = 1024;
+
+const char* epoch_of(const Partner& partner) {
+    const Window& window = partner.window;
+    if (partner.lock != LockKind::none) {
+        return partner.lock == LockKind::shared ? "shared lock" : "exclusive lock";
+    }
+    if (window.locks_all) {
+        return "lock of all";
+    }
+    return window.started || window.exposed ? "post and start" : "fence";
+}
+
+}  // namespace
+
+Engine::Engine(Transport& transport) : transport_(transport) {
+    transport.attach_windows(this);
+}
+
+Engine::~Engine() {
+    // A program need not free its windows, and peers may still be sending their last unlocks.
+    const std::scoped_lock guard(lock_);
+    transport_.attach_windows(nullptr);
+    for (auto& [id, window] : windows_) {
+        while (!window.regions.empty()) {
+            target_.detach(window, from_wire(window.regions.begin()->first));
+        }
+    }
+}
+
+Window& Engine::open(Host& host, std::uint64_t id, int my_rank, bool is_dynamic, std::size_t unit) {
+    const std::scoped_lock guard(lock_);
+    const auto [entry, is_new] = windows_.try_emplace(id, host, id, my_rank, is_dynamic, unit);
+    assert(is_new);
+    return entry->second;
+}
+
+void Engine::close(Window& window) noexcept {
+    const std::scoped_lock guard(lock_);
+    while (!window.jobs.empty()) {  // of a peer that was lost
+        const Lock::Dropped dropped(lock_);
+        window.host.make_progress();
+    }
+    progress();  // which takes it off the lists of work
+    while (!window.regions.empty()) {
+        target_.detach(window, from_wire(window.regions.begin()->first));
+    }
+    last_window_ = nullptr;
+    windows_.erase(std::uint64_t{window.id});
+}
+
+Error Engine::attach(Window& window, Payload memory) noexcept {
+    const std::scoped_lock guard(lock_);
+    if (memory.device != nullptr) {
+        transport_.copier().follow_kernels(memory);
+    }
+    while (transport_.copier().poll_kernels(memory) == Result::pending) {
+        const Lock::Dropped dropped(lock_);
+        window.host.make_progress();
+    }
+    return Target::attach(window, memory);
+}
+
+Error Engine::detach(Window& window, const void* base) noexcept {
+    const std::scoped_lock guard(lock_);
+    return target_.detach(window, base);
+}
+
+Partner* Engine::partner_for(Window& window, int rank) noexcept {
+    if (const auto known = window.ranks.find(rank); known != window.ranks.end()) {
+        return known->second;
+    }
+    lock_.unlock();
+    Peer* peer = window.host.find_peer(rank);
+    lock_.lock();
+    if (peer == nullptr) {
+        return nullptr;
+    }
+    // The first look at a local peer maps its segment, which will tell how it has ended.
+    peer->lane.is_present(*peer);
+    return window.ranks[rank] = &window.partner_for(*peer);
+}
+
+Error Engine::locate(Partner& partner, std::uint64_t address, std::uint64_t size) noexcept {
+    constexpr const char* step = "window, waiting to learn where it is";
+    // One question at a time, so that each thread gets the answer to its own.
+    if (const Error error = wait_for_peer(partner, step, [&] { return !partner.is_locating; });
+        error != Error::none || (partner.location && !partner.window.is_dynamic)) {
+        return error;
+    }
+    partner.is_locating = true;
+    partner.location.reset();
+    tell(transport_, partner.peer, tag::signal,
+         Signal{partner.window.id, Verb::locate, address, size});
+    const Error error = wait_for_peer(partner, step, [&] { return partner.location.has_value(); });
+    partner.is_locating = false;
+    return error;
+}
+
+/// A dynamic window's regions come and go, so the target is asked each time. For one short message
+/// that would double the time, and the target checks it instead.
+Error Engine::place(Partner& to, Operation& operation, std::optional<Handle>& handle) noexcept {
+    const bool is_dynamic = to.window.is_dynamic;
+    operation.address = operation.displacement;
+    if (is_dynamic && Origin::is_one_message(operation, to.peer)) {
+        return Error::none;
+    }
+    const auto span = static_cast<std::uint64_t>(operation.high - operation.low);
+    if (is_dynamic || !to.location) {
+        if (const Error error = locate(to, operation.address + operation.low, span);
+            error != Error::none) {
+            return error;
+        }
+    }
+    const Location& location = *to.location;
+    std::int64_t start = 0;
+    if (!is_dynamic) {
+        if (__builtin_mul_overflow(operation.displacement, location.unit, &start)) {
+            return Error::range;
+        }
+        operation.address = location.base + start;
+    }
+    const std::uint64_t offset = operation.address + operation.low - location.base;
+    handle = location.handle;
+    return offset <= location.size && span <= location.size - offset ? Error::none : Error::range;
+}
+
+Error Engine::start(Window& window, int rank, Operation& operation) noexcept {
+    Partner* to = partner_for(window, rank);
+    Error error = to != nullptr ? enter_epoch(*to) : Error::lost;
+    std::optional<Handle> handle;
+    if (error == Error::none && operation.size > 0) {
+        wait_until(*to, "window, waiting for room",
+                   [to] { return to->unsent_count < most_unsent; });
+        error = place(*to, operation, handle);
+    }
+    if (error == Error::none && operation.size > 0) {
+        origin_.start(*to, operation, handle ? &*handle : nullptr);
+        transport_.services().alarm.set();
+        transport_.run_completions();
+        return Error::none;
+    }
+    std::unique_ptr<Operation::Attachment> attachment = std::move(operation.attachment);
+    origin_.discard(operation);
+    if (attachment) {
+        const Lock::Dropped dropped(lock_);
+        attachment->finish(error);
+        attachment.reset();
+    }
+    return error;
+}
+
+bool Engine::on_signal(Partner& from, Bytes message) noexcept {
+    const auto signal = decode<Signal>(message);
+    if (signal && signal->verb == Verb::grant) {
+        return from.has_asked_for_lock && !std::exchange(from.has_lock, true);
+    }
+    if (signal && signal->verb == Verb::post) {
+        ++from.posts;
+        return true;
+    }
+    return signal && target_.on_signal(from, *signal);
+}
+
+bool Engine::receive(Peer& from, Tag tag, Bytes message) noexcept {
+    if (message.size() < sizeof(std::uint64_t)) {
+        return false;
+    }
+    if (transport_.services().settings.trace) [[unlikely]] {
+        transport_.services().listener.trace(from, std::string("gets ") + name_of(tag) + " from");
+    }
+    if (const auto id = load<std::uint64_t>(message);
+        last_window_ == nullptr || last_window_->id != id) {
+        const auto found = windows_.find(id);
+        if (found == windows_.end()) {
+            return true;  // an unlock needs no answer, and so may come after its window has gone
+        }
+        last_window_ = &found->second;
+    }
+    Partner& partner = last_window_->partner_for(from);
+    switch (tag) {
+        case tag::access: {
+            const bool is_sound = target_.on_access(partner, message);
+            busy = busy || !target_.idle();
+            return is_sound;
+        }
+        case tag::reply:
+            return origin_.on_reply(partner, message);
+        case tag::signal:
+            return on_signal(partner, message);
+        default:
+            partner.location = decode<Location>(message);
+            return partner.location && partner.is_locating;
+    }
+}
+
+void Engine::on_loss(Peer& peer) noexcept {
+    lost_.push_back(&peer);
+    busy = true;
+}
+
+int Engine::progress() noexcept {
+    for (Peer* peer : std::exchange(lost_, {})) {
+        for (auto& [id, window] : windows_) {
+            if (const auto found = window.partners.find(peer); found != window.partners.end()) {
+                origin_.abandon(found->second);
+                target_.abandon(found->second);
+            }
+        }
+    }
+    const int count = origin_.progress() + target_.progress();
+    busy = !lost_.empty() || !origin_.idle() || !target_.idle();
+    return count;
+}
+
+void Engine::list_peers(std::vector<Peer*>& peers) noexcept {
+    for (auto& [id, window] : windows_) {
+        for (auto& [peer, partner] : window.partners) {
+            const bool is_in_the_way =
+                partner.holds != LockKind::none && !window.lock_queue.empty();
+            if (partner.waiters > 0 || !partner.operations.empty() || is_in_the_way ||
+                (partner.is_exposed && partner.completes == 0)) {
+                peers.push_back(peer);
+            }
+        }
+    }
+}
+
+void Engine::visit_pending(const VisitPending& visit) {
+    for (auto& [id, window] : windows_) {
+        if (window.collective_step != nullptr) {
+            visit({window.collective_step, nullptr, &window.first_seen, window.host.name()});
+        }
+        for (auto& [peer, partner] : window.partners) {
+            if (partner.waiters > 0) {
+                visit({partner.awaited_step, peer, &partner.first_seen,
+                       window.host.name() + " (" + epoch_of(partner) + ')'});
+            } else if (partner.holds != LockKind::none && !window.lock_queue.empty()) {
+                visit({"window, locked while others wait", peer, &partner.first_seen,
+                       window.host.name()});
+            }
+        }
+    }
+}
+
+}  // namespace vrdma::windows

@@ -1,0 +1,122 @@
+// MPI's windows on the transport, as the glue sees them. It needs no matching layer, and so serves
+// jobs under ob1 too.
+//
+// Any thread may make any call. A call that must wait for a peer makes progress meanwhile, through
+// the window's Host.
+#pragma once
+
+#include "ompi/mca/osc/vrdma/windows/origin.hpp"
+#include "ompi/mca/osc/vrdma/windows/target.hpp"
+
+namespace vrdma::windows {
+
+class Engine final : Protocol {
+  public:
+    explicit Engine(Transport& transport);
+    Engine(const Engine&) = delete;
+    Engine& operator=(const Engine&) = delete;
+    ~Engine();
+
+    /// No peer may touch it before this has returned.
+    Window& open(Host& host, std::uint64_t id, int my_rank, bool is_dynamic, std::size_t unit);
+    /// No peer has an access under way.
+    void close(Window& window) noexcept;
+    /// Device memory is attached once the kernels that came before have run.
+    Error attach(Window& window, Payload memory) noexcept;
+    Error detach(Window& window, const void* base) noexcept;
+
+    /// Has `describe(Operation&)` fill one in, and starts it. After an error no byte has changed,
+    /// and its attachment has been told.
+    template <typename Describe>
+    Error start(Window& window, int rank, Describe describe) noexcept {
+        const std::scoped_lock guard(lock_);
+        Operation& operation = origin_.make_operation();
+        describe(operation);
+        return start(window, rank, operation);
+    }
+
+    // The rest are in epochs.cpp, and are MPI's calls of the same names. With `unchecked`, the
+    // program has given MPI_MODE_NOCHECK.
+
+    Error lock(Window& window, int rank, LockKind kind, bool unchecked) noexcept;
+    Error unlock(Window& window, int rank) noexcept;
+    Error lock_all(Window& window, bool unchecked) noexcept;
+    Error unlock_all(Window& window) noexcept;
+    /// Of all ranks if there is none. Unless it is `remote`, it only frees the origin's buffers.
+    Error flush(Window& window, std::optional<int> rank, bool remote) noexcept;
+    /// Completes all accesses, and calls `barrier`, which returns whether it has worked. The fence
+    /// of MPI_Win_free is `last`, and takes a window in any state.
+    Error fence(Window& window, bool opens, bool last,
+                const std::function<bool()>& barrier) noexcept;
+    Error start_group(Window& window, std::span<const int> ranks, bool unchecked) noexcept;
+    Error complete(Window& window) noexcept;
+    Error post(Window& window, std::span<const int> ranks, bool unchecked) noexcept;
+    /// With a `has_ended` it is MPI_Win_test, and does not wait.
+    Error wait(Window& window, bool* has_ended = nullptr) noexcept;
+
+  private:
+    bool receive(Peer& from, Tag tag, Bytes message) noexcept override;
+    void transferred(Transfer& transfer) noexcept override { origin_.transferred(transfer); }
+    int progress() noexcept override;
+    void watch() noexcept override {}
+    void list_peers(std::vector<Peer*>& peers) noexcept override;
+    void visit_pending(const VisitPending& visit) override;
+    void on_loss(Peer& peer) noexcept override;
+
+    // The callers of these hold the lock just once.
+
+    /// Null if no lane reaches it.
+    Partner* partner_for(Window& window, int rank) noexcept;
+    bool on_signal(Partner& from, Bytes message) noexcept;
+    Error start(Window& window, int rank, Operation& operation) noexcept;
+    /// Sets its address, and returns the handle of its range if that is known.
+    Error place(Partner& to, Operation& operation, std::optional<Handle>& handle) noexcept;
+    Error locate(Partner& partner, std::uint64_t address, std::uint64_t size) noexcept;
+    /// Checks that an epoch covers an access, and takes the lock that MPI_Win_lock_all has left.
+    Error enter_epoch(Partner& to) noexcept;
+    Error acquire(Partner& partner, LockKind kind) noexcept;
+    void release(Partner& partner) noexcept;
+    void signal(Partner& to, Verb verb) noexcept;
+    /// Waits for the operations that have been started, and returns their first error.
+    Error finish(std::span<Partner* const> partners, bool remote) noexcept;
+    Error finish_all(Window& window, bool remote) noexcept;
+    /// Empty if some rank cannot be reached.
+    std::optional<std::vector<Partner*>> partners_for(Window& window,
+                                                      std::span<const int> ranks) noexcept;
+
+    /// Makes progress until `done()`. `step` says what for, in the report.
+    template <typename Done>
+    void wait_until(Partner& partner, const char* step, Done done) noexcept {
+        if (done()) {
+            return;
+        }
+        partner.first_seen = partner.waiters++ == 0 ? 0 : partner.first_seen;
+        do {
+            partner.awaited_step = step;
+            const Lock::Dropped dropped(lock_);
+            partner.window.host.make_progress();
+        } while (!done());
+        --partner.waiters;
+    }
+    /// The same for what only the peer can bring about. It fails if that is lost.
+    template <typename Done>
+    Error wait_for_peer(Partner& partner, const char* step, Done done) noexcept {
+        wait_until(partner, step, [&] { return done() || partner.peer.lost; });
+        if (done()) {
+            return Error::none;
+        }
+        transport_.report_loss(partner.peer);
+        transport_.run_completions();
+        return Error::lost;
+    }
+
+    Transport& transport_;
+    Lock& lock_ = transport_.lock();
+    Origin origin_{transport_, *this};
+    Target target_{transport_};
+    std::unordered_map<std::uint64_t, Window> windows_;
+    Window* last_window_ = nullptr;
+    std::vector<Peer*> lost_;  // whose operations have yet to be failed
+};
+
+}  // namespace vrdma::windows

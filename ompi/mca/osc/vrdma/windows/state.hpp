@@ -1,0 +1,193 @@
+// What a rank knows of a window, of each peer that it shares accesses with, and of each access.
+#pragma once
+
+#include <deque>
+#include <map>
+#include <unordered_map>
+
+#include "core/list.hpp"
+#include "engine/transport.hpp"
+#include "ompi/mca/osc/vrdma/windows/messages.hpp"
+
+namespace vrdma::windows {
+
+enum class Error : std::uint8_t { none, range, epoch, attach, lost };
+
+struct Partner;
+
+/// A put, a get or an accumulate, at its origin. It is in its partner's list of all that have not
+/// ended, and in a second one until its last message has gone.
+struct Operation : Completion, Link<0>, Link<1> {
+    /// What the glue must keep until the end, and do then.
+    class Attachment {
+      public:
+        virtual ~Attachment() = default;
+        /// Called on one of the program's threads, with no lock held.
+        virtual void finish(Error error) noexcept = 0;
+    };
+
+    // The caller fills in this group.
+    Payload origin;  // what goes to the target, if anything
+    Payload result;  // where the old bytes go, if anywhere
+    std::size_t size = 0;
+    std::int64_t displacement = 0;  // in the target's units
+    /// The target's bytes lie within these bounds, counted from there. Without a layout they are
+    /// side by side from the lower.
+    std::int64_t low = 0;
+    std::int64_t high = 0;
+    const Layout* layout = nullptr;
+    std::uint8_t effect = effect::none;
+    std::uint16_t type = 0;
+    std::size_t element = 0;               // its size if the operation is atomic, and otherwise 0
+    std::array<std::byte, 32> operands{};  // for a compare-and-swap's `origin` to point to
+    std::unique_ptr<Attachment> attachment;
+
+    Partner* partner = nullptr;
+    std::uint64_t number = 0;   // in the order of starting
+    std::uint64_t address = 0;  // the displacement, as an address of the target's
+    std::size_t sent = 0;
+    unsigned holds = 0;  // by messages, copies and transfers that are under way
+    Error error = Error::none;
+    Memory* memory = nullptr;  // of a direct transfer
+    /// The part of a device's `origin` that is on the host, or on its way there.
+    std::vector<std::byte> staged;
+    std::size_t staged_from = 0;
+    bool is_staging = false;
+};
+
+enum class LockKind : std::uint8_t { none, shared, exclusive };
+
+struct Window;
+
+/// A window's state for one peer. It is made when either first touches the other.
+/// It is in one list while it has messages to send, and in another once it has been accessed.
+struct Partner : Link<0>, Link<1> {
+    /// A Reply that is due.
+    struct Awaited {
+        Operation* operation;  // null if it was asked for only to get credit back
+        std::size_t offset;
+        std::size_t size;
+        std::size_t cost;  // of the messages that it answers
+    };
+
+    Partner(Window& its_window, Peer& its_peer) : window(its_window), peer(its_peer) {}
+
+    Window& window;
+    Peer& peer;
+
+    // As its origin.
+    std::optional<Location> location;  // in a dynamic window, the answer to the last question
+    bool is_locating = false;
+    List<Operation, 0> operations;
+    List<Operation, 1> unsent;
+    std::size_t unsent_count = 0;
+    std::vector<Awaited> awaited;
+    std::size_t answered = 0;    // how many of those
+    std::size_t unasked = 0;     // the cost of the messages since the last that asked for a Reply
+    std::size_t unanswered = 0;  // that of all which none has answered
+    bool needs_receipt = false;  // no operation waits for an answer to the last message
+    Error error = Error::none;   // for the next call that completes operations
+    LockKind lock = LockKind::none;  // that the program has taken
+    bool has_asked_for_lock = false;
+    bool has_lock = false;
+    bool is_started = false;  // it is in the group of MPI_Win_start
+    unsigned posts = 0;       // that it has made and no start has used up
+
+    // As its target.
+    LockKind holds = LockKind::none;
+    LockKind wants = LockKind::none;
+    bool was_refused = false;
+    unsigned completes = 0;   // that no wait has used up
+    bool is_exposed = false;  // it is in the group of MPI_Win_post
+
+    // For the report, and for noticing its loss.
+    unsigned waiters = 0;
+    const char* awaited_step = nullptr;
+    std::uint32_t first_seen = 0;
+};
+
+/// Memory that a window exposes.
+struct Region {
+    Payload payload;
+    /// It is registered when a peer first asks for it: for this node, and for the verbs lane.
+    std::array<Memory*, 2> registrations{};
+};
+
+/// What a window needs of MPI.
+class Host {
+  public:
+    /// Null if no lane reaches that rank. This and the next are called with no lock held.
+    virtual Peer* find_peer(int rank) noexcept = 0;
+    virtual void make_progress() noexcept = 0;
+    /// Applies a reduction to packed elements at any alignment. False if it is none that can be
+    /// applied to them. It may be called on the background thread.
+    virtual bool reduce(std::uint8_t effect, std::uint16_t type, Bytes in,
+                        std::byte* in_out) noexcept = 0;
+    [[nodiscard]] virtual std::string name() const = 0;
+
+  protected:
+    ~Host() = default;
+};
+
+struct Window {
+    /// An access that waits for those before it, because a device's memory is reached by copies.
+    struct Job {
+        Partner* from;
+        std::vector<std::byte> message;
+        Layout layout{};
+        Payload target{};
+        std::vector<std::byte> old_data{};
+    };
+
+    Window(Host& its_host, std::uint64_t its_id, int its_rank, bool dynamic, std::size_t its_unit)
+        : host(its_host), id(its_id), my_rank(its_rank), is_dynamic(dynamic), unit(its_unit) {}
+
+    Partner& partner_for(Peer& peer) {
+        if (last_partner == nullptr || &last_partner->peer != &peer) {
+            last_partner = &partners.try_emplace(&peer, *this, peer).first->second;
+        }
+        return *last_partner;
+    }
+
+    Host& host;
+    const std::uint64_t id;
+    const int my_rank;
+    const bool is_dynamic;
+    const std::size_t unit;
+    std::map<std::uint64_t, Region> regions;  // by their start
+    std::unordered_map<Peer*, Partner> partners;
+    std::unordered_map<int, Partner*> ranks;  // those that the program has named
+    Partner* last_partner = nullptr;
+    List<Partner, 1> touched;  // since all were last flushed
+
+    // Its access epochs.
+    bool is_fenced = false;
+    bool has_used_fence = false;
+    bool locks_all = false;
+    bool skips_locks = false;  // of MPI_Win_lock_all, as the program has said that none is needed
+    std::size_t locks = 0;
+    std::optional<std::vector<Partner*>> started;
+    // Its exposure.
+    std::optional<std::vector<Partner*>> exposed;
+    std::size_t shared_holders = 0;
+    bool has_exclusive_holder = false;
+    std::deque<Partner*> lock_queue;
+    std::deque<Job> jobs;
+    bool is_job_running = false;
+
+    /// A collective call that this rank is in, for the report.
+    const char* collective_step = nullptr;
+    std::uint32_t first_seen = 0;
+};
+
+/// Sends one of the messages, through a copy if there is no room.
+template <WireFormat Message>
+void tell(Transport& transport, Peer& peer, Tag tag, const Message& message,
+          const Payload& data = {}) noexcept {
+    if (transport.services().settings.trace) [[unlikely]] {
+        transport.services().listener.trace(peer, std::string("sends ") + name_of(tag) + " to");
+    }
+    transport.outbox().post(peer, tag, encode(message), data);
+}
+
+}  // namespace vrdma::windows

@@ -1,0 +1,298 @@
+#include "ompi/mca/osc/vrdma/windows/target.hpp"
+
+namespace vrdma::windows {
+namespace {
+
+Bytes data_of(Bytes message) {
+    return message.subspan(sizeof(AccessHead) + load<AccessHead>(message).rows * sizeof(Rows));
+}
+
+Rows rows_at(Bytes message, std::size_t number) {
+    return load<Rows>(message.subspan(sizeof(AccessHead) + number * sizeof(Rows)));
+}
+
+/// `longest` is that of any message, which bounds a reply too.
+bool is_well_formed(Bytes message, std::size_t longest) {
+    if (message.size() < sizeof(AccessHead)) {
+        return false;
+    }
+    const auto access = load<AccessHead>(message);
+    if (access.rows > (message.size() - sizeof(AccessHead)) / sizeof(Rows) ||
+        access.size > longest - sizeof(Reply) || access.response > Response::old_data) {
+        return false;
+    }
+    std::uint64_t in_rows = 0;
+    for (std::size_t number = 0; number < access.rows && in_rows <= access.size; ++number) {
+        const Rows rows = rows_at(message, number);
+        in_rows +=
+            rows.width > 0 && rows.height > 0 ? std::uint64_t{rows.width} * rows.height : longest;
+    }
+    const std::size_t copies = access.effect == effect::compare_and_swap ? 2
+                               : access.effect == effect::none           ? 0
+                                                                         : 1;
+    return (access.rows == 0 || in_rows == access.size) &&
+           data_of(message).size() == copies * access.size;
+}
+
+}  // namespace
+
+Error Target::attach(Window& window, const Payload& memory) noexcept {
+    const std::uint64_t start = to_wire(memory.base);
+    const auto later = window.regions.lower_bound(start + std::max<std::size_t>(memory.size, 1));
+    if (later != window.regions.begin()) {
+        const auto& [other_start, other] = *std::prev(later);
+        if (other_start == start || other_start + other.payload.size > start) {
+            return Error::attach;
+        }
+    }
+    window.regions.emplace(start, Region{memory});
+    return Error::none;
+}
+
+Error Target::detach(Window& window, const void* base) noexcept {
+    const auto entry = window.regions.extract(to_wire(base));
+    if (!entry) {
+        return Error::range;
+    }
+    for (Memory* memory : entry.mapped().registrations) {
+        if (memory != nullptr) {
+            transport_.deregister_memory(*memory);
+        }
+    }
+    return Error::none;
+}
+
+Region* Target::region_of(Window& window, std::uint64_t address, std::uint64_t size) noexcept {
+    const auto later = window.regions.upper_bound(address);
+    if (later == window.regions.begin()) {
+        return nullptr;
+    }
+    auto& [start, region] = *std::prev(later);
+    const std::uint64_t offset = address - start;
+    return offset <= region.payload.size && size <= region.payload.size - offset ? &region
+                                                                                 : nullptr;
+}
+
+std::optional<Payload> Target::place_of(Window& window, Bytes message, Layout& layout) noexcept {
+    const auto access = load<AccessHead>(message);
+    if (access.size == 0) {
+        return Payload{};
+    }
+    const std::uint64_t first = access.rows > 0 ? rows_at(message, 0).address : access.address;
+    const Region* region = region_of(window, first, access.rows > 0 ? 1 : access.size);
+    if (region == nullptr) {
+        return std::nullopt;
+    }
+    const Payload& whole = region->payload;
+    if (access.rows == 0) {
+        return Payload{from_wire(first), access.size, nullptr, whole.device};
+    }
+    for (std::size_t number = 0; number < access.rows; ++number) {
+        const Rows rows = rows_at(message, number);
+        const std::uint64_t offset = rows.address - to_wire(whole.base);
+        std::int64_t to_last = 0;
+        if (__builtin_mul_overflow(rows.stride, rows.height - 1, &to_last) ||
+            rows.width > whole.size ||
+            std::max(offset, offset + to_last) > whole.size - rows.width) {
+            return std::nullopt;
+        }
+        layout.add(static_cast<std::ptrdiff_t>(offset), rows.width, rows.height, rows.stride);
+    }
+    return Payload{whole.base, access.size, &layout, whole.device};
+}
+
+bool Target::change(Partner& from, Bytes message, std::byte* bytes) noexcept {
+    const auto access = load<AccessHead>(message);
+    const Bytes data = data_of(message).first(access.effect != effect::none ? access.size : 0);
+    if (data.empty() || (access.effect == effect::compare_and_swap &&
+                         std::memcmp(bytes, data.data() + data.size(), data.size()) != 0)) {
+        return false;
+    }
+    if (access.effect < effect::first_reduction) {
+        std::memcpy(bytes, data.data(), data.size());
+    } else if (!from.window.host.reduce(access.effect, access.type, data, bytes)) {
+        from.was_refused = true;
+    }
+    return true;
+}
+
+void Target::reply(Partner& to, const AccessHead& access, const Payload& old_data) noexcept {
+    if (access.response != Response::none) {
+        const Reply reply{access.window, std::exchange(to.was_refused, false) ? 1U : 0U};
+        tell(transport_, to.peer, tag::reply, reply,
+             access.response == Response::old_data ? old_data : Payload{});
+    }
+}
+
+void Target::apply_on_host(Partner& from, Bytes message, const Payload& target) noexcept {
+    const auto access = load<AccessHead>(message);
+    if (access.effect == effect::none) {
+        reply(from, access, target);
+        return;
+    }
+    // The reply comes last, as it tells the origin that all can see the change.
+    const bool fetches = access.response == Response::old_data;
+    gathered_.resize(std::max(gathered_.size(), 2 * target.size));
+    const std::span old_data(gathered_.data(), target.size);
+    const std::span packed(gathered_.data() + target.size, target.size);
+    if (fetches) {
+        target.pack(0, old_data);
+    }
+    if (target.layout == nullptr) {
+        change(from, message, target.base);
+    } else if (access.effect == effect::replace) {
+        target.unpack(0, data_of(message));
+    } else {
+        target.pack(0, packed);
+        change(from, message, packed.data());
+        target.unpack(0, packed);
+    }
+    reply(from, access, {old_data.data(), old_data.size()});
+}
+
+bool Target::on_access(Partner& from, Bytes message) noexcept {
+    if (!is_well_formed(message, transport_.services().settings.max_message)) {
+        return false;
+    }
+    Window& window = from.window;
+    Layout layout;
+    const std::optional<Payload> target = place_of(window, message, layout);
+    if (!window.jobs.empty() || (target && target->device != nullptr)) [[unlikely]] {
+        if (std::ranges::count(with_jobs_, &window) == 0) {
+            with_jobs_.push_back(&window);
+        }
+        window.jobs.push_back({&from, {message.begin(), message.end()}});
+    } else if (target) {
+        apply_on_host(from, message, *target);
+    } else {
+        from.was_refused = true;
+        reply(from, load<AccessHead>(message), {});
+    }
+    return true;
+}
+
+void Target::end_job(Window& window, Result result) noexcept {
+    Window::Job& job = window.jobs.front();
+    job.from->was_refused = job.from->was_refused || result != Result::done;
+    reply(*job.from, load<AccessHead>(job.message), {job.old_data.data(), job.old_data.size()});
+    window.jobs.pop_front();
+    window.is_job_running = false;
+}
+
+bool Target::start_job(Window& window) noexcept {
+    Window::Job& job = window.jobs.front();
+    const auto access = load<AccessHead>(job.message);
+    const std::optional<Payload> target = place_of(window, job.message, job.layout = {});
+    if (!target) {
+        end_job(window, Result::failed);
+        return true;
+    }
+    if (target->device == nullptr) {
+        apply_on_host(*job.from, job.message, *target);
+        window.jobs.pop_front();
+        return true;
+    }
+    Copier& copier = transport_.copier();
+    if (copier.readiness(job.target = *target) == Result::pending) {
+        return false;
+    }
+    const auto end = [this, &window](Result result) { end_job(window, result); };
+    window.is_job_running = true;
+    if (access.effect == effect::replace && access.response != Response::old_data) {
+        copier.write(job.target, 0, data_of(job.message), end);
+        return true;
+    }
+    const auto change_and_write = [&copier, &job, end](Result result, Bytes bytes) {
+        job.old_data.assign(bytes.begin(), bytes.end());
+        std::vector<std::byte> changed = job.old_data;
+        if (result == Result::done && change(*job.from, job.message, changed.data())) {
+            copier.write(job.target, 0, changed, end);
+        } else {
+            end(result);
+        }
+    };
+    window.is_job_running = copier.read(job.target, 0, access.size, change_and_write);
+    return window.is_job_running;
+}
+
+int Target::progress() noexcept {
+    int started = 0;
+    std::erase_if(with_jobs_, [&](Window* window) {
+        while (!window->jobs.empty() && !window->is_job_running && start_job(*window)) {
+            ++started;
+        }
+        return window->jobs.empty();
+    });
+    return started;
+}
+
+void Target::locate(Partner& from, const Signal& signal) noexcept {
+    Window& window = from.window;
+    Region* region = window.is_dynamic        ? region_of(window, signal.address, signal.size)
+                     : window.regions.empty() ? nullptr
+                                              : &window.regions.begin()->second;
+    Location location{window.id, 0, 0, window.unit, {}};
+    if (region != nullptr) {
+        const bool for_verbs = from.peer.lane.traits.needs_registration;
+        Memory*& memory = region->registrations.at(for_verbs ? 1 : 0);
+        memory = memory != nullptr ? memory : &transport_.expose(region->payload, for_verbs);
+        location = {window.id, to_wire(memory->base), memory->size, window.unit, memory->handle};
+    }
+    tell(transport_, from.peer, tag::location, location);
+}
+
+/// A shared lock is granted even while an exclusive one waits. Its holders may be waiting for the
+/// rank that asks.
+void Target::grant_locks(Window& window) noexcept {
+    std::erase_if(window.lock_queue, [&](Partner* partner) {
+        const bool is_exclusive = partner->wants == LockKind::exclusive;
+        if (window.has_exclusive_holder || (is_exclusive && window.shared_holders > 0)) {
+            return false;
+        }
+        window.has_exclusive_holder = is_exclusive;
+        window.shared_holders += is_exclusive ? 0 : 1;
+        partner->holds = std::exchange(partner->wants, LockKind::none);
+        tell(transport_, partner->peer, tag::signal, Signal{window.id, Verb::grant});
+        return true;
+    });
+}
+
+void Target::release_lock(Partner& partner) noexcept {
+    const LockKind held = std::exchange(partner.holds, LockKind::none);
+    partner.window.shared_holders -= held == LockKind::shared ? 1 : 0;
+    partner.window.has_exclusive_holder &= held != LockKind::exclusive;
+    grant_locks(partner.window);
+}
+
+bool Target::on_signal(Partner& from, const Signal& signal) noexcept {
+    switch (signal.verb) {
+        case Verb::locate:
+            locate(from, signal);
+            return true;
+        case Verb::lock_shared:
+        case Verb::lock_exclusive:
+            if (from.holds != LockKind::none || from.wants != LockKind::none) {
+                return false;
+            }
+            from.wants = signal.verb == Verb::lock_shared ? LockKind::shared : LockKind::exclusive;
+            from.window.lock_queue.push_back(&from);
+            grant_locks(from.window);
+            return true;
+        case Verb::unlock:
+            release_lock(from);
+            return true;
+        case Verb::complete:
+            ++from.completes;
+            return true;
+        default:
+            return false;
+    }
+}
+
+void Target::abandon(Partner& partner) noexcept {
+    std::erase(partner.window.lock_queue, &partner);
+    partner.wants = LockKind::none;
+    release_lock(partner);
+}
+
+}  // namespace vrdma::windows
