@@ -1,5 +1,7 @@
 #include "core/host_memory.hpp"
 
+#include <algorithm>
+
 namespace vrdma {
 namespace {
 

@@ -101,12 +101,14 @@ void allgather_blocks(Plan& plan, const Team& team, const Partition& blocks, Pla
     for (int round = rounds_of(team) - 1; round >= 0; --round) {
         const int held = blocks_after(team, round);
         const int distance = blocks_after(team, round + 1);
+        const bool takes_own = own && distance == 1;
         for (const Range& range : ranges_of(team, blocks, 0, held - distance)) {
             if (range.size > 0 && team.wrap(team.me - distance) != full) {
-                plan.send(team[team.me - distance], own.value_or(data + range.start), range.size);
+                plan.send(team[team.me - distance], takes_own ? *own : data + range.start,
+                          range.size);
             }
         }
-        if (own) {  // while that travels
+        if (takes_own) {  // while that travels
             plan.copy(data + blocks.start_of(team.me), *own, blocks.size_of(team.me));
         }
         for (const Range& range : ranges_of(team, blocks, distance, held)) {
@@ -114,8 +116,7 @@ void allgather_blocks(Plan& plan, const Team& team, const Partition& blocks, Pla
                 plan.receive(team[team.me + distance], data + range.start, range.size);
             }
         }
-        own ? plan.join() : plan.wait();
-        own.reset();
+        takes_own ? plan.join() : plan.wait();
     }
 }
 
