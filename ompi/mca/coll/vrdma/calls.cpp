@@ -27,7 +27,8 @@ pml::Buffer block_of(const void* base, int displacement, int count, Type type) {
 
 /// Only MPI's own operations are sure to commute, and to be safe on the background thread. Pairs of
 /// a value and an index may have padding, which the plans' pieces would not.
-Request* make_reduction(Module& module, Kind kind, Type type, ompi_op_t* op) {
+[[gnu::always_inline]] inline Request* make_reduction(Module& module, Kind kind, Type type,
+                                                      ompi_op_t* op) {
     if (!ompi::is_predefined(*op, *type) || (type->super.flags & OPAL_DATATYPE_FLAG_NO_GAPS) == 0) {
         return nullptr;
     }
@@ -37,8 +38,9 @@ Request* make_reduction(Module& module, Kind kind, Type type, ompi_op_t* op) {
 }
 
 /// A reduction reads `in_count` elements, and writes `out_count`.
-void set_operands(Request& request, const void* in, std::size_t in_count, void* out,
-                  std::size_t out_count, Type type) {
+[[gnu::always_inline]] inline void set_operands(Request& request, const void* in,
+                                                std::size_t in_count, void* out,
+                                                std::size_t out_count, Type type) {
     Shape& shape = request.shape;
     shape.in_place = is_in_place(in);
     if (shape.in_place) {
@@ -51,7 +53,8 @@ void set_operands(Request& request, const void* in, std::size_t in_count, void* 
 }
 
 /// Gives an allgather its input. A block that is not of the size that it should be is an error.
-Request* with_own_block(Request& request, const pml::Buffer& own, std::size_t expected) {
+[[gnu::always_inline]] inline Request* with_own_block(Request& request, const pml::Buffer& own,
+                                                      std::size_t expected) {
     request.shape.in_place = is_in_place(own.base);
     if (!request.shape.in_place) {
         request.set_operand(input, own, Use::read);

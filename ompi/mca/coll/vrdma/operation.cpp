@@ -7,6 +7,8 @@ using matching::Outcome;
 
 // After copying or reducing this much, an operation lets go of the lock and of its caller.
 constexpr std::size_t bytes_in_a_turn = std::size_t{256} << 10U;
+// No longer message goes through a ring in one piece.
+constexpr std::size_t longest_direct_step = 4096;
 
 /// Between host buffers, of which both may have gaps.
 void copy_on_host(const Payload& to, const Payload& from) {
@@ -26,35 +28,48 @@ void copy_on_host(const Payload& to, const Payload& from) {
 
 }  // namespace
 
-void Operation::shrink() noexcept {
-    plan = {};
+void Operation::free_scratch() noexcept {
     scratch_.reset();
-    scratch_size_ = 0;
+    operands.front() = {};
+}
+
+void Operation::grow_scratch() noexcept {
+    scratch_.reset(
+        static_cast<std::byte*>(std::aligned_alloc(Plan::alignment, plan->scratch_size)));
+    if (!scratch_) {
+        std::terminate();  // as any allocation on the data path does
+    }
+    operands.front() = {scratch_.get(), plan->scratch_size};
+}
+
+void Operation::prepare_for_progress() noexcept {
+    matcher_.meet(*context, plan->destinations, plan->sources);
+    bulk = plan->bytes_sent;
+    path.reset();
+    for (Payload& operand : operands) {
+        if (operand.device != nullptr) {
+            matcher_.meet(*context, {&context->my_rank, 1}, {&context->my_rank, 1});
+            matcher_.transport().copier().follow_kernels(operand);
+            follows_kernels_ = true;
+        }
+    }
 }
 
 bool Operation::start(unsigned spins) noexcept {
     assert(under_way_.empty() && !operands.empty());
-    if (plan.scratch_size > scratch_size_) [[unlikely]] {
-        scratch_size_ = plan.scratch_size;
-        scratch_.reset(static_cast<std::byte*>(std::aligned_alloc(Plan::alignment, scratch_size_)));
-        if (!scratch_) {
-            std::terminate();  // as any allocation on the data path does
-        }
+    if (plan->scratch_size > operands.front().size) [[unlikely]] {
+        grow_scratch();
     }
-    operands.front() = {scratch_.get(), scratch_size_};
     outcome = is_mismatched ? Outcome::truncated : Outcome::done;
     next_ = 0;
 
     Transport& transport = matcher_.transport();
     const std::scoped_lock guard(transport.lock());
-    matcher_.meet(*context, plan.destinations, plan.sources);
-    for (Payload& operand : operands) {
-        if (operand.device != nullptr) [[unlikely]] {
-            matcher_.meet(*context, {&context->my_rank, 1}, {&context->my_rank, 1});
-            transport.copier().follow_kernels(operand);
-            follows_kernels_ = true;
-        }
+    if (!is_mismatched && has_plain_operands && run_directly(spins)) [[likely]] {
+        ++transport.services().counters.collectives;
+        return true;
     }
+    prepare_for_progress();
     const bool has_ended = run(spins);
     if (!has_ended && !blocking) {
         transport.services().alarm.set();
@@ -63,6 +78,40 @@ bool Operation::start(unsigned spins) noexcept {
         transport.run_completions();  // which tells the user why
     }
     return has_ended;
+}
+
+inline bool Operation::run_directly(unsigned spins) noexcept {
+    if (plan->longest_step > longest_direct_step) {
+        return false;
+    }
+    const auto bytes_at = [this](Place place, std::size_t size) {
+        const Payload& operand = operands[place.operand];
+        return Payload{operand.base + place.offset, size};
+    };
+    for (const Step& step : plan->steps) {
+        const Payload here = bytes_at(step.place, step.size);
+        matching::Status status;
+        if (step.action == Action::send) {
+            if (!matcher_.send_directly(*context, step.peer, tag, here)) {
+                return false;
+            }
+        } else if (step.action == Action::receive) {
+            if (!matcher_.receive_next(*context, {step.peer, tag}, here, spins, status)) {
+                return false;
+            }
+            if (status.size == 0 && step.size > 0) [[unlikely]] {
+                outcome = Outcome::failed;
+                ++next_;
+                return false;
+            }
+        } else if (step.action == Action::copy) {
+            copy_bytes(here.base, {bytes_at(step.source, 0).base, step.size});
+        } else if (step.action == Action::reduce) {
+            combine(bytes_at(step.source, 0).base, here.base, step.size);
+        }
+        ++next_;
+    }
+    return true;
 }
 
 bool Operation::advance() noexcept {
@@ -89,12 +138,12 @@ bool Operation::run(unsigned spins) noexcept {
         matcher_.resume(*this);
         return false;
     }
-    for (std::size_t worked = 0; next_ < plan.steps.size(); next_ += copied_ == 0 ? 1 : 0) {
+    for (std::size_t worked = 0; next_ < plan->steps.size(); next_ += copied_ == 0 ? 1 : 0) {
         if (worked >= bytes_in_a_turn) {
             matcher_.resume(*this);
             return false;
         }
-        const Step& step = plan.steps[next_];
+        const Step& step = plan->steps[next_];
         switch (step.action) {
             case Action::send:
                 send(step);
@@ -171,12 +220,7 @@ void Operation::send(const Step& step) noexcept {
     static std::byte filler{};
     const Payload payload = outcome == Outcome::done ? payload_at(step.place, step.size)
                                                      : Payload{&filler, step.size == 0 ? 1U : 0U};
-    const bool has_gone =
-        payload.device == nullptr &&
-        ((payload.layout == nullptr &&
-          matcher_.send_short(*context, step.peer, tag, {payload.base, payload.size})) ||
-         matcher_.send_now(*context, step.peer, tag, payload));
-    if (!has_gone) {
+    if (payload.device != nullptr || !matcher_.send_directly(*context, step.peer, tag, payload)) {
         matcher_.start_send(make_part(step.peer, payload, false));
     }
 }

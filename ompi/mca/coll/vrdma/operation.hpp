@@ -21,16 +21,13 @@ class Operation : public Completion, matching::Task {
     /// The oldest send or receive that is under way, or null. The caller holds the lock.
     [[nodiscard]] matching::Request* blocked_on() const noexcept { return under_way_.front(); }
 
-    /// What it keeps from one start to the next.
-    [[nodiscard]] std::size_t footprint() const noexcept {
-        return scratch_size_ + plan.steps.capacity() * sizeof(Step);
-    }
-    /// Gives that back, and with it the plan.
-    void shrink() noexcept;
+    /// It keeps that from one start to the next.
+    void free_scratch() noexcept;
 
-    Plan plan;
-    /// By their numbers in the plan. The first is the scratch memory, which start() fills in.
-    std::vector<Payload> operands;
+    const Plan* plan = nullptr;
+    /// By their numbers in the plan. The first is the scratch memory, which is start()'s to set.
+    std::vector<Payload> operands{output.operand + 1};
+    bool has_plain_operands = true;  // all are host memory without gaps
     matching::Context* context = nullptr;
     /// The same on all ranks, and on no other operation that is under way in that context.
     int tag = 0;
@@ -55,6 +52,11 @@ class Operation : public Completion, matching::Task {
         void operator()(std::byte* memory) const noexcept { std::free(memory); }
     };
 
+    [[gnu::noinline]] void grow_scratch() noexcept;
+    /// The short path: takes steps for as long as each ends at once. True if those were all.
+    [[gnu::always_inline]] bool run_directly(unsigned spins) noexcept;
+    /// Does what the background thread could not, as that may take the later steps.
+    [[gnu::noinline]] void prepare_for_progress() noexcept;
     bool advance() noexcept override;
     /// Takes as many steps as it can, and returns whether it has ended.
     bool run(unsigned spins) noexcept;
@@ -74,7 +76,6 @@ class Operation : public Completion, matching::Task {
 
     matching::Matcher& matcher_;
     std::unique_ptr<std::byte, Free> scratch_;
-    std::size_t scratch_size_ = 0;
     std::size_t next_ = 0;    // step
     std::size_t copied_ = 0;  // of that step
     bool follows_kernels_ = false;

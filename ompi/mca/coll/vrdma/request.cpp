@@ -45,37 +45,45 @@ Request::~Request() {
     OBJ_DESTRUCT(static_cast<ompi_request_t*>(this));  // NOLINT: Open MPI's macro
 }
 
-Request& Request::make(Module& module, Kind kind) noexcept {
+Request* Request::take_spare() noexcept {
     const std::scoped_lock guard(lock());
-    // NOLINTNEXTLINE(bugprone-unhandled-exception-at-new): as anywhere on the data path
-    Request& request =
-        *(spares_ != nullptr ? std::exchange(spares_, spares_->next_spare_) : new Request);
-    spare_count_ -= spare_count_ > 0 ? 1 : 0;
-    kept_bytes_ -= request.footprint();
-    request.module_ = &module;
-    request.shape = {kind};
-    request.sizes.clear();
-    request.is_mismatched = false;
-    request.operands.resize(output.operand + 1);
-    request.operands[input.operand] = request.operands[output.operand] = {};
-    return request;
+    if (spares_ == nullptr) [[unlikely]] {
+        return new Request;  // NOLINT(bugprone-unhandled-exception-at-new): as on all the data path
+    }
+    --spare_count_;
+    kept_bytes_ -= spares_->footprint();
+    return std::exchange(spares_, spares_->next_spare_);
 }
 
-void Request::recycle() noexcept {
-    leased_.clear();
+inline void Request::recycle() noexcept {
+    if (!has_plain_operands || !sizes.empty()) [[unlikely]] {
+        has_plain_operands = true;
+        leased_.clear();
+        sizes.clear();
+        operands.resize(1);
+        operands.resize(output.operand + 1);
+    }
     const std::scoped_lock guard(lock());
-    if (++spare_count_ > most_spares) [[unlikely]] {
-        // Not this one, which MPI's bindings may still look at after they have freed it.
-        kept_bytes_ -= spares_->footprint();
-        delete std::exchange(spares_, spares_->next_spare_);
-        --spare_count_;
+    if (spare_count_ == most_spares || kept_bytes_ + footprint() > most_kept) [[unlikely]] {
+        trim_spares();
     }
-    if (kept_bytes_ + footprint() > most_kept) [[unlikely]] {
-        shrink();
-        planned_topology_ = 0;
-    }
+    ++spare_count_;
     kept_bytes_ += footprint();
     next_spare_ = std::exchange(spares_, this);
+}
+
+void Request::trim_spares() noexcept {
+    if (spare_count_ == most_spares) {
+        // Not this one, which MPI's bindings may still look at after they have freed it.
+        --spare_count_;
+        kept_bytes_ -= spares_->footprint();
+        delete std::exchange(spares_, spares_->next_spare_);
+    }
+    if (kept_bytes_ + footprint() > most_kept) {
+        free_scratch();
+        plans_ = {};
+        plans_bytes_ = 0;
+    }
 }
 
 void Request::free_spares() noexcept {
@@ -88,6 +96,7 @@ void Request::free_spares() noexcept {
 bool Request::lease_operand(Place place, const pml::Buffer& buffer, Use use) noexcept {
     operands.resize(std::max<std::size_t>(operands.size(), place.operand + 1));
     if (buffer.size() == 0) {
+        operands[place.operand] = {};
         return true;
     }
     if (buffer.is_plain()) {
@@ -95,6 +104,7 @@ bool Request::lease_operand(Place place, const pml::Buffer& buffer, Use use) noe
         use == Use::read ? checker.check_read(buffer.bytes()) : checker.check_write(buffer.bytes());
         operands[place.operand] = buffer.host_payload();
     } else {
+        has_plain_operands = false;
         open(leased_.emplace_back(Leased{place.operand, buffer, use}));
     }
     return operands[place.operand].device == nullptr;
@@ -117,23 +127,33 @@ void Request::combine(const std::byte* in, std::byte* in_out, std::size_t size) 
                                nullptr);
 }
 
-void Request::prepare(int its_tag, bool blocks) noexcept {
+inline void Request::prepare(int its_tag, bool blocks) noexcept {
     context = &pml::context_of(module_->comm);
     tag = its_tag;
     blocking = blocks;
-    const Topology& topology = *module_->topology;
-    if (planned_topology_ != topology.serial() || planned_shape_ != shape || !sizes.empty()) {
-        make_plan(plan, topology, shape, sizes);
-        planned_topology_ = sizes.empty() ? topology.serial() : 0;
-        planned_shape_ = shape;
+    const std::uint64_t topology = module_->topology->serial();
+    const std::uint64_t mixed =
+        ((shape.size * 8 + static_cast<std::uint64_t>(shape.kind)) ^ topology << 40U) *
+        0x9e3779b97f4a7c15U;
+    KeptPlan& kept = plans_.at(((mixed >> 32U) + shape.root) % plans_.size());
+    if (kept.topology != topology || kept.shape != shape || !sizes.empty()) {
+        replan(kept);
     }
+    plan = &kept.plan;
+}
+
+void Request::replan(KeptPlan& kept) noexcept {
+    plans_bytes_ -= kept.plan.steps.capacity() * sizeof(Step);
+    make_plan(kept.plan, *module_->topology, shape, sizes);
+    plans_bytes_ += kept.plan.steps.capacity() * sizeof(Step);
+    kept.topology = sizes.empty() ? module_->topology->serial() : 0;
+    kept.shape = shape;
 }
 
 int Request::run() noexcept {
     prepare(blocking_tag, true);
     req_complete = REQUEST_PENDING;
     req_complete_cb = nullptr;
-    req_status.MPI_ERROR = MPI_SUCCESS;
     req_mpi_object.comm = module_->comm;
     int error = OMPI_SUCCESS;
     if (Operation::start(pml::ring_spins())) {

@@ -13,9 +13,15 @@ class Request final : public ompi::CollectiveRequest, Operation {
   public:
     enum class Use : std::uint8_t { read, written, both };
 
-    /// With an empty input and output. The caller describes the operation, and then calls one of
+    /// The caller describes the operation, and then calls one of
     /// the three functions below.
-    static Request& make(Module& module, Kind kind) noexcept;
+    [[gnu::always_inline]] static Request& make(Module& module, Kind kind) noexcept {
+        Request* request = take_spare();
+        request->module_ = &module;
+        request->shape = {kind};
+        request->is_mismatched = false;
+        return *request;
+    }
     static void free_spares() noexcept;
 
     /// Returns whether it is host memory.
@@ -24,7 +30,10 @@ class Request final : public ompi::CollectiveRequest, Operation {
         if (!buffer.is_known_plain() || place.operand >= operands.size()) [[unlikely]] {
             return lease_operand(place, buffer, use);
         }
-        operands[place.operand] = {buffer.bytes().data(), buffer.size()};
+        Payload& operand = operands[place.operand];
+        assert(operand.is_plain());
+        operand.base = buffer.bytes().data();
+        operand.size = buffer.size();
         return true;
     }
     void set_reduction(ompi_op_t* op, ompi_datatype_t* type) noexcept {
@@ -50,6 +59,14 @@ class Request final : public ompi::CollectiveRequest, Operation {
         pml::Lease lease{};
     };
 
+    /// Programs repeat their calls, so the last few plans stay with a spare.
+    struct KeptPlan {
+        std::uint64_t topology = 0;
+        Shape shape;
+        Plan plan;
+    };
+
+    static Request* take_spare() noexcept;
     Request();
     ~Request();
 
@@ -57,12 +74,17 @@ class Request final : public ompi::CollectiveRequest, Operation {
     void open(Leased& leased) noexcept;
     /// Returns the error code.
     int close_operands() noexcept;
-    void prepare(int its_tag, bool blocks) noexcept;
+    [[gnu::always_inline]] void prepare(int its_tag, bool blocks) noexcept;
+    [[gnu::noinline]] void replan(KeptPlan& kept) noexcept;
+    [[gnu::noinline]] void trim_spares() noexcept;
+    [[nodiscard]] std::size_t footprint() const noexcept {
+        return operands.front().size + plans_bytes_;
+    }
     /// Makes it one that the program holds.
     void hand_out(bool is_persistent) noexcept;
     void launch() noexcept;
     void finish() noexcept;
-    void recycle() noexcept;
+    [[gnu::always_inline]] void recycle() noexcept;
     void combine(const std::byte* in, std::byte* in_out, std::size_t size) noexcept override;
     static int restart(std::size_t count, ompi_request_t** requests) noexcept;
 
@@ -75,9 +97,8 @@ class Request final : public ompi::CollectiveRequest, Operation {
     ompi_op_t* op_ = nullptr;
     ompi_datatype_t* type_ = nullptr;
     std::vector<Leased> leased_;
-    /// What the plan was made for. Programs repeat their calls, so it is kept with the spare.
-    Shape planned_shape_;
-    std::uint64_t planned_topology_ = 0;
+    std::array<KeptPlan, 16> plans_;
+    std::size_t plans_bytes_ = 0;
 };
 
 }  // namespace vrdma::coll

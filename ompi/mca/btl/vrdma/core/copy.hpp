@@ -7,6 +7,14 @@
 
 namespace vrdma {
 
+[[gnu::always_inline]] inline void prefetch_to_write(const std::byte* address) noexcept {
+#ifdef __x86_64__
+    asm("prefetchw %0" : : "m"(*address));  // which compilers emit only if asked
+#else
+    __builtin_prefetch(address, 1);
+#endif
+}
+
 /// Two moves that overlap, for up to 64 bytes.
 template <std::size_t step = 32>
 [[gnu::always_inline]] inline void copy_short(std::byte* to, Bytes from) noexcept {

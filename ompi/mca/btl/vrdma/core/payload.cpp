@@ -8,11 +8,17 @@ template <bool packs>
 void Payload::move_rows(std::size_t offset, std::span<std::byte> packed) const noexcept {
     assert(device == nullptr);
     std::byte* next = packed.data();
+    // These lines are in another core's cache, and short rows would fetch them one after the other.
+    constexpr std::size_t line = 64;
+    for (std::size_t ahead = 0; ahead < std::min(packed.size(), 64 * line); ahead += line) {
+        packs ? prefetch_to_write(next + ahead) : __builtin_prefetch(next + ahead);
+    }
     // AddressSanitizer sees only those copies that are calls.
     const bool may_inline = !MemoryChecker::get().is_sanitizer();
     const auto move = [&](std::uint64_t address, std::size_t width, std::size_t height,
                           std::ptrdiff_t stride) {
         auto rows_of = [=](auto size) mutable {
+#pragma GCC unroll 4
             for (; height > 0; --height, address += stride, next += size) {
                 std::memcpy(packs ? next : from_wire(address), packs ? from_wire(address) : next,
                             size);

@@ -137,13 +137,7 @@ class RingWriter : RingLayout {
                    std::memory_order_release);
     }
 
-    void claim(std::uint64_t position) const noexcept {
-#ifdef __x86_64__
-        asm("prefetchw %0" : : "m"(*at(position)));  // which compilers emit only if asked
-#else
-        __builtin_prefetch(at(position), 1);
-#endif
-    }
+    void claim(std::uint64_t position) const noexcept { prefetch_to_write(at(position)); }
 
     std::uint64_t head_ = 0;
     std::uint64_t limit_ = 0;

@@ -64,7 +64,7 @@ class Plan {
         steps.clear();
         destinations.clear();
         sources.clear();
-        scratch_size = top_ = 0;
+        scratch_size = longest_step = bytes_sent = top_ = 0;
     }
 
     /// Aligned for any element.
@@ -76,21 +76,22 @@ class Plan {
     }
 
     void send(int to, Place from, std::size_t size) {
-        steps.push_back({Action::send, to, from, {}, size});
+        add({Action::send, to, from, {}, size});
+        bytes_sent += size;
         note(destinations, to);
     }
     void receive(int from, Place to, std::size_t size) {
-        steps.push_back({Action::receive, from, to, {}, size});
+        add({Action::receive, from, to, {}, size});
         note(sources, from);
     }
     void copy(Place to, Place from, std::size_t size) {
         if (size > 0 && to != from) {
-            steps.push_back({Action::copy, 0, to, from, size});
+            add({Action::copy, 0, to, from, size});
         }
     }
     void reduce(Place into, Place from, std::size_t size) {
         if (size > 0) {
-            steps.push_back({Action::reduce, 0, into, from, size});
+            add({Action::reduce, 0, into, from, size});
         }
     }
     void wait() { steps.push_back({Action::wait}); }
@@ -103,8 +104,14 @@ class Plan {
     std::vector<int> destinations;
     std::vector<int> sources;
     std::size_t scratch_size = 0;
+    std::size_t longest_step = 0;
+    std::size_t bytes_sent = 0;
 
   private:
+    void add(const Step& step) {
+        steps.push_back(step);
+        longest_step = std::max(longest_step, step.size);
+    }
     static void note(std::vector<int>& ranks, int rank) {
         if (ranks.empty() || ranks.back() != rank) {
             ranks.push_back(rank);

@@ -10,7 +10,7 @@ namespace {
 
 // Within a node, a piece is reduced while it is still in the cache. Between nodes it is long enough
 // to be striped over the rails, and for its rendezvous not to matter.
-constexpr std::size_t piece_within_node = std::size_t{64} << 10U;
+constexpr std::size_t piece_within_node = std::size_t{128} << 10U;
 constexpr std::size_t piece_between_nodes = std::size_t{2} << 20U;
 
 }  // namespace

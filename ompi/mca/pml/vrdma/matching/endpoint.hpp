@@ -56,7 +56,8 @@ struct Endpoint {
     bool said_stalled = false;  // since it last answered a deferred send
     bool sending = false;       // it is on the Sender's list
     bool in_burst = false;      // a long message has gone to it since the last progress
-    std::map<unsigned, PathChooser> choosers;  // by the bit width of the size
+    /// By whether it is a task that sends, and by the bit width of the size.
+    std::map<std::pair<bool, std::size_t>, PathChooser> choosers;
 
     // As its receiver.
     std::int64_t owed = 0;           // credit to return; below 0 after a loan

@@ -112,6 +112,16 @@ class Matcher final : Protocol {
             }
         }
     }
+    /// send_now(), with the short path inlined.
+    [[gnu::always_inline]] bool send_directly(Context& context, int rank, int tag,
+                                              const Payload& payload) noexcept {
+        Endpoint* to = context.destinations.find(rank);
+        const Envelope envelope{context.id, context.my_rank, tag};
+        return to != nullptr &&
+               ((payload.layout == nullptr &&
+                 Sender::send_short(*to, envelope, {payload.base, payload.size})) ||
+                sender_.send_now(*to, envelope, payload));
+    }
     void start_send(Request& send) noexcept;
     void start_receive(Request& receive) noexcept;
     /// receive_now(), for a pattern that the caller knows no posted receive to share.

@@ -38,6 +38,10 @@ class Task : public Link<0> {
     virtual bool advance() noexcept = 0;
 
     Queue<Completion> ended;  // its requests, for it to take
+    /// All of its long messages within the node take one path, which the first of them chooses by
+    /// the size of the whole.
+    std::size_t bulk = 0;
+    std::optional<ShmPath> path;
 
   protected:
     ~Task() = default;

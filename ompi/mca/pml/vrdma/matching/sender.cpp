@@ -122,6 +122,18 @@ ShmPath Sender::choose_path(Endpoint& to, const Request& send) noexcept {
     if (channel_.settings.shm_path) {
         return *channel_.settings.shm_path;
     }
+    const auto choose = [&](std::size_t size, ShmPath guess) {
+        const auto key = std::pair(send.task != nullptr, std::bit_width(size));
+        return to.choosers.try_emplace(key, size, to.peer.ring->capacity(), guess)
+            .first->second.choose(size, std::chrono::steady_clock::now());
+    };
+    if (Task* task = send.task) {
+        if (!task->path) {
+            task->path =
+                choose(task->bulk, task->bulk <= fits_in_cache / 4 ? ShmPath::ring : ShmPath::cma);
+        }
+        return *task->path;
+    }
     // In a burst the copies of different messages overlap, and one copy of each is the least work.
     if (!send.blocking) {
         watch(to);
@@ -130,12 +142,9 @@ ShmPath Sender::choose_path(Endpoint& to, const Request& send) noexcept {
         }
     }
     const std::size_t size = send.payload.size;
-    // The ring's two copies pay only while they overlap, which they do not if both ranks send.
-    const bool one_way = send.context->posted.empty();
-    const ShmPath guess = one_way && size <= fits_in_cache ? ShmPath::ring : ShmPath::cma;
-    const auto [chooser, is_new] =
-        to.choosers.try_emplace(std::bit_width(size), size, to.peer.ring->capacity(), guess);
-    return chooser->second.choose(size, std::chrono::steady_clock::now());
+    // The ring's two copies overlap only if one rank sends. Otherwise they must share the cache.
+    const std::size_t longest = send.context->posted.empty() ? fits_in_cache : fits_in_cache / 8;
+    return choose(size, size <= longest ? ShmPath::ring : ShmPath::cma);
 }
 
 void Sender::send_long(Endpoint& to, Request& send) noexcept {
