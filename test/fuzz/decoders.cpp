@@ -7,6 +7,7 @@
 
 #include "doubles/libibverbs/fabric.hpp"
 #include "fabric/bare_rail.hpp"
+#include "ompi/mca/osc/vrdma/windows/engine.hpp"
 #include "rma/messages.hpp"
 #include "unit/world.hpp"
 
@@ -174,6 +175,65 @@ void matching_messages(Input& input) {
     }
 }
 
+class SummingHost final : public windows::Host {
+    Peer* find_peer(int /*rank*/) noexcept override { return nullptr; }
+    void make_progress() noexcept override {}
+    bool reduce(std::uint8_t /*effect*/, std::uint16_t /*type*/, Bytes in,
+                std::byte* in_out) noexcept override {
+        std::ranges::transform(in, std::span(in_out, in.size()), in_out, std::bit_xor<>());
+        return true;
+    }
+    [[nodiscard]] std::string name() const override { return ""; }
+};
+
+void window_messages(Pair& pair, Input& input) {
+    using namespace windows;
+    std::vector<std::byte> memory(100);
+    SummingHost host;
+    Engine engine(pair.a.transport);
+    engine.attach(engine.open(host, 1, 0, input.ConsumeBool(), 1), {memory.data(), memory.size()});
+    const std::uint64_t here = to_wire(memory.data());
+    const auto send = [&](Tag tag, const auto& message) {
+        const std::vector<std::byte> bytes = mangled(message, input);
+        pair.b.transport.send_now(pair.b_to_a, tag, bytes.size(),
+                                  [&](std::byte* room) { std::ranges::copy(bytes, room); });
+    };
+    struct Strided {
+        AccessHead head;
+        Rows rows;
+        std::array<std::byte, 16> data;
+    };
+    struct Swap {
+        AccessHead head;
+        std::array<std::byte, 16> data;
+    };
+    const std::array<std::function<void()>, 6> moves{
+        [&] {
+            send(tag::access, AccessHead{1, here, 100, 0, 0, effect::none, Response::old_data});
+        },
+        [&] {
+            send(tag::access, Strided{{1, 0, 16, 1, 0, effect::first_reduction, Response::old_data},
+                                      {here + 90, 4, 4, -30},
+                                      {}});
+        },
+        [&] {
+            send(tag::access,
+                 Swap{{1, here + 92, 8, 0, 0, effect::compare_and_swap, Response::old_data}, {}});
+        },
+        [&] {
+            send(tag::signal,
+                 Signal{1, static_cast<Verb>(input.ConsumeIntegralInRange(0, 6)), here, 8});
+        },
+        [&] {
+            send(tag::reply, Reply{1, 0});
+        },
+        [&] { turn(pair); }};
+    for (int i = 0; i < 16 && input.remaining_bytes() > 0; ++i) {
+        moves[input.ConsumeIntegral<std::uint8_t>() % moves.size()]();
+    }
+    turn(pair);
+}
+
 void addresses_and_hellos(Pair& pair, Input& input) {
     const Address address = pair.b.transport.lanes().address();
     try {
@@ -229,7 +289,7 @@ extern "C" int LLVMFuzzerInitialize(int* /*argc*/, char*** /*argv*/) {
 extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size) {
     using namespace vrdma::test;
     Input input(data, size);
-    const int kind = input.ConsumeIntegralInRange(0, 4);
+    const int kind = input.ConsumeIntegralInRange(0, 5);
     if (kind == 0) {
         packets(input);
         return 0;
@@ -240,6 +300,8 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size
     }
     Pair pair(small_settings());
     pair.connect();
-    (kind == 1 ? addresses_and_hellos : pipeline_messages)(pair, input);
+    (kind == 1   ? addresses_and_hellos
+     : kind == 5 ? window_messages
+                 : pipeline_messages)(pair, input);
     return 0;
 }

@@ -187,6 +187,29 @@ void check_signals(const Arguments& /*arguments*/) {
 }
 
 /// For three ranks. The first two wait for ever on each other, and the last is outside MPI.
+/// Rank 2 keeps a lock that rank 0 waits for, and rank 1 is in a collective by itself.
+void hang_in_window(const Arguments& /*arguments*/) {
+    int word = 0;
+    MPI_Win window = MPI_WIN_NULL;
+    MPI_Win_create(&word, sizeof word, 1, MPI_INFO_NULL, MPI_COMM_WORLD, &window);
+    MPI_Win_set_name(window, "counter");
+    const int rank = rank_in(MPI_COMM_WORLD);
+    if (rank == 2) {
+        MPI_Win_lock(MPI_LOCK_EXCLUSIVE, 1, 0, window);
+    }
+    MPI_Barrier(MPI_COMM_WORLD);
+    if (rank == 0) {
+        MPI_Win_lock(MPI_LOCK_SHARED, 1, 0, window);
+    } else if (rank == 1) {
+        MPI_Win_fence(0, window);
+    }
+    std::puts("hanging");
+    std::fflush(stdout);
+    for (;;) {
+        pause();
+    }
+}
+
 void hang(const Arguments& arguments) {
     MPI_Comm halo = MPI_COMM_NULL;
     MPI_Comm_dup(MPI_COMM_WORLD, &halo);
@@ -273,6 +296,7 @@ int main(int argc, char** argv) {
         {"visit", visit},
         {"signals", check_signals},
         {"hang", hang},
+        {"hang-in-window", hang_in_window},
         {"abort", hang},
         {"survive", survive},
         {"unreachable", unreachable}};

@@ -34,6 +34,7 @@ TEST(Wire, ItsVersionChangesWithItsStructures) {
         {"btl/vrdma/rma/messages.hpp", {"vrdma::rma"}},
         {"btl/vrdma/engine/address.hpp", {"Address"}},
         {"pml/vrdma/matching/messages.hpp", {"vrdma::matching"}},
+        {"osc/vrdma/windows/messages.hpp", {"vrdma::windows"}},
         {"btl/vrdma/shm/cma.hpp", {"Range"}},
         {"btl/vrdma/shm/cross_copy.cpp", {"Word", "Task", "Offer"}},
         {"btl/vrdma/shm/segment.hpp", {"Address", "RingClaim", "Rings", "Header"}},

@@ -14,11 +14,12 @@ struct Pending {
     const char* what;
     Peer* peer;  // null for any
     /// Where its age is kept: 0 until an observer first sees it, and sets this. Null for what is
-    /// none of the matching layer's, which has none of the rest either.
+    /// the transport's own, which has none of the rest either.
     std::uint32_t* first_seen = nullptr;
     std::string communicator{};
     int tag = any;
     std::size_t size = 0;
+    bool is_message = true;  // or else it has no tag and no size, and its communicator is a window
 };
 
 using VisitPending = std::function<void(const Pending&)>;

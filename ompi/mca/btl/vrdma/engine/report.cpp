@@ -125,7 +125,9 @@ void add_pending(std::ostream& out, const Report& report) {
          std::span(report.pending).first(std::min(report.pending.size(), most_lines))) {
         out << "    " << entry.what << ": "
             << (entry.peer != nullptr ? name_of(entry.peer->id, report.me) : "any rank");
-        if (entry.first_seen != nullptr) {
+        if (!entry.is_message) {
+            out << ", " << entry.communicator << ", for " << entry.seconds << " s";
+        } else if (entry.first_seen != nullptr) {
             out << ", " << tag_of(entry) << ", " << entry.communicator << ", " << entry.size
                 << " bytes, for " << entry.seconds << " s";
         }

@@ -234,17 +234,21 @@ void Engine::list_peers(std::vector<Peer*>& peers) noexcept {
 }
 
 void Engine::visit_pending(const VisitPending& visit) {
+    const auto show = [&](const char* what, Peer* peer, std::uint32_t& first_seen,
+                          std::string name) {
+        visit({what, peer, &first_seen, std::move(name), Pending::any, 0, false});
+    };
     for (auto& [id, window] : windows_) {
         if (window.collective_step != nullptr) {
-            visit({window.collective_step, nullptr, &window.first_seen, window.host.name()});
+            show(window.collective_step, nullptr, window.first_seen, window.host.name());
         }
         for (auto& [peer, partner] : window.partners) {
             if (partner.waiters > 0) {
-                visit({partner.awaited_step, peer, &partner.first_seen,
-                       window.host.name() + " (" + epoch_of(partner) + ')'});
+                show(partner.awaited_step, peer, partner.first_seen,
+                     window.host.name() + " (" + epoch_of(partner) + ')');
             } else if (partner.holds != LockKind::none && !window.lock_queue.empty()) {
-                visit({"window, locked while others wait", peer, &partner.first_seen,
-                       window.host.name()});
+                show("window, locked while others wait", peer, partner.first_seen,
+                     window.host.name());
             }
         }
     }
