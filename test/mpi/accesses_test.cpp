@@ -245,6 +245,36 @@ TEST_P(OwnWindow, ConcurrentAccumulatesAreEachAppliedOnceAndInOrder) {
     EXPECT_TRUE(read_longs(memory(), expected.size()) == expected);
 }
 
+TEST(DynamicWindow, AnAccessMaySpanRegionsThatAdjoinButNoneThatHasBeenDetached) {
+    constexpr int half = 30'000;
+    Longs memory(2 * half);
+    const Longs ones(memory.size(), 1);
+    MPI_Win window = MPI_WIN_NULL;
+    MPI_Win_create_dynamic(MPI_INFO_NULL, MPI_COMM_WORLD, &window);
+    MPI_Win_set_errhandler(window, MPI_ERRORS_RETURN);
+    for (const int start : {0, half}) {
+        MPI_Win_attach(window, &memory[start], half * sizeof(std::int64_t));
+    }
+    EXPECT_EQ(class_of(MPI_Win_attach(window, &memory[half - 1], 8)), MPI_ERR_RMA_ATTACH);
+    std::vector<MPI_Aint> starts(ranks());
+    MPI_Get_address(memory.data(), &starts[rank()]);
+    MPI_Allgather(MPI_IN_PLACE, 0, MPI_BYTE, starts.data(), 1, MPI_AINT, MPI_COMM_WORLD);
+    const auto put_all = [&] {
+        MPI_Win_fence(0, window);
+        const int result = MPI_Put(ones.data(), 2 * half, MPI_INT64_T, target(), starts[target()],
+                                   2 * half, MPI_INT64_T, window);
+        MPI_Win_fence(0, window);
+        return class_of(result);
+    };
+    EXPECT_EQ(put_all(), MPI_SUCCESS);
+    EXPECT_TRUE(memory == ones);
+    std::ranges::fill(memory, 0);
+    MPI_Win_detach(window, &memory[half]);
+    EXPECT_EQ(put_all(), MPI_ERR_RMA_RANGE);
+    EXPECT_TRUE(memory == Longs(memory.size()));
+    MPI_Win_free(&window);
+}
+
 /// For two ranks.
 using PairWindow = Window;
 INSTANTIATE_TEST_SUITE_P(Host, PairWindow, testing::Values(Flavour::created), flavour_name);

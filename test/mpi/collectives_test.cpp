@@ -315,12 +315,12 @@ void check_collectives(bool has_gpu) {
     std::array<MPI_Comm, 3> comms{MPI_COMM_WORLD};
     MPI_Comm_split(MPI_COMM_WORLD, rank() % 3 == 1 && ranks() > 4 ? 1 : 0, -rank(), &comms[1]);
     MPI_Comm_split(MPI_COMM_WORLD, rank() / 5, rank() % 2, &comms[2]);
-    const std::uint64_t before = read_variable("collectives");
+    const std::uint64_t before = read_variable("collectives_run");
     const int calls = lane() == "verbs" || ranks() > 8 || has_gpu ? 60 : 400;
     make_calls(comms, first_seed(), calls, 6000, has_gpu);
     make_calls(comms, first_seed() + 1000, calls / 4, lane() == "verbs" ? 60'000 : 500'000,
                has_gpu);
-    EXPECT_EQ(read_variable("collectives") > before,
+    EXPECT_EQ(read_variable("collectives_run") > before,
               under_own_pml() && ranks() > 1 && parameter("collectives") != 0);
     MPI_Comm_free(&comms[1]);
     MPI_Comm_free(&comms[2]);
@@ -429,9 +429,9 @@ TEST(OwnCollectives, ANonblockingOneEndsWhileAllRanksCompute) {
     const Words in(count, rank() + 1);
     Words out(count);
     MPI_Request request = MPI_REQUEST_NULL;
-    const std::uint64_t before = read_variable("collectives");
+    const std::uint64_t before = read_variable("collectives_run");
     MPI_Iallreduce(in.data(), out.data(), count, MPI_INT32_T, MPI_SUM, MPI_COMM_WORLD, &request);
-    EXPECT_TRUE(comes_about([&] { return read_variable("collectives") > before; }));
+    EXPECT_TRUE(comes_about([&] { return read_variable("collectives_run") > before; }));
     MPI_Wait(&request, MPI_STATUS_IGNORE);
     EXPECT_TRUE(out == Words(count, ranks() * (ranks() + 1) / 2));
 }

@@ -82,7 +82,7 @@ void list_variables(Counters& counters) {
     add("loans", counters.loans, "Times that a sender was let past btl_vrdma_unmatched_limit");
     add("background_steps", counters.background_steps,
         "Messages and steps of transfers that the background thread has dealt with");
-    add("collectives", counters.collectives,
+    add("collectives_run", counters.collectives,
         "Collective operations that vrdma has run to their end");
     add("bounce_bytes", counters.bounce_bytes, "Bounce memory that transfers hold now");
     add("bounce_peak", counters.bounce_peak, "The most bounce memory that transfers have held");

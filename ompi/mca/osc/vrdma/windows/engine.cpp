@@ -128,7 +128,9 @@ Error Engine::place(Partner& to, Operation& operation, std::optional<Handle>& ha
         operation.address = location.base + start;
     }
     const std::uint64_t offset = operation.address + operation.low - location.base;
-    handle = location.handle;
+    if (location.handle.access == Access::all) {  // a range in several regions has none
+        handle = location.handle;
+    }
     return offset <= location.size && span <= location.size - offset ? Error::none : Error::range;
 }
 

@@ -73,32 +73,44 @@ Region* Target::region_of(Window& window, std::uint64_t address, std::uint64_t s
                                                                                  : nullptr;
 }
 
-std::optional<Payload> Target::place_of(Window& window, Bytes message, Layout& layout) noexcept {
-    const auto access = load<AccessHead>(message);
-    if (access.size == 0) {
-        return Payload{};
+std::optional<Payload> Target::memory_at(Window& window, std::uint64_t address,
+                                         std::uint64_t size) noexcept {
+    if (const Region* region = region_of(window, address, size)) {
+        return Payload{from_wire(address), size, nullptr, region->payload.device};
     }
-    const std::uint64_t first = access.rows > 0 ? rows_at(message, 0).address : access.address;
-    const Region* region = region_of(window, first, access.rows > 0 ? 1 : access.size);
-    if (region == nullptr) {
-        return std::nullopt;
-    }
-    const Payload& whole = region->payload;
-    if (access.rows == 0) {
-        return Payload{from_wire(first), access.size, nullptr, whole.device};
-    }
-    for (std::size_t number = 0; number < access.rows; ++number) {
-        const Rows rows = rows_at(message, number);
-        const std::uint64_t offset = rows.address - to_wire(whole.base);
-        std::int64_t to_last = 0;
-        if (__builtin_mul_overflow(rows.stride, rows.height - 1, &to_last) ||
-            rows.width > whole.size ||
-            std::max(offset, offset + to_last) > whole.size - rows.width) {
+    for (std::uint64_t next = address; next - address < size;) {
+        const Region* region = region_of(window, next, 1);
+        if (region == nullptr || region->payload.device != nullptr) {
             return std::nullopt;
         }
-        layout.add(static_cast<std::ptrdiff_t>(offset), rows.width, rows.height, rows.stride);
+        next = to_wire(region->payload.base) + region->payload.size;
     }
-    return Payload{whole.base, access.size, &layout, whole.device};
+    return Payload{from_wire(address), size};
+}
+
+std::optional<Payload> Target::place_of(Window& window, Bytes message, Layout& layout) noexcept {
+    const auto access = load<AccessHead>(message);
+    if (access.rows == 0) {
+        return access.size > 0 ? memory_at(window, access.address, access.size) : Payload{};
+    }
+    std::optional<Payload> first;
+    for (std::size_t number = 0; number < access.rows; ++number) {
+        const Rows rows = rows_at(message, number);
+        std::int64_t to_last = 0;
+        if (__builtin_mul_overflow(rows.stride, rows.height - 1, &to_last) ||
+            to_last == INT64_MIN) {
+            return std::nullopt;
+        }
+        const auto found = memory_at(window, rows.address + std::min<std::int64_t>(to_last, 0),
+                                     std::uint64_t{rows.width} + std::abs(to_last));
+        if (!found || (first && first->device != found->device)) {
+            return std::nullopt;
+        }
+        first = first.value_or(*found);
+        layout.add(static_cast<std::ptrdiff_t>(rows.address - to_wire(first->base)), rows.width,
+                   rows.height, rows.stride);
+    }
+    return Payload{first->base, access.size, &layout, first->device};
 }
 
 bool Target::change(Partner& from, Bytes message, std::byte* bytes) noexcept {
@@ -237,6 +249,8 @@ void Target::locate(Partner& from, const Signal& signal) noexcept {
         Memory*& memory = region->registrations.at(for_verbs ? 1 : 0);
         memory = memory != nullptr ? memory : &transport_.expose(region->payload, for_verbs);
         location = {window.id, to_wire(memory->base), memory->size, window.unit, memory->handle};
+    } else if (window.is_dynamic && memory_at(window, signal.address, signal.size)) {
+        location = {window.id, signal.address, signal.size, window.unit, {}};
     }
     tell(transport_, from.peer, tag::location, location);
 }

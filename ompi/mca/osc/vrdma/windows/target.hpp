@@ -27,6 +27,9 @@ class Target {
   private:
     /// Null unless one region holds the whole range.
     static Region* region_of(Window& window, std::uint64_t address, std::uint64_t size) noexcept;
+    /// Empty unless one region holds the range, or several of host memory that adjoin.
+    static std::optional<Payload> memory_at(Window& window, std::uint64_t address,
+                                            std::uint64_t size) noexcept;
     /// Where the access goes. Empty if that is outside the window.
     static std::optional<Payload> place_of(Window& window, Bytes message, Layout& layout) noexcept;
     /// Changes the packed bytes as the access says. Returns whether they may differ now.
