@@ -169,6 +169,10 @@ TEST_P(OwnWindow, AnAccessOutsideItOrItsEpochIsAnErrorAndChangesNothing) {
                                          at(target(), offset), count, MPI_INT64_T, window));
         EXPECT_EQ(put + class_of(MPI_Win_flush(target(), window)), MPI_ERR_RMA_RANGE);
     }
+    double real = 0;
+    EXPECT_EQ(class_of(MPI_Fetch_and_op(ones.data(), &real, MPI_DOUBLE, target(), at(target(), 8),
+                                        MPI_BXOR, window)),
+              MPI_ERR_OP);
     EXPECT_EQ(add(1, 0), MPI_SUCCESS) << "it goes on working";
     EXPECT_EQ(MPI_Win_unlock(target(), window), MPI_SUCCESS);
     MPI_Barrier(MPI_COMM_WORLD);

@@ -394,6 +394,12 @@ TEST(Collectives, AnOperationThatDoesNotCommuteKeepsItsOrder) {
     MPI_Op_free(&op);
 }
 
+TEST(Collectives, OneElementMayBeBothInputAndOutputAsOpenMpiAllows) {
+    int word = rank() + 1;
+    MPI_Allreduce(&word, &word, 1, MPI_INT, MPI_SUM, MPI_COMM_WORLD);
+    EXPECT_EQ(word, ranks() * (ranks() + 1) / 2);
+}
+
 TEST(Collectives, BlockingOnesMayRunWhileACommunicatorIsBeingDuplicated) {
     for (int round = 0; round < 10; ++round) {
         MPI_Comm copy = MPI_COMM_NULL;

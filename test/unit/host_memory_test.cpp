@@ -53,6 +53,11 @@ TEST_F(KnownHostMemory, RemembersNothingThatCouldGoUnseen) {
     munmap(shared, mib);
 
     std::byte* pages = map(mib);
+    mprotect(pages, 4 * kib, PROT_NONE);  // as the addresses are that CUDA has yet to hand out
+    known.remember(pages);
+    EXPECT_FALSE(known.contains(pages));
+
+    mprotect(pages, 4 * kib, PROT_READ);
     known.rely_on(nullptr);
     known.remember(pages);
     EXPECT_FALSE(known.contains(pages));

@@ -29,7 +29,7 @@ pml::Buffer block_of(const void* base, int displacement, int count, Type type) {
 /// a value and an index may have padding, which the plans' pieces would not.
 [[gnu::always_inline]] inline Request* make_reduction(Module& module, Kind kind, Type type,
                                                       ompi_op_t* op) {
-    if (!ompi::is_predefined(*op, *type) || (type->super.flags & OPAL_DATATYPE_FLAG_NO_GAPS) == 0) {
+    if (!ompi::is_predefined(op, *type) || (type->super.flags & OPAL_DATATYPE_FLAG_NO_GAPS) == 0) {
         return nullptr;
     }
     Request& request = Request::make(module, kind);
@@ -42,7 +42,8 @@ pml::Buffer block_of(const void* base, int displacement, int count, Type type) {
                                                 std::size_t in_count, void* out,
                                                 std::size_t out_count, Type type) {
     Shape& shape = request.shape;
-    shape.in_place = is_in_place(in);
+    // MPI forbids that they be the same, but Open MPI lets it pass for one element.
+    shape.in_place = is_in_place(in) || (in == out && out_count > 0);
     if (shape.in_place) {
         shape.stages_input = shape.stages_output =
             !request.set_operand(output, {out, in_count, type}, Use::both);

@@ -1,15 +1,12 @@
 // The headers of Open MPI's collectives.
 #pragma once
 
+#include <algorithm>
+
 #include "ompi/mca/pml/vrdma/ompi.hpp"
 
 extern "C" {
 #include "ompi/mca/coll/coll.h"
-// This header passes a void* for a char*, as only C allows.
-#define ompi_datatype_copy_content_same_ddt(type, count, to, from) \
-    ompi_datatype_copy_content_same_ddt(type, count, (char*)(to), (char*)(from))
-#include "ompi/op/op.h"
-#undef ompi_datatype_copy_content_same_ddt
 
 /// Applies an operation. Open MPI's inline function for that would tie us to the length of its
 /// table of types, which grows within a series. Its header cannot be read as C++.
@@ -26,9 +23,15 @@ struct CollectiveRequest : ompi_request_t {
     std::array<void*, 64> room;
 };
 
+/// MPI's own operations for reductions, the commonest first. Windows send a place in this list.
+inline const std::array<ompi_op_t*, 12> predefined_reductions{
+    MPI_SUM,  MPI_MAX,  MPI_MIN, MPI_PROD, MPI_BAND,   MPI_BOR,
+    MPI_BXOR, MPI_LAND, MPI_LOR, MPI_LXOR, MPI_MAXLOC, MPI_MINLOC};
+
 /// Whether both are MPI's own.
-inline bool is_predefined(ompi_op_t& op, ompi_datatype_t& type) {
-    return ompi_op_is_intrinsic(&op) && ompi_datatype_is_predefined(&type) != 0;
+inline bool is_predefined(const ompi_op_t* op, ompi_datatype_t& type) {
+    return std::ranges::find(predefined_reductions, op) != predefined_reductions.end() &&
+           ompi_datatype_is_predefined(&type) != 0;
 }
 
 /// A zeroed T, whose start is an object of that class of Open MPI's. Open MPI frees it.

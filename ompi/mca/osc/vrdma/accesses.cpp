@@ -77,7 +77,9 @@ class Leases final : public Operation::Attachment {
         }
         if (result_lease_.is_open()) {
             result_lease_.close(call_.result,
-                                error == windows::Error::none ? call_.target.size() : 0);
+                                error == windows::Error::none
+                                    ? std::min(call_.target.size(), call_.result.size())
+                                    : 0);
         }
         ompi::release(call_.target.type);
         if (request_ != nullptr) {
@@ -176,7 +178,8 @@ int rget_accumulate(const void* origin, int origin_count, Type origin_type, void
     if (!its_effect || element == nullptr) {
         return its_effect ? MPI_ERR_TYPE : MPI_ERR_OP;
     }
-    if (*its_effect >= effect::first_reduction && target.size() > 0 && !can_reduce(*op, *element)) {
+    if (*its_effect >= effect::first_reduction && target.size() > 0 &&
+        !ompi::can_reduce(op, *element)) {
         return MPI_ERR_OP;
     }
     return start(

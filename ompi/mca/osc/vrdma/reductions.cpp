@@ -8,22 +8,19 @@ namespace {
 
 namespace effect = windows::effect;
 
-/// Their order is part of the wire format.
-const std::array reductions{&ompi_mpi_op_sum.op,  &ompi_mpi_op_prod.op,   &ompi_mpi_op_max.op,
-                            &ompi_mpi_op_min.op,  &ompi_mpi_op_band.op,   &ompi_mpi_op_bor.op,
-                            &ompi_mpi_op_bxor.op, &ompi_mpi_op_land.op,   &ompi_mpi_op_lor.op,
-                            &ompi_mpi_op_lxor.op, &ompi_mpi_op_maxloc.op, &ompi_mpi_op_minloc.op};
+using ompi::predefined_reductions;
 
 }  // namespace
 
 std::optional<std::uint8_t> effect_of(const ompi_op_t* op) noexcept {
-    if (const auto* found = std::ranges::find(reductions, op); found != reductions.end()) {
-        return effect::first_reduction + (found - reductions.begin());
+    if (const auto* found = std::ranges::find(predefined_reductions, op);
+        found != predefined_reductions.end()) {
+        return effect::first_reduction + (found - predefined_reductions.begin());
     }
-    if (op == &ompi_mpi_op_replace.op) {
+    if (op == MPI_REPLACE) {
         return effect::replace;
     }
-    return op == &ompi_mpi_op_no_op.op ? std::optional(effect::none) : std::nullopt;
+    return op == MPI_NO_OP ? std::optional(effect::none) : std::nullopt;
 }
 
 ompi_datatype_t* element_of(ompi_datatype_t* type) noexcept {
@@ -32,28 +29,22 @@ ompi_datatype_t* element_of(ompi_datatype_t* type) noexcept {
                : ompi_datatype_get_single_predefined_type_from_args(type);
 }
 
-bool can_reduce(const ompi_op_t& op, const ompi_datatype_t& element) noexcept {
-    const int index = ompi_op_ddt_map[element.id];
-    // A later release of the series may have a longer table than our header says.
-    const auto* functions = static_cast<const ompi_op_base_handler_fn_t*>(op.o_func.intrinsic.fns);
-    return index >= 0 && functions[index] != nullptr;
-}
-
 bool reduce_packed(std::uint8_t its_effect, std::uint16_t id, Bytes in,
                    std::byte* in_out) noexcept {
     const std::size_t number = its_effect - effect::first_reduction;
-    if (number >= reductions.size() || id >= OMPI_DATATYPE_MPI_MAX_PREDEFINED) {
+    if (number >= predefined_reductions.size() || id >= OMPI_DATATYPE_MPI_MAX_PREDEFINED) {
         return false;
     }
     auto* type = const_cast<ompi_datatype_t*>(ompi_datatype_basicDatatypes[id]);
     const std::size_t size = type != nullptr ? type->super.size : 0;
-    if (size == 0 || in.size() % size != 0 || !can_reduce(*reductions.at(number), *type)) {
+    if (size == 0 || in.size() % size != 0 ||
+        !ompi::can_reduce(predefined_reductions.at(number), *type)) {
         return false;
     }
     const std::size_t count = in.size() / size;
     const auto reduce = [&](const void* its_in, void* its_in_out) {
         mca_coll_base_reduce_local(its_in, its_in_out, static_cast<int>(count), type,
-                                   reductions.at(number), nullptr);
+                                   predefined_reductions.at(number), nullptr);
     };
     const std::size_t extent = type->super.ub - type->super.lb;
     const std::size_t alignment = std::min(size & -size, alignof(std::max_align_t));

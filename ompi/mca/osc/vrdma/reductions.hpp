@@ -9,8 +9,6 @@ namespace vrdma::osc {
 std::optional<std::uint8_t> effect_of(const ompi_op_t* op) noexcept;
 /// The predefined type of all of its elements. Null if they differ.
 ompi_datatype_t* element_of(ompi_datatype_t* type) noexcept;
-/// Whether MPI defines that reduction for such a type.
-bool can_reduce(const ompi_op_t& op, const ompi_datatype_t& element) noexcept;
 /// As windows::Host::reduce(), for the `id` of such a type.
 bool reduce_packed(std::uint8_t effect, std::uint16_t id, Bytes in, std::byte* in_out) noexcept;
 

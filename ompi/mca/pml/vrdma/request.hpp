@@ -10,9 +10,7 @@ namespace vrdma::pml {
 [[gnu::always_inline]] inline bool send_at_once(const Buffer& buffer, int rank, int tag,
                                                 matching::Context& context) noexcept {
     return buffer.needs_no_request() &&
-           ((!buffer.has_gaps() &&
-             matcher->send_without_ring(context, rank, tag, buffer.bytes())) ||
-            matcher->send_now(context, rank, tag, buffer.host_payload()));
+           matcher->send_now(context, rank, tag, buffer.host_payload());
 }
 
 /// The program holds it until it frees it, and the matching layer while it is under way. It goes

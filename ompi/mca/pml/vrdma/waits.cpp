@@ -61,7 +61,7 @@ bool take_directly(Requests requests) {
     return true;
 }
 
-int wait_for_one(ompi_request_t** request, ompi_status_public_t* status) noexcept {
+[[gnu::flatten]] int wait_for_one(ompi_request_t** request, ompi_status_public_t* status) noexcept {
     if (take_directly({request, 1})) {
         return usual.req_wait(request, status);
     }
@@ -69,8 +69,8 @@ int wait_for_one(ompi_request_t** request, ompi_status_public_t* status) noexcep
     return usual.req_wait(request, status);
 }
 
-int wait_for_all(std::size_t count, ompi_request_t** handles,
-                 ompi_status_public_t* statuses) noexcept {
+[[gnu::flatten]] int wait_for_all(std::size_t count, ompi_request_t** handles,
+                                  ompi_status_public_t* statuses) noexcept {
     const std::span requests(handles, count);
     const auto is_simple = [](const ompi_request_t* request) {
         return request->req_status.MPI_ERROR == MPI_SUCCESS &&

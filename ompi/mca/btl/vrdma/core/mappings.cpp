@@ -39,8 +39,9 @@ LoadedSegment loaded_segment_at(AddressRange range) {
     return search.found;
 }
 
-/// The private anonymous mappings that overlap the range, or only those of them with that name.
-std::vector<AddressRange> list_mappings(AddressRange range, std::string_view wanted) {
+/// The private anonymous mappings that overlap the range, and for which `is_wanted(access, name)`.
+template <typename Test>
+std::vector<AddressRange> list_mappings(AddressRange range, Test is_wanted) {
     std::vector<AddressRange> found;
     std::ifstream maps("/proc/self/maps");
     for (std::string line; std::getline(maps, line);) {
@@ -61,26 +62,33 @@ std::vector<AddressRange> list_mappings(AddressRange range, std::string_view wan
         std::string name;
         fields >> access >> offset >> device >> inode >> name;
         if (access.ends_with('p') && (inode == "0" || name == "/anon_hugepage") &&
-            (wanted.empty() || name == wanted)) {
+            is_wanted(access, name)) {
             found.push_back(mapping);
         }
     }
     return found;
 }
 
+std::vector<AddressRange> mappings_named(std::string_view wanted) {
+    return list_mappings(
+        {0, UINT64_MAX},
+        [wanted](std::string_view /*access*/, std::string_view name) { return name == wanted; });
+}
+
 }  // namespace
 
 std::vector<AddressRange> anonymous_mappings(AddressRange range) {
-    return list_mappings(range, "");
+    return list_mappings(
+        range, [](std::string_view /*access*/, std::string_view /*name*/) { return true; });
 }
 
 AddressRange main_stack() {
-    const std::vector<AddressRange> found = list_mappings({0, UINT64_MAX}, "[stack]");
+    const std::vector<AddressRange> found = mappings_named("[stack]");
     return found.empty() ? AddressRange{} : found.back();
 }
 
 std::uint64_t heap_start() {
-    const std::vector<AddressRange> found = list_mappings({0, UINT64_MAX}, "[heap]");
+    const std::vector<AddressRange> found = mappings_named("[heap]");
     return found.empty() ? UINT64_MAX : found.front().start;
 }
 
@@ -101,7 +109,11 @@ AddressRange program_data() {
 
 std::optional<AddressRange> anonymous_extent(AddressRange range) {
     std::optional<AddressRange> extent;
-    for (const AddressRange mapping : anonymous_mappings(range)) {
+    // CUDA reserves such addresses for its devices, and hands them out with no system call.
+    const auto is_usable = [](std::string_view access, std::string_view /*name*/) {
+        return access != "---p";
+    };
+    for (const AddressRange mapping : list_mappings(range, is_usable)) {
         if (extent && extent->end != mapping.start) {
             return std::nullopt;
         }

@@ -25,7 +25,8 @@ struct AddressRange {
 
 /// The private anonymous mappings that overlap the range, each whole, in order.
 std::vector<AddressRange> anonymous_mappings(AddressRange range);
-/// The whole mappings that hold the range, as one. Empty unless all are private and anonymous.
+/// The whole mappings that hold the range, as one. Empty unless all are private and anonymous, and
+/// can be read or written.
 std::optional<AddressRange> anonymous_extent(AddressRange range);
 
 /// Whether only a system call that the program makes itself can put other pages there. That holds

@@ -93,6 +93,16 @@ class RingWriter : RingLayout {
         copy_short(room + head.size(), in_line);
     }
 
+    /// The same for a head of a known size, and a body that reaches past the first line.
+    template <WireFormat Head>
+    [[gnu::always_inline]] static void fill_long(std::byte* room, const Head& head,
+                                                 Bytes body) noexcept {
+        constexpr std::size_t in_line = line - word - sizeof head;
+        copy_bytes(room + line - word, body.subspan(in_line));
+        std::memcpy(room + sizeof head, body.data(), in_line);
+        std::memcpy(room, &head, sizeof head);
+    }
+
     void commit(Tag tag, std::size_t size) noexcept {
         const std::uint64_t start = head_;
         publish(after(start, size), tag, size);

@@ -72,12 +72,6 @@ Endpoint* Matcher::connect(Context& context, RankMap& map, int rank) noexcept {
     return map.find(rank);
 }
 
-bool Matcher::send_now(Context& context, int rank, int tag, const Payload& payload) noexcept {
-    const std::scoped_lock guard(lock_);
-    Endpoint* to = context.destinations.find(rank);
-    return to != nullptr && sender_.send_now(*to, {context.id, context.my_rank, tag}, payload);
-}
-
 Outcome Matcher::prospect(Context& context, int rank, bool blocking) noexcept {
     if (context.revoked || rank == any_source) {
         return context.revoked ? Outcome::revoked : Outcome::done;
@@ -214,7 +208,7 @@ bool Matcher::receive(Peer& from, Tag tag, Bytes message) noexcept {
     return true;
 }
 
-bool Matcher::watch_ring(const Request& receive, unsigned spins) noexcept {
+[[gnu::flatten]] bool Matcher::watch_ring(const Request& receive, unsigned spins) noexcept {
     const bool is_posted = !receive.is_send && receive.is_linked();
     Endpoint* from = is_posted ? await_message(*receive.context, receive.rank, spins) : nullptr;
     const auto take = [&](Tag tag, Bytes message) __attribute__((always_inline)) {

@@ -35,22 +35,19 @@ class Matcher final : Protocol {
     void revoke(Context& context) noexcept;
 
     /// Sends a standard message of host memory with no request, if all of it can go at once.
-    bool send_now(Context& context, int rank, int tag, const Payload& payload) noexcept;
-    /// Inlined send_now(), for up to 44 bytes to a shared-memory peer. Like the other inlined
-    /// calls, it serves only the thread that has the lock's bias.
+    [[gnu::always_inline]] bool send_now(Context& context, int rank, int tag,
+                                         const Payload& payload) noexcept {
+        const std::scoped_lock guard(lock_);
+        Endpoint* to = context.destinations.find(rank);
+        return to != nullptr && sender_.send_now(*to, {context.id, context.my_rank, tag}, payload);
+    }
+    /// The same with no call at all, for up to 44 bytes to a shared-memory peer. Like the other
+    /// inlined calls, it serves only the thread that has the lock's bias.
     [[gnu::always_inline]] bool send_short(Context& context, int rank, int tag,
                                            Bytes data) const noexcept {
         const Lock::Biased guard(lock_);
         Endpoint* to = guard ? context.destinations.find(rank) : nullptr;
         return to != nullptr && Sender::send_short(*to, {context.id, context.my_rank, tag}, data);
-    }
-    /// send_now() as one call to Lane::send(), for a peer with no ring.
-    [[gnu::always_inline]] bool send_without_ring(Context& context, int rank, int tag,
-                                                  Bytes data) const noexcept {
-        const Lock::Biased guard(lock_);
-        Endpoint* to = guard ? context.destinations.find(rank) : nullptr;
-        return to != nullptr &&
-               Sender::send_without_ring(*to, {context.id, context.my_rank, tag}, data);
     }
     /// To be called before a request on a CUDA device is started, by the thread that starts it.
     void prepare(Request& request) noexcept;
@@ -143,7 +140,7 @@ class Matcher final : Protocol {
   private:
     bool receive(Peer& from, Tag tag, Bytes message) noexcept override;
     void transferred(Transfer& transfer) noexcept override { rendezvous_.transferred(transfer); }
-    int progress() noexcept override;
+    [[gnu::noinline]] int progress() noexcept override;
     void watch() noexcept override;
     void list_peers(std::vector<Peer*>& peers) noexcept override;
     void visit_pending(const VisitPending& visit) override;

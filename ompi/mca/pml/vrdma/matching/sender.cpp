@@ -26,13 +26,37 @@ Sender::Sender(Channel& channel)
                             : std::min(channel.settings.eager_limit, channel.settings.max_message) -
                                   sizeof(Synchronous) + 1) {}
 
-bool Sender::send_now(Endpoint& to, const Envelope& envelope, const Payload& payload) noexcept {
-    return may_send_now(to, payload.size) &&
-           sizeof(Synchronous) + payload.size <= to.peer.max_message &&
-           write(to, envelope, payload);
+[[gnu::flatten]] bool Sender::send_now(Endpoint& to, const Envelope& envelope,
+                                       const Payload& payload) noexcept {
+    Peer& peer = to.peer;
+    if (!may_send_now(to, payload.size) || sizeof(Synchronous) + payload.size > peer.max_message) {
+        return false;
+    }
+    const Bytes data(payload.base, payload.size);
+    const std::size_t size = sizeof envelope + data.size();
+    const bool is_usual = payload.layout == nullptr && peer.backlog.empty();
+    if (is_usual && peer.ring == nullptr) {
+        if (peer.lost || !peer.lane.send(peer, tag::eager, encode(envelope), data)) {
+            return false;
+        }
+    } else if (is_usual && size > RingLayout::line - RingLayout::word &&
+               data.size() <= longest_whole) {
+        std::byte* room = peer.ring->reserve(size);
+        if (room == nullptr) {
+            return false;
+        }
+        RingWriter::fill_long(room, envelope, data);
+        peer.ring->commit(tag::eager, size);
+        peer.count_message(size);
+    } else {
+        return write(to, envelope, payload);
+    }
+    to.credit -= cost_of(data.size());
+    return true;
 }
 
-bool Sender::write(Endpoint& to, const Envelope& envelope, const Payload& payload) noexcept {
+[[gnu::noinline]] bool Sender::write(Endpoint& to, const Envelope& envelope,
+                                     const Payload& payload) noexcept {
     if (payload.size > longest_whole && rma::Source::can_push(to.peer, payload.size)) {
         push(to, envelope, payload, 0);
         return true;

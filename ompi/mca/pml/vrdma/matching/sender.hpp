@@ -30,19 +30,6 @@ class Sender {
         return true;
     }
 
-    /// Inlined send_now(), for a peer with no ring, as on verbs.
-    [[gnu::always_inline]] static bool send_without_ring(Endpoint& to, Envelope envelope,
-                                                         Bytes data) noexcept {
-        Peer& peer = to.peer;
-        if (peer.ring != nullptr || !may_send_now(to, data.size()) || !peer.backlog.empty() ||
-            peer.lost || sizeof(Synchronous) + data.size() > peer.max_message ||
-            !peer.lane.send(peer, tag::eager, encode(envelope), data)) {
-            return false;
-        }
-        to.credit -= cost_of(data.size());
-        return true;
-    }
-
     void start(Endpoint& to, Request& send) noexcept;
     [[nodiscard]] bool fits_eager_limit(const Payload& payload) const noexcept;
 
