@@ -186,9 +186,36 @@ shm_queues() {
     done
 }
 
+# These two are as small for each rank as a job is that has been spread over many.
+lammps_time() {
+    printf '%s\n' 'lattice fcc 0.8442' 'region box block 0 4 0 4 0 4' 'create_box 1 box' 'create_atoms 1 box' \
+        'mass 1 1' 'velocity all create 1.44 1' 'pair_style lj/cut 2.5' 'pair_coeff 1 1 1 1' 'fix 1 all nvt temp 1 1 0.5' \
+        'run 10000' >"$scratch/fluid.in"
+    start lmp -log none -in "$scratch/fluid.in"
+    awk -v OFS='\t' -v transport="$transport" '/^Loop time/ {
+        print "Real programs, µs for each step", "LAMMPS, 256 atoms", transport, 1e6 * $4 / $9 }' "$scratch/output"
+}
+
+gromacs_time() {
+    cd "$scratch" || exit
+    if [ ! -f water.tpr ]; then
+        printf '%s\n' '#include "oplsaa.ff/forcefield.itp"' '#include "oplsaa.ff/spce.itp"' '[system]' water '[molecules]' >water.top
+        printf '%s\n' nsteps=3000 dt=0.001 coulombtype=PME rcoulomb=0.7 rvdw=0.7 tcoupl=v-rescale tc-grps=system \
+            tau-t=0.1 ref-t=300 ld-seed=1 >water.mdp
+        logged gromacs.log gmx solvate -cs spc216 -box 1.86206 -o water.gro -p water.top
+        logged gromacs.log gmx grompp -f water.mdp -c water.gro -p water.top -o water.tpr
+    fi
+    OMP_NUM_THREADS=1 start gmx_mpi -nobackup mdrun -deffnm water -notunepme -noconfout
+    awk -v OFS='\t' -v transport="$transport" '$1 == "Time:" {
+        print "Real programs, µs for each step", "GROMACS, 216 waters", transport, 1e6 * $3 / 3000 }' "$scratch/output"
+    cd "$top" || exit
+}
+
 shm_programs() {
-    need_packages hpcc
+    need_packages hpcc lammps gromacs
     for transport in vrdma btl/sm UCX; do
+        lammps_time
+        gromacs_time
         osu_programs
         hpcc_times
     done

@@ -7,8 +7,8 @@ using matching::Outcome;
 
 // After copying or reducing this much, an operation lets go of the lock and of its caller.
 constexpr std::size_t bytes_in_a_turn = std::size_t{256} << 10U;
-// No longer message goes through a ring in one piece.
-constexpr std::size_t longest_direct_step = 4096;
+// About the longest message that goes through a ring in one piece.
+constexpr std::size_t longest_direct_step = std::size_t{16} << 10U;
 
 /// Between host buffers, of which both may have gaps.
 void copy_on_host(const Payload& to, const Payload& from) {
@@ -92,7 +92,7 @@ inline bool Operation::run_directly(unsigned spins) noexcept {
         const Payload here = bytes_at(step.place, step.size);
         matching::Status status;
         if (step.action == Action::send) {
-            if (!matcher_.send_directly(*context, step.peer, tag, here)) {
+            if (!matcher_.send_directly(*context, step.peer, tag, here, plan->is_exchange)) {
                 return false;
             }
         } else if (step.action == Action::receive) {
@@ -220,7 +220,8 @@ void Operation::send(const Step& step) noexcept {
     static std::byte filler{};
     const Payload payload = outcome == Outcome::done ? payload_at(step.place, step.size)
                                                      : Payload{&filler, step.size == 0 ? 1U : 0U};
-    if (payload.device != nullptr || !matcher_.send_directly(*context, step.peer, tag, payload)) {
+    if (payload.device != nullptr ||
+        !matcher_.send_directly(*context, step.peer, tag, payload, plan->is_exchange)) {
         matcher_.start_send(make_part(step.peer, payload, false));
     }
 }

@@ -65,19 +65,6 @@ Request& Request::make(Kind kind, const Buffer& buffer, int rank, int tag,
     return request;
 }
 
-void Request::drop_reference() noexcept {
-    if (!opal_uses_threads && holders_ > 1) {
-        --holders_;
-    } else if (opal_uses_threads || req_persistent || req_f_to_c_index != MPI_UNDEFINED ||
-               ompi::references(req_mpi_object.comm) == 1) [[unlikely]] {
-        release_slowly();
-    } else {
-        req_state = OMPI_REQUEST_INVALID;
-        --ompi::references(req_mpi_object.comm);
-        next_spare_ = std::exchange(spares_, this);
-    }
-}
-
 void Request::release_slowly() noexcept {
     std::unique_lock guard(matcher->transport().lock());
     if (--holders_ > 0) {

@@ -42,9 +42,32 @@ class Request final : public ompi_request_t, public matching::Request {
     int send() noexcept;
     /// Starts a receive of a message that a probe has claimed.
     void post(matching::Message::Owner message) noexcept;
+    /// Ends a plain receive whose message is the next in its sender's ring. The calling thread
+    /// waits for it, and holds the lock.
+    [[gnu::always_inline]] bool receive_directly() noexcept {
+        if (notify != finish_plain_receive || req_complete_cb != nullptr ||
+            !matcher->receive_posted(*this, ring_spins())) {
+            return false;
+        }
+        req_status = {status.source, status.tag, MPI_SUCCESS, 0, status.size};
+        req_complete = REQUEST_COMPLETED;  // NOLINT: Open MPI's macro
+        --holders_;
+        return true;
+    }
+    [[gnu::always_inline]] void drop_reference() noexcept {
+        if (!opal_uses_threads && holders_ > 1) {
+            --holders_;
+        } else if (opal_uses_threads || req_persistent || req_f_to_c_index != MPI_UNDEFINED ||
+                   ompi::references(req_mpi_object.comm) == 1) [[unlikely]] {
+            release_slowly();
+        } else {
+            req_state = OMPI_REQUEST_INVALID;
+            --ompi::references(req_mpi_object.comm);
+            next_spare_ = std::exchange(spares_, this);
+        }
+    }
     /// Waits for its end, and frees it. Returns its error code.
     int wait(ompi_status_public_t* result) noexcept;
-    void drop_reference() noexcept;
 
     static int start_all(std::size_t count, ompi_request_t** requests) noexcept;
     static void free_spares() noexcept;

@@ -42,17 +42,27 @@ class Waiting {
     Waiting* const outer_;
 };
 
+/// Has the first of the requests that have yet to end watch its sender's ring. False if that has
+/// come to nothing.
+[[gnu::always_inline]] inline bool watch_for(Requests left) {
+    Lock& lock = matcher->transport().lock();
+    if (!lock.try_lock_by_bias()) {
+        return false;
+    }
+    const std::scoped_lock guard(std::adopt_lock, lock);
+    if (left.front()->req_type == OMPI_REQUEST_PML &&
+        static_cast<Request*>(left.front())->receive_directly()) {
+        return true;
+    }
+    const matching::Request* receive = first_of_ours(left);
+    return receive != nullptr && matcher->watch_ring(*receive, ring_spins());
+}
+
 /// Ends the requests in turn for as long as their messages are the next in their senders' rings.
 /// Returns whether all have ended.
-bool take_directly(Requests requests) {
+[[gnu::always_inline]] inline bool take_directly(Requests requests) {
     for (requests = unfinished(requests); !requests.empty(); requests = unfinished(requests)) {
-        Lock& lock = matcher->transport().lock();
-        if (!lock.try_lock_by_bias()) {
-            return false;
-        }
-        const std::scoped_lock guard(std::adopt_lock, lock);
-        const matching::Request* receive = first_of_ours(requests);
-        if (receive == nullptr || !matcher->watch_ring(*receive, ring_spins())) {
+        if (!watch_for(requests)) {
             return false;
         }
     }
@@ -61,35 +71,52 @@ bool take_directly(Requests requests) {
     return true;
 }
 
-[[gnu::flatten]] int wait_for_one(ompi_request_t** request, ompi_status_public_t* status) noexcept {
-    if (take_directly({request, 1})) {
-        return usual.req_wait(request, status);
+/// Whether a request that has ended needs nothing more than dispose().
+bool is_simple(const ompi_request_t* request) {
+    return request == &ompi_request_empty ||
+           (request->req_type == OMPI_REQUEST_PML && request->req_status.MPI_ERROR == MPI_SUCCESS);
+}
+
+[[gnu::always_inline]] inline void dispose(ompi_request_t*& request) {
+    if (request->req_persistent) {
+        request->req_state = OMPI_REQUEST_INACTIVE;
+    } else if (ompi_request_t* ended = std::exchange(request, &ompi_request_null.request);
+               ended != &ompi_request_empty) {
+        static_cast<Request*>(ended)->drop_reference();
     }
+}
+
+[[gnu::noinline]] int wait_as_usual(ompi_request_t** request, ompi_status_public_t* status) {
     const Waiting waiting({request, 1});
     return usual.req_wait(request, status);
 }
 
-[[gnu::flatten]] int wait_for_all(std::size_t count, ompi_request_t** handles,
-                                  ompi_status_public_t* statuses) noexcept {
-    const std::span requests(handles, count);
-    const auto is_simple = [](const ompi_request_t* request) {
-        return request->req_status.MPI_ERROR == MPI_SUCCESS &&
-               (request->req_type == OMPI_REQUEST_PML || request == &ompi_request_empty);
-    };
-    // Open MPI's own would set up a lock and a condition, even with nothing left to wait for.
-    if (take_directly(requests) && statuses == nullptr &&
-        std::ranges::all_of(requests, is_simple)) {
-        for (ompi_request_t*& request : requests) {
-            if (request->req_persistent) {
-                request->req_state = OMPI_REQUEST_INACTIVE;
-            } else {
-                request->req_free(&request);
-            }
-        }
-        return OMPI_SUCCESS;
-    }
+[[gnu::noinline]] int wait_as_usual(std::span<ompi_request_t*> requests,
+                                    ompi_status_public_t* statuses) {
     const Waiting waiting(requests);
-    return usual.req_wait_all(count, handles, statuses);
+    return usual.req_wait_all(requests.size(), requests.data(), statuses);
+}
+
+int wait_for_one(ompi_request_t** request, ompi_status_public_t* status) noexcept {
+    if (!take_directly({request, 1}) || status != nullptr || !is_simple(*request)) {
+        return wait_as_usual(request, status);
+    }
+    dispose(*request);
+    return OMPI_SUCCESS;
+}
+
+/// Open MPI's own would set up a lock and a condition, even with nothing left to wait for.
+int wait_for_all(std::size_t count, ompi_request_t** handles,
+                 ompi_status_public_t* statuses) noexcept {
+    const std::span requests(handles, count);
+    if (!take_directly(requests) || statuses != nullptr ||
+        !std::ranges::all_of(requests, is_simple)) {
+        return wait_as_usual(requests, statuses);
+    }
+    for (ompi_request_t*& request : requests) {
+        dispose(request);
+    }
+    return OMPI_SUCCESS;
 }
 
 }  // namespace

@@ -47,7 +47,10 @@ class RingLayout {
     }
     [[nodiscard]] std::uint64_t after(std::uint64_t position, std::size_t size) const noexcept {
         const std::uint64_t next_lap = (position | (capacity_ - 1)) + 1;
-        return std::min(next_lap, position + (word + size + cell - 1) / cell * cell);
+        // A longer record ends with a line, so that the next of its kind shares none with it.
+        return std::min(next_lap, word + size <= cell
+                                      ? position + cell
+                                      : (position + word + size + line - 1) / line * line);
     }
     static std::uint32_t stamp(std::uint64_t position) noexcept {
         return static_cast<std::uint32_t>(position / cell + 1);

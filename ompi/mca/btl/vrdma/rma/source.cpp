@@ -31,7 +31,7 @@ bool Source::can_push(Peer& peer, std::size_t size) noexcept {
     if (peer.ring == nullptr || !peer.backlog.empty() || size > Settings::longest_pushed) {
         return false;
     }
-    const std::size_t records = size / piece_size(peer, size) + 3;
+    const std::size_t records = size / piece_size(peer, size) + 5;
     return peer.ring->has_room(size + records * RingLayout::line);
 }
 

@@ -305,6 +305,7 @@ void alltoall(Plan& plan, const Topology& topology, std::size_t size,
 void make_plan(Plan& plan, const Topology& topology, const Shape& shape,
                std::span<const std::size_t> sizes) {
     plan.clear();
+    plan.is_exchange = shape.kind != Kind::bcast && shape.kind != Kind::reduce;
     if (shape.kind != Kind::barrier && shape.size == 0 && sizes.empty()) {
         return;
     }

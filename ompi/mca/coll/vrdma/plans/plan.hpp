@@ -106,6 +106,8 @@ class Plan {
     std::size_t scratch_size = 0;
     std::size_t longest_step = 0;
     std::size_t bytes_sent = 0;
+    /// Whether the ranks that get a message are sending one at the same time.
+    bool is_exchange = false;
 
   private:
     void add(const Step& step) {

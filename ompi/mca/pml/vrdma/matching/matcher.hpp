@@ -39,7 +39,8 @@ class Matcher final : Protocol {
                                          const Payload& payload) noexcept {
         const std::scoped_lock guard(lock_);
         Endpoint* to = context.destinations.find(rank);
-        return to != nullptr && sender_.send_now(*to, {context.id, context.my_rank, tag}, payload);
+        return to != nullptr && sender_.send_now(*to, {context.id, context.my_rank, tag}, payload,
+                                                 !context.posted.empty());
     }
     /// The same with no call at all, for up to 44 bytes to a shared-memory peer. Like the other
     /// inlined calls, it serves only the thread that has the lock's bias.
@@ -63,7 +64,21 @@ class Matcher final : Protocol {
                                             unsigned spins, Status& status) noexcept {
         const Lock::Biased guard(lock_);
         return guard && context.posted.empty() && context.unexpected.empty() &&
-               take_from_ring(context, pattern, room, spins, status);
+               take_from_ring(context, pattern, room, spins, status) != nullptr;
+    }
+    /// The same for a receive of host memory that is the oldest posted one. It then has its status,
+    /// and is the caller's to end: it will not be notified. The caller holds the lock.
+    [[gnu::always_inline]] bool receive_posted(Request& receive, unsigned spins) noexcept {
+        Context& context = *receive.context;
+        Endpoint* from = context.posted.oldest() == &receive
+                             ? take_from_ring(context, {receive.rank, receive.tag}, receive.payload,
+                                              spins, receive.status)
+                             : nullptr;
+        if (from != nullptr) {
+            receive.unlink();
+            from->named_receives -= receive.rank != any_source ? 1 : 0;
+        }
+        return from != nullptr;
     }
     /// For a thread that waits for this receive. Looks up to `spins` times at its sender's ring,
     /// and ends the receives that the messages there are for. False if that has come to nothing.
@@ -111,13 +126,13 @@ class Matcher final : Protocol {
     }
     /// send_now(), with the short path inlined.
     [[gnu::always_inline]] bool send_directly(Context& context, int rank, int tag,
-                                              const Payload& payload) noexcept {
+                                              const Payload& payload, bool is_exchange) noexcept {
         Endpoint* to = context.destinations.find(rank);
         const Envelope envelope{context.id, context.my_rank, tag};
         return to != nullptr &&
                ((payload.layout == nullptr &&
                  Sender::send_short(*to, envelope, {payload.base, payload.size})) ||
-                sender_.send_now(*to, envelope, payload));
+                sender_.send_now(*to, envelope, payload, is_exchange));
     }
     void start_send(Request& send) noexcept;
     void start_receive(Request& receive) noexcept;
@@ -125,7 +140,7 @@ class Matcher final : Protocol {
     [[gnu::always_inline]] bool receive_next(Context& context, Pattern pattern, const Payload& room,
                                              unsigned spins, Status& status) noexcept {
         return context.unexpected.find(pattern) == nullptr &&
-               take_from_ring(context, pattern, room, spins, status);
+               take_from_ring(context, pattern, room, spins, status) != nullptr;
     }
     /// Has the next progress call advance it.
     void resume(Task& task) noexcept { channel_.resume(task); }
@@ -163,9 +178,10 @@ class Matcher final : Protocol {
     /// Whether a receive or a probe for that rank is worth waiting for, and if not, how it ends.
     /// A peer that has finalized fails only one that blocks: any other may yet be cancelled.
     Outcome prospect(Context& context, int rank, bool blocking) noexcept;
-    [[gnu::always_inline]] bool take_from_ring(Context& context, Pattern pattern,
-                                               const Payload& room, unsigned spins,
-                                               Status& status) noexcept;
+    /// Returns the sender, or null if no message has been taken.
+    [[gnu::always_inline]] Endpoint* take_from_ring(Context& context, Pattern pattern,
+                                                    const Payload& room, unsigned spins,
+                                                    Status& status) noexcept;
     /// Null unless that rank has a ring to this one, and a message turns up in it.
     [[gnu::always_inline]] Endpoint* await_message(const Context& context, int rank,
                                                    unsigned spins) const noexcept;
@@ -224,11 +240,11 @@ inline Endpoint* Matcher::await_message(const Context& context, int rank,
     return from;
 }
 
-inline bool Matcher::take_from_ring(Context& context, Pattern pattern, const Payload& room,
-                                    unsigned spins, Status& status) noexcept {
+inline Endpoint* Matcher::take_from_ring(Context& context, Pattern pattern, const Payload& room,
+                                         unsigned spins, Status& status) noexcept {
     Endpoint* from = await_message(context, pattern.source, spins);
     if (from == nullptr) {
-        return false;
+        return nullptr;
     }
     const std::size_t most = std::min(room.size, longest_);
     const bool taken = from->peer.inbound->read_if([&](Tag tag, Bytes message) {
@@ -246,7 +262,7 @@ inline bool Matcher::take_from_ring(Context& context, Pattern pattern, const Pay
     if (taken) {
         credits_.give_back(*from, cost_of(status.size));
     }
-    return taken;
+    return taken ? from : nullptr;
 }
 
 }  // namespace vrdma::matching

@@ -27,7 +27,7 @@ Sender::Sender(Channel& channel)
                                   sizeof(Synchronous) + 1) {}
 
 [[gnu::flatten]] bool Sender::send_now(Endpoint& to, const Envelope& envelope,
-                                       const Payload& payload) noexcept {
+                                       const Payload& payload, bool is_exchange) noexcept {
     Peer& peer = to.peer;
     if (!may_send_now(to, payload.size) || sizeof(Synchronous) + payload.size > peer.max_message) {
         return false;
@@ -40,7 +40,7 @@ Sender::Sender(Channel& channel)
             return false;
         }
     } else if (is_usual && size > RingLayout::line - RingLayout::word &&
-               data.size() <= longest_whole) {
+               (data.size() <= longest_whole || is_exchange)) {
         std::byte* room = peer.ring->reserve(size);
         if (room == nullptr) {
             return false;

@@ -13,8 +13,10 @@ class Sender {
   public:
     explicit Sender(Channel& channel);
 
-    /// Sends a standard message of host memory if all of it can go now.
-    bool send_now(Endpoint& to, const Envelope& envelope, const Payload& payload) noexcept;
+    /// Sends a standard message of host memory if all of it can go now. In an exchange the peer is
+    /// busy with its own send, and so gains nothing from getting this one in pieces.
+    bool send_now(Endpoint& to, const Envelope& envelope, const Payload& payload,
+                  bool is_exchange) noexcept;
     /// Inlined send_now(), for a message that fits one cache line of a ring.
     [[gnu::always_inline]] static bool send_short(Endpoint& to, Envelope envelope,
                                                   Bytes data) noexcept {
