@@ -222,7 +222,8 @@ TEST_F(CountedHost, ABufferThatHasBeenSeenCostsNoDriverCall) {
     const std::vector<std::byte> on_heap(100);
     std::array<std::byte, 100> on_stack{};
     const auto use_all = [&] {
-        for (const std::byte* data : {static_cast<const std::byte*>(mapped.data()), on_heap.data()}) {
+        for (const std::byte* data :
+             {static_cast<const std::byte*>(mapped.data()), on_heap.data()}) {
             MPI_Sendrecv(data, 64, MPI_BYTE, rank() ^ 1, 0, on_stack.data(), 64, MPI_BYTE,
                          rank() ^ 1, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
             MPI_Allreduce(data, on_stack.data(), 8, MPI_LONG, MPI_SUM, MPI_COMM_WORLD);
