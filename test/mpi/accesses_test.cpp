@@ -197,6 +197,25 @@ TEST_P(OwnWindow, AnExclusiveLockKeepsTheOthersOut) {
     EXPECT_EQ(read_longs(memory(), 1)[0], rank() == 0 ? rounds * ranks() : 0);
 }
 
+struct Addition {
+    int to;
+    int start;
+    int length;
+};
+
+/// Most are of a few words, and some of up to all `count`.
+std::vector<Addition> draw_additions(int seed, int number, int count) {
+    std::mt19937 random(seed);
+    std::vector<Addition> additions(number);
+    for (auto& [to, start, length] : additions) {
+        const int longest = random() % 8 == 0 ? count : 4;
+        to = static_cast<int>(random() % ranks());
+        length = 1 + static_cast<int>(random() % longest);
+        start = static_cast<int>(random() % (count - length + 1));
+    }
+    return additions;
+}
+
 /// Each rank adds to ranges of each window, its own included, as its seed says. So every rank can
 /// work out what its window must hold. VRDMA_TEST_CUT, if set, is a shell line that breaks rails.
 TEST_P(OwnWindow, ConcurrentAccumulatesAreEachAppliedOnceAndInOrder) {
@@ -215,18 +234,14 @@ TEST_P(OwnWindow, ConcurrentAccumulatesAreEachAppliedOnceAndInOrder) {
         ASSERT_LT(round, 2000) << "no rail failed";
         MPI_Win_lock_all(0, window);
         for (int from = 0; from < ranks(); ++from) {
-            std::mt19937 random(round * 1000 + from);
-            for (int i = 0; i < in_a_round; ++i) {
-                const int to = static_cast<int>(random() % ranks());
-                const int length = 1 + static_cast<int>(random() % (random() % 8 == 0 ? count : 4));
-                const int start = static_cast<int>(random() % (count - length + 1));
+            for (const auto& [to, start, length] :
+                 draw_additions(round * 1000 + from, in_a_round, count)) {
                 if (from == rank()) {
                     MPI_Accumulate(addends.data(), length, MPI_INT64_T, to, at(to, start * 8),
                                    length, MPI_INT64_T, MPI_SUM, window);
                 }
-                for (int word = 0; word < length && to == rank(); ++word) {
-                    expected[start + word] += addends[word];
-                }
+                const auto changed = std::span(expected).subspan(start, to == rank() ? length : 0);
+                std::ranges::transform(changed, addends, changed.begin(), std::plus<>());
             }
         }
         // Each of these must find the one before it.

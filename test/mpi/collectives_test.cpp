@@ -89,8 +89,9 @@ class RandomCall {
         kind_ = shared_() % kinds.size();
         is_uneven_ = shared_() % 2 == 0;
         (this->*kinds.at(kind_))();
+        // Open MPI's own persistent ones do not keep their datatypes.
         for (Operand& operand : operands_) {
-            may_free_types_ ? operand.free_type() : void();
+            size_ > 1 && size_ <= 32 ? operand.free_type() : void();
         }
         if (form_ == Form::persistent) {
             MPI_Start(&request_);
@@ -241,7 +242,6 @@ class RandomCall {
 
     void alltoall() {
         in_place_ = false;
-        may_free_types_ = size_ <= 32;  // Open MPI's own persistent ones do not keep them
         const std::vector<int> all = draw_counts(size_ * size_);
         for (int rank = 0; rank < size_; ++rank) {
             in_counts_.push_back(all[me_ * size_ + rank]);
@@ -280,7 +280,6 @@ class RandomCall {
     int count_;
     std::size_t kind_;
     bool is_uneven_;
-    bool may_free_types_ = true;
     std::vector<int> counts_, displacements_, in_counts_, in_displacements_;
     std::deque<Operand> operands_;
     Operand* result_ = nullptr;

@@ -119,6 +119,8 @@ TEST(Probes, GoByThePeerAndNotByTheOutstandingSend) {
         MPI_Issend(nullptr, 0, MPI_BYTE, 1, 0, MPI_COMM_WORLD, &request);
     }
     MPI_Barrier(MPI_COMM_WORLD);
+    MPI_Barrier(MPI_COMM_WORLD);  // which rank 1 enters only once it has them all
+    poll_for(0.1);                // the kernel keeps what it last read for 10 ms
     const long before = packets();
     poll_for(1.5);
     EXPECT_GT(before, 0);

@@ -42,9 +42,9 @@ TEST_P(BackgroundThreads, FinishAnExchangeOfAnyKindAndLeaveItsCallbacksToTheProg
          {std::tuple(Style{}, mib, 1), std::tuple(Style{.packed = true}, mib, 1),
           std::tuple(on_device, mib, 1), std::tuple(on_device, kib, 3),
           std::tuple(Style{}, 8 * kib, 60)}) {
-        std::vector<const Post*> receives;
+        std::vector<const Post*> receives(2 * count);
         for (int i = 0; i < 2 * count; ++i) {
-            receives.push_back(&world[i % 2].receive({1 - i % 2, 0}, size, style));
+            receives[i] = &world[i % 2].receive({1 - i % 2, 0}, size, style);
         }
         for (int i = 0; i < 2 * count; ++i) {
             world[1 - i % 2].send(i % 2, 0, size, i, style);

@@ -112,7 +112,7 @@ class Model {
         } else if (step.action == Action::reduce) {
             ASSERT_FALSE(involves_device);
             std::ranges::transform(bytes(member, step.source, step.size), data, data.begin(),
-                                   std::plus<std::uint8_t>());
+                                   std::plus<>());
         } else if (step.action == Action::join) {
             end_copies(member);
         }

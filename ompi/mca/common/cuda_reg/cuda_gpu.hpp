@@ -111,9 +111,9 @@ class CudaGpu final : public Gpu {
     GpuContext& meet(CUcontext handle);
 
     /// Null if it cannot be made.
-    GpuStream* have(GpuStream& stream, unsigned flags);
+    GpuStream* have(GpuStream& stream, unsigned flags) const;
     GpuStream* default_stream(GpuContext& context);
-    GpuEvent* record(GpuContext& context, GpuStream& stream);
+    GpuEvent* record(GpuContext& context, GpuStream& stream) const;
     bool start_all(std::span<const Rows> copies, CUstream stream);
     bool start_at_once(const Rows& rows, CUstream stream) const;
     [[nodiscard]] bool needs_flush(const GpuContext& context) const;

@@ -5,7 +5,7 @@
 
 namespace cuda_reg {
 
-GpuStream* CudaGpu::have(GpuStream& stream, unsigned flags) {
+GpuStream* CudaGpu::have(GpuStream& stream, unsigned flags) const {
     const bool exists =
         stream.handle != nullptr || ok("cuStreamCreate", cu_.stream_create(&stream.handle, flags));
     return exists ? &stream : nullptr;
@@ -19,7 +19,7 @@ GpuStream* CudaGpu::default_stream(GpuContext& context) {
     return status == CU_STREAM_CAPTURE_STATUS_NONE ? &own : have(context.order, CU_STREAM_DEFAULT);
 }
 
-GpuEvent* CudaGpu::record(GpuContext& context, GpuStream& stream) {
+GpuEvent* CudaGpu::record(GpuContext& context, GpuStream& stream) const {
     if (context.spare.empty()) {
         CUevent handle = nullptr;
         if (!ok("cuEventCreate", cu_.event_create(&handle, CU_EVENT_DISABLE_TIMING))) {

@@ -211,10 +211,11 @@ int compare_and_swap(const void* value, const void* expected, void* result, Type
         return MPI_ERR_TYPE;
     }
     for (std::byte* next = operands.data(); const void* operand : {value, expected}) {
-        const Buffer buffer{operand, 1, type};
-        pml::Lease lease;
-        pml::pack_now(lease.open(buffer, true), std::exchange(next, next + size));
-        lease.close(buffer, 0);
+        const std::optional<Payload> memory = describe_memory(const_cast<void*>(operand), size);
+        if (!memory) {
+            return MPI_ERR_BUFFER;
+        }
+        pml::pack_now(*memory, std::exchange(next, next + size));
     }
     std::unique_ptr<Leases> leases =
         call.result.is_plain() ? nullptr : std::make_unique<Leases>(call, nullptr);
