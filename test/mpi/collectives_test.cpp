@@ -1,7 +1,6 @@
 // Every collective against a plain model. All ranks draw the same calls from one seed, and each
 // draws its own datatypes and kinds of memory from another.
 #include <malloc.h>
-#include <mpi-ext.h>
 
 #include <algorithm>
 #include <cmath>
@@ -14,6 +13,7 @@
 #include "mpi/job.hpp"
 
 #if OMPI_MAJOR_VERSION < 5
+#include <mpi-ext.h>
 #define VRDMA_PERSISTENT(name) MPIX_##name##_init
 #else
 #define VRDMA_PERSISTENT(name) MPI_##name##_init

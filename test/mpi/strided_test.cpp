@@ -1,4 +1,5 @@
 // Device buffers with gaps.
+#include <algorithm>
 #include <list>
 #include <thread>
 
