@@ -74,8 +74,8 @@ Error Engine::detach(Window& window, const void* base) noexcept {
 }
 
 Partner* Engine::partner_for(Window& window, int rank) noexcept {
-    if (const auto known = window.ranks.find(rank); known != window.ranks.end()) {
-        return known->second;
+    if (Partner* known = window.known_partner(rank)) {
+        return known;
     }
     lock_.unlock();
     Peer* peer = window.host.find_peer(rank);

@@ -1,4 +1,6 @@
 // Synchronisation: locks, flushes, fences, and post, start, complete and wait.
+#include <memory_resource>
+
 #include "ompi/mca/osc/vrdma/windows/engine.hpp"
 
 namespace vrdma::windows {
@@ -58,9 +60,15 @@ Error Engine::finish(std::span<Partner* const> partners, bool remote) noexcept {
     const std::uint64_t later = origin_.next_number();
     Error error = Error::none;
     for (Partner* partner : partners) {
+        const std::uint64_t all_replies = remote ? partner->replies + partner->replies_due() : 0;
         wait_until(*partner, "window, waiting for accesses to complete", [&] {
-            return partner->operations.empty() || partner->operations.front()->number >= later;
+            return partner->replies >= all_replies &&
+                   (partner->operations.empty() || partner->operations.front()->number >= later);
         });
+        if (remote && partner->peer.lost && partner->needs_receipt) [[unlikely]] {
+            transport_.report_loss(partner->peer);
+            error = first_of(error, Error::lost);
+        }
         error = first_of(error, std::exchange(partner->error, Error::none));
     }
     transport_.run_completions();
@@ -69,7 +77,9 @@ Error Engine::finish(std::span<Partner* const> partners, bool remote) noexcept {
 
 /// Other threads may touch ranks meanwhile, or flush. So the list is shortened only afterwards.
 Error Engine::finish_all(Window& window, bool remote) noexcept {
-    std::vector<Partner*> partners;
+    std::array<std::byte, 256> on_stack;  // NOLINT: it is written before it is read
+    std::pmr::monotonic_buffer_resource memory(on_stack.data(), on_stack.size());
+    std::pmr::vector<Partner*> partners(&memory);
     for (Partner* partner = window.touched.front(); partner != nullptr;
          partner = window.touched.after(*partner)) {
         partners.push_back(partner);
@@ -78,7 +88,7 @@ Error Engine::finish_all(Window& window, bool remote) noexcept {
     for (Partner* partner : partners) {
         Link<1>& link = *partner;
         if (link.is_linked() && partner->operations.empty() && !partner->needs_receipt &&
-            partner->error == Error::none) {
+            partner->replies_due() == 0 && partner->error == Error::none) {
             link.unlink();
         }
     }
@@ -153,8 +163,7 @@ Error Engine::flush(Window& window, std::optional<int> rank, bool remote) noexce
     if (!rank) {
         return finish_all(window, remote);
     }
-    const auto known = window.ranks.find(*rank);
-    Partner* partner = known != window.ranks.end() ? known->second : nullptr;
+    Partner* partner = window.known_partner(*rank);
     if (!window.locks_all && (partner == nullptr || partner->lock == LockKind::none)) {
         return Error::epoch;
     }

@@ -57,6 +57,7 @@ void Origin::start(Partner& to, Operation& operation, const Handle* handle) noex
         to.window.touched.push(to);
     }
     to.operations.push(operation);
+    to.since_flush += operation.size > 0 ? 1 : 0;
     for (Payload* payload : {&operation.origin, &operation.result}) {
         if (payload->device != nullptr) [[unlikely]] {
             transport_.copier().follow_kernels(*payload);
@@ -81,6 +82,7 @@ void Origin::start(Partner& to, Operation& operation, const Handle* handle) noex
 }
 
 void Origin::ask_for_receipt(Partner& to) noexcept {
+    to.flushes_each = std::exchange(to.since_flush, 0) == 1;
     if (to.needs_receipt || to.unsent_count > 0) {
         start(to, make_operation(), nullptr);
     }
@@ -200,7 +202,9 @@ bool Origin::send_next_message(Partner& to, Operation& operation) noexcept {
     const std::size_t cost = head_.size() + size + cost_of_message;
     const bool fetches = operation.result.size > 0;
     const bool waits = fetches || operation.size == 0;
-    const bool asks = waits || to.unasked + cost >= most_unanswered / 4;
+    const bool asks =
+        waits || to.unasked + cost >= most_unanswered / 4 ||
+        (to.flushes_each && to.since_flush == 1 && operation.sent + size == operation.size);
     const AccessHead access{
         to.window.id,
         operation.address + operation.low + operation.sent,
@@ -220,7 +224,7 @@ bool Origin::send_next_message(Partner& to, Operation& operation) noexcept {
     }
     to.unasked += cost;
     to.unanswered += cost;
-    to.needs_receipt = !waits;
+    to.needs_receipt = !asks;
     if (asks) {
         to.awaited.push_back({waits ? &operation : nullptr, operation.sent, fetches ? size : 0,
                               std::exchange(to.unasked, 0)});
@@ -274,6 +278,7 @@ bool Origin::on_reply(Partner& from, Bytes message) noexcept {
         from.awaited.erase(from.awaited.begin(),
                            from.awaited.begin() + std::exchange(from.answered, 0));
     }
+    ++from.replies;
     from.unanswered -= awaited.cost;
     from.error = was_refused && from.error == Error::none ? Error::range : from.error;
     Operation* operation = awaited.operation;
@@ -299,6 +304,8 @@ bool Origin::on_reply(Partner& from, Bytes message) noexcept {
 }
 
 void Origin::abandon(Partner& partner) noexcept {
+    partner.replies += partner.replies_due();
+    partner.needs_receipt |= partner.replies_due() > 0;  // which makes the next flush fail
     for (const Partner::Awaited& awaited : std::span(partner.awaited).subspan(partner.answered)) {
         if (awaited.operation != nullptr) {
             fail(*awaited.operation, Error::lost);

@@ -64,13 +64,15 @@ struct Window;
 struct Partner : Link<0>, Link<1> {
     /// A Reply that is due.
     struct Awaited {
-        Operation* operation;  // null if it was asked for only to get credit back
+        Operation* operation;  // null if none needs it to end
         std::size_t offset;
         std::size_t size;
         std::size_t cost;  // of the messages that it answers
     };
 
     Partner(Window& its_window, Peer& its_peer) : window(its_window), peer(its_peer) {}
+
+    [[nodiscard]] std::size_t replies_due() const noexcept { return awaited.size() - answered; }
 
     Window& window;
     Peer& peer;
@@ -85,7 +87,11 @@ struct Partner : Link<0>, Link<1> {
     std::size_t answered = 0;    // how many of those
     std::size_t unasked = 0;     // the cost of the messages since the last that asked for a Reply
     std::size_t unanswered = 0;  // that of all which none has answered
-    bool needs_receipt = false;  // no operation waits for an answer to the last message
+    bool needs_receipt = false;  // the last message has asked for no Reply
+    std::uint64_t replies = 0;   // that have come
+    /// If the last flush came after one access, the next access asks for its receipt by itself.
+    unsigned since_flush = 0;
+    bool flushes_each = false;
     Error error = Error::none;   // for the next call that completes operations
     LockKind lock = LockKind::none;  // that the program has taken
     bool has_asked_for_lock = false;
@@ -148,6 +154,17 @@ struct Window {
         }
         return *last_partner;
     }
+    /// Null if the program has not named that rank before.
+    Partner* known_partner(int rank) noexcept {
+        if (last_rank.first != rank) {
+            const auto known = ranks.find(rank);
+            if (known == ranks.end()) {
+                return nullptr;
+            }
+            last_rank = *known;
+        }
+        return last_rank.second;
+    }
 
     Host& host;
     const std::uint64_t id;
@@ -158,6 +175,7 @@ struct Window {
     std::unordered_map<Peer*, Partner> partners;
     std::unordered_map<int, Partner*> ranks;  // those that the program has named
     Partner* last_partner = nullptr;
+    std::pair<int, Partner*> last_rank{-1, nullptr};
     List<Partner, 1> touched;  // since all were last flushed
 
     // Its access epochs.
