@@ -28,6 +28,7 @@ AM_CONDITIONAL([UNITY], [test "$enable_unity" = yes])
 VRDMA_CHECK_OMPI
 VRDMA_CHECK_VERBS
 VRDMA_CHECK_CUDA
+VRDMA_CHECK_NVCC
 VRDMA_CHECK_GTEST
 
 AC_CONFIG_FILES([Makefile test/build.env])
@@ -39,6 +40,7 @@ vrdma $PACKAGE_VERSION
   Open MPI         $ompi_version in $ompi_prefix
   Lanes            self, shm, verbs
   Device buffers   $device_summary
+  GPU kernel       $kernel_summary
   Plugin goes to   $componentdir
   Tools go to      $prefix/bin
   Tests            $tests_summary

@@ -22,7 +22,7 @@ Install the package libibverbs-dev (rdma-core-devel on RPM systems). No RDMA dev
 
 AC_DEFUN([VRDMA_CHECK_CUDA], [
   AC_ARG_WITH([cuda], [AS_HELP_STRING([--with-cuda=DIR],
-    [the CUDA toolkit, of which only cuda.h is used (default: $CUDA_HOME, /usr/local/cuda or /usr)])])
+    [the CUDA toolkit, of which cuda.h and nvcc are used (default: $CUDA_HOME, /usr/local/cuda or /usr)])])
   AC_MSG_CHECKING([for cuda.h])
   cuda_header=
   AS_CASE([$with_cuda],
@@ -59,6 +59,27 @@ Name a later toolkit with --with-cuda=DIR; the driver itself may be as old as 11
     [device_summary="on (cuda.h in $cuda_header; libcuda is loaded at run time)"])
   AC_SUBST([CUDA_CPPFLAGS])
   AM_CONDITIONAL([HAVE_CUDA], [test -n "$cuda_header"])
+])
+
+# The kernel is built for the oldest GPU that this nvcc knows. The driver compiles that for any later.
+AC_DEFUN([VRDMA_CHECK_NVCC], [
+  AC_ARG_VAR([NVCC], [the CUDA compiler (default: the toolkit's), or no])
+  AS_IF([test -n "$cuda_header" && test "$NVCC" != no],
+    [AC_PATH_PROG([NVCC], [nvcc], [no], [$cuda_header/../bin:$PATH])], [NVCC=no])
+  AS_IF([test "$NVCC" != no], [
+    AC_MSG_CHECKING([whether $NVCC builds the kernel])
+    nvcc_arch=`"$NVCC" --list-gpu-arch 2>&AS_MESSAGE_LOG_FD | sort -t _ -k 2n | head -n 1`
+    NVCC_FLAGS="-std=c++17 -ptx -arch=$nvcc_arch -allow-unsupported-compiler -Wno-deprecated-gpu-targets"
+    AS_IF(["$NVCC" $NVCC_FLAGS -I"$srcdir/ompi/mca/common" -o /dev/null \
+             "$srcdir/ompi/mca/common/cuda_reg/kernel/apply.cu" >&AS_MESSAGE_LOG_FD 2>&1],
+      [AC_MSG_RESULT([yes])], [AC_MSG_RESULT([no; see config.log]); NVCC=no])
+  ])
+  AS_IF([test "$NVCC" != no], [kernel_summary="on (for $nvcc_arch and later, by $NVCC)"],
+    [NVCC=
+     kernel_summary="off: there is no nvcc that works. Device data with gaps will be
+                   packed by the copy engine, which is slow, and reduced by the CPU.
+                   Name one with NVCC=PATH"])
+  AC_SUBST([NVCC_FLAGS])
 ])
 
 AC_DEFUN([VRDMA_CHECK_GTEST], [

@@ -106,6 +106,27 @@ need_cuda() {
     installed_cuda
 }
 
+# Prints the path of nvcc, which comes from conda-forge when the machine has none.
+need_nvcc() {
+    local path
+    path=$(installed_cuda)/bin:$PATH:$cache/nvcc/bin
+    PATH=$path command -v nvcc && return
+    say "installing nvcc from conda-forge into $cache/nvcc"
+    micromamba create -q -y -p "$cache/nvcc" --override-channels -c conda-forge cuda-nvcc-impl=12 >&2
+    PATH=$path command -v nvcc
+}
+
+# Prints the folder of conda-forge's Open MPI 5.0.11, with UCX and libfabric, which is installed once.
+need_peers() {
+    if [ ! -x "$cache/peers/bin/mpirun" ]; then
+        command -v micromamba >/dev/null || die "the peers come from conda-forge: install micromamba"
+        say "installing Open MPI 5.0.11 with UCX and libfabric into $cache/peers"
+        micromamba create -q -y -p "$cache/peers" --override-channels -c conda-forge \
+            openmpi=5.0.11 ucx=1.22 libfabric >&2 || return
+    fi
+    echo "$cache/peers"
+}
+
 # Reads a build folder's settings, and sets `mpirun` to a command whose ranks load its plugin.
 # shellcheck disable=SC2034 # these are for the caller
 use_build() {

@@ -2,7 +2,7 @@
 check_PROGRAMS =
 check_LTLIBRARIES =
 EXTRA_DIST += %D%/run %D%/lib.sh %D%/bench %D%/doubles/examples %D%/doubles/libibverbs/rest.cpp \
-    %D%/fuzz/coverage.txt %D%/gpu %D%/jobs %D%/slurm %D%/suites %D%/vm
+    %D%/fuzz/coverage.txt %D%/gpu %D%/jobs %D%/races.supp %D%/slurm %D%/suites %D%/vm
 
 # The files of a unity are EXTRA sources, which go into the tarball whatever configure has found.
 if HAVE_GTEST
@@ -69,6 +69,7 @@ nodist_%C%_doubles_libcuda_la_SOURCES = unity/driver_standin.cpp
 EXTRA_%C%_doubles_libcuda_la_SOURCES = $(driver_standin_files)
 driver_standin_files = \
     %D%/doubles/libcuda/contexts.cpp \
+    %D%/doubles/libcuda/kernels.cpp \
     %D%/doubles/libcuda/machine.cpp \
     %D%/doubles/libcuda/machine.hpp \
     %D%/doubles/libcuda/mappings.cpp \
@@ -88,7 +89,9 @@ mpi_tests_files += \
     %D%/mpi/allocators_test.cpp \
     %D%/mpi/contexts_test.cpp \
     %D%/mpi/device_test.cpp \
+    %D%/mpi/driver_calls_test.cpp \
     %D%/mpi/gpu.hpp \
+    %D%/mpi/kernel_test.cpp \
     %D%/mpi/reductions_test.cpp \
     %D%/mpi/direct_test.cpp \
     %D%/mpi/streams_test.cpp \

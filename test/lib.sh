@@ -15,7 +15,7 @@ label=''               # goes before each test's name
 limit=120              # seconds after which a command counts as hanging
 standin=$top/build/ompi5/test/doubles/.libs
 # shellcheck disable=SC2034 # for the suites
-device_tests='Device.*:DeviceStrided.*:DeviceAllocators.*:DeviceContexts.*:DeviceStreams.*:DeviceReductions.*'
+device_tests='Device.*:DeviceStrided.*:DeviceAllocators.*:DeviceContexts.*:DeviceStreams.*:DeviceReductions.*:DeviceKernel.*'
 pml=${VRDMA_TEST_PML:-vrdma} # or ob1
 export GTEST_COLOR=no
 
@@ -90,7 +90,8 @@ on_vrdma() {
 # job FILTER [MPIRUN OPTION...]: runs those tests of test/mpi, less any that ob1 cannot pass under it.
 job() {
     local filter=$1
-    [ "$pml" = vrdma ] || filter+='-OwnPml.*:Flow.*:*.AShortReceive*:CountedStreams.*:CountedStrided.*'
+    [[ $pml = vrdma || $filter = *-* ]] || filter+=-
+    [ "$pml" = vrdma ] || filter+=':OwnPml.*:Flow.*:*.AShortReceive*:CountedStreams.*:CountedStrided.*:CountedKernel.*:CountedCalls.*:CountedIpc.*'
     on_vrdma -x "VRDMA_TEST_EXPECT_PML=$pml" "${@:2}" "$build/test/mpi-tests" --gtest_filter="$filter"
 }
 

@@ -25,6 +25,8 @@ bench_files = \
     %D%/bench/copies.cpp \
     %D%/bench/distance.cpp \
     %D%/bench/distance.hpp \
+    %D%/bench/driver_calls.cpp \
+    %D%/bench/driver_calls.hpp \
     %D%/bench/exchange.cpp \
     %D%/bench/face.cpp \
     %D%/bench/halo.cpp \
@@ -36,6 +38,7 @@ bench_files = \
     %D%/bench/overlap.cpp \
     %D%/bench/overlap.hpp \
     %D%/bench/puts.cpp \
+    %D%/bench/spinner.hpp \
     %D%/bench/variables.hpp \
     %D%/bench/workload.hpp
 

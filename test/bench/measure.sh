@@ -23,14 +23,6 @@ if [ -n "$in_guest" ]; then
         -x FI_OFI_RXM_RX_SIZE=512 -x FI_OFI_RXM_TX_SIZE=512'
 fi
 
-install_peers() {
-    [ ! -x "$peers/bin/mpirun" ] || return 0
-    command -v micromamba >/dev/null || die "the peers come from conda-forge: install micromamba"
-    say "installing Open MPI 5.0.11 with UCX and libfabric into $peers"
-    micromamba create -q -y -p "$peers" --override-channels -c conda-forge \
-        openmpi=5.0.11 ucx=1.22 libfabric >/dev/null
-}
-
 # start [MPIRUN OPTION...] PROGRAM...: two ranks on $transport, with the output in $scratch/output.
 # A peer that fails is left out of that run.
 start() {

@@ -136,6 +136,28 @@ TEST_F(GpuDirect, StagesWhenEveryPortIsFarFromTheGpu) {
     EXPECT_TRUE(fell_back(pair.a, "host bridge of the GPU at 0000:ba:00.0"));
 }
 
+TEST_F(GpuDirect, RegistersOnlyPartsOfALargeAllocationAndStaysWithinItsLimit) {
+    settings.cuda_gdr_max_registered = 8 * mib;
+    Pair& pair = start_two_rails();
+    const Buffer pool(Place::device, 1024 * mib);
+    Buffer to(Place::host, 9 * mib);
+    const auto moves_directly = [&](std::size_t offset, std::size_t size) {
+        Buffer from(Place::device, pool.data() + offset, size);
+        Buffer room(Place::host, to.data(), size);
+        from.fill(0, size, offset);
+        const std::uint64_t before = direct_bytes(pair);
+        EXPECT_EQ(pair.move(Direction::read, from, room), Result::done);
+        EXPECT_EQ(room.check(0, size, offset), std::nullopt);
+        return direct_bytes(pair) > before;
+    };
+    for (const std::size_t part : {0, 100, 200, 300, 0, 400, 100}) {
+        EXPECT_TRUE(moves_directly(part * mib + 5, mib));
+    }
+    EXPECT_EQ(pair.a.counters.gdr_cache.misses, 6U) << "four parts of 2 MiB fit";
+    EXPECT_FALSE(moves_directly(0, 9 * mib));
+    EXPECT_TRUE(fell_back(pair.a, "btl_vrdma_cuda_gdr_max_registered"));
+}
+
 TEST_F(GpuDirect, TheKeyOfASendBufferCannotWriteToIt) {
     Pair& pair = start_two_rails();
     Buffer theirs(Place::device, mib);

@@ -1,69 +1,83 @@
-# Turns lines of "column test bytes figure" into tables, and sets them against the goals.
+# Turns lines of "column test bytes figure" into tables, and sets them against the goals. A column
+# is a transport and a set-up, with a slash between them.
 
 !/^#/ {
     figure[$1, $2, $3] = $4
-    seen[$1, $2]
-    if (!known[$3]++) sizes[++size_count] = $3
-    if ($1 ~ /^sweep/ && !known[$1]++) sweeps[++sweep_count] = $1
-}
-
-function table(title, test, names,    columns, count, c, s) {
-    count = split(names, columns, " ")
-    printf "\n%-16s", title
-    for (s = 1; s <= size_count; s++) printf "%11d", sizes[s]
-    for (c = 1; c <= count; c++) {
-        printf "\n%-16s", columns[c]
-        for (s = 1; s <= size_count; s++) printf "%11s", of(columns[c], test, sizes[s])
-    }
-    printf "\n"
+    if (!has_test[$2]++) tests[++test_count] = $2
+    if (!has_size[$2, $3]++) sizes[$2, ++size_count[$2]] = $3
+    if (!has_column[$2, $1]++) columns[$2, ++column_count[$2]] = $1
 }
 
 function of(column, test, size) {
-    if (column == "card") test = "Pinned"
-    if ((column, test, size) in figure) return figure[column, test, size]
-    if (test != "Face" || !((column, test) in seen)) missing = 1
-    return "-"
+    return (column, test, size) in figure ? figure[column, test, size] : "-"
 }
 
-# 0 if either is missing.
-function over(first, second) {
-    return second + 0 > 0 ? first / second : 0
-}
-
-# The least that the first's bandwidth is of the second's, from 4 MiB up.
-function least(first, second,    s, ratio, found) {
-    for (s = 1; s <= size_count; s++) {
-        if (sizes[s] < 4194304) continue
-        ratio = over(of(first, "Bandwidth", sizes[s]), of(second, "Bandwidth", sizes[s]))
-        if (found == "" || ratio < found) found = ratio
+function table(test,    c, s) {
+    printf "\n%-20s", test (test ~ /^(Bandwidth|Pinned)$/ ? ", MB/s" : test == "Overlap" ? ", % in MPI" : ", us")
+    if (test == "Driver") {
+        for (s = 1; s <= size_count[test]; s++) printf "\n%-40s%11s", sizes[test, s], of("driver", test, sizes[test, s])
+    } else {
+        for (s = 1; s <= size_count[test]; s++) printf "%11d", sizes[test, s]
+        for (c = 1; c <= column_count[test]; c++) {
+            printf "\n%-20s", columns[test, c]
+            for (s = 1; s <= size_count[test]; s++) printf "%11s", of(columns[test, c], test, sizes[test, s])
+        }
     }
-    return found
+    printf "\n"
+}
+
+# How many times faster vrdma is than that peer, at the worst of the sizes from `smallest` up. Empty
+# if they have no such size in common.
+function lead(set_up, test, peer, smallest,    s, size, ours, theirs, ratio, worst) {
+    for (s = 1; s <= size_count[test]; s++) {
+        size = sizes[test, s]
+        ours = of("vrdma/" set_up, test, size) + 0
+        theirs = (peer == "card" ? of(peer, "Pinned", size) : of(peer "/" set_up, test, size)) + 0
+        if (size + 0 < smallest || ours == 0 || theirs == 0) continue
+        ratio = test == "Bandwidth" ? ours / theirs : theirs / ours
+        if (worst == "" || ratio < worst) worst = ratio
+    }
+    return worst
 }
 
 function goal(what, ratio, wanted) {
-    printf "%-56s%6.2f, goal %.1f: %s\n", what, ratio, wanted, (ratio >= wanted ? "met" : "MISSED")
+    if (ratio == "") printf "%-60s  none, goal %.1f: NOT MEASURED\n", what, wanted
+    else printf "%-60s%6.2f, goal %.1f: %s\n", what, ratio, wanted, (ratio >= wanted ? "met" : "MISSED")
+}
+
+function lead_everywhere(peer,    t, c, name, ratio, worst) {
+    for (t = 1; t <= test_count; t++) {
+        for (c = 1; c <= column_count[tests[t]]; c++) {
+            name = columns[tests[t], c]
+            ratio = sub(/^vrdma\//, "", name) ? lead(name, tests[t], peer, 0) : ""
+            if (ratio != "" && (worst == "" || ratio < worst)) worst = ratio
+        }
+    }
+    return worst
+}
+
+function best_setting(    c, s, name, score, best, best_score) {
+    for (c = 1; c <= column_count["Bandwidth"]; c++) {
+        name = columns["Bandwidth", c]
+        score = 0
+        for (s = 1; s <= size_count["Bandwidth"]; s++) {
+            if (sizes["Bandwidth", s] >= 262144) score += log(1 + of(name, "Bandwidth", sizes["Bandwidth", s]))
+        }
+        if (name ~ /^sweep/ && score > best_score) { best_score = score; best = name }
+    }
+    return best
 }
 
 END {
-    both = "vrdma/ipc0 smcuda/ipc0 vrdma/ipc1 smcuda/ipc1 vrdma/to-host smcuda/to-host"
-    table("us", "Latency", both)
-    table("MB/s", "Bandwidth", "card " both)
-    table("us, face", "Face", "vrdma/face smcuda/face")
-    table("us, allreduce", "Allreduce", "vrdma/ipc1 smcuda/ipc1")
-    for (i = 1; i <= sweep_count; i++) {
-        all = all " " sweeps[i]
-        score = 0
-        for (s = 1; s <= size_count; s++) if (sizes[s] >= 262144) score += log(1 + of(sweeps[i], "Bandwidth", sizes[s]))
-        if (i == 1 || score > best_score) { best_score = score; best = sweeps[i] }
+    for (t = 1; t <= test_count; t++) table(tests[t])
+    printf "\nHow many times faster vrdma is, at the worst size:\n"
+    goal("Staged, from 4 MiB up, than smcuda", lead("ipc0", "Bandwidth", "smcuda", 4194304), 2)
+    goal("Staged, from 4 MiB up, than the card's own copies", lead("ipc0", "Bandwidth", "card", 4194304), 0.9)
+    goal("A column of 16,384 doubles, than UCX", lead("strided", "Column", "UCX", 131072), 10)
+    goal("An allreduce of 64 MiB, than UCX", lead("reduce", "Allreduce", "UCX", 67108864), 3)
+    goal("At any point, than UCX", lead_everywhere("UCX"), 1)
+    if (split(best_setting(), setting, "/") == 3) {
+        printf "Best from 256 KiB up: btl_vrdma_pipeline_chunk_size %s, btl_vrdma_pipeline_depth %s\n", setting[2], setting[3]
     }
-    table("MB/s, no IPC", "Bandwidth", all)
-
     printf "\n"
-    goal("No IPC, from 4 MiB up: bandwidth over smcuda's", least("vrdma/ipc0", "smcuda/ipc0"), 2)
-    goal("No IPC, from 4 MiB up: bandwidth over the card's", least("vrdma/ipc0", "card"), 0.9)
-    goal("IPC, from 4 MiB up: bandwidth over smcuda's", least("vrdma/ipc1", "smcuda/ipc1"), 1)
-    goal("8 bytes: smcuda's latency over vrdma's", over(of("smcuda/ipc1", "Latency", 8), of("vrdma/ipc1", "Latency", 8)), 1)
-    split(best, setting, "/")
-    printf "Best from 256 KiB up: btl_vrdma_pipeline_chunk_size %s, btl_vrdma_pipeline_depth %s\n\n", setting[2], setting[3]
-    exit missing || size_count == 0
 }

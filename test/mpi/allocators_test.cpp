@@ -1,6 +1,7 @@
 // Device buffers, however the program got them.
 #include <cuda.h>
 
+#include <cstring>
 #include <set>
 #include <thread>
 
@@ -26,10 +27,17 @@ void check_memory(Place place, std::byte* data) {
 /// As a caching allocator does: one range of addresses over several blocks.
 class Mapping {
   public:
-    explicit Mapping(int gpu) {
+    /// Only that GPU may touch it, even if it lies on the host.
+    explicit Mapping(int gpu, Place place = device) {
+        constexpr int numa_node = 3;  // which cuda.h has from CUDA 12.2 on
+        gpu_.type = CU_MEM_LOCATION_TYPE_DEVICE;
+        gpu_.id = gpu;
         properties_.type = CU_MEM_ALLOCATION_TYPE_PINNED;
-        properties_.location.type = CU_MEM_LOCATION_TYPE_DEVICE;
-        properties_.location.id = gpu;
+        properties_.location = gpu_;
+        if (place == host) {
+            std::memcpy(&properties_.location.type, &numa_node, sizeof numa_node);
+            properties_.location.id = 0;
+        }
         cuda::call("cuMemGetAllocationGranularity", &block_, &properties_,
                    CU_MEM_ALLOC_GRANULARITY_MINIMUM);
         cuda::call("cuMemAddressReserve", &data, size, 0UL, 0ULL, 0ULL);
@@ -54,13 +62,14 @@ class Mapping {
   private:
     void map(std::size_t offset) {
         CUmemGenericAllocationHandle block = 0;
-        const CUmemAccessDesc access{properties_.location, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
+        const CUmemAccessDesc access{gpu_, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
         cuda::call("cuMemCreate", &block, block_, &properties_, 0ULL);
         cuda::call("cuMemMap", data + offset, block_, 0UL, block, 0ULL);
         cuda::call("cuMemSetAccess", data + offset, block_, &access, 1UL);
         cuda::call("cuMemRelease", block);
     }
 
+    CUmemLocation gpu_{};
     CUmemAllocationProp properties_{};
     std::size_t block_ = 0;
 };
@@ -114,6 +123,32 @@ TEST_F(DeviceAllocators, ABufferOverSeveralMappingsWorksBeforeAndAfterOneIsRepla
     check_memory(device, mapping.data);
     mapping.replace_last_block();
     check_memory(device, mapping.data);
+}
+
+TEST_F(DeviceAllocators, AMappingThatLiesOnTheHostIsNotTouchedByTheCpu) {
+    const Mapping mapping(rank() % cuda::gpu_count(), host);
+    check_memory(device, mapping.data);
+}
+
+/// With btl_vrdma_cuda_default_stream 0.
+using Unfenced = Device;
+
+TEST_F(Unfenced, AMessageHasTheDataOfACopyThatHasReturned) {
+    Buffer warm(device, 100);
+    check_pass(warm, 0, warm.size());
+    const Buffer plain(device, size);
+    const Mapping mapping(rank() % cuda::gpu_count());
+    std::vector<std::byte> bytes(100);
+    for (std::byte* data : {plain.data(), mapping.data}) {
+        for (std::uint64_t seed = 1; seed <= 3; ++seed) {
+            bench::fill_pattern(bytes, seed + rank());
+            MPI_Barrier(MPI_COMM_WORLD);
+            cuda::call("cuMemcpyHtoD_v2", data, bytes.data(), bytes.size());
+            pass(data, bytes.size());
+            EXPECT_TRUE(rank() > 1 || !Buffer(device, data, size).check(0, bytes.size(), seed));
+            std::this_thread::sleep_for(std::chrono::milliseconds(20));
+        }
+    }
 }
 
 TEST_F(DeviceAllocators, PoolsAndMappingsWorkWhileAnotherGpuIsCurrent) {

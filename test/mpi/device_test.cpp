@@ -157,6 +157,7 @@ class CountedStaging : public Counted {
     /// Sends from device to device, with the receive posted first, and returns the driver's counts.
     static StandinCounts count(std::size_t size, MPI_Datatype type, int elements) {
         const Buffer buffer(device, size);
+        pass(buffer.data(), 1);  // which sets up all that a context needs
         MPI_Request request = MPI_REQUEST_NULL;
         if (rank() == 1) {
             MPI_Irecv(buffer.data(), elements, type, 0, 0, MPI_COMM_WORLD, &request);
@@ -176,6 +177,7 @@ TEST_F(CountedStaging, ALargeMessageOverlapsItsStagesInPinnedChunksWithoutWaitin
     const std::size_t chunk = parameter("pipeline_chunk_size");
     const std::size_t depth = parameter("pipeline_depth");
     Buffer buffer(device, size);
+    pass(buffer.data(), 1);
     buffer.fill(0, size, rank());
     reset();
     MPI_Request request = MPI_REQUEST_NULL;
@@ -249,7 +251,7 @@ TEST_F(CountedHost, ManagedMemoryAtTheAddressOfAFormerHostBufferIsTheDevices) {
         has_met_again = has_met_again || buffer->data() == former;
         reset();
         pass(buffer->data(), 8);
-        EXPECT_GT(counts().event_queries, 0U) << "it waits for the kernels before it";
+        EXPECT_GT(counts().events, 0U) << "it waits for the kernels before it";
     }
     EXPECT_TRUE(has_met_again);
 }

@@ -35,6 +35,16 @@ class Counted : public Device {
     }
 };
 
+inline bool uses_ipc() {
+    return lane() == "shm" && parameter("cuda_ipc") != 0;
+}
+
+/// Whether this run is one in which vrdma's kernel is meant to work.
+inline bool expects_kernel() {
+    return under_own_pml() && parameter("cuda_kernel") != 0 &&
+           std::getenv("VRDMA_STANDIN_FAIL") == nullptr;
+}
+
 /// Rank 0 sends a new pattern from this part of its buffer to that part of rank 1's.
 inline void check_pass(Buffer& buffer, std::size_t offset, std::size_t size) {
     static std::uint64_t seed = 0;

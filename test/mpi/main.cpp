@@ -1,5 +1,7 @@
 // Runs GoogleTest on every rank. Rank 0 reports; a failure on any rank ends the job, as the others
 // might wait for it for ever.
+#include <unistd.h>
+
 #include <cstdio>
 
 #include "bench/cuda.hpp"
@@ -16,6 +18,17 @@ class Lockstep : public testing::EmptyTestEventListener {
             std::fprintf(stderr, "rank %d: %s:%d: %s\n", rank(), result.file_name(),
                          result.line_number(), result.message());
             MPI_Abort(MPI_COMM_WORLD, 1);
+        }
+    }
+    /// A test gets VRDMA_TEST_SECONDS, if that is set. The one that VRDMA_TEST_HANG names never
+    /// ends.
+    void OnTestStart(const testing::TestInfo& test) override {
+        if (const char* seconds = std::getenv("VRDMA_TEST_SECONDS")) {
+            alarm(std::strtoul(seconds, nullptr, 10));
+        }
+        for (const char* name = std::getenv("VRDMA_TEST_HANG");
+             name != nullptr && std::string_view(name) == test.name();) {
+            pause();
         }
     }
     void OnTestEnd(const testing::TestInfo& /*test*/) override { MPI_Barrier(MPI_COMM_WORLD); }

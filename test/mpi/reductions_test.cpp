@@ -226,6 +226,8 @@ using CountedReductions = Counted;
 TEST_F(CountedReductions, AnAllreduceCopiesThroughPinnedMemoryAndNeverWaits) {
     Buffer buffer(device, mib);
     write(buffer, 0);
+    MPI_Allreduce(MPI_IN_PLACE, buffer.data(), mib / sizeof(long), MPI_LONG, MPI_MAX,
+                  MPI_COMM_WORLD);
     reset();
     MPI_Request request = MPI_REQUEST_NULL;
     MPI_Iallreduce(MPI_IN_PLACE, buffer.data(), mib / sizeof(long), MPI_LONG, MPI_SUM,

@@ -251,6 +251,7 @@ TEST_F(CountedStreams, AWindowOfShortMessagesMakesNoBlockingWait) {
     while (buffers.size() < window) {
         buffers.emplace_back(device, kib).fill(0, kib, rank() == 0 ? buffers.size() : 0);
     }
+    pass(buffers.front().data(), kib);
     reset();
     std::vector<MPI_Request> requests;
     std::ranges::transform(buffers, std::back_inserter(requests), start_pass);
@@ -260,6 +261,7 @@ TEST_F(CountedStreams, AWindowOfShortMessagesMakesNoBlockingWait) {
                 seen.copies_to_host + seen.copies_to_device, seen.waits);
     EXPECT_EQ(seen.waits, 0U);
     EXPECT_EQ(seen.unpinned_bytes, 0U);
+    EXPECT_EQ(seen.refused_copies, 0U) << "rows of several allocations have been merged";
     EXPECT_TRUE(rank() != 0 || seen.most_in_flight > 1) << "the copies are batched";
     for (std::uint64_t seed = 1; const Buffer& buffer : buffers) {
         EXPECT_EQ(buffer.check(0, kib, seed++), std::nullopt);

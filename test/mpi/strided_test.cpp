@@ -192,6 +192,9 @@ TEST_F(CountedStrided, SixteenThousandRowsTakeAFewCopies) {
         const Strided message(type, 1, rank());
         int size = 0;
         MPI_Type_size(message.type, &size);
+        if (size == 8 * rows) {
+            exchange(message);  // which loads the kernel
+        }
         reset();
         exchange(message);
         const StandinCounts seen = counts();
@@ -211,6 +214,7 @@ TEST_F(CountedStrided, ShortMessagesTakeOneCopyEvenWhenTheyHaveToWait) {
     constexpr std::uint64_t count = 400;  // more than a ring or a window holds
     const Strided message(vector_of(1000, 1), 1, rank());
     std::vector<MPI_Request> requests(count);
+    exchange(message);
     reset();
     if (rank() == 0) {
         for (MPI_Request& request : requests) {

@@ -122,6 +122,18 @@ TEST_F(Ipc, StagesAndNamesTheCallWhenTheDriverRefuses) {
     }
 }
 
+TEST_F(Ipc, TriesAgainLaterToOpenWhatWouldNotOpen) {
+    Pair pair(settings);
+    Buffer from(Place::device, mib);
+    standin_fail("cuIpcOpenMemHandle", 1);
+    move(pair, from);
+    standin_fail("cuIpcOpenMemHandle", 0);
+    const Millis later = now() + Millis(1100);
+    ASSERT_TRUE(pair.run([later] { return now() > later; }));
+    EXPECT_EQ(move(pair, from), mib);
+    EXPECT_EQ(pair.b.counters.shm[TransferPath::ipc].bytes, mib);
+}
+
 TEST_F(Ipc, FailsATransferWhoseOwnerHasGoneWithoutAnswering) {
     Rank sink(1, settings);
     std::optional<Rank> source(std::in_place, 2, settings);

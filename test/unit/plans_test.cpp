@@ -141,6 +141,7 @@ class Trial {
     Trial(const Sites& sites, Kind kind, std::size_t size, bool is_uneven, std::mt19937_64& random)
         : model(sites), random_(random), shape_{kind}, is_uneven_(is_uneven) {
         shape_.size = size;
+        shape_.is_coarse = size > 100 * kib && random() % 2 == 0;
         shape_.root = static_cast<int>(random() % ranks_);
         shape_.in_place = kind != Kind::alltoall && kind != Kind::bcast && random() % 3 == 0;
         for (std::size_t i = 0; i < (kind == Kind::alltoall ? ranks_ * ranks_ : ranks_); ++i) {

@@ -91,7 +91,6 @@ Post& World::Member::prepare(Pattern pattern, std::size_t size, Style style) {
     post.blocking = style.blocking;
     if (size > 0 && style.place == Place::device) {
         post.payload.device = rank.transport.locate(post.buffer.data());
-        matcher.prepare(post);
     }
     return post;
 }

@@ -7,6 +7,7 @@
 #include <string>
 
 #include "bench/cuda.hpp"
+#include "bench/driver_calls.hpp"
 #include "bench/measure.hpp"
 #include "bench/overlap.hpp"
 #include "bench/variables.hpp"
@@ -52,6 +53,14 @@ void run_overlap(const Options& options, Test test, int rank) {
 }
 
 void run(const Options& options, Test test, int rank) {
+    if (test == Test::driver_calls) {
+        if (rank == 0) {
+            print_title(options, test);
+            std::printf("%-40s%12s\n", "# Call", "Time (us)");
+        }
+        time_driver_calls(options, rank);
+        return;
+    }
     const bool in_time = test == Test::latency || test == Test::put_latency || test >= Test::face;
     if (rank == 0) {
         print_title(options, test);

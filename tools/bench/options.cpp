@@ -28,6 +28,7 @@ Tests (default: the first three)
   put-fence          a put and MPI_Win_fence, in microseconds
   window             making a window, a put, and freeing it, in microseconds
   copy               no message: the sender's GPU copying to and from pinned memory, in MB/s
+  driver-calls       no message: each call to CUDA's driver that vrdma makes, in microseconds
   face               as latency, of a box's face: rows of 64 bytes, 256 apart
   halo               both ranks call MPI_Irecv, MPI_Isend and MPI_Waitall, in microseconds
   sendrecv, wildcard, persistent
@@ -51,7 +52,8 @@ Options
   --iterations N     a fixed count of round trips or windows instead
   --window N         sends in flight (default 64, and for overlap 1)
   --gaps             overlap's data has rows of 64 bytes, 128 apart
-  --compute          overlap's ranks keep their cores busy in place of sleeping
+  --compute          overlap's ranks keep their cores busy in place of sleeping, or with device
+                     buffers wait for a kernel
   --both-ways        rank 1 sends at the same time; figures are for the two together
   --touch            the sender rewrites each message and the receiver reads it, in the timed part
   --reverse          a window's receives are posted last first, so each match is at a queue's end
@@ -155,6 +157,7 @@ constexpr std::array all_tests{Named{"latency", "Latency"},
                                Named{"fetch-add", "Fetch-add"},
                                Named{"put-fence", "Put-fence"},
                                Named{"window", "Window"},
+                               Named{"driver-calls", "Driver Calls"},
                                Named{"halo", "Halo"},
                                Named{"sendrecv", "Sendrecv"},
                                Named{"wildcard", "Wildcard"},
@@ -202,6 +205,10 @@ void check_together(const Options& options) {
     }
     if (std::ranges::count(options.tests, Test::copy) > 0 && options.places[0] != Place::device) {
         throw std::invalid_argument("copy needs --sender device");
+    }
+    if (std::ranges::count(options.tests, Test::driver_calls) > 0 &&
+        std::ranges::count(options.places, Place::host) > 0) {
+        throw std::invalid_argument("driver-calls needs --sender device and --receiver device");
     }
 }
 

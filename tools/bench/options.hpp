@@ -22,6 +22,7 @@ enum class Test : std::uint8_t {
     fetch_add,
     put_fence,
     window,
+    driver_calls,
     halo,
     sendrecv,
     wildcard,

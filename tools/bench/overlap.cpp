@@ -7,6 +7,7 @@
 #include <numeric>
 #include <thread>
 
+#include "bench/spinner.hpp"
 #include "bench/workload.hpp"
 
 namespace vrdma::bench {
@@ -128,8 +129,17 @@ Overlap measure_overlap(const Options& options, Test test, std::size_t size, int
     time_rounds(swap, 2, options.verify);  // connects, registers and touches pages
     const double alone = time_rounds(swap, rounds, options.verify).first;
     const std::chrono::duration<double> pause(4 * alone + 0.002);
+    std::optional<Spinner> spinner;
+    if (options.compute && options.places.at(rank % 2) == Place::device) {
+        spinner.emplace();
+    }
     swap.pause = [&] {
-        options.compute ? compute(pause.count()) : std::this_thread::sleep_for(pause);
+        if (spinner) {
+            spinner->launch(pause.count());
+            cuda::call("cuStreamSynchronize", nullptr);
+        } else {
+            options.compute ? compute(pause.count()) : std::this_thread::sleep_for(pause);
+        }
     };
     const auto [in_mpi, paused] = time_rounds(swap, rounds, options.verify);
     return {alone, in_mpi, paused - pause.count()};

@@ -89,6 +89,7 @@ CUresult cuDevicePrimaryCtxReset(CUdevice device) {
         Machine& m = machine();
         m.run_all();
         primary.active = false;
+        primary.flags = 0;
         for (CUstream stream : m.streams) {
             stream->dead |= stream->context == &primary && stream != &primary.default_stream;
         }
@@ -165,6 +166,16 @@ CUresult cuCtxGetId(CUcontext context, unsigned long long* id) {
     return enter("cuCtxGetId", Needs::init, [&](Machine&) {
         return context->active ? answer(id, context->id) : CUDA_ERROR_CONTEXT_IS_DESTROYED;
     });
+}
+
+CUresult cuCtxGetFlags(unsigned* flags) {
+    return enter("cuCtxGetFlags", Needs::context,
+                 [&](Machine&) { return answer(flags, current()->flags); });
+}
+
+extern "C" CUresult cuCtxSetFlags(unsigned flags) {
+    return enter("cuCtxSetFlags", Needs::context,
+                 [&](Machine&) { return answer(&current()->flags, flags); });
 }
 
 CUresult cuCtxSynchronize() {

@@ -4,8 +4,10 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <csignal>
 #include <cstdio>
 #include <cstdlib>
+#include <utility>
 
 namespace standin {
 namespace {
@@ -155,12 +157,13 @@ void Machine::enqueue(CUstream stream, CUstream_st::Step step) {
     stream->pending.push_back(std::move(step));
 }
 
-void Machine::tick() {
+void Machine::tick(bool is_awaited) {
     for (CUstream stream : streams) {
         while (!stream->pending.empty() &&
                std::ranges::all_of(stream->pending.front().after, reached)) {
             CUstream_st::Step& step = stream->pending.front();
-            if (step.is_held()) {
+            if (step.is_held() || (!is_awaited && step.due != decltype(step.due){} &&
+                                   step.due > std::chrono::steady_clock::now())) {
                 break;
             }
             if (step.delay > 0) {
@@ -174,8 +177,37 @@ void Machine::tick() {
     }
 }
 
+/// The thread lets a burst of calls end first, so that a test can see all of its copies in flight.
+void Machine::run_for_flags() {
+    if (std::exchange(has_clock_thread, true)) {
+        return;
+    }
+    sigset_t all;
+    sigset_t before;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    std::thread([this] {
+        constexpr unsigned naps_to_linger = 30;
+        constexpr unsigned most_naps_put_off = 4;
+        std::unique_lock lock(mutex);
+        for (unsigned idle = 0, put_off = 0;
+             idle<naps_to_linger; idle = flags_due> 0 ? 0 : idle + 1) {
+            const std::uint64_t calls = calls_ever;
+            lock.unlock();
+            std::this_thread::sleep_for(std::chrono::microseconds(20));
+            lock.lock();
+            put_off = calls_ever != calls ? (put_off + 1) % most_naps_put_off : 0;
+            for (unsigned moment = 0; put_off == 0 && moment < 10 * copy_time; ++moment) {
+                tick();
+            }
+        }
+        has_clock_thread = false;
+    }).detach();
+    pthread_sigmask(SIG_SETMASK, &before, nullptr);
+}
+
 void Machine::run_until(Place place) {
-    for (tick(); !reached(place); tick()) {
+    for (tick(true); !reached(place); tick(true)) {
         let_others_in(*this);
     }
 }
@@ -222,10 +254,11 @@ CUresult enter(const char* function, Needs needs, const std::function<CUresult(M
     Machine& m = machine();
     const std::scoped_lock lock(m.mutex);
     ++m.counts.calls;
+    ++m.calls_ever;
     static const std::set<std::string_view> unsafe_in_a_capture{
-        "cuEventQuery",        "cuStreamQuery",      "cuStreamSynchronize",
-        "cuMemAlloc",          "cuMemFree",          "cuMemHostRegister",
-        "cuMemHostUnregister", "cuIpcOpenMemHandle", "cuIpcCloseMemHandle"};
+        "cuEventQuery",        "cuStreamQuery",     "cuStreamSynchronize", "cuMemAlloc",
+        "cuMemFree",           "cuMemHostRegister", "cuMemHostUnregister", "cuIpcOpenMemHandle",
+        "cuIpcCloseMemHandle", "cuModuleLoadData"};
     if (m.capture != nullptr && capture_mode() == CU_STREAM_CAPTURE_MODE_GLOBAL &&
         unsafe_in_a_capture.contains(function)) {
         m.capture_is_broken = true;

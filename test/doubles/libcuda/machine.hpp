@@ -4,6 +4,7 @@
 #include <cuda.h>
 
 #include <atomic>
+#include <chrono>
 #include <deque>
 #include <functional>
 #include <map>
@@ -27,6 +28,8 @@ struct CUstream_st {
         unsigned delay;  // queries that must pass with it at the front
         std::vector<Place> after;
         std::uint32_t* gate = nullptr;  // it waits while this is 0
+        /// It does not run before then, unless a call waits for it.
+        std::chrono::steady_clock::time_point due{};
 
         [[nodiscard]] bool is_held() const {
             return gate != nullptr && std::atomic_ref(*gate) == 0;
@@ -52,6 +55,7 @@ struct CUctx_st {
     int device = 0;
     bool active = false;
     unsigned long long id = 0;
+    unsigned flags = 0;
     CUstream_st default_stream;
     std::map<std::thread::id, CUstream> thread_streams;
 };
@@ -67,7 +71,8 @@ struct Range {
     int device;
     unsigned long long id;
     bool synchronous = false;
-    int file = -1;  // behind a plain one, once it has been shared
+    bool on_host = false;  // of a mapped one, which the CPU still cannot touch
+    int file = -1;         // behind a plain one, once it has been shared
     // Of an imported one:
     unsigned opens = 0;
     CUipcMemHandle origin{};
@@ -99,7 +104,9 @@ struct Machine {
     static CUstream resolve(CUstream stream);
     void enqueue(CUstream stream, CUstream_st::Step step);
     /// Lets a moment pass on every stream.
-    void tick();
+    void tick(bool is_awaited = false);
+    /// Has moments pass by themselves for as long as any flag is due.
+    void run_for_flags();
     /// While these three wait, other threads' calls go on.
     void run_until(Place place);
     void run_all();
@@ -123,9 +130,18 @@ struct Machine {
     Ranges ranges;
     unsigned long long ids = 0;
     std::uint64_t in_flight = 0;
+    std::uint64_t flags_due = 0;
+    bool has_clock_thread = false;
+    std::uint64_t calls_ever = 0;
     StandinCounts counts{};
     std::map<std::string, unsigned, std::less<>> calls_until_failure;
 };
+
+// In moments, such as queries of an event. A kernel of the tests' outlasts any exchange that fails
+// to wait for it.
+inline constexpr unsigned copy_time = 5;
+inline constexpr unsigned kernel_time = 5000;
+inline constexpr unsigned context_sync_memops = 0x80;
 
 inline constexpr std::size_t arena_size = std::size_t{64} << 30U;
 

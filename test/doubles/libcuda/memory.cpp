@@ -20,7 +20,8 @@ CUresult describe(Machine& m, CUpointer_attribute attribute, void* slot, CUdevic
     const auto found = m.ranges.touching(address);
     const bool known = found != m.ranges.end();
     const Range range = known ? found->second : Range{Kind::host, 0, nullptr, 0, 0};
-    const unsigned type = range.kind == Kind::host ? CU_MEMORYTYPE_HOST : CU_MEMORYTYPE_DEVICE;
+    const unsigned type =
+        range.kind == Kind::host || range.on_host ? CU_MEMORYTYPE_HOST : CU_MEMORYTYPE_DEVICE;
     switch (attribute) {
         case CU_POINTER_ATTRIBUTE_MEMORY_TYPE:
             return put(slot, known ? type : 0U);
@@ -115,6 +116,14 @@ CUresult cuMemHostRegister(void* base, std::size_t size, unsigned /*flags*/) {
 
 CUresult cuMemHostUnregister(void* base) {
     return release("cuMemHostUnregister", address_of(base), CUDA_ERROR_HOST_MEMORY_NOT_REGISTERED);
+}
+
+CUresult cuMemHostGetDevicePointer(CUdeviceptr* on_device, void* base, unsigned /*flags*/) {
+    return enter("cuMemHostGetDevicePointer", Needs::context, [&](Machine& m) {
+        return m.ranges.touching(address_of(base)) != m.ranges.end()
+                   ? answer(on_device, address_of(base))
+                   : CUDA_ERROR_INVALID_VALUE;
+    });
 }
 
 /// It lasts as long as the process.

@@ -4,8 +4,10 @@
 // so a missing wait shows as wrong data; freed addresses are reused at once; contexts belong to
 // threads, and what belonged to one that was reset aborts the process; there are two GPUs, or the
 // one in CUDA_VISIBLE_DEVICES; IPC works between processes; each thread has a default stream of its
-// own; a call that is unsafe during a graph capture breaks that; allocating, registering and
-// closing wait for a stream that is held up; and any call can be made to fail.
+// own; a call that is unsafe during a graph capture breaks that; allocating, registering,
+// closing and loading wait for a stream that is held up; cuMemcpyHtoD returns before it has landed,
+// unless SYNC_MEMOPS is set; vrdma's kernel runs on the CPU, with checks; and any call can be made
+// to fail.
 #pragma once
 
 #include <cstdint>
@@ -15,6 +17,8 @@ struct StandinCounts {
     std::uint64_t copies_to_host;
     std::uint64_t copies_to_device;
     std::uint64_t bytes_between_devices;
+    std::uint64_t bytes_to_host;
+    std::uint64_t refused_copies;
     std::uint64_t largest_copy;
     std::uint64_t most_in_flight;
     std::uint64_t unpinned_bytes;
@@ -22,6 +26,8 @@ struct StandinCounts {
     std::uint64_t waits;
     std::uint64_t flushes;
     std::uint64_t registrations;
+    std::uint64_t launches;
+    std::uint64_t events;  // recorded, or written as flags
     std::uint64_t event_queries;
     std::uint64_t calls;  // of any kind
     // The rest describe the present, and standin_reset() leaves them.
@@ -34,7 +40,7 @@ extern "C" {
 StandinCounts standin_counts();
 void standin_reset();
 /// From its `nth` call on, `function` fails; 0 mends it. The variable VRDMA_STANDIN_FAIL=FUNCTION
-/// does so from the start.
+/// does so from the start. As a name, "kernels" has launches succeed and do nothing.
 void standin_fail(const char* function, unsigned nth);
 /// Of every GPU.
 void standin_set_attribute(int attribute, int value);

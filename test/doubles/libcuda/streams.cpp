@@ -8,10 +8,6 @@ using namespace standin;
 
 namespace {
 
-// In queries of an event. A kernel outlasts any exchange that fails to wait for it.
-constexpr unsigned copy_time = 5;
-constexpr unsigned kernel_time = 5000;
-
 /// A copy of `depth` planes of `height` rows.
 struct Shape {
     CUdeviceptr to;
@@ -90,6 +86,8 @@ CUresult copy_and_count(const char* function, const Shape& shape, CUstream given
         ++(is_on_gpu(m, shape.to) ? counts.copies_to_device : counts.copies_to_host);
         counts.bytes_between_devices +=
             is_on_gpu(m, shape.to) && is_on_gpu(m, shape.from) ? size : 0;
+        counts.bytes_to_host += is_on_gpu(m, shape.to) ? 0 : size;
+        counts.refused_copies += result != CUDA_SUCCESS ? 1 : 0;
         counts.largest_copy = std::max<std::uint64_t>(counts.largest_copy, size);
         counts.most_in_flight = std::max(counts.most_in_flight, m.in_flight);
         if (is_pageable(m, shape.to, shape.to_span()) ||
@@ -97,16 +95,6 @@ CUresult copy_and_count(const char* function, const Shape& shape, CUstream given
             counts.unpinned_bytes += size;
             m.run_until(stream->end());  // the driver is done with such memory when it returns
         }
-        return result;
-    });
-}
-
-CUresult copy_and_wait(const char* function, CUdeviceptr to, CUdeviceptr from, std::size_t size) {
-    return enter(function, Needs::context, [&](Machine& m) {
-        CUstream stream = Machine::resolve(nullptr);
-        const CUresult result = start_copy(m, {to, from, size}, stream);
-        ++m.counts.waits;
-        m.run_until(stream->end());
         return result;
     });
 }
@@ -119,6 +107,10 @@ CUresult cuStreamCreate(CUstream* stream, unsigned flags) {
             m.streams.emplace_back(new CUstream_st{current(), flags == CU_STREAM_DEFAULT, {}});
         return CUDA_SUCCESS;
     });
+}
+
+CUresult cuStreamCreateWithPriority(CUstream* stream, unsigned flags, int /*priority*/) {
+    return cuStreamCreate(stream, flags);
 }
 
 CUresult cuStreamDestroy(CUstream stream) {
@@ -153,6 +145,29 @@ extern "C" CUresult cuStreamWaitValue32_v2(CUstream stream, CUdeviceptr address,
     });
 }
 
+CUresult cuStreamWriteValue32(CUstream stream, CUdeviceptr address, cuuint32_t value,
+                              unsigned /*flags*/) {
+    return enter("cuStreamWriteValue32", Needs::context, [&](Machine& m) {
+        const auto found = m.ranges.touching(address);
+        if (found == m.ranges.end() || found->second.kind != Kind::host ||
+            found->second.context != current()) {
+            return CUDA_ERROR_INVALID_VALUE;
+        }
+        const auto write = [&m, address, value] {
+            // A GPU that has met a fault writes no more.
+            if (!m.calls_until_failure.contains("cuStreamQuery")) {
+                std::atomic_ref(*static_cast<std::uint32_t*>(m.backing(address))) = value;
+            }
+            --m.flags_due;
+        };
+        ++m.counts.events;
+        ++m.flags_due;
+        m.enqueue(Machine::resolve(stream), {write, 0, {}});
+        m.run_for_flags();
+        return CUDA_SUCCESS;
+    });
+}
+
 CUresult cuEventCreate(CUevent* event, unsigned /*flags*/) {
     return enter("cuEventCreate", Needs::context, [&](Machine& m) {
         *event = new CUevent_st{current(), {&current()->default_stream, 0}};
@@ -177,6 +192,7 @@ CUresult cuEventRecord(CUevent event, CUstream given) {
             return CUDA_ERROR_INVALID_HANDLE;
         }
         m.enqueue(stream, {[] {}, 0, {}});
+        ++m.counts.events;
         event->place = stream->end();
         return CUDA_SUCCESS;
     });
@@ -246,15 +262,45 @@ CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus* status) {
 
 CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode* mode) {
     std::swap(*mode, capture_mode());
+    const std::scoped_lock lock(machine().mutex);
+    ++machine().counts.calls;
     return CUDA_SUCCESS;
 }
 
 CUresult cuMemcpyHtoD(CUdeviceptr to, const void* from, std::size_t size) {
-    return copy_and_wait("cuMemcpyHtoD", to, reinterpret_cast<CUdeviceptr>(from), size);
+    return enter("cuMemcpyHtoD", Needs::context, [&](Machine& m) {
+        CUstream stream = Machine::resolve(nullptr);
+        if (!is_on_gpu(m, to) || !is_reachable(m, to, size, current()->device)) {
+            return CUDA_ERROR_INVALID_VALUE;
+        }
+        ++m.counts.waits;
+        m.enqueue(stream, {[] {}, 0, {}});
+        m.run_until(stream->end());
+        const auto* bytes = static_cast<const std::byte*>(from);
+        const auto land = [&m, to, staged = std::vector(bytes, bytes + size)] {
+            std::memcpy(m.backing(to), staged.data(), staged.size());
+        };
+        m.enqueue(stream, {land,
+                           0,
+                           {},
+                           nullptr,
+                           std::chrono::steady_clock::now() + std::chrono::milliseconds(2)});
+        if (m.ranges.touching(to)->second.synchronous ||
+            (current()->flags & context_sync_memops) != 0) {
+            m.run_until(stream->end());
+        }
+        return CUDA_SUCCESS;
+    });
 }
 
 CUresult cuMemcpyDtoH(void* to, CUdeviceptr from, std::size_t size) {
-    return copy_and_wait("cuMemcpyDtoH", reinterpret_cast<CUdeviceptr>(to), from, size);
+    return enter("cuMemcpyDtoH", Needs::context, [&](Machine& m) {
+        CUstream stream = Machine::resolve(nullptr);
+        const CUresult result = start_copy(m, {address_of(to), from, size}, stream);
+        ++m.counts.waits;
+        m.run_until(stream->end());
+        return result;
+    });
 }
 
 /// The tests' kernel.

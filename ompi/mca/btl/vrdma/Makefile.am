@@ -11,6 +11,7 @@ transport_files = \
     %D%/core/copier.hpp \
     %D%/core/copy.hpp \
     %D%/core/counters.hpp \
+    %D%/core/device_scratch.hpp \
     %D%/core/host_memory.cpp \
     %D%/core/host_memory.hpp \
     %D%/core/json.cpp \

@@ -3,6 +3,7 @@ plugin_files += \
     %D%/calls.cpp \
     %D%/calls.hpp \
     %D%/component.cpp \
+    %D%/device_reductions.hpp \
     %D%/module.hpp \
     %D%/ompi.hpp \
     %D%/request.cpp \
@@ -21,6 +22,7 @@ plugin_files += \
 transport_files += \
     %D%/operation.cpp \
     %D%/operation.hpp \
+    %D%/operation_on_device.cpp \
     %D%/plans/blocks.cpp \
     %D%/plans/blocks.hpp \
     %D%/plans/collectives.cpp \

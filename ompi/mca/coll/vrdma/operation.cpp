@@ -35,15 +35,18 @@ void Operation::free_scratch() noexcept {
 
 void Operation::grow_scratch() noexcept {
     scratch_.reset(
-        static_cast<std::byte*>(std::aligned_alloc(Plan::alignment, plan->scratch_size)));
+        static_cast<std::byte*>(std::aligned_alloc(Plan::alignment, running_->scratch_size)));
     if (!scratch_) {
         std::terminate();  // as any allocation on the data path does
     }
-    operands.front() = {scratch_.get(), plan->scratch_size};
+    operands.front() = {scratch_.get(), running_->scratch_size};
 }
 
 void Operation::prepare_for_progress() noexcept {
-    matcher_.meet(*context, plan->destinations, plan->sources);
+    if (choice != nullptr) {
+        start_ballot();
+    }
+    matcher_.meet(*context, running_->destinations, running_->sources);
     bulk = plan->bytes_sent;
     path.reset();
     for (Payload& operand : operands) {
@@ -57,15 +60,13 @@ void Operation::prepare_for_progress() noexcept {
 
 bool Operation::start(unsigned spins) noexcept {
     assert(under_way_.empty() && !operands.empty());
-    if (plan->scratch_size > operands.front().size) [[unlikely]] {
-        grow_scratch();
-    }
+    use(*plan);
     outcome = is_mismatched ? Outcome::truncated : Outcome::done;
-    next_ = 0;
 
     Transport& transport = matcher_.transport();
     const std::scoped_lock guard(transport.lock());
-    if (!is_mismatched && has_plain_operands && run_directly(spins)) [[likely]] {
+    if (!is_mismatched && has_plain_operands && choice == nullptr && run_directly(spins))
+        [[likely]] {
         ++transport.services().counters.collectives;
         return true;
     }
@@ -81,18 +82,18 @@ bool Operation::start(unsigned spins) noexcept {
 }
 
 inline bool Operation::run_directly(unsigned spins) noexcept {
-    if (plan->longest_step > longest_direct_step) {
+    if (running_->longest_step > longest_direct_step) {
         return false;
     }
     const auto bytes_at = [this](Place place, std::size_t size) {
         const Payload& operand = operands[place.operand];
         return Payload{operand.base + place.offset, size};
     };
-    for (const Step& step : plan->steps) {
+    for (const Step& step : running_->steps) {
         const Payload here = bytes_at(step.place, step.size);
         matching::Status status;
         if (step.action == Action::send) {
-            if (!matcher_.send_directly(*context, step.peer, tag, here, plan->is_exchange)) {
+            if (!matcher_.send_directly(*context, step.peer, tag, here, running_->is_exchange)) {
                 return false;
             }
         } else if (step.action == Action::receive) {
@@ -118,7 +119,7 @@ bool Operation::advance() noexcept {
     if (run(1)) {
         matcher_.transport().complete(*this);
     }
-    return !follows_kernels_;
+    return !follows_kernels_ && !(is_voting() && is_linked());
 }
 
 bool Operation::kernels_have_run() noexcept {
@@ -138,12 +139,53 @@ bool Operation::run(unsigned spins) noexcept {
         matcher_.resume(*this);
         return false;
     }
-    for (std::size_t worked = 0; next_ < plan->steps.size(); next_ += copied_ == 0 ? 1 : 0) {
+    if (is_voting()) [[unlikely]] {
+        if (!run_plan(spins)) {
+            return false;
+        }
+        if (!end_ballot()) {
+            matcher_.resume(*this);
+            return false;
+        }
+    }
+    if (!run_plan(spins)) {
+        return false;
+    }
+    if (host_scratch_) [[unlikely]] {
+        leave_device();
+    }
+    if (is_linked()) {
+        unlink();
+    }
+    ++matcher_.transport().services().counters.collectives;
+    return true;
+}
+
+void Operation::reduce(const Step& step) noexcept {
+    const std::byte* in = operands[step.source.operand].base + step.source.offset;
+    std::byte* in_out = operands[step.place.operand].base + step.place.offset;
+    if (is_voting()) {
+        *in_out &= *in;
+    } else if (outcome == Outcome::done) {
+        combine(in, in_out, step.size);
+    }
+}
+
+bool Operation::run_plan(unsigned spins) noexcept {
+    for (std::size_t worked = 0; next_ < running_->steps.size(); next_ += copied_ == 0 ? 1 : 0) {
         if (worked >= bytes_in_a_turn) {
             matcher_.resume(*this);
             return false;
         }
-        const Step& step = plan->steps[next_];
+        const Step& step = running_->steps[next_];
+        // A plan takes a copy or a reduction to have ended before its next step.
+        if (host_scratch_ && (step.action == Action::copy || step.action == Action::reduce)) {
+            work_on_device(step);
+            continue;
+        }
+        if (device_steps_ > 0) {
+            return false;
+        }
         switch (step.action) {
             case Action::send:
                 send(step);
@@ -156,10 +198,7 @@ bool Operation::run(unsigned spins) noexcept {
                 worked += copy(step, bytes_in_a_turn);
                 break;
             case Action::reduce:
-                if (outcome == Outcome::done) {
-                    combine(operands[step.source.operand].base + step.source.offset,
-                            operands[step.place.operand].base + step.place.offset, step.size);
-                }
+                reduce(step);
                 worked += step.size;
                 break;
             default:
@@ -170,14 +209,7 @@ bool Operation::run(unsigned spins) noexcept {
         }
     }
     reap();
-    if (!under_way_.empty()) {
-        return false;
-    }
-    if (is_linked()) {
-        unlink();
-    }
-    ++matcher_.transport().services().counters.collectives;
-    return true;
+    return under_way_.empty() && device_steps_ == 0;
 }
 
 void Operation::note(Outcome found) noexcept {
@@ -221,7 +253,7 @@ void Operation::send(const Step& step) noexcept {
     const Payload payload = outcome == Outcome::done ? payload_at(step.place, step.size)
                                                      : Payload{&filler, step.size == 0 ? 1U : 0U};
     if (payload.device != nullptr ||
-        !matcher_.send_directly(*context, step.peer, tag, payload, plan->is_exchange)) {
+        !matcher_.send_directly(*context, step.peer, tag, payload, running_->is_exchange)) {
         matcher_.start_send(make_part(step.peer, payload, false));
     }
 }

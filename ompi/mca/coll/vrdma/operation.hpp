@@ -7,6 +7,18 @@
 
 namespace vrdma::coll {
 
+/// A long reduction is cut more coarsely if every rank has its operands on a device, which the
+/// ranks first find out by a ballot. The two plans for that case send the same messages and give
+/// the same bits, so each rank takes the one that it can.
+struct Choice {
+    Plan ballot;
+    /// The rest is set only on a rank that votes for the device.
+    std::optional<cuda_reg::Reduction> reduction;
+    cuda_reg::GpuContext* device = nullptr;
+    Plan on_device;
+    Plan staged;
+};
+
 /// The caller fills in the first group and Completion::notify, and leaves it alone until its end.
 /// It may then be started again.
 class Operation : public Completion, matching::Task {
@@ -25,6 +37,7 @@ class Operation : public Completion, matching::Task {
     void free_scratch() noexcept;
 
     const Plan* plan = nullptr;
+    const Choice* choice = nullptr;  // which may put another in its place
     /// By their numbers in the plan. The first is the scratch memory, which is start()'s to set.
     std::vector<Payload> operands{output.operand + 1};
     bool has_plain_operands = true;  // all are host memory without gaps
@@ -53,6 +66,14 @@ class Operation : public Completion, matching::Task {
     };
 
     [[gnu::noinline]] void grow_scratch() noexcept;
+    /// Starts on the first step of that plan.
+    void use(const Plan& next) noexcept {
+        running_ = &next;
+        next_ = 0;
+        if (next.scratch_size > operands.front().size) [[unlikely]] {
+            grow_scratch();
+        }
+    }
     /// The short path: takes steps for as long as each ends at once. True if those were all.
     [[gnu::always_inline]] bool run_directly(unsigned spins) noexcept;
     /// Does what the background thread could not, as that may take the later steps.
@@ -60,7 +81,10 @@ class Operation : public Completion, matching::Task {
     bool advance() noexcept override;
     /// Takes as many steps as it can, and returns whether it has ended.
     bool run(unsigned spins) noexcept;
+    /// Returns whether all of the running plan's steps have ended.
+    bool run_plan(unsigned spins) noexcept;
     bool kernels_have_run() noexcept;
+    void reduce(const Step& step) noexcept;
     void reap() noexcept;
     void note(matching::Outcome found) noexcept;
     [[nodiscard]] Payload payload_at(Place place, std::size_t size) const noexcept {
@@ -74,7 +98,20 @@ class Operation : public Completion, matching::Task {
     std::size_t copy(const Step& step, std::size_t most) noexcept;
     Part& make_part(int rank, const Payload& payload, bool is_copy) noexcept;
 
+    // These are in operation_on_device.cpp.
+    [[nodiscard]] bool is_voting() const noexcept {
+        return choice != nullptr && running_ == &choice->ballot;
+    }
+    void start_ballot() noexcept;
+    /// Returns false while the next plan is waiting for the kernel, or for memory.
+    bool end_ballot() noexcept;
+    void work_on_device(const Step& step) noexcept;
+    void leave_device() noexcept;
+
     matching::Matcher& matcher_;
+    const Plan* running_ = nullptr;
+    std::optional<Payload> host_scratch_;  // while the scratch memory is a device's
+    std::size_t device_steps_ = 0;         // copies and reductions that are under way there
     std::unique_ptr<std::byte, Free> scratch_;
     std::size_t next_ = 0;    // step
     std::size_t copied_ = 0;  // of that step

@@ -2,6 +2,7 @@
 
 #include <climits>
 
+#include "ompi/mca/coll/vrdma/device_reductions.hpp"
 #include "ompi/mca/pml/vrdma/request.hpp"
 #include "ompi/mca/pml/vrdma/waits.hpp"
 
@@ -20,6 +21,9 @@ constexpr int first_persistent_tag = first_nonblocking_tag + tags_in_a_range;
 // more than its messages do.
 constexpr std::size_t most_kept = std::size_t{64} << 20U;
 constexpr std::size_t most_spares = 128;
+
+// From this size on, a reduction's ballot takes next to none of its time.
+constexpr std::size_t long_reduction = std::size_t{512} << 10U;
 
 Lock& lock() {
     return pml::matcher->transport().lock();
@@ -140,6 +144,36 @@ inline void Request::prepare(int its_tag, bool blocks) noexcept {
         replan(kept);
     }
     plan = &kept.plan;
+    choice = nullptr;
+    if (shape.kind == Kind::reduce_scatter ||
+        (shape.size >= long_reduction &&
+         (shape.kind == Kind::reduce || shape.kind == Kind::allreduce))) {
+        prepare_choice();
+    }
+}
+
+void Request::prepare_choice() noexcept {
+    const Payload& in = operands[(shape.in_place ? output : input).operand];
+    const Payload& out = operands[output.operand];
+    if (in.size < long_reduction) {
+        return;
+    }
+    choice = &choice_;
+    const Topology& topology = *module_->topology;
+    make_ballot(choice_.ballot, topology);
+    const bool is_aligned =
+        (to_wire(in.base) | (out.size > 0 ? to_wire(out.base) : 0)) % shape.element == 0;
+    const bool suits =
+        in.device != nullptr && (out.size == 0 || out.device == in.device) && is_aligned;
+    choice_.reduction = suits ? device_reduction(op_, *type_) : std::nullopt;
+    if (choice_.reduction) {
+        choice_.device = in.device;
+        Shape coarse = shape;
+        coarse.is_coarse = true;
+        make_plan(choice_.staged, topology, coarse, sizes);
+        coarse.stages_input = coarse.stages_output = false;
+        make_plan(choice_.on_device, topology, coarse, sizes);
+    }
 }
 
 void Request::replan(KeptPlan& kept) noexcept {

@@ -76,6 +76,7 @@ class Request final : public ompi::CollectiveRequest, Operation {
     int close_operands() noexcept;
     [[gnu::always_inline]] void prepare(int its_tag, bool blocks) noexcept;
     [[gnu::noinline]] void replan(KeptPlan& kept) noexcept;
+    [[gnu::noinline]] void prepare_choice() noexcept;
     [[gnu::noinline]] void trim_spares() noexcept;
     [[nodiscard]] std::size_t footprint() const noexcept {
         return operands.front().size + plans_bytes_;
@@ -99,6 +100,7 @@ class Request final : public ompi::CollectiveRequest, Operation {
     std::vector<Leased> leased_;
     std::array<KeptPlan, 16> plans_;
     std::size_t plans_bytes_ = 0;
+    Choice choice_;
 };
 
 }  // namespace vrdma::coll

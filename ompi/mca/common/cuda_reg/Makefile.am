@@ -6,9 +6,11 @@ cuda_reg_files = \
     %D%/errand.hpp \
     %D%/gpu.hpp \
     %D%/host_registration.cpp \
+    %D%/kernel/job.hpp \
     %D%/pool.cpp \
     %D%/registry.cpp \
     %D%/round_up.hpp \
+    %D%/work.hpp \
     ompi/mca/common/parsing/text.hpp
 if HAVE_CUDA
 cuda_reg_files += \
@@ -16,11 +18,24 @@ cuda_reg_files += \
     %D%/driver.cpp \
     %D%/driver.hpp \
     %D%/gpu.cpp \
+    %D%/gpu_addresses.cpp \
     %D%/gpu_copies.cpp \
+    %D%/gpu_events.cpp \
+    %D%/gpu_kernel.cpp \
     %D%/gpu_sharing.cpp
+$(libcuda_reg_la_OBJECTS): kernel_ptx.inc
 else
 cuda_reg_files += %D%/gpu_absent.cpp
 endif
+
+# The kernel is embedded as PTX, which the driver compiles for whichever GPU it finds.
+EXTRA_DIST += %D%/kernel/apply.cu
+MOSTLYCLEANFILES = kernel.ptx kernel_ptx.inc
+kernel.ptx: %D%/kernel/apply.cu %D%/kernel/job.hpp Makefile
+	$(AM_V_GEN)if test -n '$(NVCC)'; then \
+	    $(NVCC) $(NVCC_FLAGS) -I$(srcdir)/ompi/mca/common -o $@ $<; else : >$@; fi
+kernel_ptx.inc: kernel.ptx
+	@{ printf 'R"ptx('; cat $<; echo ')ptx"'; } >$@
 
 # It goes beside the plugin with the help files, so that the one folder can be put anywhere.
 component_LTLIBRARIES += libmca_common_cuda_reg.la

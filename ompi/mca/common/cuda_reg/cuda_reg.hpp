@@ -88,8 +88,9 @@ class Registry {
     bool add_domain(std::size_t index, ibv_pd* pd) noexcept;
     /// Those of the Pin's domains that have not been dropped.
     [[nodiscard]] Domains live_domains(const Pin& pin) const noexcept;
-    /// Lets devices reorder their accesses to later Pins of host memory that no peer may write to.
-    /// The data is then whole only once its completion has been seen.
+    /// Lets devices reorder their accesses to later Pins of host memory that no peer may write to,
+    /// and of device memory that is only read. The data is then whole only once its completion has
+    /// been seen.
     void set_relaxed_ordering(bool relaxed) noexcept { relaxed_ = relaxed; }
     /// Caps pinned().
     void set_limit(std::size_t bytes) noexcept { limit_ = bytes; }
@@ -184,6 +185,10 @@ class Region {
     [[nodiscard]] std::byte* data() const noexcept { return memory_.get(); }
     [[nodiscard]] std::size_t size() const noexcept { return size_; }
     [[nodiscard]] const Pin& pin() const noexcept { return pin_; }
+    /// Whether it has a registration of its own with CUDA.
+    [[nodiscard]] bool is_registered_with_cuda() const noexcept {
+        return cuda_ == Cuda::registered;
+    }
 
   private:
     friend class Registry;

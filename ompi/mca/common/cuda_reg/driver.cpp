@@ -41,7 +41,11 @@ std::optional<Driver> Driver::load() noexcept {
     need(driver.pointer_set_attribute, "cuPointerSetAttribute");
     need(driver.mem_host_register, "cuMemHostRegister_v2");
     need(driver.mem_host_unregister, "cuMemHostUnregister");
-    need(driver.stream_create, "cuStreamCreate");
+    need(driver.mem_host_get_device_pointer, "cuMemHostGetDevicePointer_v2");
+    need(driver.mem_get_access, "cuMemGetAccess");
+    need(driver.ctx_get_flags, "cuCtxGetFlags");
+    need(driver.stream_create, "cuStreamCreateWithPriority");
+    need(driver.stream_query, "cuStreamQuery");
     need(driver.stream_is_capturing, "cuStreamIsCapturing");
     need(driver.exchange_capture_mode, "cuThreadExchangeStreamCaptureMode");
     need(driver.mem_alloc, "cuMemAlloc_v2");
@@ -56,9 +60,14 @@ std::optional<Driver> Driver::load() noexcept {
     need(driver.ipc_get_mem_handle, "cuIpcGetMemHandle");
     need(driver.ipc_open_mem_handle, "cuIpcOpenMemHandle_v2");
     need(driver.ipc_close_mem_handle, "cuIpcCloseMemHandle");
+    need(driver.module_load_data, "cuModuleLoadData");
+    need(driver.module_get_function, "cuModuleGetFunction");
+    need(driver.launch_kernel, "cuLaunchKernel");
     find(driver.flush_rdma_writes, "cuFlushGPUDirectRDMAWrites");
     find(driver.mem_get_handle_for_address_range, "cuMemGetHandleForAddressRange");
+    find(driver.stream_write_value, "cuStreamWriteValue32_v2");
     find(driver.ctx_get_id, "cuCtxGetId");
+    find(driver.ctx_set_flags, "cuCtxSetFlags");
     return driver;
 }
 

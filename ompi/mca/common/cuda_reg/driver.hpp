@@ -34,7 +34,11 @@ struct Driver {
     decltype(&cuPointerSetAttribute) pointer_set_attribute;
     decltype(&cuMemHostRegister) mem_host_register;
     decltype(&cuMemHostUnregister) mem_host_unregister;
-    decltype(&cuStreamCreate) stream_create;
+    decltype(&cuMemHostGetDevicePointer) mem_host_get_device_pointer;
+    decltype(&cuMemGetAccess) mem_get_access;
+    decltype(&cuCtxGetFlags) ctx_get_flags;
+    decltype(&cuStreamCreateWithPriority) stream_create;
+    decltype(&cuStreamQuery) stream_query;
     decltype(&cuStreamIsCapturing) stream_is_capturing;
     decltype(&cuThreadExchangeStreamCaptureMode) exchange_capture_mode;
     decltype(&cuMemAlloc) mem_alloc;
@@ -49,11 +53,16 @@ struct Driver {
     decltype(&cuIpcGetMemHandle) ipc_get_mem_handle;
     decltype(&cuIpcOpenMemHandle) ipc_open_mem_handle;
     decltype(&cuIpcCloseMemHandle) ipc_close_mem_handle;
+    decltype(&cuModuleLoadData) module_load_data;
+    decltype(&cuModuleGetFunction) module_get_function;
+    decltype(&cuLaunchKernel) launch_kernel;
 
-    // Null in drivers before 11.3, 11.7 and 12.0. cuda.h may lack the last.
+    // Null in drivers before 11.3, 11.7, 11.7, 12.0 and 12.1. cuda.h may lack the last two.
     decltype(&cuFlushGPUDirectRDMAWrites) flush_rdma_writes;
     decltype(&cuMemGetHandleForAddressRange) mem_get_handle_for_address_range;
+    decltype(&cuStreamWriteValue32) stream_write_value;
     CUresult (*ctx_get_id)(CUcontext, unsigned long long*);
+    CUresult (*ctx_set_flags)(unsigned);
 };
 
 }  // namespace cuda_reg

@@ -1,4 +1,7 @@
-// Which GPU owns an address, the program's contexts and devices, and page-locked host memory.
+// The program's contexts and devices, what is set up in them, and page-locked host memory.
+#include <algorithm>
+#include <bit>
+
 #include "cuda_reg/cuda_gpu.hpp"
 #include "parsing/text.hpp"
 
@@ -9,44 +12,54 @@ std::unique_ptr<Gpu> Gpu::load() {
     return driver ? std::make_unique<CudaGpu>(*driver) : nullptr;
 }
 
-CudaGpu::Attributes CudaGpu::attributes(const void* address) const {
-    Attributes found;
-    std::array names{CU_POINTER_ATTRIBUTE_MEMORY_TYPE, CU_POINTER_ATTRIBUTE_CONTEXT,
-                     CU_POINTER_ATTRIBUTE_IS_MANAGED, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
-                     CU_POINTER_ATTRIBUTE_BUFFER_ID};
-    std::array<void*, names.size()> slots{&found.type, &found.context, &found.managed,
-                                          &found.ordinal, &found.id};
-    const CUresult result =
-        cu_.pointer_get_attributes(names.size(), names.data(), slots.data(), pointer(address));
-    return result == CUDA_SUCCESS ? found : Attributes{};
+CudaGpu::~CudaGpu() {
+    await_preparations();
+    for (GpuContext& context : contexts_) {
+        unmap_flags(context);
+        const auto* workspace = std::bit_cast<const std::byte*>(context.workspace.base);
+        if (workspace != nullptr && allocation_at(workspace).id == context.workspace.id) {
+            beside_captures(context.handle,
+                            [&] { return cu_.mem_free(context.workspace.base) == CUDA_SUCCESS; });
+        }
+    }
 }
 
-GpuContext* CudaGpu::owner(const void* address) noexcept {
-    const Attributes found = attributes(address);
-    if (found.type != CU_MEMORYTYPE_DEVICE && found.managed == 0) {
-        return nullptr;
+Gpu::State CudaGpu::prepare(GpuContext& context, Facility facility) noexcept {
+    const std::scoped_lock guard(mutex_);
+    Preparation& preparation = context.facility(facility);
+    if (!std::exchange(preparation.has_begun, true)) {
+        preparation.trouble = "it was still loading after a second";
+        preparation.errand.emplace([this, &context, facility] {
+            return facility == Facility::flags ? map_flags(context) : load_kernel(context);
+        });
     }
-    return &meet(found.context != nullptr ? found.context : context_on(found.ordinal));
+    if (preparation.errand && preparation.errand->is_over()) {
+        preparation.trouble = std::exchange(preparation.errand, std::nullopt)->take();
+        preparation.works = preparation.trouble.empty();
+    }
+    if (preparation.errand && !preparation.errand->is_overdue()) {
+        return State::pending;
+    }
+    return preparation.works ? State::done : State::failed;
 }
 
-/// Pools and mappings belong to a device and to no context.
-CUcontext CudaGpu::context_on(int ordinal) const {
-    CUcontext context = nullptr;
-    CUdevice wanted = 0;
-    CUdevice present = 0;
-    cu_.ctx_get_current(&context);
-    if (cu_.device_get(&wanted, ordinal) != CUDA_SUCCESS ||
-        (cu_.ctx_get_device(&present) == CUDA_SUCCESS && present == wanted)) {
-        return context;
+std::string CudaGpu::trouble_with(GpuContext& context, Facility facility) const {
+    const std::scoped_lock guard(mutex_);
+    return context.facility(facility).trouble;
+}
+
+void CudaGpu::await_preparations() noexcept {
+    const auto is_under_way = [](const Preparation& preparation) {
+        return preparation.errand && !preparation.errand->is_over();
+    };
+    std::unique_lock guard(mutex_);
+    while (std::ranges::any_of(contexts_, [&](const GpuContext& context) {
+        return std::ranges::any_of(context.facilities, is_under_way);
+    })) {
+        guard.unlock();
+        std::this_thread::sleep_for(std::chrono::milliseconds(1));
+        guard.lock();
     }
-    // To retain a primary context that is not active would be to make it.
-    unsigned flags = 0;
-    int active = 0;
-    cu_.primary_ctx_get_state(wanted, &flags, &active);
-    if (active != 0 && cu_.primary_ctx_retain(&context, wanted) == CUDA_SUCCESS) {
-        cu_.primary_ctx_release(wanted);
-    }
-    return context;
 }
 
 GpuContext* CudaGpu::current() noexcept {
@@ -107,7 +120,7 @@ std::optional<std::vector<GpuDescription>> CudaGpu::list() {
 }
 
 bool CudaGpu::register_host(GpuContext& context, void* base, std::size_t size) noexcept {
-    return inside(context.handle, [&] {
+    return beside_captures(context.handle, [&] {
         return ok("cuMemHostRegister",
                   cu_.mem_host_register(base, size, CU_MEMHOSTREGISTER_PORTABLE));
     });
@@ -121,7 +134,8 @@ void CudaGpu::unregister_host(void* base) noexcept {
     // While the range is registered, the context that did so is alive.
     const Attributes found = attributes(base);
     if (found.type == CU_MEMORYTYPE_HOST) {
-        inside(found.context, [&] { return cu_.mem_host_unregister(base) == CUDA_SUCCESS; });
+        beside_captures(found.context,
+                        [&] { return cu_.mem_host_unregister(base) == CUDA_SUCCESS; });
     }
 }
 

@@ -13,39 +13,14 @@
 #include <string>
 #include <vector>
 
+#include "cuda_reg/work.hpp"
+
 namespace cuda_reg {
 
 /// One of the program's contexts, with our streams and spare events in it.
 class GpuContext;
 /// A point in a stream.
 struct GpuEvent;
-
-/// Blocks of one size, at equal distances on each side, in one plane or several.
-struct Rows {
-    std::byte* to;
-    const std::byte* from;
-    std::size_t width;
-    std::size_t height = 1;
-    std::size_t to_pitch = 0;
-    std::size_t from_pitch = 0;
-    std::size_t depth = 1;
-    std::size_t to_plane_pitch = 0;  // each is a multiple of that side's pitch
-    std::size_t from_plane_pitch = 0;
-
-    /// Calls `copy(to, from, width)` for each block, until that returns false.
-    template <typename Copy>
-    bool all_blocks(Copy copy) const {
-        for (std::size_t block = 0; block < depth * height; ++block) {
-            const std::size_t plane = block / height;
-            const std::size_t row = block % height;
-            if (!copy(to + plane * to_plane_pitch + row * to_pitch,
-                      from + plane * from_plane_pitch + row * from_pitch, width)) {
-                return false;
-            }
-        }
-        return true;
-    }
-};
 
 /// A block from cuMemAlloc, which is the only kind that other processes and RDMA devices are let
 /// into. A later block at the same address has another id. All zero stands for none.
@@ -57,6 +32,12 @@ struct Allocation {
     [[nodiscard]] bool holds(std::uint64_t address, std::uint64_t length) const noexcept {
         return address - base <= size && length <= size - (address - base);
     }
+};
+
+/// The addresses that belong to any kind of device memory.
+struct Extent {
+    Allocation range;
+    bool is_shareable;  // it is an Allocation, which pools, mappings and managed memory are not
 };
 
 using IpcHandle = std::array<std::byte, 64>;
@@ -78,7 +59,14 @@ struct GpuDescription {
 
 class Gpu {
   public:
-    enum class Toward : std::uint8_t { host, device, other_device };
+    /// Each has a stream of its own, so that all directions run at once. The last is the calling
+    /// thread's default stream, and takes only copies of pinned memory.
+    enum class Toward : std::uint8_t { host, device, other_device, after_kernels };
+    /// What is set up in a context on another thread, because that may wait for running kernels.
+    enum class Facility : std::uint8_t {
+        flags,  // with which events cost no driver call to poll
+        kernel  // which a Packing needs
+    };
     enum class State : std::uint8_t { pending, done, failed };
 
     /// Null where there is no driver. Never initialises CUDA: that is the program's to do.
@@ -88,8 +76,10 @@ class Gpu {
     /// The calls that the driver lacks, between commas. What needs one fails, and names it.
     [[nodiscard]] virtual const std::string& missing_calls() const noexcept = 0;
 
-    /// Null for host memory, pinned or not.
+    /// Null for host memory, pinned or not. For memory of cuMemAlloc it takes one driver call.
     virtual GpuContext* owner(const void* address) noexcept = 0;
+    /// What owner() has last found there, if it has been asked, and then with no driver call.
+    virtual Extent extent_of(const void* address) noexcept = 0;
     /// The calling thread's context. Null if it has none, or one that has been reset.
     virtual GpuContext* current() noexcept = 0;
     /// How many contexts those two have met.
@@ -105,22 +95,35 @@ class Gpu {
     virtual bool is_registered(void* base) noexcept = 0;
     virtual void unregister_host(void* base) noexcept = 0;
 
+    /// Starts that, unless it has been. One that has been pending for a second counts as failed for
+    /// as long as it goes on.
+    virtual State prepare(GpuContext& context, Facility facility) noexcept = 0;
+    /// Why it has failed.
+    virtual std::string trouble_with(GpuContext& context, Facility facility) const = 0;
+    virtual void await_preparations() noexcept = 0;
+
+    /// For a program that synchronises by itself. From now on owner() sees to it that cudaMemcpy
+    /// returns only once it has landed, and nothing needs to follow kernels.
+    virtual void keep_copies_synchronous() noexcept = 0;
+    /// After that call, this is true only just after owner() has met new memory, to which an
+    /// earlier copy may still be on its way. Such a wait ends after a few milliseconds in any case.
+    [[nodiscard]] virtual bool must_follow_kernels(const GpuContext& context) const noexcept = 0;
     /// An event that follows the work now on the default stream, be that the legacy one or the
     /// calling thread's own. Null on failure.
     virtual GpuEvent* record_event(GpuContext& context) noexcept = 0;
-    /// Starts copies that wait for no other stream. Null on failure.
-    virtual GpuEvent* copy(GpuContext& context, Toward toward,
-                           std::span<const Rows> copies) noexcept = 0;
-    /// Asks the driver only about the oldest event of its stream, and once for all that wait on it.
+    /// Starts work, and returns an event that follows it. Null on failure.
+    virtual GpuEvent* copy(GpuContext& context, Toward toward, const Work& work) noexcept = 0;
+    /// Asks the driver at most about the oldest event of its stream, and once for all that wait.
     virtual State poll(GpuEvent& event) noexcept = 0;
+    /// An event takes one release() more than it has had of retain().
+    virtual void retain(GpuEvent& event) noexcept = 0;
     virtual void release(GpuEvent& event) noexcept = 0;
-    /// Copies in order, perhaps after what record_event() would follow, and waits once for all.
-    virtual bool copy_now(GpuContext& context, std::span<const Rows> copies,
-                          bool after_kernels) noexcept = 0;
+    /// Does the work, perhaps after what record_event() would follow, and waits for its end.
+    virtual bool copy_now(GpuContext& context, const Work& work, bool after_kernels) noexcept = 0;
 
-    /// Null on failure.
+    /// Null on failure. It lasts as long as its context.
     virtual std::byte* allocate(GpuContext& context, std::size_t size) noexcept = 0;
-    virtual void deallocate(void* base) noexcept = 0;
+    /// Asks the driver afresh.
     virtual Allocation allocation_at(const void* address) noexcept = 0;
     virtual std::optional<IpcHandle> share(GpuContext& context,
                                            const Allocation& allocation) noexcept = 0;
@@ -131,8 +134,8 @@ class Gpu {
     /// Does nothing if the mapping has gone with its context.
     virtual void close(GpuContext& context, IpcMapping mapping) noexcept = 0;
 
-    /// Sets CU_POINTER_ATTRIBUTE_SYNC_MEMOPS on the allocation, as GPUDirect RDMA requires.
-    virtual bool synchronise_copies(GpuContext& context, const Allocation& allocation) noexcept = 0;
+    /// Sets CU_POINTER_ATTRIBUTE_SYNC_MEMOPS on its allocation, as GPUDirect RDMA requires.
+    virtual bool synchronise_copies(GpuContext& context, const void* address) noexcept = 0;
     /// A dma-buf descriptor for whole pages, which the caller closes, or -1.
     virtual int export_dma_buf(GpuContext& context, void* base, std::size_t size) noexcept = 0;
     /// Whether what an RDMA device writes reaches kernels in order, by itself or after flush().

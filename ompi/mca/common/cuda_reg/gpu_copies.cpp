@@ -1,94 +1,73 @@
-// Copies, and the streams and events that order them.
+// Putting work on streams, and the copy engine's part of it.
 #include <algorithm>
 
 #include "cuda_reg/cuda_gpu.hpp"
 
 namespace cuda_reg {
+namespace {
 
-GpuStream* CudaGpu::have(GpuStream& stream, unsigned flags) const {
-    const bool exists =
-        stream.handle != nullptr || ok("cuStreamCreate", cu_.stream_create(&stream.handle, flags));
-    return exists ? &stream : nullptr;
+/// From the first byte of one side to its last.
+std::size_t span_of(const Rows& rows, std::size_t pitch, std::size_t plane_pitch) {
+    return (rows.depth - 1) * plane_pitch + (rows.height - 1) * pitch + rows.width;
 }
 
-GpuStream* CudaGpu::default_stream(GpuContext& context) {
-    GpuStream& own = context.defaults[std::this_thread::get_id()];
-    own.handle = CU_STREAM_PER_THREAD;  // NOLINT(performance-no-int-to-ptr): CUDA's macro
-    CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
-    cu_.stream_is_capturing(own.handle, &status);
-    return status == CU_STREAM_CAPTURE_STATUS_NONE ? &own : have(context.order, CU_STREAM_DEFAULT);
-}
+}  // namespace
 
-GpuEvent* CudaGpu::record(GpuContext& context, GpuStream& stream) const {
-    if (context.spare.empty()) {
-        CUevent handle = nullptr;
-        if (!ok("cuEventCreate", cu_.event_create(&handle, CU_EVENT_DISABLE_TIMING))) {
-            return nullptr;
-        }
-        context.events.push_back({handle, &context});
-        context.spare.push_back(&context.events.back());
-    }
-    GpuEvent* event = context.spare.back();
-    if (!ok("cuEventRecord", cu_.event_record(event->handle, stream.handle))) {
-        return nullptr;
-    }
-    context.spare.pop_back();
-    *event = {event->handle, &context, &stream, State::pending, stream.misses};
-    stream.pending.push_back(event);
-    return event;
-}
-
-GpuEvent* CudaGpu::record_event(GpuContext& context) noexcept {
+GpuEvent* CudaGpu::copy(GpuContext& context, Toward toward, const Work& work) noexcept {
     const std::scoped_lock guard(mutex_);
     GpuEvent* event = nullptr;
     inside(context.handle, [&] {
-        GpuStream* stream = default_stream(context);
-        return stream != nullptr && (event = record(context, *stream)) != nullptr;
-    });
-    return event;
-}
-
-GpuEvent* CudaGpu::copy(GpuContext& context, Toward toward, std::span<const Rows> copies) noexcept {
-    const std::scoped_lock guard(mutex_);
-    GpuEvent* event = nullptr;
-    inside(context.handle, [&] {
-        GpuStream* stream =
-            have(context.copies[static_cast<std::size_t>(toward)], CU_STREAM_NON_BLOCKING);
-        return stream != nullptr && start_all(copies, stream->handle) &&
+        GpuQueue* queue = toward != Toward::after_kernels
+                              ? &context.queues.at(static_cast<std::size_t>(toward))
+                              : nullptr;
+        GpuStream* stream = queue != nullptr ? have(queue->stream, CU_STREAM_NON_BLOCKING)
+                                             : default_stream(context);
+        return stream != nullptr && start(work.copies, stream->handle) &&
+               (queue == nullptr || launch(context, *queue, work.packings)) &&
                (event = record(context, *stream)) != nullptr;
     });
     return event;
 }
 
-Gpu::State CudaGpu::poll(GpuEvent& event) noexcept {
-    const std::scoped_lock guard(mutex_);
-    GpuStream& stream = *event.stream;
-    // If another event's poll has asked since this one's last, that answer will do.
-    while (event.state == State::pending &&
-           (event.misses_seen == stream.misses || stream.pending.front() == &event)) {
-        GpuEvent& oldest = *stream.pending.front();
-        const CUresult result = beside_captures([&] { return cu_.event_query(oldest.handle); });
-        if (result == CUDA_ERROR_NOT_READY) {
-            ++stream.misses;
-            break;
+bool CudaGpu::copy_now(GpuContext& context, const Work& work, bool after_kernels) noexcept {
+    const auto start_and_wait = [&](const GpuStream* stream) {
+        return stream != nullptr && start(work.copies, stream->handle) &&
+               launch(context, context.waited, work.packings) &&
+               ok("cuStreamSynchronize", cu_.stream_synchronize(stream->handle));
+    };
+    if (after_kernels && work.packings.empty() && !keeps_copies_synchronous_) {
+        return beside_captures(context.handle, [&] {
+            std::unique_lock guard(mutex_);
+            const GpuStream* stream = default_stream(context);
+            guard.unlock();
+            return start_and_wait(stream);
+        });
+    }
+    // The wait for kernels comes first, so that it holds up no other thread.
+    if (after_kernels) {
+        GpuEvent* event = record_event(context);
+        State state = State::failed;
+        while (event != nullptr && (state = poll(*event)) == State::pending) {
+            std::this_thread::yield();
         }
-        oldest.state = ok("cuEventQuery", result) ? State::done : State::failed;
-        stream.pending.pop_front();
+        if (event != nullptr) {
+            release(*event);
+        }
+        if (state == State::failed) {
+            return false;
+        }
     }
-    event.misses_seen = stream.misses;
-    return event.state;
+    const std::scoped_lock guard(context.waiting_mutex);
+    return beside_captures(context.handle, [&] {
+        return start_and_wait(have(context.waited.stream, CU_STREAM_NON_BLOCKING));
+    });
 }
 
-void CudaGpu::release(GpuEvent& event) noexcept {
-    const std::scoped_lock guard(mutex_);
-    if (event.state == State::pending) {
-        std::deque<GpuEvent*>& pending = event.stream->pending;
-        pending.erase(std::ranges::find(pending, &event));
-    }
-    event.context->spare.push_back(&event);
+bool CudaGpu::start(std::byte* to, const std::byte* from, std::size_t size, CUstream stream) const {
+    return ok("cuMemcpyAsync", cu_.memcpy_async(pointer(to), pointer(from), size, stream));
 }
 
-/// The driver refuses rows that lie too far apart, or in several allocations.
+/// The driver refuses rows that lie too far apart.
 bool CudaGpu::start_at_once(const Rows& rows, CUstream stream) const {
     const auto describe = [&](auto shape) {
         shape.srcMemoryType = shape.dstMemoryType = CU_MEMORYTYPE_UNIFIED;
@@ -111,25 +90,48 @@ bool CudaGpu::start_at_once(const Rows& rows, CUstream stream) const {
     return cu_.memcpy_3d_async(&shape, stream) == CUDA_SUCCESS;
 }
 
-bool CudaGpu::start_all(std::span<const Rows> copies, CUstream stream) {
-    const auto start = [&](std::byte* to, const std::byte* from, std::size_t size) {
-        return ok("cuMemcpyAsync", cu_.memcpy_async(pointer(to), pointer(from), size, stream));
+/// It also refuses rows of several allocations, so each call takes only those that lie in one.
+bool CudaGpu::start(const Rows& all, CUstream stream) {
+    const auto room_at = [this](const std::byte* address) -> std::size_t {
+        const std::optional<Known> known = known_at(address);
+        return known ? known->range.base + known->range.size - pointer(address) : SIZE_MAX;
     };
-    return std::ranges::all_of(copies, [&](const Rows& rows) {
-        return (rows.height > 1 && start_at_once(rows, stream)) || rows.all_blocks(start);
-    });
+    const auto start_row = [&](std::byte* to, const std::byte* from, std::size_t size) {
+        return start(to, from, size, stream);
+    };
+    if (all.height == 1) {
+        return all.all_blocks(start_row);
+    }
+    const bool to_device = room_at(all.to) != SIZE_MAX;
+    if (span_of(all, all.to_pitch, all.to_plane_pitch) <= room_at(all.to) &&
+        span_of(all, all.from_pitch, all.from_plane_pitch) <= room_at(all.from)) {
+        return start_at_once(all, stream) || all.all_blocks(start_row);
+    }
+    for (std::size_t block = 0; block < all.depth * all.height;) {
+        const std::size_t plane = block / all.height;
+        const std::size_t row = block % all.height;
+        Rows part{all.to + plane * all.to_plane_pitch + row * all.to_pitch,
+                  all.from + plane * all.from_plane_pitch + row * all.from_pitch,
+                  all.width,
+                  1,
+                  all.to_pitch,
+                  all.from_pitch};
+        extent_of(to_device ? part.to : part.from);  // in case that one has not been met
+        const auto rows_within = [&](const std::byte* address, std::size_t pitch) {
+            return (std::max(room_at(address), all.width) - all.width) / pitch + 1;
+        };
+        part.height = std::min({all.height - row, rows_within(part.to, all.to_pitch),
+                                rows_within(part.from, all.from_pitch)});
+        if (!(part.height > 1 && start_at_once(part, stream)) && !part.all_blocks(start_row)) {
+            return false;
+        }
+        block += part.height;
+    }
+    return true;
 }
 
-bool CudaGpu::copy_now(GpuContext& context, std::span<const Rows> copies,
-                       bool after_kernels) noexcept {
-    return inside(context.handle, [&] {
-        std::unique_lock guard(mutex_);
-        const GpuStream* stream = after_kernels ? default_stream(context)
-                                                : have(context.copies[0], CU_STREAM_NON_BLOCKING);
-        guard.unlock();
-        return stream != nullptr && start_all(copies, stream->handle) &&
-               ok("cuStreamSynchronize", cu_.stream_synchronize(stream->handle));
-    });
+bool CudaGpu::start(std::span<const Rows> copies, CUstream stream) {
+    return std::ranges::all_of(copies, [&](const Rows& rows) { return start(rows, stream); });
 }
 
 }  // namespace cuda_reg

@@ -215,7 +215,10 @@ Pin Registry::pin_device(void* base, std::size_t size, Access access, int dma_bu
         if (pd == nullptr) {
             continue;
         }
-        const unsigned flags = flags_for(domains_[i], access);
+        // A write to a GPU that overtook others might not be covered by the flush that follows it.
+        const bool relaxed = relaxed_ && access == Access::remote_read;
+        const unsigned flags =
+            flags_for(domains_[i], access) | (relaxed ? IBV_ACCESS_RELAXED_ORDERING : 0);
         ibv_mr* registration =
             dma_buf >= 0 ? ibv_reg_dmabuf_mr(pd, 0, size, address, dma_buf, static_cast<int>(flags))
                          : nullptr;

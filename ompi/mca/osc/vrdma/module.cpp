@@ -3,6 +3,7 @@
 
 #include <set>
 
+#include "ompi/mca/coll/vrdma/device_reductions.hpp"
 #include "ompi/mca/osc/vrdma/reductions.hpp"
 #include "ompi/mca/pml/vrdma/module.hpp"
 #include "ompi/mca/pml/vrdma/payload.hpp"
@@ -24,13 +25,7 @@ std::set<const Module*>& all_modules() {
 }  // namespace
 
 std::optional<Payload> describe_memory(void* base, std::size_t size) noexcept {
-    const pml::Buffer buffer{base, size, &ompi_mpi_byte.dt};
-    Payload payload = buffer.host_payload();
-    if (!buffer.starts_on_host() &&
-        (payload.device = mca::runtime->transport.locate(base)) == nullptr) {
-        return std::nullopt;
-    }
-    return payload;
+    return pml::payload_of({base, size, &ompi_mpi_byte.dt});
 }
 
 Module::Module(ompi_win_t& its_win, ompi_communicator_t* its_comm)
@@ -118,6 +113,12 @@ void Module::make_progress() noexcept {
 
 bool Module::reduce(std::uint8_t effect, std::uint16_t type, Bytes in, std::byte* in_out) noexcept {
     return reduce_packed(effect, type, in, in_out);
+}
+
+std::optional<cuda_reg::Reduction> Module::device_reduction(std::uint8_t effect,
+                                                            std::uint16_t type) noexcept {
+    const auto [op, element] = reduction_of(effect, type);
+    return op != nullptr ? coll::device_reduction(op, *element) : std::nullopt;
 }
 
 std::string Module::name() const {

@@ -31,6 +31,8 @@ class Module final : public ompi_osc_base_module_t, public windows::Host {
     void make_progress() noexcept override;
     bool reduce(std::uint8_t effect, std::uint16_t type, Bytes in,
                 std::byte* in_out) noexcept override;
+    std::optional<cuda_reg::Reduction> device_reduction(std::uint8_t effect,
+                                                        std::uint16_t type) noexcept override;
     [[nodiscard]] std::string name() const override;
 
     ompi_win_t& win;

@@ -29,22 +29,32 @@ ompi_datatype_t* element_of(ompi_datatype_t* type) noexcept {
                : ompi_datatype_get_single_predefined_type_from_args(type);
 }
 
-bool reduce_packed(std::uint8_t its_effect, std::uint16_t id, Bytes in,
-                   std::byte* in_out) noexcept {
+std::pair<ompi_op_t*, ompi_datatype_t*> reduction_of(std::uint8_t its_effect,
+                                                     std::uint16_t id) noexcept {
     const std::size_t number = its_effect - effect::first_reduction;
     if (number >= predefined_reductions.size() || id >= OMPI_DATATYPE_MPI_MAX_PREDEFINED) {
-        return false;
+        return {};
     }
     auto* type = const_cast<ompi_datatype_t*>(ompi_datatype_basicDatatypes[id]);
-    const std::size_t size = type != nullptr ? type->super.size : 0;
-    if (size == 0 || in.size() % size != 0 ||
-        !ompi::can_reduce(predefined_reductions.at(number), *type)) {
+    ompi_op_t* op = predefined_reductions.at(number);
+    if (type == nullptr || type->super.size == 0 || !ompi::can_reduce(op, *type)) {
+        return {};
+    }
+    return {op, type};
+}
+
+bool reduce_packed(std::uint8_t its_effect, std::uint16_t id, Bytes in,
+                   std::byte* in_out) noexcept {
+    ompi_op_t* op = nullptr;
+    ompi_datatype_t* type = nullptr;
+    std::tie(op, type) = reduction_of(its_effect, id);
+    if (op == nullptr || in.size() % type->super.size != 0) {
         return false;
     }
+    const std::size_t size = type->super.size;
     const std::size_t count = in.size() / size;
     const auto reduce = [&](const void* its_in, void* its_in_out) {
-        mca_coll_base_reduce_local(its_in, its_in_out, static_cast<int>(count), type,
-                                   predefined_reductions.at(number), nullptr);
+        mca_coll_base_reduce_local(its_in, its_in_out, static_cast<int>(count), type, op, nullptr);
     };
     const std::size_t extent = type->super.ub - type->super.lb;
     const std::size_t alignment = std::min(size & -size, alignof(std::max_align_t));

@@ -6,6 +6,8 @@ plugin_files += \
     %D%/module.cpp \
     %D%/module.hpp \
     %D%/ompi.hpp \
+    %D%/packing.cpp \
+    %D%/packing.hpp \
     %D%/payload.cpp \
     %D%/payload.hpp \
     %D%/receive.cpp \

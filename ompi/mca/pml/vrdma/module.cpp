@@ -3,6 +3,7 @@
 
 #include <climits>
 
+#include "ompi/mca/pml/vrdma/packing.hpp"
 #include "ompi/mca/pml/vrdma/request.hpp"
 #include "ompi/mca/pml/vrdma/waits.hpp"
 #include "runtime/component.hpp"
@@ -124,6 +125,7 @@ mca_pml_base_module_t& start_module() {
         return matcher == nullptr || matcher->can_outlive(peer);
     };
     start_noting_waits();
+    start_packing_on_devices();
     mca::runtime->publish();  // the address now says which PML runs
     Buffer::decide_on_care();
     module = {};
@@ -148,6 +150,7 @@ void stop_module() {
     opal_progress_unregister(mca::progress);
     if (matcher != nullptr) {
         stop_noting_waits();
+        stop_packing_on_devices();
         delete std::exchange(matcher, nullptr);
         mca::runtime->remove_user();
     }

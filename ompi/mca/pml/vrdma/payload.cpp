@@ -6,24 +6,38 @@
 namespace vrdma::pml {
 namespace {
 
-/// Sets the payload's device. False unless all of it is the host's, or all is in one CUDA context.
-/// Open MPI asks only where a buffer's base is, which need not be in the buffer at all.
-bool locate(Payload& payload, const Buffer& buffer) {
-    Transport& transport = mca::runtime->transport;
-    const bool on_device = !buffer.starts_on_host();
-    payload.device = on_device ? transport.locate(buffer.bytes().data()) : nullptr;
-    bool is_in_one_place = !on_device || payload.device != nullptr;
-    if (buffer.base == MPI_BOTTOM && payload.layout != nullptr) {
-        const auto check = [&](std::uint64_t address, std::size_t /*width*/, std::size_t height,
-                               std::ptrdiff_t stride) {
-            for (; height > 0 && is_in_one_place; --height, address += stride) {
-                is_in_one_place = on_device ? transport.locate(from_wire(address)) == payload.device
-                                            : !ompi::is_on_device(from_wire(address));
+/// Whether all rows are in the payload's kind of memory. The driver is asked once for each
+/// allocation that they enter.
+bool rows_agree(const Payload& payload) {
+    cuda_reg::Allocation known{};
+    bool agree = true;
+    const auto check = [&](std::uint64_t address, std::size_t width, std::size_t height,
+                           std::ptrdiff_t stride) {
+        for (; height > 0 && agree; --height, address += stride) {
+            if (known.holds(address, width) || host_memory.contains(from_wire(address))) {
+                agree = known.holds(address, width) || payload.device == nullptr;
+                continue;
             }
-        };
-        payload.layout->walk(0, 0, payload.size, check);
-    }
-    return is_in_one_place;
+            const Location found = locate(from_wire(address));
+            agree = found.context == payload.device &&
+                    (found.kind == Location::Kind::host) == (payload.device == nullptr);
+            if (agree && payload.device != nullptr) {
+                known = mca::device_copies::driver()->extent_of(from_wire(address)).range;
+            }
+        }
+    };
+    payload.layout->walk(to_wire(payload.base), 0, payload.size, check);
+    return agree;
+}
+
+/// Whether a device buffer lies wholly within the allocation of its first byte.
+bool is_in_one_allocation(const Buffer& buffer) {
+    const opal_datatype_t& type = buffer.type->super;
+    const std::int64_t to_last = static_cast<std::int64_t>(buffer.count - 1) * (type.ub - type.lb);
+    return mca::device_copies::driver()
+        ->extent_of(buffer.bytes().data())
+        .range.holds(to_wire(buffer.bytes().data()) + std::min<std::int64_t>(to_last, 0),
+                     type.true_ub - type.true_lb + std::abs(to_last));
 }
 
 /// With Open MPI's own copies.
@@ -45,15 +59,38 @@ void convert(const Buffer& buffer, std::span<std::byte> packed, bool packs) {
 
 }  // namespace
 
+Location locate(const void* address) noexcept {
+    const bool is_ours = mca::device_copies::is_accelerator();
+    if (!is_ours && !ompi::is_on_device(address)) {
+        return {Location::Kind::host};
+    }
+    cuda_reg::GpuContext* context = mca::runtime->transport.locate(address);
+    if (is_ours && context == nullptr) {
+        host_memory.remember(address);
+        return {Location::Kind::host};
+    }
+    return {Location::Kind::device, context};
+}
+
+std::optional<Payload> payload_of(const Buffer& buffer) noexcept {
+    Payload payload = buffer.host_payload();
+    if (!buffer.starts_on_host() && (payload.device = buffer.location.context) == nullptr) {
+        return std::nullopt;
+    }
+    const bool may_be_mixed =
+        Buffer::may_be_on_device && payload.layout != nullptr &&
+        (payload.device != nullptr ? !is_in_one_allocation(buffer) : buffer.base == MPI_BOTTOM);
+    return !may_be_mixed || rows_agree(payload) ? std::optional(payload) : std::nullopt;
+}
+
 Payload Lease::open(const Buffer& buffer, bool for_sending) noexcept {
     assert(!is_open_ && buffer.size() > 0);
     is_open_ = true;
     ompi::retain(buffer.type);
-    Payload payload = buffer.host_payload();
-    if (!Buffer::may_be_on_device || locate(payload, buffer)) {
-        return payload;
+    if (const std::optional<Payload> payload = payload_of(buffer)) {
+        return *payload;
     }
-    shadow_.resize(payload.size);
+    shadow_.resize(buffer.size());
     if (for_sending) {
         convert(buffer, shadow_, true);
     }
@@ -68,17 +105,16 @@ void Lease::close(const Buffer& buffer, std::size_t received) noexcept {
         shadow_ = std::vector<std::byte>();
     }
     is_open_ = false;
+    buffer.location = {};
     ompi::release(buffer.type);
 }
 
 void pack_now(const Payload& payload, std::byte* to) noexcept {
     if (payload.device == nullptr) {
         payload.pack(0, {to, payload.size});
-        return;
+    } else {
+        mca::device_copies::move_packed(payload, to, true);
     }
-    Blocks blocks;
-    payload.plan(blocks, 0, {to, payload.size}, true);
-    mca::device_copies::copy_blocks(blocks);
 }
 
 }  // namespace vrdma::pml

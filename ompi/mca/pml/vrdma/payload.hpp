@@ -8,11 +8,23 @@
 
 namespace vrdma::pml {
 
+struct Location {
+    enum class Kind : std::uint8_t { unknown, host, device };
+
+    Kind kind = Kind::unknown;
+    cuda_reg::GpuContext* context = nullptr;  // null for another maker's device too
+};
+
+/// Asks the driver.
+Location locate(const void* address) noexcept;
+
 /// As the program gave it.
 struct Buffer {
     const void* base;
     std::size_t count;
     ompi_datatype_t* type;
+    /// Of its first byte, so that one call to MPI asks the driver only once.
+    mutable Location location{};
 
     /// To be called at each start of Open MPI.
     static void decide_on_care() noexcept {
@@ -34,8 +46,13 @@ struct Buffer {
 
     /// Whether its first byte is in host memory.
     [[nodiscard, gnu::always_inline]] bool starts_on_host() const noexcept {
-        return !may_be_on_device || size() == 0 || host_memory.contains(bytes().data()) ||
-               !ompi::is_on_device(bytes().data());
+        if (!may_be_on_device || size() == 0 || host_memory.contains(bytes().data())) {
+            return true;
+        }
+        if (location.kind == Location::Kind::unknown) {
+            location = locate(bytes().data());
+        }
+        return location.kind == Location::Kind::host;
     }
     /// Whether it is host memory with no gaps.
     [[nodiscard, gnu::always_inline]] bool is_plain() const noexcept {
@@ -63,6 +80,9 @@ struct Buffer {
     static inline bool is_checked = false;
     static inline bool needs_care = false;  // for either of those reasons
 };
+
+/// Empty unless all of it is the host's, or all is in one CUDA context.
+std::optional<Payload> payload_of(const Buffer& buffer) noexcept;
 
 /// Keeps a buffer that is not plain usable while a request is under way.
 class Lease {

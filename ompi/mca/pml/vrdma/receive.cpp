@@ -52,7 +52,7 @@ int recv(void* base, std::size_t count, ompi_datatype_t* type, int rank, int tag
         set_status(status, found);
         return OMPI_SUCCESS;
     }
-    return receive_by_request({base, count, type}, rank, tag, comm, status);
+    return receive_by_request({base, count, type, buffer.location}, rank, tag, comm, status);
 }
 
 /// Returns what `look()` finds, before or after one round of progress.

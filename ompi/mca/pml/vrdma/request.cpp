@@ -96,15 +96,8 @@ void Request::activate() noexcept {
     }
 }
 
-void Request::start() noexcept {
-    activate();
-    if (payload.device != nullptr) [[unlikely]] {
-        matcher->prepare(*this);
-    }
-}
-
 void Request::post() noexcept {
-    start();
+    activate();
     matcher->receive(*this);
 }
 
@@ -163,13 +156,13 @@ int Request::send() noexcept {
     if (kind_ == Kind::buffered_send) {
         return send_buffered();
     }
-    start();
+    activate();
     matcher->send(*this);
     return OMPI_SUCCESS;
 }
 
 void Request::post(matching::Message::Owner message) noexcept {
-    start();
+    activate();
     matcher->receive(*this, std::move(message));
 }
 
@@ -182,7 +175,7 @@ int Request::send_buffered() noexcept {
         return OMPI_ERR_BUFFER;
     }
     if (copy == nullptr && size > 0) {  // ob1 sends a short one with no buffer too
-        start();
+        activate();
         matcher->send(*this);
         return OMPI_SUCCESS;
     }
@@ -200,6 +193,7 @@ int Request::send_buffered() noexcept {
 }
 
 int Request::restart() noexcept {
+    buffer_.location = {};
     const bool is_plain = buffer_.is_known_plain();
     if (kind_ == Kind::send && !synchronous &&
         ((is_plain && matcher->send_short(*context, rank, tag, buffer_.bytes())) ||

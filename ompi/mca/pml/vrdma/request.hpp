@@ -109,8 +109,6 @@ class Request final : public ompi_request_t, public matching::Request {
     /// Starts a persistent one.
     int restart() noexcept;
     void activate() noexcept;
-    /// activate(), and then records the CUDA event for a device buffer.
-    void start() noexcept;
     int send_buffered() noexcept;
     [[gnu::noinline]] void release_slowly() noexcept;
     static void finish_plain_receive(Completion& completion) noexcept;

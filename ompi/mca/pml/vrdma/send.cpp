@@ -13,10 +13,10 @@ Request& make_send(const Buffer& buffer, int rank, int tag, mca_pml_base_send_mo
     return request;
 }
 
-[[gnu::noinline]] int send_by_request(const void* base, std::size_t count, ompi_datatype_t* type,
-                                      int rank, int tag, mca_pml_base_send_mode_t mode,
-                                      ompi_communicator_t* comm, ompi_request_t** handle) noexcept {
-    Request& request = make_send({base, count, type}, rank, tag, mode, comm);
+[[gnu::noinline]] int send_by_request(const Buffer& buffer, int rank, int tag,
+                                      mca_pml_base_send_mode_t mode, ompi_communicator_t* comm,
+                                      ompi_request_t** handle) noexcept {
+    Request& request = make_send(buffer, rank, tag, mode, comm);
     request.blocking = handle == nullptr;
     if (const int error = request.send(); error != OMPI_SUCCESS) {
         request.drop_reference();
@@ -34,9 +34,10 @@ Request& make_send(const Buffer& buffer, int rank, int tag, mca_pml_base_send_mo
 [[gnu::noinline]] int send_general(const void* base, std::size_t count, ompi_datatype_t* type,
                                    int rank, int tag, mca_pml_base_send_mode_t mode,
                                    ompi_communicator_t* comm, ompi_request_t** handle) noexcept {
+    const Buffer buffer{base, count, type};
     if (mode == MCA_PML_BASE_SEND_SYNCHRONOUS ||
-        !send_at_once({base, count, type}, rank, tag, context_of(comm))) {
-        return send_by_request(base, count, type, rank, tag, mode, comm, handle);
+        !send_at_once(buffer, rank, tag, context_of(comm))) {
+        return send_by_request({base, count, type, buffer.location}, rank, tag, mode, comm, handle);
     }
     if (handle != nullptr) {
         *handle = &ompi_request_empty;

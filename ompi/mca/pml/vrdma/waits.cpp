@@ -9,9 +9,15 @@ using Requests = std::span<ompi_request_t* const>;
 
 ompi_request_fns_t usual;
 
+/// If so, all that the thread which ended it has written can be read.
+bool has_ended(const ompi_request_t& request) {
+    // NOLINTNEXTLINE: Open MPI's macro
+    return __atomic_load_n(&request.req_complete, __ATOMIC_ACQUIRE) == REQUEST_COMPLETED;
+}
+
 /// Those from the first that has yet to end.
 Requests unfinished(Requests requests) {
-    while (!requests.empty() && REQUEST_COMPLETE(requests.front())) {  // NOLINT: Open MPI's macro
+    while (!requests.empty() && has_ended(*requests.front())) {
         requests = requests.subspan(1);
     }
     return requests;
@@ -66,7 +72,6 @@ class Waiting {
             return false;
         }
     }
-    std::atomic_thread_fence(std::memory_order_acquire);
     progress_now_and_then();
     return true;
 }
@@ -137,6 +142,7 @@ void await(ompi_request_t& request) noexcept {
     if (!take_directly({&one, 1})) {
         const Waiting waiting({&one, 1});
         ompi_request_wait_completion(one);
+        std::ignore = has_ended(request);  // ThreadSanitizer does not know Open MPI's fence
     }
 }
 

@@ -15,7 +15,8 @@ using cuda_reg::whole_pages;
 std::size_t most_needed(const Settings& settings) {
     return 2 * (settings.bounce_slots() + settings.local_slots()) *
                whole_pages(settings.chunk_size) +
-           Settings::slabs * whole_pages(settings.slab_size());
+           Settings::slabs * whole_pages(settings.slab_size()) +
+           Settings::cells * Settings::cell_size;
 }
 
 }  // namespace

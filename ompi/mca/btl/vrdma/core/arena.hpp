@@ -21,6 +21,9 @@ class Arena {
     cuda_reg::Pool::Shape cut(std::size_t buffer_size, std::size_t count, cuda_reg::Access access);
     /// To be called once all pools have been cut, and before any is used.
     void seal();
+    [[nodiscard]] bool is_registered_with_cuda() const noexcept {
+        return region_->is_registered_with_cuda();
+    }
 
   private:
     cuda_reg::Registry& registry_;

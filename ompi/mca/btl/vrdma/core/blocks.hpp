@@ -1,4 +1,4 @@
-// Gathers the many small copies of a strided datatype into a few of two or three dimensions.
+// Gathers work for a GPU. Many small copies become a few of two or three dimensions.
 #pragma once
 
 #include <tuple>
@@ -25,9 +25,15 @@ class Blocks {
         }
     }
 
+    void add(cuda_reg::Packing packing) { packings_.push_back(std::move(packing)); }
+
     /// In the order in which they must be carried out.
     [[nodiscard]] std::span<const cuda_reg::Rows> rows() const noexcept { return rows_; }
-    void clear() noexcept { rows_.clear(); }
+    [[nodiscard]] cuda_reg::Work work() const noexcept { return {rows_, packings_}; }
+    void clear() noexcept {
+        rows_.clear();
+        packings_.clear();
+    }
 
     /// With the CPU.
     void copy() const noexcept {
@@ -77,6 +83,7 @@ class Blocks {
     }
 
     std::vector<cuda_reg::Rows> rows_;
+    std::vector<cuda_reg::Packing> packings_;
 };
 
 }  // namespace vrdma

@@ -1,6 +1,7 @@
 // Time for timeouts: good to a few milliseconds, and cheap enough to read while polling.
 #pragma once
 
+#include <algorithm>
 #include <chrono>
 #include <ctime>
 
@@ -30,6 +31,20 @@ class Ticker {
 
   private:
     Millis period_;
+    Millis next_{};
+};
+
+/// Says when to try again what has failed: after a second, and then ever more seldom.
+class Backoff {
+  public:
+    void note_failure() noexcept {
+        next_ = now() + pause_;
+        pause_ = std::min(2 * pause_, Millis(64'000));
+    }
+    [[nodiscard]] bool is_over() const noexcept { return now() >= next_; }
+
+  private:
+    Millis pause_{1000};
     Millis next_{};
 };
 

@@ -9,7 +9,20 @@ using cuda_reg::Gpu;
 Copier::Copier(const Services& services)
     : services_(services),
       slabs_(services.registry,
-             services.arena.cut(services.settings.slab_size(), Settings::slabs, Access::none)) {}
+             services.arena.cut(services.settings.slab_size(), Settings::slabs, Access::none)),
+      cells_(services.registry,
+             services.arena.cut(Settings::cell_size, Settings::cells, Access::none)) {
+    if (services.registry.gpu() != nullptr && !services.settings.cuda_default_stream) {
+        gpu().keep_copies_synchronous();
+    }
+}
+
+/// The program may end its contexts as soon as MPI has ended.
+Copier::~Copier() {
+    if (services_.registry.gpu() != nullptr) {
+        gpu().await_preparations();
+    }
+}
 
 Result Copier::report_driver() noexcept {
     services_.listener.fail({"driver-failed", {gpu().last_failure()}});
@@ -17,7 +30,8 @@ Result Copier::report_driver() noexcept {
 }
 
 void Copier::follow_kernels(Payload& payload) noexcept {
-    if (services_.settings.cuda_default_stream &&
+    gpu().prepare(*payload.device, Gpu::Facility::flags);  // events serve until they are ready
+    if (gpu().must_follow_kernels(*payload.device) &&
         (payload.kernels = gpu().record_event(*payload.device)) == nullptr) {
         payload.broken = true;
         report_driver();
@@ -46,10 +60,64 @@ Result Copier::poll_kernels(Payload& payload) noexcept {
 }
 
 Result Copier::device_readiness(Payload& payload) noexcept {
-    services_.registry.catch_up(payload.device);
+    cuda_reg::GpuContext& context = *payload.device;
+    services_.registry.catch_up(&context);
+    const bool is_mapping = gpu().prepare(context, Gpu::Facility::flags) == Gpu::State::pending;
+    const bool is_loading = services_.settings.cuda_kernel && payload.wants_kernel() &&
+                            gpu().prepare(context, Gpu::Facility::kernel) == Gpu::State::pending;
     const Result kernels = poll_kernels(payload);
-    return kernels == Result::done && services_.registry.is_registering() ? Result::pending
-                                                                          : kernels;
+    return kernels == Result::done &&
+                   (is_mapping || is_loading || services_.registry.is_registering())
+               ? Result::pending
+               : kernels;
+}
+
+Result Copier::kernel_readiness(cuda_reg::GpuContext& context) noexcept {
+    if (!services_.settings.cuda_kernel) {
+        return Result::failed;
+    }
+    const Gpu::State state = gpu().prepare(context, Gpu::Facility::kernel);
+    if (state == Gpu::State::failed) {
+        services_.listener.fall_back("GPU kernel: " +
+                                     gpu().trouble_with(context, Gpu::Facility::kernel));
+        return Result::failed;
+    }
+    return state == Gpu::State::done ? Result::done : Result::pending;
+}
+
+Result Copier::take_scratch(Payload& scratch) noexcept {
+    const Result state = scratch_.take(gpu(), *scratch.device, scratch.size, scratch.base);
+    if (state == Result::failed) {
+        services_.listener.fall_back(
+            "GPU reduction: there is no device memory for partial results");
+    }
+    return state;
+}
+
+void Copier::add(Blocks& blocks, cuda_reg::Packing packing,
+                 const std::optional<cuda_reg::Reduction>& reduction) const {
+    packing.reduction = reduction;
+    blocks.add(std::move(packing));
+    ++services_.counters.gpu_launches;
+}
+
+void Copier::plan(Blocks& blocks, const Payload& payload, std::size_t offset, Bytes packed,
+                  bool packs, bool between_devices) noexcept {
+    if (payload.wants_kernel() && kernel_readiness(*payload.device) == Result::done) {
+        add(blocks, payload.packing(offset, packed, packs, between_devices), std::nullopt);
+    } else {
+        payload.plan(blocks, offset, packed, packs);
+    }
+}
+
+bool Copier::start(cuda_reg::GpuContext& context, Toward toward, Done done) noexcept {
+    cuda_reg::GpuEvent* event = gpu().copy(context, toward, blocks_.work());
+    blocks_.clear();
+    if (event != nullptr) {
+        streams_[{&context, toward}].running.push_back({{std::move(done)}, event});
+        ++batches_;
+    }
+    return event != nullptr;
 }
 
 bool Copier::try_copy(const Payload& payload, std::size_t offset, Bytes packed, bool packs,
@@ -61,15 +129,22 @@ bool Copier::try_copy(const Payload& payload, std::size_t offset, Bytes packed, 
         return true;
     }
     const Toward by_host = packs ? Toward::host : Toward::device;
-    const Toward toward = between_devices ? Toward::other_device : by_host;
-    blocks_.clear();
-    payload.plan(blocks_, offset, packed, packs);
-    cuda_reg::GpuEvent* event = gpu().copy(*payload.device, toward, blocks_.rows());
-    if (event != nullptr) {
-        streams_[{payload.device, toward}].running.push_back({{std::move(done)}, event});
-        ++batches_;
+    plan(blocks_, payload, offset, packed, packs, between_devices);
+    return start(*payload.device, between_devices ? Toward::other_device : by_host,
+                 std::move(done));
+}
+
+void Copier::combine(const Payload& to, const std::byte* from,
+                     const std::optional<cuda_reg::Reduction>& reduction,
+                     const Done& done) noexcept {
+    if (reduction) {
+        add(blocks_, to.packing(0, {from, to.size}, false, true), reduction);
+    } else {
+        blocks_.add(to.base, from, to.size);
     }
-    return event != nullptr;
+    if (!start(*to.device, Toward::other_device, done)) {
+        done(report_driver());
+    }
 }
 
 void Copier::copy(const Payload& payload, std::size_t offset, Bytes packed, bool packs,
@@ -79,14 +154,57 @@ void Copier::copy(const Payload& payload, std::size_t offset, Bytes packed, bool
     }
 }
 
-std::byte* Copier::gather(const Payload& payload, std::size_t offset, std::size_t size,
-                          bool packs) noexcept {
+/// With memory that is not pinned, the driver would wait for the kernels before it returned.
+cuda_reg::Buffer* Copier::take_cell(const Payload& payload, std::size_t size) noexcept {
+    return payload.layout == nullptr && size <= Settings::cell_size &&
+                   services_.settings.cuda_default_stream &&
+                   services_.arena.is_registered_with_cuda()
+               ? cells_.take()
+               : nullptr;
+}
+
+cuda_reg::GpuEvent* Copier::start_after_kernels(const Payload& payload, cuda_reg::Rows copy,
+                                                cuda_reg::Buffer* cell, Done done) noexcept {
+    cuda_reg::GpuEvent* event = gpu().copy(*payload.device, Toward::after_kernels, {{&copy, 1}});
+    if (event == nullptr) {
+        report_driver();
+    }
+    after_kernels_.push_back({{std::move(done)}, event, cell});
+    ++batches_;
+    return event;
+}
+
+bool Copier::read_after_kernels(Payload& payload, Take take) noexcept {
+    cuda_reg::Buffer* cell = take_cell(payload, payload.size);
+    if (cell == nullptr) {
+        return false;
+    }
+    const Bytes bytes(cell->data, payload.size);
+    payload.kernels = start_after_kernels(
+        payload, {cell->data, payload.base, bytes.size()}, cell,
+        [take = std::move(take), bytes](Result result) { take(result, bytes); });
+    payload.broken = payload.kernels == nullptr;
+    if (payload.kernels != nullptr) {
+        gpu().retain(*payload.kernels);
+    }
+    return true;
+}
+
+bool Copier::write_after_kernels(const Payload& payload, Bytes bytes, Done done) noexcept {
+    cuda_reg::Buffer* cell = take_cell(payload, bytes.size());
+    if (cell != nullptr) {
+        copy_bytes(cell->data, bytes);
+        start_after_kernels(payload, {payload.base, cell->data, bytes.size()}, cell,
+                            std::move(done));
+    }
+    return cell != nullptr;
+}
+
+std::byte* Copier::gather(Streams::value_type& stream, std::size_t size) noexcept {
     assert(size <= slabs_.buffer_size());
-    auto& entry =
-        *streams_.try_emplace({payload.device, packs ? Toward::host : Toward::device}).first;
-    Batch& batch = entry.second.gathering;
+    Batch& batch = stream.second.gathering;
     if (batch.used + size > slabs_.buffer_size()) {
-        launch(entry);
+        launch(stream);
     }
     if (batch.slab == nullptr) {
         batch.slab = slabs_.take();
@@ -95,31 +213,39 @@ std::byte* Copier::gather(const Payload& payload, std::size_t offset, std::size_
         }
         ++batches_;
     }
-    std::byte* room = batch.slab->data + std::exchange(batch.used, batch.used + size);
-    payload.plan(entry.second.blocks, offset, {room, size}, packs);
-    return room;
+    return batch.slab->data + std::exchange(batch.used, batch.used + size);
 }
 
 bool Copier::read(const Payload& payload, std::size_t offset, std::size_t size,
-                  std::function<void(Result, Bytes)> take) noexcept {
-    const std::byte* room = gather(payload, offset, size, true);
-    if (room != nullptr) {
-        streams_[{payload.device, Toward::host}].gathering.done.emplace_back(
-            [take = std::move(take), room, size](Result result) {
-                take(result, {room, size});
-            });
+                  Take take) noexcept {
+    auto& stream = *streams_.try_emplace({payload.device, Toward::host}).first;
+    const std::byte* start = gather(stream, size);
+    if (start == nullptr) {
+        return false;
     }
-    return room != nullptr;
+    const Bytes room(start, size);
+    plan(stream.second.blocks, payload, offset, room, true, false);
+    stream.second.gathering.done.emplace_back(
+        [take = std::move(take), room](Result result) { take(result, room); });
+    return true;
 }
 
-bool Copier::try_write(const Payload& payload, std::size_t offset, Bytes bytes,
-                       Done& done) noexcept {
-    std::byte* room = gather(payload, offset, bytes.size(), false);
-    if (room != nullptr) {
-        copy_bytes(room, bytes);
-        streams_[{payload.device, Toward::device}].gathering.done.push_back(std::move(done));
+bool Copier::try_write(const Payload& payload, std::size_t offset, Bytes bytes, Done& done,
+                       const std::optional<cuda_reg::Reduction>& reduction) noexcept {
+    auto& stream = *streams_.try_emplace({payload.device, Toward::device}).first;
+    std::byte* room = gather(stream, bytes.size());
+    if (room == nullptr) {
+        return false;
     }
-    return room != nullptr;
+    copy_bytes(room, bytes);
+    if (reduction) {
+        add(stream.second.blocks, payload.packing(offset, {room, bytes.size()}, false, false),
+            reduction);
+    } else {
+        plan(stream.second.blocks, payload, offset, {room, bytes.size()}, false, false);
+    }
+    stream.second.gathering.done.push_back(std::move(done));
+    return true;
 }
 
 void Copier::write(Payload& payload, std::size_t offset, Bytes bytes, Done done) noexcept {
@@ -134,34 +260,37 @@ void Copier::write(Payload& payload, std::size_t offset, Bytes bytes, Done done)
 void Copier::launch(Streams::value_type& stream) noexcept {
     auto& [key, state] = stream;
     Batch& batch = state.running.emplace_back(std::exchange(state.gathering, {}));
-    batch.event = gpu().copy(*key.first, key.second, state.blocks.rows());
+    batch.event = gpu().copy(*key.first, key.second, state.blocks.work());
     state.blocks.clear();
     if (batch.event == nullptr) {
         report_driver();
     }
 }
 
+bool Copier::try_to_end(Batch& batch) noexcept {
+    Result result = Result::failed;
+    if (batch.event != nullptr) {
+        const Gpu::State state = gpu().poll(*batch.event);
+        if (state == Gpu::State::pending) {
+            return false;
+        }
+        gpu().release(*batch.event);
+        result = state == Gpu::State::done ? Result::done : report_driver();
+    }
+    --batches_;
+    for (const Done& done : batch.done) {
+        done(result);
+    }
+    if (batch.slab != nullptr) {
+        cuda_reg::Pool::give(batch.slab);
+    }
+    return true;
+}
+
 int Copier::reap(Stream& stream) noexcept {
     int count = 0;
-    for (; !stream.running.empty(); ++count) {
-        Result result = Result::failed;
-        if (cuda_reg::GpuEvent* event = stream.running.front().event) {
-            const Gpu::State state = gpu().poll(*event);
-            if (state == Gpu::State::pending) {
-                break;
-            }
-            gpu().release(*event);
-            result = state == Gpu::State::done ? Result::done : report_driver();
-        }
-        const Batch batch = std::move(stream.running.front());
+    for (; !stream.running.empty() && try_to_end(stream.running.front()); ++count) {
         stream.running.pop_front();
-        --batches_;
-        for (const Done& done : batch.done) {
-            done(result);
-        }
-        if (batch.slab != nullptr) {
-            cuda_reg::Pool::give(batch.slab);
-        }
     }
     return count;
 }
@@ -183,6 +312,8 @@ int Copier::progress() noexcept {
             break;
         }
     }
+    count += static_cast<int>(
+        after_kernels_.remove_if([this](Batch& batch) { return try_to_end(batch); }));
     for (auto& stream : streams_) {
         if (stream.second.gathering.slab != nullptr) {
             launch(stream);

@@ -6,6 +6,7 @@
 #include <functional>
 #include <map>
 
+#include "core/device_scratch.hpp"
 #include "core/lane.hpp"
 #include "core/payload.hpp"
 
@@ -18,16 +19,29 @@ class Copier {
     using Toward = cuda_reg::Gpu::Toward;
     using Done = std::function<void(Result)>;
 
+    using Take = std::function<void(Result, Bytes)>;
+
     explicit Copier(const Services& services);
+    Copier(const Copier&) = delete;
+    Copier& operator=(const Copier&) = delete;
+    ~Copier();
 
     /// Notes which kernels a device payload must wait for. The thread that has given it calls this.
     void follow_kernels(Payload& payload) noexcept;
     void forget_kernels(Payload& payload) noexcept;
     /// Pending until those kernels have run.
     Result poll_kernels(Payload& payload) noexcept;
-    /// The same, and until the bounce buffers are pinned.
+    /// The same, and until the bounce buffers are pinned and any kernel that it needs is loaded.
     Result readiness(Payload& payload) noexcept {
         return payload.device == nullptr ? Result::done : device_readiness(payload);
+    }
+
+    /// Pending while our kernel is being loaded. A failure is counted as a fallback.
+    Result kernel_readiness(cuda_reg::GpuContext& context) noexcept;
+    /// As DeviceScratch::take(), for a payload that has its size and its device.
+    Result take_scratch(Payload& scratch) noexcept;
+    void give_scratch(const Payload& scratch) noexcept {
+        scratch_.give(scratch.base, scratch.device);
     }
 
     /// Between a ready payload and a buffer that is pinned or on a device. If the driver refuses,
@@ -38,14 +52,29 @@ class Copier {
     void copy(const Payload& payload, std::size_t offset, Bytes packed, bool packs,
               bool between_devices, const Done& done) noexcept;
 
-    // These two are for the data of messages. All that come in one progress call are one batch.
+    /// Reduces as many bytes of the same device into a payload with no gaps, or else copies them.
+    /// These run in the order of the calls. A reduction needs the kernel to be ready.
+    void combine(const Payload& to, const std::byte* from,
+                 const std::optional<cuda_reg::Reduction>& reduction, const Done& done) noexcept;
+
+    // These two do the work of follow_kernels() and of the two below with one wait, by putting the
+    // copy on the default stream. Where they cannot, they return false and have done nothing.
+
+    bool read_after_kernels(Payload& payload, Take take) noexcept;
+    bool write_after_kernels(const Payload& payload, Bytes bytes, Done done) noexcept;
+
+    // These are for the data of messages. All that come in one progress call are one batch.
 
     /// Of a ready device payload. `take` is a Done that is also shown the bytes. False if there is
     /// no room just now.
-    bool read(const Payload& payload, std::size_t offset, std::size_t size,
-              std::function<void(Result, Bytes)> take) noexcept;
+    bool read(const Payload& payload, std::size_t offset, std::size_t size, Take take) noexcept;
     /// To a device payload, which must last until `done`. The bytes need not.
     void write(Payload& payload, std::size_t offset, Bytes bytes, Done done) noexcept;
+    /// Reduces into a ready device payload, which must suit the kernel. False if there is no room.
+    bool accumulate(const Payload& payload, Bytes bytes, cuda_reg::Reduction reduction,
+                    Done done) noexcept {
+        return try_write(payload, 0, bytes, done, reduction);
+    }
 
     [[nodiscard]] bool idle() const noexcept { return batches_ == 0 && parcels_ == 0; }
     /// How many writes are waiting for kernels.
@@ -80,18 +109,35 @@ class Copier {
 
     [[nodiscard]] cuda_reg::Gpu& gpu() const noexcept { return *services_.registry.gpu(); }
     Result device_readiness(Payload& payload) noexcept;
-    /// Adds a copy to the batch that is gathering, and returns its room in the slab, or null.
-    std::byte* gather(const Payload& payload, std::size_t offset, std::size_t size,
-                      bool packs) noexcept;
+    void add(Blocks& blocks, cuda_reg::Packing packing,
+             const std::optional<cuda_reg::Reduction>& reduction) const;
+    /// Adds the work that moves those bytes, by the kernel if it can and that pays.
+    void plan(Blocks& blocks, const Payload& payload, std::size_t offset, Bytes packed, bool packs,
+              bool between_devices) noexcept;
+    /// Starts what blocks_ has.
+    bool start(cuda_reg::GpuContext& context, Toward toward, Done done) noexcept;
+    /// Returns room in the slab of the batch that is gathering, or null.
+    std::byte* gather(Streams::value_type& stream, std::size_t size) noexcept;
+    /// Null if such a copy is not for the default stream, or there is no cell.
+    cuda_reg::Buffer* take_cell(const Payload& payload, std::size_t size) noexcept;
+    /// Starts a copy between the payload and the cell. Returns its event, or null on failure.
+    cuda_reg::GpuEvent* start_after_kernels(const Payload& payload, cuda_reg::Rows copy,
+                                            cuda_reg::Buffer* cell, Done done) noexcept;
+    /// Returns false if it is still running.
+    bool try_to_end(Batch& batch) noexcept;
     /// Takes `done` only if it returns true.
-    bool try_write(const Payload& payload, std::size_t offset, Bytes bytes, Done& done) noexcept;
+    bool try_write(const Payload& payload, std::size_t offset, Bytes bytes, Done& done,
+                   const std::optional<cuda_reg::Reduction>& reduction = {}) noexcept;
     void launch(Streams::value_type& stream) noexcept;
     int reap(Stream& stream) noexcept;
 
     const Services& services_;
     cuda_reg::Pool slabs_;
+    cuda_reg::Pool cells_;
+    DeviceScratch scratch_;
     Streams streams_;
-    std::size_t batches_ = 0;  // gathering or running
+    std::list<Batch> after_kernels_;  // on the streams of any number of threads
+    std::size_t batches_ = 0;         // gathering or running
     std::list<Parcel> unready_;
     std::list<Parcel> without_room_;
     std::size_t parcels_ = 0;

@@ -63,6 +63,7 @@ struct Counters {
     std::uint64_t loans = 0;
     std::uint64_t background_steps = 0;
     std::uint64_t collectives = 0;
+    std::uint64_t gpu_launches = 0;
     std::uint64_t bounce_bytes = 0;
     std::uint64_t bounce_peak = 0;
     std::uint64_t connections = 0;

@@ -9,6 +9,8 @@
 #include <utility>
 #include <vector>
 
+#include "cuda_reg/work.hpp"
+
 namespace vrdma {
 
 class Layout {
@@ -22,6 +24,11 @@ class Layout {
     Layout repeated(std::ptrdiff_t extent) &&;
 
     [[nodiscard]] std::size_t size() const noexcept { return size_; }
+
+    /// For the GPU's kernel, which is made on first use. Null if it would be too long for that.
+    [[nodiscard]] std::shared_ptr<const cuda_reg::Table> table() const;
+    /// Whether a GPU's copy engine does as well, as its rows are wide and go many to a call.
+    [[nodiscard]] bool suits_copy_engine() const;
 
     /// Calls `take(address, width, height, stride)` for each group of equal rows that holds the
     /// `size` packed bytes from `offset` on, in a buffer at `base`.
@@ -72,8 +79,16 @@ class Layout {
         }
     };
 
+    struct Flat : cuda_reg::Table {
+        bool suits_copy_engine = true;
+    };
+
+    [[nodiscard]] const std::shared_ptr<Flat>& flat() const;
+    void append_to(Flat& flat) const;
+
     std::vector<Run> runs_;
     std::size_t size_ = 0;
+    mutable std::shared_ptr<Flat> flat_;
 };
 
 }  // namespace vrdma

@@ -47,8 +47,23 @@ struct Payload {
             copy_bytes(base + offset, packed);
         }
     }
-    /// Adds the copies that a GPU would make for either.
+    /// Adds the copies that a GPU's copy engine would make for either.
     void plan(Blocks& blocks, std::size_t offset, Bytes packed, bool packs) const;
+    /// The launch of our kernel that would do the same. Its layout, if any, must have a table.
+    [[nodiscard]] cuda_reg::Packing packing(std::size_t offset, Bytes packed, bool packs,
+                                            bool packed_on_device) const {
+        return {layout != nullptr ? layout->table() : nullptr,
+                base,
+                start + offset,
+                const_cast<std::byte*>(packed.data()),
+                packed.size(),
+                packs,
+                packed_on_device};
+    }
+    /// Whether that would be faster.
+    [[nodiscard]] bool wants_kernel() const {
+        return layout != nullptr && !layout->suits_copy_engine() && layout->table() != nullptr;
+    }
 
   private:
     template <bool packs>

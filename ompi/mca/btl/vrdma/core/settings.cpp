@@ -242,6 +242,20 @@ constexpr std::array table{
             return store(s.cuda_default_stream, parsing::parse_switch(text));
         }},
     Parameter{
+        "cuda_kernel", "1", 4,
+        "Whether a GPU kernel of vrdma's packs datatypes and does long reductions. Without it, the "
+        "copy engine packs and the CPU reduces",
+        parsing::switch_values,
+        [](Settings& s, Text text) { return store(s.cuda_kernel, parsing::parse_switch(text)); }},
+    Parameter{
+        "cuda_gdr_max_registered", "2G", 5,
+        "The most device memory that a rank keeps registered for GPUDirect RDMA. What does not "
+        "fit is staged",
+        "a size from 1M up",
+        [](Settings& s, Text text) {
+            return store(s.cuda_gdr_max_registered, parse_size(text, mib, SIZE_MAX));
+        }},
+    Parameter{
         "cuda_gdr", "0", 4,
         "Whether RDMA devices read and write device memory themselves (GPUDirect RDMA). "
         "Where that is off or unavailable, it is staged. It has not yet run on hardware",

@@ -58,7 +58,9 @@ struct Settings {  // NOLINT(clang-analyzer-optin.performance.Padding): one a pr
     bool cuda_ipc = false;
     std::optional<std::size_t> cuda_ipc_handles;
     bool cuda_default_stream = false;
+    bool cuda_kernel = false;
     bool cuda_gdr = false;
+    std::size_t cuda_gdr_max_registered = 0;
     bool cuda_gdr_across_bridges = false;
     bool report = false;
     int report_signal = 0;
@@ -90,6 +92,9 @@ struct Settings {  // NOLINT(clang-analyzer-optin.performance.Padding): one a pr
     /// longest that comes unasked.
     static constexpr std::size_t slabs = 4;
     static constexpr std::size_t longest_pushed = std::size_t{1} << 20U;
+    /// It has this many more for single short messages, whose copies may wait behind kernels.
+    static constexpr std::size_t cells = 16;
+    static constexpr std::size_t cell_size = std::size_t{64} << 10U;
     [[nodiscard]] std::size_t slab_size() const noexcept {
         return std::max(max_message, longest_pushed);
     }

@@ -42,12 +42,17 @@ std::vector<PathRow> paths_of(const Counters& counters) {
 
 /// A reason begins with the name of the path that was missed.
 std::string fix_for(const std::string& reason) {
-    constexpr std::array<std::pair<const char*, const char*>, 6> fixes{
+    constexpr std::array<std::pair<const char*, const char*>, 8> fixes{
         {{"cross-memory attach",
           "let the ranks share a PID namespace, and allow process_vm_readv and process_vm_writev"},
          {"shared memory", "let the ranks share an IPC namespace, a host name and a user"},
          {"CUDA IPC", "let the ranks share an IPC namespace, on GPUs that have peer access"},
-         {"GPUDirect", "take buffers from cudaMalloc, and run vrdma-info on that node"},
+         {"GPUDirect",
+          "take buffers from cudaMalloc, see btl_vrdma_cuda_gdr_max_registered, and run vrdma-info "
+          "on that node"},
+         {"GPU kernel",
+          "build vrdma with an nvcc that is no newer than the driver, and leave the GPU 56 MiB"},
+         {"GPU reduction", "leave the GPU 256 MiB, or reduce less data at a time"},
          {"registration cache",
           "allow userfaultfd (Linux 5.11, and in a container's seccomp profile), or set "
           "mpi_leave_pinned to 1 if the program changes its mappings only through the C library"},

@@ -23,7 +23,8 @@ enum class Carrier : std::uint32_t {
     any_buffers,   // those on its GPU too
 };
 
-/// Clear to send, from sink to source: stream this range, in chunks of at most `chunk` bytes.
+/// Clear to send, from sink to source: stream this range, in chunks of at most `chunk` bytes
+/// unless they are on a device.
 struct Cts {
     std::uint64_t stream;  // the sink's number for the transfer, never 0
     std::uint64_t offset;  // of the range in that transfer

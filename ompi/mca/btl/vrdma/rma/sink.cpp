@@ -111,7 +111,7 @@ bool Sink::on_chunk_ready(Peer& peer, Bytes message) noexcept {
     }
     const Bytes enclosed = message.subspan(sizeof(ChunkReady));
     const auto share = ready->handle.on_device != 0 ? decode<Share>(enclosed) : std::nullopt;
-    if (ready->size > peer.lane.inbound().buffer_size() ||
+    if ((!share && ready->size > peer.lane.inbound().buffer_size()) ||
         ready->chunk.offset > transfer->size - ready->size ||
         (ready->handle.on_device != 0 ? !share || transfer->memory->device == nullptr
                                       : !enclosed.empty() && enclosed.size() != ready->size)) {

@@ -220,7 +220,9 @@ bool Source::lend(Peer& peer, Flow& flow, Cts& cts, const Memory& memory) noexce
         DeviceSlots& slots =
             device_slots_.try_emplace(memory.device, staging_.services, *memory.device)
                 .first->second;
-        if (slots.are_coming()) {
+        // One that this peer has will soon be back, and is faster than a way through the host.
+        if (slots.are_coming() ||
+            (slots.free.empty() && std::ranges::any_of(flow.loans, &Loan::device_slots))) {
             flow.last_lent = now();
             return false;
         }
@@ -233,8 +235,9 @@ bool Source::lend(Peer& peer, Flow& flow, Cts& cts, const Memory& memory) noexce
         return false;
     }
     const std::size_t offset = memory.offset_of(cts.address);
-    const std::size_t room = slot != nullptr ? slot->pool->buffer_size() : on_device->size;
-    Loan& loan = add_loan(flow, cts, std::min({cts.size, cts.chunk, room}));
+    const std::size_t room =
+        slot != nullptr ? std::min(cts.chunk, slot->pool->buffer_size()) : DeviceSlots::size;
+    Loan& loan = add_loan(flow, cts, std::min(cts.size, room));
     loan.slot = slot;
     loan.device_slots = on_device;
     loan.ready.slot = to_wire(slot != nullptr ? slot->data : on_device->take());

@@ -1,5 +1,7 @@
 #include "runtime/device_copies.hpp"
 
+#include <thread>
+
 #include "core/host_memory.hpp"
 #include "runtime/messages.hpp"
 #include "runtime/other_btls.hpp"
@@ -10,7 +12,7 @@ namespace {
 
 // Never destroyed, as Open MPI calls us before our start and after our finalize.
 cuda_reg::Gpu* gpu = nullptr;
-bool waits_for_kernels = true;
+bool has_offered = false;
 thread_local Blocks gathered;
 
 bool is_on_device(const void* address, bool is_base) noexcept {
@@ -23,7 +25,7 @@ std::string carry_out(const Blocks& blocks) {
     const cuda_reg::Rows& first = blocks.rows()[0];
     cuda_reg::GpuContext* source = gpu->owner(first.from);
     cuda_reg::GpuContext* context = source != nullptr ? source : gpu->owner(first.to);
-    const bool follows_kernels = waits_for_kernels && context != nullptr;
+    const bool follows_kernels = context != nullptr && gpu->must_follow_kernels(*context);
     if (context != nullptr && runtime != nullptr) {
         runtime->transport.expect_device_data(source != nullptr ? first.from : first.to);
     }
@@ -36,22 +38,14 @@ std::string carry_out(const Blocks& blocks) {
         blocks.copy();
         return "";
     }
-    return gpu->copy_now(*context, blocks.rows(), follows_kernels) ? "" : gpu->last_failure();
+    return gpu->copy_now(*context, blocks.work(), follows_kernels) ? "" : gpu->last_failure();
 }
 
 void gather(void* to, const void* from, std::size_t size) noexcept {
     gathered.add(static_cast<std::byte*>(to), static_cast<const std::byte*>(from), size);
 }
 
-void finish() noexcept {
-    copy_blocks(gathered);
-    gathered.clear();
-}
-
-}  // namespace
-
-void copy_blocks(const Blocks& blocks) noexcept {
-    const std::string trouble = blocks.rows().empty() ? "" : carry_out(blocks);
+void check(const std::string& trouble) noexcept {
     if (!trouble.empty()) {
         const Notice notice{"driver-failed", {trouble}};
         if (runtime == nullptr) {
@@ -59,6 +53,44 @@ void copy_blocks(const Blocks& blocks) noexcept {
         }
         runtime->fail(notice, nullptr);
     }
+}
+
+void finish() noexcept {
+    check(gathered.rows().empty() ? "" : carry_out(gathered));
+    gathered.clear();
+}
+
+bool has_kernel(cuda_reg::GpuContext& context) noexcept {
+    const auto readiness = [&context] {
+        const std::scoped_lock guard(runtime->transport.lock());
+        return runtime->transport.copier().kernel_readiness(context);
+    };
+    Result state = Result::pending;
+    while ((state = readiness()) == Result::pending) {
+        std::this_thread::yield();
+    }
+    return state == Result::done;
+}
+
+}  // namespace
+
+void move_packed(const Payload& payload, std::byte* packed, bool packs) noexcept {
+    cuda_reg::GpuContext& context = *payload.device;
+    Blocks blocks;
+    if (payload.wants_kernel() && has_kernel(context)) {
+        const bool is_on_same_device =
+            !host_memory.contains(packed) && gpu->owner(packed) == &context;
+        blocks.add(payload.packing(0, {packed, payload.size}, packs, is_on_same_device));
+    } else {
+        payload.plan(blocks, 0, {packed, payload.size}, packs);
+    }
+    if (!gpu->copy_now(context, blocks.work(), gpu->must_follow_kernels(context))) {
+        check(gpu->last_failure());
+    }
+}
+
+bool is_accelerator() noexcept {
+    return has_offered;
 }
 
 std::shared_ptr<cuda_reg::Gpu> driver() {
@@ -70,8 +102,7 @@ bool load() {
     return gpu != nullptr;
 }
 
-void start(bool allowed, bool after_kernels) {
-    waits_for_kernels = after_kernels;
+void start(bool allowed) {
     if (!load()) {
         return;
     }
@@ -85,7 +116,7 @@ void start(bool allowed, bool after_kernels) {
     }
     // On 4.1 these two BTLs bring functions of their own.
     if (allowed && (OPAL_MAJOR_VERSION >= 5 || (!is_open("smcuda") && !is_open("openib")))) {
-        ompi::offer_device_functions<is_on_device, copy, move>();
+        has_offered = ompi::offer_device_functions<is_on_device, copy, move>();
     }
 }
 
@@ -105,8 +136,10 @@ bool bottom_may_be_on_device() noexcept {
 }
 
 void copy(void* to, const void* from, std::size_t size) noexcept {
-    gather(to, from, size);
-    finish();
+    if (takes_block == nullptr || !takes_block(to, from)) {
+        gather(to, from, size);
+        finish();
+    }
 }
 
 void move(void* to, const void* from, std::size_t size) noexcept {

@@ -4,7 +4,7 @@
 
 #include <optional>
 
-#include "core/blocks.hpp"
+#include "core/payload.hpp"
 #include "runtime/ompi.hpp"
 
 namespace vrdma::mca::device_copies {
@@ -14,7 +14,9 @@ bool load();
 /// The one that the whole process uses. Null unless load() has found it.
 std::shared_ptr<cuda_reg::Gpu> driver();
 /// To be called at each start of the BTL. Leaves Open MPI's functions alone unless `allowed`.
-void start(bool allowed, bool after_kernels);
+void start(bool allowed);
+/// Whether Open MPI's device buffers are those that the driver knows, and no others.
+bool is_accelerator() noexcept;
 
 /// The ordinal of the GPU that has this memory. Empty for host memory.
 std::optional<int> device_of(const void* address) noexcept;
@@ -23,7 +25,10 @@ std::optional<int> device_of(const void* address) noexcept;
 bool bottom_may_be_on_device() noexcept;
 /// Returns once the bytes are there. A failure ends the job.
 void copy(void* to, const void* from, std::size_t size) noexcept;
-void copy_blocks(const Blocks& blocks) noexcept;
+/// If it is set, copy() first offers it each block, and does nothing more if it returns true.
+inline bool (*takes_block)(void* to, const void* from) noexcept = nullptr;
+/// Packs or unpacks all of a device payload, and waits for that.
+void move_packed(const Payload& payload, std::byte* packed, bool packs) noexcept;
 /// A blocking copy between ranges that may overlap.
 void move(void* to, const void* from, std::size_t size) noexcept;
 /// As ompi::pack(), for a convertor of device memory, with one wait for all of its blocks.

@@ -97,13 +97,16 @@ inline bool is_on_device(const void* address) {
 
 /// 5.0 has chosen its accelerator by now. If that is ours, it goes by the name for which
 /// MPIX_Query_cuda_support() looks: the component itself needs its own, but this is a copy.
+/// Returns whether Open MPI uses our functions.
 template <IsOnDevice* on_device, CopyBlock* copy, CopyBlock* move>
-void offer_device_functions() {
-    if (accelerator() == "vrdma") {
+bool offer_device_functions() {
+    const bool is_ours = accelerator() == "vrdma";
+    if (is_ours) {
         std::memcpy(static_cast<char*>(
                         opal_accelerator_base_selected_component.base_version.mca_component_name),
                     "cuda", sizeof "cuda");
     }
+    return is_ours;
 }
 
 #else
@@ -150,7 +153,7 @@ inline bool is_on_device([[maybe_unused]] const void* address) {
 
 /// 4.1 takes every buffer for host memory until some BTL has given it these functions.
 template <IsOnDevice* on_device, CopyBlock* copy, CopyBlock* move>
-void offer_device_functions() {
+bool offer_device_functions() {
 #if OPAL_CUDA_SUPPORT
     if (opal_cuda_support) {
         opal_cuda_add_initialization_function([](opal_common_cuda_function_table_t* table) {
@@ -169,6 +172,7 @@ void offer_device_functions() {
         });
     }
 #endif
+    return has_accelerator();
 }
 
 #endif

@@ -60,7 +60,7 @@ Runtime::Runtime(Settings settings, cuda_reg::Options options)
         device_guard::start(chosen.cuda_copies);
     }
     if (registry.gpu() != nullptr) {
-        device_copies::start(chosen.cuda_copies, chosen.cuda_default_stream);
+        device_copies::start(chosen.cuda_copies);
     }
     watch_for_bypass();
     reporter::start(transport);

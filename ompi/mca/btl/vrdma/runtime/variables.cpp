@@ -84,6 +84,8 @@ void list_variables(Counters& counters) {
         "Messages and steps of transfers that the background thread has dealt with");
     add("collectives_run", counters.collectives,
         "Collective operations that vrdma has run to their end");
+    add("gpu_launches", counters.gpu_launches,
+        "Chunks that vrdma's GPU kernel has packed, unpacked or reduced for transfers");
     add("bounce_bytes", counters.bounce_bytes, "Bounce memory that transfers hold now");
     add("bounce_peak", counters.bounce_peak, "The most bounce memory that transfers have held");
     add("connections", counters.connections, "Verbs connections made, replacements included");

@@ -92,7 +92,7 @@ void reduce_scatter_blocks(Plan& plan, const Team& team, const Partition& blocks
     }
     for (int round = 0; round < rounds_of(team); ++round) {
         pass_on_and_reduce(plan, team, blocks, round, round == 0 ? in : work, work,
-                           team.piece / element * element);
+                           plan.piece(team.piece, element));
     }
 }
 

@@ -17,6 +17,7 @@ constexpr std::size_t longest_doubled_by_pair = std::size_t{16} << 10U;
 // of one stays in its cache from the first round to the last.
 constexpr std::size_t share_of_segment = std::size_t{256} << 10U;
 constexpr std::size_t longest_segment = std::size_t{8} << 20U;
+constexpr std::size_t longest_coarse_segment = std::size_t{16} << 20U;
 // An alltoall has messages under way to and from this many ranks.
 constexpr int peers_at_once = 32;
 
@@ -59,7 +60,8 @@ void reduce(Plan& plan, const Topology& topology, int root, Place in, Place out,
 
 void allreduce_in_team(Plan& plan, const Team& team, Place in, Place out, std::size_t size,
                        std::size_t element) {
-    if (is_doubled(team.size(), size)) {
+    // In doubling each rank works out the result, and a GPU's NaN need not have a CPU's bits.
+    if (!plan.is_coarse && is_doubled(team.size(), size)) {
         allreduce_by_doubling(plan, team, in, out, size);
     } else {
         const Partition blocks(size, element, team.size());
@@ -96,14 +98,22 @@ void allreduce(Plan& plan, const Topology& topology, Place in, Place out, std::s
     }
 }
 
-/// Has `work(in, out, size)` plan each segment, in host memory. If an operand is staged, the next
-/// segment is copied in and the last copied out while the ranks work on this one.
-template <typename Work>
-void in_segments(Plan& plan, const Topology& topology, const Shape& shape, Work work) {
+std::size_t segment_of(const Topology& topology, const Shape& shape) {
+    if (shape.is_coarse) {  // they are even, as a short one would go through the host
+        const std::size_t count = (shape.size - 1) / longest_coarse_segment + 1;
+        return ((shape.size / shape.element - 1) / count + 1) * shape.element;
+    }
     const std::size_t most = topology.nodes() == 1
                                  ? std::min(share_of_segment * topology.size(), longest_segment)
                                  : longest_segment;
-    const std::size_t segment = std::min(shape.size, most / shape.element * shape.element);
+    return std::min(shape.size, most / shape.element * shape.element);
+}
+
+/// Has `work(in, out, size)` plan each segment. If an operand is staged, the next segment is copied
+/// to the host and the last copied back while the ranks work on this one.
+template <typename Work>
+void in_segments(Plan& plan, const Topology& topology, const Shape& shape, Work work) {
+    const std::size_t segment = segment_of(topology, shape);
     const auto two_buffers = [&](bool is_needed) {
         const Place first = plan.reserve(is_needed ? segment : 0);
         return std::array{first, plan.reserve(is_needed && segment < shape.size ? segment : 0)};
@@ -302,9 +312,17 @@ void alltoall(Plan& plan, const Topology& topology, std::size_t size,
 
 }  // namespace
 
+void make_ballot(Plan& plan, const Topology& topology) {
+    plan.clear();
+    plan.is_exchange = true;
+    const Place vote = plan.reserve(1);
+    allreduce(plan, topology, vote, vote, 1, 1);
+}
+
 void make_plan(Plan& plan, const Topology& topology, const Shape& shape,
                std::span<const std::size_t> sizes) {
     plan.clear();
+    plan.is_coarse = shape.is_coarse;
     plan.is_exchange = shape.kind != Kind::bcast && shape.kind != Kind::reduce;
     if (shape.kind != Kind::barrier && shape.size == 0 && sizes.empty()) {
         return;

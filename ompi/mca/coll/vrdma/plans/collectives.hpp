@@ -27,6 +27,8 @@ struct Shape {
     bool stages_output = false;
     /// Each rank's block of an allgather's output is an operand of its own: see listed_block().
     bool lists_blocks = false;
+    /// A reduction is cut for GPUs, and not for a CPU's cache. All ranks must agree on this.
+    bool is_coarse = false;
     int root = 0;
     /// Of all the data, or for the last three kinds of one rank's block.
     std::size_t size = 0;
@@ -39,5 +41,8 @@ struct Shape {
 /// an alltoall are the blocks to send and then those to receive, which are all listed operands.
 void make_plan(Plan& plan, const Topology& topology, const Shape& shape,
                std::span<const std::size_t> sizes = {});
+
+/// An allreduce of the first byte of the scratch memory.
+void make_ballot(Plan& plan, const Topology& topology);
 
 }  // namespace vrdma::coll

@@ -18,7 +18,7 @@ struct Place {
     bool operator==(const Place&) const = default;
 };
 
-/// Host memory that the operation has to itself.
+/// Memory that the operation has to itself: the host's, unless all of it runs on a device.
 inline constexpr Place scratch{0};
 inline constexpr Place input{1};
 inline constexpr Place output{2};
@@ -32,7 +32,7 @@ enum class Action : std::uint8_t {
     receive,  // starts to receive one into `place`
     /// From `source` to `place`. Between host buffers it ends at once, and otherwise by a join.
     copy,
-    reduce,  // combines `source` into `place`, both of which are host memory without gaps
+    reduce,  // combines `source` into `place`, which have no gaps and lie in the same memory
     wait,    // for all messages so far
     join,    // for all messages and copies so far. A plan's end is one too
 };
@@ -94,6 +94,10 @@ class Plan {
             add({Action::reduce, 0, into, from, size});
         }
     }
+    /// How much of its data a team reduces at a time, if `usual` suits the CPU.
+    [[nodiscard]] std::size_t piece(std::size_t usual, std::size_t element) const noexcept {
+        return (is_coarse ? std::size_t{64} << 20U : usual) / element * element;
+    }
     void wait() { steps.push_back({Action::wait}); }
     void join() { steps.push_back({Action::join}); }
 
@@ -108,6 +112,7 @@ class Plan {
     std::size_t bytes_sent = 0;
     /// Whether the ranks that get a message are sending one at the same time.
     bool is_exchange = false;
+    bool is_coarse = false;  // as in its Shape
 
   private:
     void add(const Step& step) {

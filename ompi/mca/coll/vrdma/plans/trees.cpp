@@ -46,7 +46,7 @@ void reduce_by_tree(Plan& plan, const Team& team, int root, Place in, Place out,
                     std::size_t element) {
     const Branch branch(team, root);
     const Plan::Scope scope(plan);
-    const std::size_t piece = std::min(size, team.piece / element * element);
+    const std::size_t piece = std::min(size, plan.piece(team.piece, element));
     const Place spare = plan.reserve(branch.limit > 1 ? piece : 0);
     const Place partial = plan.reserve(branch.limit > 1 && branch.number != 0 ? piece : 0);
     std::size_t done = 0;

@@ -92,7 +92,7 @@ struct Partner : Link<0>, Link<1> {
     /// If the last flush came after one access, the next access asks for its receipt by itself.
     unsigned since_flush = 0;
     bool flushes_each = false;
-    Error error = Error::none;   // for the next call that completes operations
+    Error error = Error::none;       // for the next call that completes operations
     LockKind lock = LockKind::none;  // that the program has taken
     bool has_asked_for_lock = false;
     bool has_lock = false;
@@ -129,6 +129,11 @@ class Host {
     /// applied to them. It may be called on the background thread.
     virtual bool reduce(std::uint8_t effect, std::uint16_t type, Bytes in,
                         std::byte* in_out) noexcept = 0;
+    /// The same reduction for the GPU's kernel, if that has it.
+    virtual std::optional<cuda_reg::Reduction> device_reduction(std::uint8_t /*effect*/,
+                                                                std::uint16_t /*type*/) noexcept {
+        return std::nullopt;
+    }
     [[nodiscard]] virtual std::string name() const = 0;
 
   protected:

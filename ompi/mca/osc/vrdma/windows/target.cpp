@@ -34,6 +34,21 @@ bool is_well_formed(Bytes message, std::size_t longest) {
            data_of(message).size() == copies * access.size;
 }
 
+/// Empty for an accumulate that is to be done on the host: a short one, or one that fetches.
+std::optional<cuda_reg::Reduction> reduction_for(Host& host, const AccessHead& access,
+                                                 const Payload& target) {
+    constexpr std::size_t shortest = 256;
+    if (access.effect < effect::first_reduction || access.response == Response::old_data ||
+        access.size < shortest || (target.layout != nullptr && target.layout->table() == nullptr)) {
+        return std::nullopt;
+    }
+    const std::optional<cuda_reg::Reduction> reduction =
+        host.device_reduction(access.effect, access.type);
+    const std::size_t alignment =
+        target.packing(0, {target.base, target.size}, false, false).alignment();
+    return reduction && reduction->element <= alignment ? reduction : std::nullopt;
+}
+
 }  // namespace
 
 Error Target::attach(Window& window, const Payload& memory) noexcept {
@@ -209,6 +224,15 @@ bool Target::start_job(Window& window) noexcept {
         return false;
     }
     const auto end = [this, &window](Result result) { end_job(window, result); };
+    const std::optional<cuda_reg::Reduction> reduction =
+        reduction_for(window.host, access, job.target);
+    if (const Result state = reduction ? copier.kernel_readiness(*target->device) : Result::failed;
+        state != Result::failed) {
+        window.is_job_running =
+            state == Result::done &&
+            copier.accumulate(job.target, data_of(job.message), *reduction, end);
+        return window.is_job_running;
+    }
     window.is_job_running = true;
     if (access.effect == effect::replace && access.response != Response::old_data) {
         copier.write(job.target, 0, data_of(job.message), end);

@@ -27,6 +27,12 @@ class Channel {
     /// Sends them, through a copy in the backlog if there is no room.
     void post(Peer& peer, Tag tag, Bytes header, const Payload& payload = {}) const noexcept;
 
+    /// For the thread that has just handed over the request.
+    void follow_kernels(Request& request) const noexcept {
+        if (request.follows_kernels()) [[unlikely]] {
+            transport.copier().follow_kernels(request.payload);
+        }
+    }
     void finish(Request& request, Outcome outcome) noexcept {
         request.outcome = outcome;
         if (request.payload.device != nullptr) [[unlikely]] {

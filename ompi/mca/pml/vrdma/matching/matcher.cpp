@@ -128,16 +128,12 @@ void Matcher::start_receive(Request& receive) noexcept {
         receiver_.accept(receive, context.unexpected.take(*message));
     } else if (const Outcome outcome = prospect(context, receive.rank, receive.blocking);
                outcome == Outcome::done) {
+        channel_.follow_kernels(receive);
         post(receive, receive.rank != any_source ? context.sources.find(receive.rank) : nullptr);
     } else {
         receive.status = {};
         channel_.finish(receive, outcome);
     }
-}
-
-void Matcher::prepare(Request& request) noexcept {
-    const std::scoped_lock guard(lock_);
-    transport_.copier().follow_kernels(request.payload);
 }
 
 void Matcher::send(Request& send) noexcept {

@@ -50,8 +50,7 @@ class Matcher final : Protocol {
         Endpoint* to = guard ? context.destinations.find(rank) : nullptr;
         return to != nullptr && Sender::send_short(*to, {context.id, context.my_rank, tag}, data);
     }
-    /// To be called before a request on a CUDA device is started, by the thread that starts it.
-    void prepare(Request& request) noexcept;
+    /// A request on a device follows the kernels that the calling thread has launched.
     void send(Request& send) noexcept;
     /// Whether a message of host memory this long goes before its receive is posted.
     [[nodiscard]] bool is_eager(std::size_t size) const noexcept {
@@ -86,7 +85,8 @@ class Matcher final : Protocol {
     bool watch_ring(const Request& receive, unsigned spins) noexcept;
     [[gnu::always_inline]] void receive(Request& receive) noexcept {
         Context& context = *receive.context;
-        if (const Lock::Biased guard(lock_); guard && context.unexpected.empty()) [[likely]] {
+        if (const Lock::Biased guard(lock_);
+            guard && context.unexpected.empty() && receive.payload.device == nullptr) [[likely]] {
             const bool is_named = receive.rank != any_source;
             Endpoint* from = is_named ? context.sources.find(receive.rank) : nullptr;
             if (is_named ? from != nullptr && !(has_lost_a_peer_ && from->peer.lost)

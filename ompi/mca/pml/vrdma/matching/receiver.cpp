@@ -62,6 +62,11 @@ void Receiver::accept(Request& receive, Message::Owner message) noexcept {
     const Debt debt = release(*message);
     match(receive, message->envelope, message->size);
     acknowledge(*message->from, message->send);
+    if (message->kind != tag::rts && receive.follows_kernels() &&
+        rendezvous_.deliver_after_kernels(receive, message->bytes(), debt)) [[unlikely]] {
+        return;
+    }
+    channel_.follow_kernels(receive);
     if (message->kind != tag::rts) {
         rendezvous_.deliver(receive, message->bytes(), debt);
     } else if (Prefetch* prefetch = message->announcement().prefetch) {

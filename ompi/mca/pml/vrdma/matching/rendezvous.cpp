@@ -23,6 +23,13 @@ void Rendezvous::deliver(Request& receive, Bytes data, Debt debt) noexcept {
     end(receive, Result::done, debt);
 }
 
+bool Rendezvous::deliver_after_kernels(Request& receive, Bytes data, Debt debt) noexcept {
+    return receive.status.size > 0 &&
+           channel_.transport.copier().write_after_kernels(
+               receive.payload, data.first(receive.status.size),
+               [this, &receive, debt](Result result) { end(receive, result, debt); });
+}
+
 bool Rendezvous::may_read(const Payload& payload, Peer& owner, const Rts& rts) const noexcept {
     if (rts.offering != Offering::readable) {
         return false;

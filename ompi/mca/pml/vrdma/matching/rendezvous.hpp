@@ -42,6 +42,8 @@ class Rendezvous {
 
     /// Ends a receive with data that is here.
     void deliver(Request& receive, Bytes data, Debt debt) noexcept;
+    /// The same as Copier::write_after_kernels() does it. False if that cannot.
+    bool deliver_after_kernels(Request& receive, Bytes data, Debt debt) noexcept;
     /// With `may_wait`, a long copy within the node is left to a later progress call.
     void start(Request& receive, const Rts& rts, Debt debt, bool may_wait) noexcept;
     void prefetch(Endpoint& from, Announcement& announcement) noexcept;

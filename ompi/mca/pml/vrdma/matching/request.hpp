@@ -66,6 +66,11 @@ struct Request : Completion, Link<0> {
     std::uint64_t sequence = 0;
     std::uint32_t first_seen = 0;      // by the report's observer; 0 until then
     std::shared_ptr<Fetched> fetched;  // once that copy has begun
+
+    /// A task has waited for the kernels by itself.
+    [[nodiscard]] bool follows_kernels() const noexcept {
+        return payload.device != nullptr && task == nullptr;
+    }
 };
 
 }  // namespace vrdma::matching

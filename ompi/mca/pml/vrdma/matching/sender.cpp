@@ -17,6 +17,12 @@ Envelope envelope_of(const Request& send) {
     return {send.context->id, send.context->my_rank, send.tag};
 }
 
+Copier::Take keep_in(const std::shared_ptr<Fetched>& fetched) {
+    return [fetched](Result result, Bytes bytes) {
+        *fetched = {result, {bytes.begin(), bytes.end()}};
+    };
+}
+
 }  // namespace
 
 Sender::Sender(Channel& channel)
@@ -90,6 +96,9 @@ void Sender::start(Endpoint& to, Request& send) noexcept {
         channel_.fail(send, to.peer);
         return;
     }
+    if (send.follows_kernels()) [[unlikely]] {
+        follow_kernels(to, send);
+    }
     const bool is_first = to.pending_sends.empty();
     if (is_first && advance(to, send)) {
         return;
@@ -106,8 +115,38 @@ void Sender::start(Endpoint& to, Request& send) noexcept {
     }
 }
 
+void Sender::follow_kernels(const Endpoint& to, Request& send) const noexcept {
+    Copier& copier = channel_.transport.copier();
+    if (is_eager(to, send.payload) && has_credit(to, send)) {
+        const auto fetched = std::make_shared<Fetched>();
+        if (copier.read_after_kernels(send.payload, keep_in(fetched))) {
+            send.fetched = fetched;
+            return;
+        }
+    }
+    copier.follow_kernels(send.payload);
+}
+
+/// An Rts that goes while kernels may be running costs its receiver an Inquiry. Most often none
+/// is, and the GPU says so within microseconds.
+bool Sender::holds_rts(Endpoint& to, Request& send) const noexcept {
+    const Settings& settings = channel_.settings;
+    const bool may_go_direct =
+        send.payload.layout == nullptr &&
+        (to.peer.lane.traits.is_local ? settings.cuda_ipc : settings.cuda_gdr);
+    if (!may_go_direct ||
+        channel_.transport.copier().poll_kernels(send.payload) != Result::pending) {
+        return false;
+    }
+    to.is_hurried = send.is_linked() && (to.is_hurried || now() - to.pending_since >= patience);
+    return !to.is_hurried;
+}
+
 bool Sender::advance(Endpoint& to, Request& send) noexcept {
     if (!is_eager(to, send.payload)) {
+        if (send.payload.kernels != nullptr && holds_rts(to, send)) [[unlikely]] {
+            return false;
+        }
         send_long(to, send);
     } else if (!has_credit(to, send)) {
         defer(to, send, Deferral::unpaid);
@@ -193,19 +232,17 @@ void Sender::send_long(Endpoint& to, Request& send) noexcept {
 }
 
 Result Sender::fetch(Request& send) const noexcept {
+    Copier& copier = channel_.transport.copier();
     if (send.fetched != nullptr) {
+        copier.poll_kernels(send.payload);
         return send.fetched->result;
     }
-    Copier& copier = channel_.transport.copier();
     const Result state = copier.readiness(send.payload);
     if (state != Result::done) {
         return state;
     }
     const auto fetched = std::make_shared<Fetched>();
-    const auto take = [fetched](Result result, Bytes bytes) {
-        *fetched = {result, {bytes.begin(), bytes.end()}};
-    };
-    if (copier.read(send.payload, 0, send.payload.size, take)) {
+    if (copier.read(send.payload, 0, send.payload.size, keep_in(fetched))) {
         send.fetched = fetched;
     }
     return Result::pending;
@@ -221,7 +258,8 @@ bool Sender::send_eager(Endpoint& to, Request& send) noexcept {
         }
         // Its kernel may itself wait for the peer, which may need a later message first. So its
         // envelope goes ahead of its data.
-        if (send.fetched == nullptr && send.is_linked() && to.is_hurried) {
+        if ((send.fetched == nullptr || send.payload.kernels != nullptr) &&
+            state == Result::pending && send.is_linked() && to.is_hurried) {
             defer(to, send, Deferral::paid);
             return true;
         }

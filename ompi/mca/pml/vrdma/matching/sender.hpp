@@ -67,6 +67,9 @@ class Sender {
     /// These two return true if the send is finished or under way, and false if it must wait.
     bool advance(Endpoint& to, Request& send) noexcept;
     bool send_eager(Endpoint& to, Request& send) noexcept;
+    /// Has a short send's data copied right behind the kernels, or else notes which they are.
+    void follow_kernels(const Endpoint& to, Request& send) const noexcept;
+    bool holds_rts(Endpoint& to, Request& send) const noexcept;
     /// Pending until a short send's device data is on the host.
     Result fetch(Request& send) const noexcept;
     /// Writes an eager message of host memory into the lane. False if there is no room just now.

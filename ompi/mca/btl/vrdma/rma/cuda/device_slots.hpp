@@ -4,9 +4,9 @@
 // They are never freed, as peers may have them open. They go with their context.
 #pragma once
 
-#include <variant>
 #include <vector>
 
+#include "core/clock.hpp"
 #include "cuda_reg/errand.hpp"
 #include "rma/staging.hpp"
 
@@ -14,30 +14,30 @@ namespace vrdma::rma {
 
 class DeviceSlots {
   public:
-    DeviceSlots(const Services& services, cuda_reg::GpuContext& context)
-        : size(services.settings.chunk_size),
-          services_(services),
-          making_([&gpu = *services.registry.gpu(), &context,
-                   total = services.settings.bounce_slots() * size]() -> Made {
-              const std::byte* base = gpu.allocate(context, total);
-              const cuda_reg::Allocation allocation = gpu.allocation_at(base);
-              const auto handle = base != nullptr ? gpu.share(context, allocation) : std::nullopt;
-              return handle ? Made(Share{allocation, *handle}) : Made(gpu.last_failure());
-          }) {}
+    /// NVLink carries this in about the time that it takes to start a copy and hear of its end.
+    static constexpr std::size_t size = std::size_t{4} << 20U;
+    static constexpr std::size_t count = 16;
 
-    /// Whether they are still being made, and worth waiting for. If they cannot be made, there are
-    /// none, and that counts as a fallback.
+    DeviceSlots(const Services& services, cuda_reg::GpuContext& context)
+        : services_(services), context_(context) {}
+
+    /// Whether they are being made, and worth waiting for. While they cannot be made there are
+    /// none, which counts as a fallback.
     bool are_coming() noexcept {
+        if (share.allocation.size == 0 && !making_ && backoff_.is_over()) {
+            making_.emplace([this] { return make(); });
+        }
         if (!making_ || !making_->is_over()) {
             return making_ && !making_->is_overdue();
         }
-        const Made made = std::exchange(making_, std::nullopt)->take();
-        if (const auto* trouble = std::get_if<std::string>(&made)) {
-            services_.listener.fall_back("CUDA IPC: " + *trouble);
+        if (const std::string trouble = std::exchange(making_, std::nullopt)->take();
+            !trouble.empty()) {
+            services_.listener.fall_back("CUDA IPC: " + trouble);
+            backoff_.note_failure();
             return false;
         }
-        share = *std::get_if<Share>(&made);
-        for (std::size_t slot = 0; slot < services_.settings.bounce_slots(); ++slot) {
+        share = made_;
+        for (std::size_t slot = 0; slot < count; ++slot) {
             free.push_back(from_wire(share.allocation.base + slot * size));
         }
         return false;
@@ -48,15 +48,30 @@ class DeviceSlots {
         return slot;
     }
 
-    const std::size_t size;
     Share share{};
     std::vector<std::byte*> free;
 
   private:
-    using Made = std::variant<Share, std::string>;
+    /// Runs on the errand's thread. Returns what went wrong, if anything.
+    std::string make() {
+        cuda_reg::Gpu& gpu = *services_.registry.gpu();
+        if (made_.allocation.size == 0) {
+            const std::byte* base = gpu.allocate(context_, count * size);
+            if (base == nullptr) {
+                return gpu.last_failure();
+            }
+            made_.allocation = gpu.extent_of(base).range;
+        }
+        const std::optional<cuda_reg::IpcHandle> handle = gpu.share(context_, made_.allocation);
+        made_.handle = handle.value_or(cuda_reg::IpcHandle{});
+        return handle ? "" : gpu.last_failure();
+    }
 
     const Services& services_;
-    std::optional<cuda_reg::Errand<Made>> making_;
+    cuda_reg::GpuContext& context_;
+    Backoff backoff_;
+    Share made_{};
+    std::optional<cuda_reg::Errand<std::string>> making_;
 };
 
 }  // namespace vrdma::rma

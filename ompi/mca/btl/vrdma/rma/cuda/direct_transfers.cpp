@@ -9,8 +9,8 @@ void DirectTransfers::prepare(Memory& memory, bool for_node, Lane* verbs) noexce
     if (!for_ipc && !for_gdr) {
         return;
     }
-    const cuda_reg::Allocation allocation = services.registry.gpu()->allocation_at(memory.base);
-    if (!allocation.holds(to_wire(memory.base), memory.size)) {
+    const auto [allocation, is_shareable] = services.registry.gpu()->extent_of(memory.base);
+    if (!is_shareable || !allocation.holds(to_wire(memory.base), memory.size)) {
         if (for_gdr) {
             services.listener.fall_back(
                 "GPUDirect RDMA: a buffer is not from cudaMalloc, but from a pool, mapped or "
@@ -28,16 +28,17 @@ std::optional<TransferPath> DirectTransfers::way_for(const Transfer& transfer) c
     const Memory& mine = *transfer.memory;
     const Handle& theirs = transfer.handle;
     const bool reads = transfer.direction == Direction::read;
-    if (mine.layout != nullptr || !permits(theirs.access, transfer.direction) ||
-        (theirs.on_device != 0 && !reads)) {
+    if (!permits(theirs.access, transfer.direction) || (theirs.on_device != 0 && !reads)) {
         return std::nullopt;
     }
     if (!transfer.peer->lane.traits.is_local) {
         const bool pinned = mine.device_pin || mine.pinned.pin != nullptr;
         return pinned && theirs.has_keys != 0 ? std::optional(TransferPath::gdr) : std::nullopt;
     }
+    // This rank's own buffer may be in another context, which the kernel could not read.
     return staging_.services.settings.cuda_ipc && reads && mine.device != nullptr &&
-                   theirs.allocation != 0
+                   theirs.allocation != 0 &&
+                   (mine.layout == nullptr || staging_.is_neighbour(*transfer.peer))
                ? std::optional(TransferPath::ipc)
                : std::nullopt;
 }
@@ -129,7 +130,9 @@ Result DirectTransfers::readiness(DirectTransfer& direct) noexcept {
         (direct.import && !ipc.settle(*direct.import))) {
         return Result::pending;
     }
-    return staging_.copier.poll_kernels(*direct.transfer->memory);
+    Memory& memory = *direct.transfer->memory;
+    return memory.layout != nullptr ? staging_.copier.readiness(memory)
+                                    : staging_.copier.poll_kernels(memory);
 }
 
 void DirectTransfers::start_rdma(DirectTransfer& direct) noexcept {

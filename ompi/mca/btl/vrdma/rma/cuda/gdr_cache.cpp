@@ -3,12 +3,26 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <bit>
 #include <system_error>
+
+#include "cuda_reg/round_up.hpp"
 
 namespace vrdma::rma {
 namespace {
 
 constexpr std::size_t most_entries = 256;
+
+/// What to register for a buffer: the parts that it touches, each of up to 32 MiB.
+cuda_reg::Allocation part_for(const Memory& memory, const cuda_reg::Allocation& allocation,
+                              std::size_t limit) {
+    const std::size_t unit = std::min(std::size_t{32} << 20U, std::bit_floor(limit / 4));
+    const std::size_t offset = to_wire(memory.base) - allocation.base;
+    const std::size_t start = offset / unit * unit;
+    const std::size_t end =
+        std::min(cuda_reg::round_up(offset + memory.size, unit), allocation.size);
+    return {allocation.id, allocation.base + start, end - start};
+}
 
 /// The target of a put to device memory gets the data itself, so that it can flush after it.
 Access access_for(Access asked) {
@@ -25,7 +39,8 @@ void GdrCache::pin(Lane& verbs, Memory& memory, const cuda_reg::Allocation& allo
     const Access access = access_for(memory.handle.access);
     ++services.counters.gdr_cache.lookups;
     const auto found = std::ranges::find_if(entries_, [&](const auto& entry) {
-        return entry->allocation.id == allocation.id && entry->access == access;
+        return entry->allocation.id == allocation.id && entry->access == access &&
+               entry->part.holds(to_wire(memory.base), memory.size);
     });
     if (found != entries_.end()) {
         entries_.splice(entries_.begin(), entries_, found);
@@ -34,13 +49,22 @@ void GdrCache::pin(Lane& verbs, Memory& memory, const cuda_reg::Allocation& allo
         sweep();
         const auto added = std::make_shared<Entry>();
         added->allocation = allocation;
+        added->part = part_for(memory, allocation, services.settings.cuda_gdr_max_registered);
         added->access = access;
-        added->trouble = try_to_pin(verbs, *memory.device, *added);
         entries_.push_front(added);
         entries_.resize(std::min(entries_.size(), most_entries));
     }
 
-    const std::shared_ptr<Entry>& entry = entries_.front();
+    const std::shared_ptr<Entry> entry = entries_.front();
+    if (!entry->pin && entry->backoff.is_over()) {
+        if (!make_room(entry->part.size)) {
+            services.listener.fall_back(
+                "GPUDirect RDMA: the buffers in use are over btl_vrdma_cuda_gdr_max_registered");
+            return;
+        }
+        entry->trouble = try_to_pin(verbs, *memory.device, *entry);
+        entry->backoff.note_failure();
+    }
     if (!entry->pin) {
         services.listener.fall_back("GPUDirect RDMA: " + entry->trouble);
         return;
@@ -50,6 +74,22 @@ void GdrCache::pin(Lane& verbs, Memory& memory, const cuda_reg::Allocation& allo
     memory.handle.keys = keyed.keys;
     memory.handle.has_keys = keyed.has_keys;
     memory.handle.barred_rails = keyed.barred_rails | entry->far_rails;
+}
+
+bool GdrCache::make_room(std::size_t size) noexcept {
+    const std::size_t limit = staging_.services.settings.cuda_gdr_max_registered;
+    std::size_t total = size;
+    for (const auto& entry : entries_) {
+        total += entry->pin ? entry->part.size : 0;
+    }
+    for (auto entry = entries_.end();
+         size <= limit && total > limit && entry != entries_.begin();) {
+        if ((--entry)->use_count() == 1 && (*entry)->pin) {
+            total -= (*entry)->part.size;
+            entry = entries_.erase(entry);
+        }
+    }
+    return total <= limit;
 }
 
 std::string GdrCache::try_to_pin(Lane& verbs, cuda_reg::GpuContext& context,
@@ -65,13 +105,13 @@ std::string GdrCache::try_to_pin(Lane& verbs, cuda_reg::GpuContext& context,
     if (entry.access != Access::remote_read && !gpu.orders_rdma_writes(context)) {
         return "this GPU can neither order nor flush what a port writes to it";
     }
-    if (!gpu.synchronise_copies(context, entry.allocation)) {
+    if (!gpu.synchronise_copies(context, from_wire(entry.part.base))) {
         return gpu.last_failure();
     }
 
-    const std::size_t lead = entry.allocation.base % cuda_reg::whole_pages(1);
-    std::byte* const base = from_wire(entry.allocation.base - lead);
-    const std::size_t size = cuda_reg::whole_pages(lead + entry.allocation.size);
+    const std::size_t lead = entry.part.base % cuda_reg::whole_pages(1);
+    std::byte* const base = from_wire(entry.part.base - lead);
+    const std::size_t size = cuda_reg::whole_pages(lead + entry.part.size);
     const int dma_buf = gpu.export_dma_buf(context, base, size);
     entry.pin = registry.pin_device(base, size, entry.access, dma_buf);
     int cause = errno;

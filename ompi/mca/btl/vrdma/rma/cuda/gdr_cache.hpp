@@ -1,9 +1,10 @@
-// Our own device allocations that are registered with verbs, for GPUDirect RDMA. Each is registered
-// whole, as frameworks cut many buffers from one.
+// Our own device allocations that are registered with verbs, for GPUDirect RDMA. A small one is
+// registered whole, as frameworks cut many buffers from one, and a large one in aligned parts.
 #pragma once
 
 #include <list>
 
+#include "core/clock.hpp"
 #include "rma/staging.hpp"
 
 namespace vrdma::rma {
@@ -19,13 +20,17 @@ class GdrCache {
     void sweep() noexcept;
 
   private:
-    /// One that failed is kept too, so that it is tried only once.
+    /// One that failed is kept too, so that it is tried again only now and then.
     struct Entry : DevicePin {
         cuda_reg::Allocation allocation{};
+        cuda_reg::Allocation part{};  // of that
+        Backoff backoff;
         Access access = Access::none;
         std::string trouble;
     };
 
+    /// Lets go of unused ones, the oldest first, until so much more is within the limit.
+    bool make_room(std::size_t size) noexcept;
     /// Returns what went wrong, if anything.
     std::string try_to_pin(Lane& verbs, cuda_reg::GpuContext& context, Entry& entry) noexcept;
 

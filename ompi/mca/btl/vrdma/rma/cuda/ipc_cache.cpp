@@ -23,6 +23,7 @@ void Import::try_to_open() noexcept {
     if (mapping_) {
         ++services_.counters.ipc_handles;
     } else {
+        backoff_.note_failure();
         trouble_ =
             gpu.last_failure() + " (the GPUs need peer access, and the ranks one IPC namespace)";
     }
@@ -87,6 +88,10 @@ std::shared_ptr<Import> IpcCache::open(const Peer& owner, cuda_reg::GpuContext& 
 /// CUDA opens nothing over memory that is still open here, or in another context. Those that are
 /// unwanted are the likely cause, and after them any other of this owner's.
 bool IpcCache::settle(Import& import) noexcept {
+    if (!import.mapping_ && !import.is_in_conflict_ && import.backoff_.is_over()) {
+        import.clearings_ = 0;
+        import.try_to_open();
+    }
     while (import.is_in_conflict_) {
         if (closing_ && !closing_->is_over()) {
             return closing_->is_overdue();

@@ -5,13 +5,14 @@
 #include <map>
 #include <memory>
 
+#include "core/clock.hpp"
 #include "core/lane.hpp"
 #include "cuda_reg/errand.hpp"
 #include "rma/messages.hpp"
 
 namespace vrdma::rma {
 
-/// Closes itself. One that would not open is kept too, so that it is tried only once.
+/// Closes itself. One that would not open is kept too, so that it is tried again only now and then.
 class Import {
   public:
     Import(const Services& services, const Peer& its_owner, cuda_reg::GpuContext& its_context,
@@ -37,6 +38,7 @@ class Import {
     std::optional<cuda_reg::IpcMapping> mapping_;
     bool is_in_conflict_ = false;  // the last try failed, as some of that memory is open here
     unsigned clearings_ = 0;       // that have been started for its sake
+    Backoff backoff_;
     std::string trouble_ = "a buffer lies outside the allocation that its owner named";
 };
 

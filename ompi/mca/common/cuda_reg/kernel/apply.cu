@@ -1,0 +1,144 @@
+// vrdma's one GPU kernel, which packs, unpacks and reduces. Each thread finds its own places and
+// never waits for another, so the threads can also be run one after the other, in any order.
+//
+// A host compiler can build this if the including file defines CUDA's keywords and indices, and
+// at().
+#include <type_traits>
+
+#include "cuda_reg/kernel/job.hpp"
+
+namespace cuda_reg::kernel {
+
+#ifdef __CUDACC__
+template <typename T>
+__device__ T& at(std::uint64_t address) {
+    return *reinterpret_cast<T*>(address);
+}
+#endif
+
+struct alignas(16) Wide {
+    std::uint64_t low;
+    std::uint64_t high;
+};
+
+/// The address of a packed byte in the buffer.
+__device__ inline std::uint64_t find(const Job& job, std::uint64_t place) {
+    const auto run_at = [&job](std::uint32_t index) -> Run {
+        if (job.table != 0) {
+            return at<Run>(job.table + index * sizeof(Run));
+        }
+        return job.runs[index];
+    };
+    std::uint64_t address = job.base;
+    std::uint32_t first = 0;
+    for (std::uint32_t count = job.top_count; count > 0;) {
+        for (; count > 1; count -= count / 2) {
+            first += run_at(first + count / 2).offset <= place ? count / 2 : 0;
+        }
+        const Run run = run_at(first);
+        const std::uint64_t block = (place - run.offset) / run.width;
+        place -= run.offset + block * run.width;
+        address += run.displacement + block * run.stride;
+        first = run.inner;
+        count = run.inner_count;
+    }
+    return address + place;
+}
+
+template <typename T>
+__device__ T combine_bits(Op op, T old, T other) {
+    switch (op) {
+        case Op::band:
+            return old & other;
+        case Op::bor:
+            return old | other;
+        case Op::bxor:
+            return old ^ other;
+        case Op::land:
+            return old != 0 && other != 0;
+        case Op::lor:
+            return old != 0 || other != 0;
+        default:
+            return (old != 0) != (other != 0);
+    }
+}
+
+template <typename T>
+__device__ void reduce(Op op, std::uint64_t to, std::uint64_t from) {
+    // Integers wrap round.
+    using Number = std::conditional_t<std::is_integral_v<T>, std::uint64_t, T>;
+    T& result = at<T>(to);
+    const T other = at<T>(from);
+    if (op == Op::sum) {
+        result = static_cast<T>(static_cast<Number>(result) + static_cast<Number>(other));
+    } else if (op == Op::prod) {
+        result = static_cast<T>(static_cast<Number>(result) * static_cast<Number>(other));
+    } else if (op == Op::max) {
+        result = result > other ? result : other;
+    } else if (op == Op::min) {
+        result = result < other ? result : other;
+    } else if constexpr (std::is_integral_v<T>) {
+        result = combine_bits(op, result, other);
+    }
+}
+
+__device__ inline void reduce(Type type, Op op, std::uint64_t to, std::uint64_t from) {
+    switch (type) {
+        case Type::i8:
+            return reduce<std::int8_t>(op, to, from);
+        case Type::i16:
+            return reduce<std::int16_t>(op, to, from);
+        case Type::i32:
+            return reduce<std::int32_t>(op, to, from);
+        case Type::i64:
+            return reduce<std::int64_t>(op, to, from);
+        case Type::u8:
+            return reduce<std::uint8_t>(op, to, from);
+        case Type::u16:
+            return reduce<std::uint16_t>(op, to, from);
+        case Type::u32:
+            return reduce<std::uint32_t>(op, to, from);
+        case Type::u64:
+            return reduce<std::uint64_t>(op, to, from);
+        case Type::f32:
+            return reduce<float>(op, to, from);
+        case Type::f64:
+            return reduce<double>(op, to, from);
+    }
+}
+
+template <typename T>
+__device__ void move(std::uint64_t to, std::uint64_t from) {
+    at<T>(to) = at<T>(from);
+}
+
+__device__ inline void move(std::uint8_t unit, std::uint64_t to, std::uint64_t from) {
+    switch (unit) {
+        case 1:
+            return move<std::uint8_t>(to, from);
+        case 2:
+            return move<std::uint16_t>(to, from);
+        case 4:
+            return move<std::uint32_t>(to, from);
+        case 8:
+            return move<std::uint64_t>(to, from);
+        default:
+            return move<Wide>(to, from);
+    }
+}
+
+extern "C" __global__ void vrdma_apply(const Job job) {
+    const std::uint64_t threads = std::uint64_t{gridDim.x} * blockDim.x;
+    const std::uint64_t me = std::uint64_t{blockIdx.x} * blockDim.x + threadIdx.x;
+    for (std::uint64_t place = me * job.unit; place < job.size; place += threads * job.unit) {
+        const std::uint64_t spread = find(job, job.offset + place);
+        const std::uint64_t packed = job.packed + place;
+        if (job.op == Op::move) {
+            move(job.unit, job.packs ? packed : spread, job.packs ? spread : packed);
+        } else {
+            reduce(job.type, job.op, spread, packed);
+        }
+    }
+}
+
+}  // namespace cuda_reg::kernel
