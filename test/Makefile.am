@@ -157,9 +157,11 @@ check_PROGRAMS += %D%/fabric-tests
 nodist_%C%_fabric_tests_SOURCES = $(nodist_%C%_unit_tests_SOURCES) unity/fabric_tests.cpp
 EXTRA_%C%_fabric_tests_SOURCES = $(fabric_tests_files)
 fabric_tests_files = \
+    %D%/fabric/adapters_test.cpp \
     %D%/fabric/bare_rail.hpp \
     %D%/fabric/changes_test.cpp \
     %D%/fabric/cluster.hpp \
+    %D%/fabric/datagrams_test.cpp \
     %D%/fabric/failover_test.cpp \
     %D%/fabric/gpudirect_test.cpp \
     %D%/fabric/limits_test.cpp \

@@ -33,6 +33,7 @@ struct Sleeper {
 };
 
 std::atomic<Millis> skipped;
+std::atomic<Millis> stopped_at;  // 0 while it runs
 std::mutex sleepers_mutex;
 std::list<Sleeper> sleepers;
 
@@ -59,8 +60,19 @@ void skip_time(Millis time) {
     }
 }
 
+StoppedClock::StoppedClock() {
+    stopped_at = now() - skipped.load();
+}
+
+StoppedClock::~StoppedClock() {
+    stopped_at = Millis{};
+}
+
 extern "C" int __wrap_clock_gettime(clockid_t clock, timespec* time) {
     const int status = __real_clock_gettime(clock, time);
+    if (const Millis stop = stopped_at; stop != Millis{}) {
+        *time = {0, std::chrono::nanoseconds(stop).count()};
+    }
     const auto nanoseconds = time->tv_nsec + std::chrono::nanoseconds(skipped.load()).count();
     time->tv_sec += nanoseconds / std::nano::den;
     time->tv_nsec = nanoseconds % std::nano::den;

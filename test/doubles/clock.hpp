@@ -9,4 +9,13 @@ namespace vrdma::test {
 /// Moves vrdma's clock and the fabric's on at once, and wakes the control threads that come due.
 void skip_time(std::chrono::milliseconds time);
 
+/// While one lives, only skip_time() moves vrdma's clock. Thousands of ranks that take turns on one
+/// core then see each other answer as fast as if each had its own.
+struct StoppedClock {
+    StoppedClock();
+    StoppedClock(const StoppedClock&) = delete;
+    StoppedClock& operator=(const StoppedClock&) = delete;
+    ~StoppedClock();
+};
+
 }  // namespace vrdma::test

@@ -39,7 +39,7 @@ class BareRail final : Listener {
 
   public:
     verbs::Rail& rail = rails_[0];
-    verbs::DatagramPort& port = rails_.datagram_ports().front();
+    verbs::ControlPort& port = rails_.control_ports().front();
 };
 
 }  // namespace vrdma::test

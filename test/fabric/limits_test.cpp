@@ -76,6 +76,7 @@ TEST_F(Limits, ABufferIsRegisteredOnlyOnRailsThatReachThePeerAndRelaxedUnlessTha
 
 TEST_F(Limits, APeerThatCanMakeNoQueuePairIsAnErrorAndNoHang) {
     settings.peer_timeout = 1s;
+    settings.datagrams = false;
     Nic full = rail(0, 2);
     full.limits.max_qp = 2;
     Pair& pair = start({rail(0, 1)}, {full});

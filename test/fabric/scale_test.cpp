@@ -6,6 +6,7 @@
 #include <csignal>
 #include <thread>
 
+#include "doubles/clock.hpp"
 #include "doubles/verbs_spy.hpp"
 #include "fabric/bare_rail.hpp"
 #include "fabric/cluster.hpp"
@@ -16,6 +17,7 @@ namespace {
 /// Ranks on nodes of their own, with default buffers.
 class Job : public Cluster {
   protected:
+    Job() { settings.datagrams = false; }  // as most of these tests are about connections
     ~Job() override { ranks.clear(); }
 
     void launch(std::size_t nodes, std::size_t each, int rails) {
@@ -43,16 +45,19 @@ class Job : public Cluster {
                 rank.transport.progress();
                 EXPECT_TRUE(rank.failures.empty()) << rank.failures[0].first.topic;
             }
+            if (clock) {
+                skip_time(1ms);
+            }
             return HasFailure() || done();
         });
     }
     /// Between all ranks of different nodes, with `burst` peers at a time.
-    void all_to_all(std::size_t burst) {
+    void all_to_all(std::size_t burst, std::size_t size = 8) {
         std::size_t sent = 0;
         std::size_t arrived = 0;
         for (Rank& rank : ranks) {
             rank.on_receive = [&](Peer& from, Bytes message) {
-                EXPECT_TRUE(is_message(message, 8, from.id * ranks.size() + rank.id));
+                EXPECT_TRUE(is_message(message, size, from.id * ranks.size() + rank.id));
                 ++arrived;
             };
         }
@@ -61,7 +66,7 @@ class Job : public Cluster {
             for (Rank& rank : ranks) {
                 if (Rank& other = ranks[(rank.id + step) % ranks.size()];
                     other.id / each != rank.id / each) {
-                    rank.send(rank.meet(other), 8, rank.id * ranks.size() + other.id);
+                    rank.send(rank.meet(other), size, rank.id * ranks.size() + other.id);
                     ++sent;
                 }
             }
@@ -70,6 +75,30 @@ class Job : public Cluster {
             }
         }
         EXPECT_EQ(arrived, ranks.size() * (ranks.size() - each));
+    }
+    /// With default settings, on one rail.
+    void check_short_all_to_alls(std::size_t nodes, std::size_t each, int rounds) {
+        settings.datagrams = true;
+        launch(nodes, each, 1);
+        clock.emplace();
+        for (int round = 0; round < rounds; ++round) {
+            all_to_all(round % 2 == 0 ? 32 : ranks.size());
+        }
+        std::uint64_t datagrams = 0;
+        std::uint64_t overruns = 0;
+        for (const auto& node : devices) {
+            datagrams += fabric::traffic(node[0]).datagrams;
+            overruns += fabric::traffic(node[0]).overruns;
+        }
+        std::size_t peak = 0;
+        for (const Rank& rank : ranks) {
+            EXPECT_EQ(rank.counters.connections, 0U);
+            peak = std::max(peak, fabric::process(rank.id).peak);
+        }
+        std::printf("a rank pins up to %zu KiB; %lu of %lu datagrams found no buffer\n", peak / kib,
+                    overruns, datagrams);
+        EXPECT_LT(peak, 16 * mib);
+        EXPECT_LT(overruns, datagrams / 1000);
     }
     /// Rank 0 and each other exchange a message, all at once.
     void exchange_with_all() {
@@ -90,6 +119,7 @@ class Job : public Cluster {
     std::vector<std::vector<fabric::Device*>> devices;
     std::deque<Rank> ranks;
     std::optional<int> max_qp;
+    std::optional<StoppedClock> clock;
 };
 
 TEST_F(Job, ARankPinsLittleAtFirstAndOneQueuePairForEachPeerOfShortMessages) {
@@ -217,6 +247,43 @@ TEST_F(Job, AnAllToAllFinishesWithinTheDevicesQueuePairs) {
     EXPECT_GT(ranks[0].counters.idle_closes, 0U);
 }
 
+TEST_F(Job, RepeatedShortAllToAllsMakeNoConnectionAndLongOnesFinish) {
+    max_qp = 64;
+    check_short_all_to_alls(8, 8, 20);
+    all_to_all(8, 2000);
+    EXPECT_GT(ranks[0].counters.idle_closes, 0U);
+}
+
+TEST_F(Job, SendersToOneRootDoNotConnectThoughEachHasNoOtherPeer) {
+    settings.datagrams = true;
+    launch(65, 1, 1);
+    for (std::size_t round = 1; round <= 40; ++round) {
+        for (Rank& rank : others()) {
+            rank.send(rank.meet(ranks[0]), 8, round);
+        }
+        ASSERT_TRUE(run_all([&] { return ranks[0].inbox.size() == 64 * round; }));
+    }
+    EXPECT_EQ(ranks[0].counters.connections, 0U);
+}
+
+TEST_F(Job, TheSharedReceiveQueueGrowsBeforeAGatherFindsItEmpty) {
+    launch(101, 1, 1);
+    exchange_with_all();
+    for (std::size_t round = 1; round <= 4; ++round) {
+        for (Rank& rank : others()) {
+            rank.send(rank.meet(ranks[0]), 8, 0);
+            for (std::size_t i = 1; i < std::min<std::size_t>(round, 3); ++i) {
+                rank.send(rank.meet(ranks[0]), 8, 0);
+            }
+            rank.transport.progress();  // while the root is elsewhere
+        }
+        const Millis until = now() + 50ms;
+        ASSERT_TRUE(run_all([&] { return now() > until; }));
+    }
+    EXPECT_EQ(ranks[0].inbox.size(), 1000U);
+    EXPECT_EQ(fabric::traffic(devices[0][0]).not_ready, 0U);
+}
+
 /// These take minutes and gigabytes.
 class LargeJob : public Job {
   protected:
@@ -228,11 +295,14 @@ class LargeJob : public Job {
     }
 };
 
-TEST_F(LargeJob, AnAllToAllOf16NodesOf128RanksFinishesOnFourRails) {
-    launch(16, 128, 4);
-    all_to_all(16);
-    std::printf("rank 0 has %zu queue pairs, and pins %zu KiB\n", fabric::process(0).queue_pairs,
-                fabric::process(0).pinned / kib);
+TEST_F(LargeJob, ShortAllToAllsOf16NodesOf128RanksMakeNoConnection) {
+    check_short_all_to_alls(16, 128, 2);
+}
+
+TEST_F(LargeJob, ALongAllToAllOfFullNodesFinishes) {
+    settings.datagrams = true;
+    launch(3, 128, 1);
+    all_to_all(16, 2000);
 }
 
 TEST_F(LargeJob, AnAllToAllWith512PeersFinishesIn8MibOfMemlock) {
@@ -356,6 +426,7 @@ TEST_F(Scale, AFloodOfControlMessagesLeavesTimeForOtherWork) {
 
 TEST_F(Scale, TenThousandPeersCostLittleEachAndNothingWhileIdle) {
     constexpr std::size_t count = 10'000;
+    settings.datagrams = false;
     settings.ack_timeout = 20;
     Rank rank(1, settings);
     Crowd crowd(settings);

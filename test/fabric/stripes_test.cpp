@@ -32,9 +32,23 @@ TEST_F(Stripes, SmallChunksAreSpreadToo) {
 
 TEST_F(Stripes, RailsCarryByTheSpeedOfTheirSlowerEnd) {
     Nic slow = rail(1, 2);
-    slow.port.active_width = 1;
+    slow.port.active_width = 16;  // two lanes
     start({rail(0, 1), rail(1, 1)}, {rail(0, 2), slow});
-    EXPECT_NEAR(shares(4 * mib)[1], 25.0 / 125, 0.02);
+    EXPECT_NEAR(shares(4 * mib)[1], 50.0 / 150, 0.02);
+}
+
+TEST_F(Stripes, ARailOfUnderHalfTheSpeedOrOfAnotherLinkLayerIsASpare) {
+    Nic slow = rail(1, 2);
+    slow.port.active_width = 1;
+    for (const auto& [first, second] :
+         {std::pair(std::vector{rail(0, 1), rail(1, 1)}, std::vector{rail(0, 2), slow}),
+          {{fabric::infiniband("ib", 0, 1), roce_rail(1, 1)},
+           {fabric::infiniband("ib", 0, 2), roce_rail(1, 2)}}}) {
+        start(first, second);
+        EXPECT_EQ(shares(4 * mib)[1], 0);
+        fabric::set_link(of_a[0], Link::down);
+        EXPECT_TRUE(comes_to_carry(1, 1));
+    }
 }
 
 TEST_F(Stripes, NodesMayHaveUnequalNumbersOfRails) {

@@ -245,7 +245,7 @@ void addresses_and_hellos(Pair& pair, Input& input) {
     }
     const Settings settings = small_settings();
     BareRail bare(settings);
-    verbs::DatagramPort& port = bare.port;
+    verbs::ControlPort& port = bare.port;
     const verbs::Address target = pair.a.transport.lanes().address().verbs;
     const verbs::ControlMessage hello{
         target.secret,           pair.b.id,    wire_version, 1, 0, {}, {}, {}, {},

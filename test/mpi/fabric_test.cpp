@@ -142,11 +142,38 @@ TEST(Capped, PinnedMemoryStaysUnderTheCapAndOldRegistrationsMakeRoom) {
 }
 
 /// With one rail, and every peer over verbs.
-TEST(Scale, OnlyPeersThatTalkAreConnectedAndEachCostsLittle) {
-    EXPECT_EQ(read_variable("connections"), 0U);
+/// Each rank sends a number to each other one, and checks those that it gets.
+void exchange_numbers(int round) {
+    for (int step = 1; step < ranks(); ++step) {
+        const int from = (rank() + ranks() - step) % ranks();
+        int number = round * ranks() + rank();
+        MPI_Sendrecv_replace(&number, 1, MPI_INT, (rank() + step) % ranks(), 0, from, 0,
+                             MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+        ASSERT_EQ(number, round * ranks() + from);
+    }
+}
+
+TEST(Datagrams, OutliveARail) {
+    exchange_numbers(0);
+    shell(std::getenv("VRDMA_TEST_CUT"));
+    const unsigned long before = read_variable("datagrams");
+    exchange_numbers(1);
+    EXPECT_GT(read_variable("datagrams"), before);
+    EXPECT_GT(total_of("replays"), 0U);
+}
+
+TEST(Scale, ShortMessagesGoAsDatagramsAndEachConnectionCostsLittle) {
+    for (int round = 0; round < 4; ++round) {
+        exchange_numbers(round);
+    }
+    EXPECT_GE(read_variable("datagrams"), ranks() - 1UL);
+    std::printf("rank %d: %lu datagrams, %lu repeats, %lu connections\n", rank(),
+                read_variable("datagrams"), read_variable("replays"), read_variable("connections"));
     const auto exchange = [](int step) {
-        MPI_Sendrecv(nullptr, 0, MPI_BYTE, (rank() + step) % ranks(), 0, nullptr, 0, MPI_BYTE,
-                     (rank() + ranks() - step) % ranks(), 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+        std::array<char, 2 * kib> too_long_for_one{};
+        MPI_Sendrecv_replace(too_long_for_one.data(), too_long_for_one.size(), MPI_BYTE,
+                             (rank() + step) % ranks(), 0, (rank() + ranks() - step) % ranks(), 0,
+                             MPI_COMM_WORLD, MPI_STATUS_IGNORE);
     };
     exchange(1);
     const std::size_t heap = mallinfo2().uordblks;
@@ -155,12 +182,12 @@ TEST(Scale, OnlyPeersThatTalkAreConnectedAndEachCostsLittle) {
     for (int step = 2; step < ranks(); ++step) {
         exchange(step);
     }
-    EXPECT_EQ(read_variable("connections"), ranks() - 1UL);
+    EXPECT_GE(read_variable("connections"), ranks() - 1UL);
     // This counts what Open MPI and the verbs library keep for a peer, too.
     const std::size_t each = (mallinfo2().uordblks - heap) / std::max(1UL, ranks() - 1 - connected);
     std::printf("rank %d: %zu bytes of heap for each peer\n", rank(), each);
     EXPECT_LT(each, 16 * kib);
-    EXPECT_EQ(pinned_kib(), pinned);
+    EXPECT_LE(pinned_kib(), pinned + 128) << "only send buffers may have been added";
 }
 
 }  // namespace

@@ -284,7 +284,7 @@ TEST_F(CountedStreams, ProgressCallsTheDriverOnlyForTheOldestEventThatItWaitsFor
     gate.close();
     std::vector<MPI_Request> requests(2000);
     std::ranges::generate(requests, [&] { return start_pass(buffer); });
-    EXPECT_LE(make_progress().event_queries, calls + 1);
+    EXPECT_LE(make_progress().event_queries, 2 * calls + 1) << "for its request and its copy";
     gate.open();
     MPI_Waitall(static_cast<int>(requests.size()), requests.data(), MPI_STATUSES_IGNORE);
     EXPECT_EQ(make_progress().calls, 0U);

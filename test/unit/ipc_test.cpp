@@ -48,6 +48,7 @@ TEST_F(Ipc, CarriesGetsAndPutsInOneCopyBetweenRanksAndWithinOne) {
 }
 
 TEST_F(Ipc, NeedsNothingOfTheOwnerOnceItsAllocationIsOpen) {
+    settings.cuda_default_stream = false;  // or only the owner would know that its kernels have run
     Pair pair(settings);
     Buffer from(Place::device, mib);
     Buffer to(Place::device, mib);

@@ -136,9 +136,11 @@ TEST_P(Pipeline, NamesTheDriverCallThatFailedAndEndsTheTransfer) {
             Pair pair(settings);
             Buffer from(Place::device, 8 * settings.chunk_size);
             Buffer to(Place::device, from.size());
+            standin_fail("cuStreamWriteValue32", call.starts_with("cuEvent") ? 1 : 0);
             standin_fail(call.c_str(), nth);
             EXPECT_EQ(pair.move(Direction::read, from, to), Result::failed);
             standin_fail(call.c_str(), 0);
+            standin_fail("cuStreamWriteValue32", 0);
             const Rank& hit = pair.a.failed_with("driver-failed") ? pair.a : pair.b;
             ASSERT_TRUE(hit.failed_with("driver-failed"));
             EXPECT_TRUE(hit.failures[0].first.values[0].starts_with(call));
@@ -174,7 +176,8 @@ TEST(Arenas, AreRegisteredWithCudaInOneCallEach) {
         const Post& receive = world[1].receive({0, 0}, size, {.place = Place::device});
         ASSERT_TRUE(world.finish(receive));
     }
-    EXPECT_EQ(standin_counts().registrations, 5U) << "two arenas each, and the sender's mapped";
+    EXPECT_EQ(standin_counts().registrations, 7U)
+        << "two arenas and the flags each, and the sender's mapped";
     EXPECT_EQ(standin_counts().unpinned_bytes, 0U);
 }
 

@@ -127,6 +127,7 @@ Settings settings_for(std::string_view lane) {
     settings.shm_lane = lane.starts_with("shm");
     settings.shm_cma = lane == "shm";
     settings.verbs_lane = lane == "verbs";
+    settings.job_ranks = 2;
     settings.cuda_ipc = false;
     settings.background_progress = false;
     settings.receive_buffers = 64;       // pinning is slow in a guest
@@ -141,8 +142,9 @@ Pair::Pair(const Settings& settings, const cuda_reg::Options& options)
       b_to_a(b.meet(a)) {}
 
 void Pair::connect() {
-    a.send(a_to_b, 1, 0);
-    b.send(b_to_a, 1, 0);
+    constexpr std::size_t too_long_for_a_datagram = 1300;
+    a.send(a_to_b, too_long_for_a_datagram, 0);
+    b.send(b_to_a, too_long_for_a_datagram, 0);
     ASSERT_TRUE(run([&] { return !a.inbox.empty() && !b.inbox.empty(); }));
     a.inbox.clear();
     b.inbox.clear();

@@ -2,6 +2,9 @@
 #include "core/registration_cache.hpp"
 
 #include <sys/mman.h>
+#include <sys/wait.h>
+
+#include <fstream>
 
 #include "unit/rank.hpp"
 
@@ -33,7 +36,7 @@ class Registrations : public testing::Test {
     Rank rank{1, settings_for("verbs")};
     const std::size_t pinned_at_first = rank.registry.pinned();
     Buffer memory{Place::host, 400 * page};
-    RegistrationCache cache{rank.registry, rank.counters};
+    RegistrationCache cache{rank.registry, rank.counters, 300 * page};
 };
 
 TEST_F(Registrations, OneServesAnyPartOfItselfAndOnlyItsKindOfAccess) {
@@ -46,14 +49,14 @@ TEST_F(Registrations, OneServesAnyPartOfItselfAndOnlyItsKindOfAccess) {
 }
 
 TEST_F(Registrations, InvalidationDropsJustThoseThatItTouches) {
-    for (const std::size_t first : {0, 2, 4, 6}) {
+    for (const std::size_t first : {0, 3, 6, 9}) {
         use(first, 3);
     }
-    invalidate(4, 1);
+    invalidate(5, 2);
     EXPECT_TRUE(use(0, 3));
-    EXPECT_TRUE(use(6, 3));
-    EXPECT_FALSE(use(2, 3));
-    EXPECT_FALSE(use(4, 3));
+    EXPECT_TRUE(use(9, 3));
+    EXPECT_FALSE(use(3, 3));
+    EXPECT_FALSE(use(6, 3));
 }
 
 TEST_F(Registrations, OneInUseOutlivesItsInvalidationButServesNoOtherTransfer) {
@@ -87,6 +90,67 @@ TEST_F(Registrations, IdleOnesMakeRoomOldestFirst) {
     use(2, 1);
     EXPECT_TRUE(use(0, 1));
     EXPECT_FALSE(use(1, 1));
+}
+
+TEST_F(Registrations, OverlappingOnesAreMerged) {
+    for (std::size_t first = 0; first < 22; ++first) {
+        use(first, 4);
+    }
+    EXPECT_EQ(pinned(), 25 * page);
+    for (std::size_t first = 22; first < 200; ++first) {
+        use(first, 4);
+    }
+    EXPECT_LT(pinned(), 250 * page);
+}
+
+TEST_F(Registrations, IdleOnesAreCappedWhereNothingElseLimitsThem) {
+    for (std::size_t first = 0; first < 400; first += 50) {
+        use(first, 50);
+    }
+    EXPECT_EQ(pinned(), 300 * page);
+    EXPECT_TRUE(use(350, 50));
+}
+
+TEST_F(Registrations, AMediumBufferIsWorthOneWhenItIsSeenAgainAndCanBeKept) {
+    EXPECT_TRUE(cache.is_worth_pinning(memory.data(), 3 * page));
+    EXPECT_FALSE(cache.is_worth_pinning(memory.data(), page));
+    EXPECT_TRUE(cache.is_worth_pinning(memory.data(), page));
+    ASSERT_NE(mmap(memory.data(), page, PROT_READ, MAP_SHARED | MAP_ANONYMOUS | MAP_FIXED, -1, 0),
+              MAP_FAILED);
+    use(1, 1);
+    EXPECT_FALSE(cache.is_worth_pinning(memory.data(), page));
+}
+
+TEST_F(Registrations, TheListOfMappingsIsReadOnceForEach) {
+    const auto reads_so_far = [] {
+        std::ifstream io("/proc/thread-self/io");
+        std::uint64_t bytes = 0;
+        io.ignore(10, ':') >> bytes;
+        return bytes;
+    };
+    ASSERT_NE(mmap(memory.data(), 50 * page, PROT_READ | PROT_WRITE,
+                   MAP_SHARED | MAP_ANONYMOUS | MAP_FIXED, -1, 0),
+              MAP_FAILED);
+    use(0, 1);
+    use(50, 1);
+    const std::uint64_t before = reads_so_far();
+    for (std::size_t first = 1; first < 50; ++first) {
+        EXPECT_FALSE(use(first, 1));
+        EXPECT_FALSE(use(50 + first, 1));
+    }
+    EXPECT_GT(before, 0U);
+    EXPECT_LT(reads_so_far() - before, 4 * kib);
+}
+
+TEST_F(Registrations, NoIdleOneIsLeftWhenTheProgramForks) {
+    cache.empty_before_forks(rank.transport.lock());
+    use(0, 1);
+    const pid_t child = fork();
+    if (child == 0) {
+        _exit(0);
+    }
+    ASSERT_EQ(waitpid(child, nullptr, 0), child);
+    EXPECT_EQ(pinned(), 0);
 }
 
 std::array<std::byte, 100 * kib> variable;

@@ -98,6 +98,7 @@ verbs::PortAddress roce(std::uint8_t subnet, std::uint8_t host, std::uint16_t sp
     return {{0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0xff, 0xff, 10, 0, subnet, host},
             0,
             0,
+            0,
             speed,
             0,
             1,
@@ -110,7 +111,7 @@ verbs::PortAddress roce(std::uint8_t subnet, std::uint8_t host, std::uint16_t sp
 }
 
 verbs::PortAddress infiniband(std::uint8_t subnet, std::uint8_t host) {
-    return {{0xfe, 0x80, 0, 0, 0, 0, 0, subnet, host}, 0, 1, 100, 0, 0, 64, 0, 1, 0, 0, 0};
+    return {{0xfe, 0x80, 0, 0, 0, 0, 0, subnet, host}, 0, 0, 1, 100, 0, 0, 64, 0, 1, 0, 0, 0};
 }
 
 using Pairs = std::set<std::pair<int, int>>;
@@ -142,8 +143,8 @@ void expect_pairs(const std::vector<verbs::PortAddress>& first,
 
 TEST(Pairing, IsByLinkLayerAndSubnetNotByIndex) {
     expect_pairs({roce(1, 1), roce(2, 1), infiniband(1, 1)},
-                 {infiniband(2, 2), roce(2, 2), infiniband(1, 2), roce(1, 2)},
-                 {{2, 2}, {1, 1}, {0, 3}});
+                 {infiniband(2, 2), roce(2, 2), infiniband(1, 2), roce(1, 2)}, {{2, 2}},
+                 {{1, 1}, {0, 3}});
 }
 
 TEST(Pairing, LetsPortsShareAPartnerWhereNumbersDifferAndKeepsTheRestAsSpares) {
@@ -162,7 +163,7 @@ TEST(Pairing, CrossesARouterOnlyWhereNoSubnetIsShared) {
 TEST(Pairing, NeverLetsASlowSharedSubnetDisplaceFasterRoutedPorts) {
     expect_pairs({roce(1, 1, 25), roce(2, 1, 400)}, {roce(1, 2, 25), roce(3, 2, 400)}, {{1, 1}},
                  {{0, 0}});
-    expect_pairs({roce(1, 1, 25), roce(2, 1)}, {roce(1, 2, 25), roce(3, 2)}, {{0, 0}, {1, 1}});
+    expect_pairs({roce(1, 1, 25), roce(2, 1)}, {roce(1, 2, 25), roce(3, 2)}, {{1, 1}}, {{0, 0}});
 }
 
 TEST(RouteStates, CanAllBeReachedAndLeftAndHaveOneAnswerToEachEvent) {
@@ -196,8 +197,8 @@ TEST(Retries, DoubleTheirPausesWithJitter) {
 }
 
 TEST(Sizes, OfWhatEachPeerCostsStayPut) {
-    EXPECT_LE(sizeof(verbs::RemotePeer), 232U);
-    EXPECT_LE(sizeof(verbs::Endpoint), 320U);
+    EXPECT_LE(sizeof(verbs::RemotePeer), 248U);
+    EXPECT_LE(sizeof(verbs::Endpoint), 448U);
     EXPECT_EQ(sizeof(verbs::PacketHeader), 8U);
 }
 

@@ -2,7 +2,7 @@
 #include <thread>
 
 #include "doubles/verbs_spy.hpp"
-#include "unit/rank.hpp"
+#include "unit/world.hpp"
 
 namespace vrdma::test {
 namespace {
@@ -20,6 +20,86 @@ TEST_F(Verbs, ConnectsOnFirstUseAndOnceWhenBothSidesStart) {
     pair.connect();
     EXPECT_EQ(verbs_counts().queue_pairs, 2U);
     EXPECT_EQ(pair.a.counters.connections, 1U);
+}
+
+TEST_F(Verbs, FirstMessagesGoAsDatagramsUntilTheirNumberEarnsAConnection) {
+    Pair pair(settings);
+    for (std::size_t i = 0; pair.a.counters.connections == 0; ++i) {
+        ASSERT_LT(i, 1000U);
+        pair.a.send(pair.a_to_b, 800, i);
+        ASSERT_TRUE(pair.run([&] { return pair.b.inbox.size() > i; }));
+        ASSERT_TRUE(is_message(pair.b.inbox[i], 800, i));
+        ASSERT_TRUE(i >= 15 || verbs_counts().queue_pairs == 0) << i;
+    }
+    EXPECT_GE(pair.a.counters.datagrams, 16U);
+}
+
+/// The work requests that so many messages of 8 bytes take, which are all sent before any progress.
+std::uint64_t requests_for_a_burst(const Settings& settings, int count, Style style) {
+    World world(2, settings);
+    world[0].send(1, 0, 2000, 0);
+    EXPECT_TRUE(world.finish(world[1].receive({0, 0}, 2000)));
+    const std::uint64_t before = verbs_counts().sends;
+    for (int i = 0; i < count; ++i) {
+        world[0].send(1, 0, 8, i, style);
+    }
+    for (int i = 0; i < count; ++i) {
+        const Post& post = world[1].receive({0, 0}, 8);
+        EXPECT_TRUE(world.finish(post));
+        EXPECT_TRUE(post.holds(8, i));
+    }
+    return verbs_counts().sends - before;
+}
+
+TEST_F(Verbs, ShortMessagesThatWaitForRoomShareTheirPackets) {
+    settings.receive_buffers = 8;
+    EXPECT_LE(requests_for_a_burst(settings, 640, {}), 640U / 4);
+}
+
+TEST_F(Verbs, ABurstOfNonblockingSendsSharesPacketsButNoOtherSendWaitsForCompany) {
+    settings.background_progress = true;
+    settings.receive_buffers = 128;
+    EXPECT_LE(requests_for_a_burst(settings, 64, {}), 64U / 4);
+    EXPECT_GE(requests_for_a_burst(settings, 8, {}), 8U);
+    EXPECT_GE(requests_for_a_burst(settings, 20, {.blocking = true}), 20U);
+}
+
+TEST_F(Verbs, TheEndOfABurstLeavesThoughItsSenderMakesNoFurtherCall) {
+    settings.background_progress = true;
+    World world(2, settings);
+    world[0].send(1, 0, 2000, 0);
+    ASSERT_TRUE(world.finish(world[1].receive({0, 0}, 2000)));
+    for (int tag = 0; tag < 10; ++tag) {
+        world[0].send(1, tag, 8, tag);
+    }
+    const Post& last = world[1].receive({0, 9}, 8);
+    EXPECT_TRUE(run({&world[1].rank}, [&] { return last.ended.load(); }));
+}
+
+TEST_F(Verbs, FewWritesOfABurstAskForACompletionAndAllEndThoughTheirQueuePairFails) {
+    Pair pair(settings);
+    Buffer from(Place::host, 8);
+    Buffer to(Place::host, 8);
+    ASSERT_EQ(pair.move(Direction::write, from, to), Result::done);
+    Memory& mine = pair.b.expose(pair.b_to_a, from, Access::local_read);
+    const Memory& theirs = pair.a.expose(pair.a_to_b, to, Access::remote_write);
+    auto random = seeded_random();
+    for (const bool fails : {false, true}) {
+        const std::uint64_t before = pair.b.counters.rails[0].completions;
+        std::vector<const Transfer*> writes(60);
+        from.fill(0, 8, fails ? 1 : 2);
+        for (const Transfer*& write : writes) {
+            write = &pair.b.start(Direction::write, pair.b_to_a, mine, theirs);
+        }
+        if (fails) {
+            pair.a.transport.progress();
+            break_a_queue_pair(random);
+        }
+        ASSERT_TRUE(pair.settle());
+        EXPECT_EQ(std::ranges::count(writes, Result::done, &Transfer::result), 60);
+        EXPECT_EQ(to.check(0, 8, fails ? 1 : 2), std::nullopt);
+        EXPECT_TRUE(fails || pair.b.counters.rails[0].completions - before <= 10);
+    }
 }
 
 TEST_F(Verbs, ReachesAPeerThatNeverCallsProgress) {
@@ -191,7 +271,7 @@ TEST_F(Verbs, IgnoresARequestFromWhoeverLacksTheAddress) {
     Address guess = member.transport.lanes().address();
     ++guess.verbs.secret;
     outsider.send(*outsider.transport.add_peer(1, encode(guess)), 1, 0);
-    ASSERT_TRUE(run({&member, &outsider}, [&] { return outsider.unsent == 0; }));
+    ASSERT_TRUE(run({&member, &outsider}, [&] { return !outsider.failures.empty(); }));
     EXPECT_TRUE(outsider.failed_with("remote-lost"));
     EXPECT_TRUE(member.inbox.empty());
     EXPECT_EQ(member.counters.connections, 0U);

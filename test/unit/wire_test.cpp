@@ -43,6 +43,8 @@ TEST(Wire, ItsVersionChangesWithItsStructures) {
         {"btl/vrdma/verbs/connections/control.hpp", {"ControlMessage"}},
         {"btl/vrdma/verbs/ports/pairing.hpp", {"PortPair"}},
         {"btl/vrdma/verbs/connections/route_state.hpp", {"RouteKey"}},
+        {"btl/vrdma/verbs/data_path/bundle.hpp", {"BundleRecord"}},
+        {"btl/vrdma/verbs/data_path/datagram_link.hpp", {"DatagramHeader"}},
         {"btl/vrdma/verbs/data_path/message_queue.hpp", {"PacketHeader"}},
         {"common/cuda_reg/cuda_reg.hpp", {"Access"}},
         {"common/cuda_reg/gpu.hpp", {"Allocation"}}};
@@ -57,7 +59,7 @@ TEST(Wire, ItsVersionChangesWithItsStructures) {
     // One for each version from 2 on. If the last is wrong, raise wire_version and add another.
     const std::vector<std::uint64_t> sums{
         6342062131770874409U, 8652835429150748401U, 1245618265998974863U, 13557912106889883364U,
-        2523650912181180608U, 7227179298632109301U, 7227179298632109301U};
+        2523650912181180608U, 7227179298632109301U, 7227179298632109301U, 18242225466401656879U};
     ASSERT_EQ(sums.size() + 1, wire_version);
     EXPECT_EQ(sum, sums.back());
 }

@@ -101,7 +101,8 @@ Post& World::Member::send(int to, int tag, std::size_t size, std::uint64_t seed,
     if (post.payload.device == nullptr && !style.synchronous &&
         ((post.payload.is_plain() &&
           matcher.send_short(*post.context, to, tag, {post.buffer.data(), size})) ||
-         matcher.send_now(*post.context, to, tag, post.payload))) {
+         matcher.send_now(*post.context, to, tag, post.payload,
+                          style.blocking ? Haste::at_once : Haste::nonblocking))) {
         post.ended = true;
     } else {
         matcher.send(post);

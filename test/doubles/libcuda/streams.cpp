@@ -122,7 +122,9 @@ CUresult cuStreamDestroy(CUstream stream) {
 
 CUresult cuStreamSynchronize(CUstream stream) {
     return enter("cuStreamSynchronize", Needs::context, [&](Machine& m) {
-        ++m.counts.waits;
+        std::array<char, 16> name{};
+        pthread_getname_np(pthread_self(), name.data(), name.size());
+        m.counts.waits += std::string_view(name.data()) == "vrdma-cuda" ? 0 : 1;  // no rank waits
         m.run_until(Machine::resolve(stream)->end());
         return CUDA_SUCCESS;
     });
@@ -154,8 +156,9 @@ CUresult cuStreamWriteValue32(CUstream stream, CUdeviceptr address, cuuint32_t v
             return CUDA_ERROR_INVALID_VALUE;
         }
         const auto write = [&m, address, value] {
-            // A GPU that has met a fault writes no more.
-            if (!m.calls_until_failure.contains("cuStreamQuery")) {
+            // A GPU that has met a fault writes no more. This one meets it after each flag's first
+            // use.
+            if (!m.calls_until_failure.contains("cuStreamQuery") || value == 1) {
                 std::atomic_ref(*static_cast<std::uint32_t*>(m.backing(address))) = value;
             }
             --m.flags_due;

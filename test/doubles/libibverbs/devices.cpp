@@ -105,7 +105,7 @@ std::vector<Device*> add_node(const std::vector<Nic>& nics) {
         Device& device = model.devices.emplace_back();
         device.nic = nic;
         device.link = nic.port.state == IBV_PORT_ACTIVE ? Link::up : Link::down;
-        device.transport_type = IBV_TRANSPORT_IB;
+        device.transport_type = nic.transport;
         nic.sysfs.copy(device.ibdev_path, sizeof device.ibdev_path - 1);
         device.posts_writes = nics.size() > 1;
         added.push_back(&device);
@@ -166,6 +166,24 @@ void set_link(Device* device, Link link) {
     device->link = link;
     device->nic.port.state = link == Link::down ? IBV_PORT_DOWN : IBV_PORT_ACTIVE;
     release_stragglers();
+}
+
+void break_datagram_ports(Device* device) {
+    const std::scoped_lock lock(model.mutex);
+    for (const auto& [number, qp] : device->qps) {
+        if (qp->qp_type == IBV_QPT_UD) {
+            break_down(*qp);
+        }
+    }
+}
+
+void set_loss(Device* device, unsigned percent) {
+    const std::scoped_lock lock(model.mutex);
+    device->loss = percent;
+}
+
+bool is_control_thread() {
+    return own_node != nullptr;
 }
 
 void set_gids(Device* device, const std::vector<ibv_gid_entry>& gids) {
@@ -253,6 +271,9 @@ ibv_context* ibv_open_device(ibv_device* device) {
     opened->context.abi_compat = __VERBS_ABI_IS_EXTENDED;  // NOLINT(performance-no-int-to-ptr)
     opened->context.async_fd = eventfd(0, 0);
     install_data_path(opened->context.ops);
+    if (opened->device->nic.profile <= Profile::mlx5_infiniband) {
+        install_unlocked_queues(*opened);
+    }
     return &opened->context;
 }
 
@@ -289,6 +310,7 @@ int _ibv_query_gid_ex(ibv_context* context, std::uint32_t /*port_num*/, std::uin
 
 int ibv_query_pkey(ibv_context* context, std::uint8_t /*port_num*/, int index, __be16* pkey) {
     const std::scoped_lock lock(model.mutex);
+    ++context_of(context).device->traffic.partition_queries;
     *pkey = htons(context_of(context).device->nic.pkeys.at(index));
     return 0;
 }

@@ -28,7 +28,12 @@ struct Nic {
     ibv_device_attr limits{};
     Profile profile{};
     std::uint32_t max_inline = 0;
-    unsigned members = 1;                 // of its bond, which its queue pairs take in turn
+    bool lowers_inline =
+        false;  // it grants `max_inline` to one who asks for more, and says nothing
+    ibv_transport_type transport = IBV_TRANSPORT_IB;
+    bool has_loopback = true;
+    int rdma_core = 60;    // the release of its provider, which has that release's faults
+    unsigned members = 1;  // of its bond, which its queue pairs take in turn
     std::uint32_t largest_packet = 4096;  // that its switch lets through
     std::string sysfs;                    // as ibv_device::ibdev_path
 };
@@ -75,6 +80,11 @@ void set_gids(Device* device, const std::vector<ibv_gid_entry>& gids);
 void set_lid(Device* device, std::uint16_t lid);
 void set_pkeys(Device* device, const std::vector<std::uint16_t>& pkeys);
 
+/// Puts its UD queue pairs into the error state, as some links do when they go down.
+void break_datagram_ports(Device* device);
+/// So many in a hundred of the datagrams to it are lost.
+void set_loss(Device* device, unsigned percent);
+
 /// Ages the requests that wait for an answer.
 void skip_time(std::chrono::milliseconds time);
 
@@ -82,9 +92,14 @@ struct Traffic {
     std::uint64_t bytes;    // of the requests that it has carried out for others
     std::uint64_t atomics;  // among them
     std::array<std::uint64_t, 4> bytes_by_member;
-    std::uint64_t sends;      // that it has received on connections
-    std::uint64_t not_ready;  // sends that found no receive buffer, at least once
+    std::uint64_t sends;        // that it has received on connections
+    std::uint64_t not_ready;    // sends that found no receive buffer, at least once
+    std::uint64_t datagrams;    // that have reached it
+    std::uint64_t overruns;     // those of them that found no receive buffer
+    std::uint64_t completions;  // of its own RDMA requests and sends
     std::uint64_t queue_pairs_made;
+    std::uint64_t unlocked_queue_pairs;  // those in a thread domain, on a queue with no lock
+    std::uint64_t partition_queries;
     std::uint64_t failed_lookups;         // of a RoCE address, each of which takes time
     std::vector<unsigned> registrations;  // the flags of each that was made
     ibv_qp_attr last_connection;

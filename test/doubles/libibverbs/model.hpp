@@ -52,6 +52,7 @@ struct Device : ibv_device {
     Nic nic;
     std::vector<ibv_device*> node;
     Link link = Link::up;
+    unsigned loss = 0;  // percent
     Traffic traffic{};
     std::set<Context*> contexts;
     std::unordered_map<std::uint32_t, Qp*> qps;
@@ -73,6 +74,7 @@ struct Context : verbs_context {
 
 struct Pd : ibv_pd {
     int users = 0;
+    Pd* protection = this;  // another, if this is a parent domain
 };
 
 struct Channel : ibv_comp_channel {
@@ -80,6 +82,9 @@ struct Channel : ibv_comp_channel {
 };
 
 struct Cq : ibv_cq {
+    std::array<std::byte, sizeof(ibv_cq_ex) - sizeof(ibv_cq)> extension{};
+    ibv_wc current{};  // of a poll through that
+    bool is_polling = false;
     Charge charge;
     struct Entry {
         ibv_wc completion;
@@ -89,6 +94,7 @@ struct Cq : ibv_cq {
     std::deque<Entry> entries;
     bool armed = false;
     bool moves_the_wire = false;
+    bool is_unlocked = false;
     int users = 0;
 };
 
@@ -100,6 +106,7 @@ struct Receive {
 struct Srq : ibv_srq {
     Charge charge;
     std::size_t capacity;
+    std::size_t limit = 0;  // below which it raises an event
     std::list<Receive> receives;
     int users = 0;
 };
@@ -134,6 +141,7 @@ struct Qp : ibv_qp {
     unsigned member = 0;
     unsigned unacknowledged_events = 0;
     bool is_busy = false;
+    bool was_started = false;
     std::list<Request> requests;
     std::list<Receive> receives;
     unsigned occupied = 0;
@@ -181,6 +189,11 @@ class Call {
 };
 
 void install_data_path(ibv_context_ops& ops);
+void install_polling(ibv_cq_ex& queue);
+/// Thread domains and completion queues with no lock, which only mlx5 has.
+void install_unlocked_queues(verbs_context& context);
+/// Whether the calling thread has read a device's events.
+bool is_control_thread();
 /// Into the error state, flushing what it holds.
 void break_down(Qp& qp);
 void release_stragglers();

@@ -79,6 +79,8 @@ Device& device_of(const ibv_pd* pd) {
 
 void forget_work(Qp& qp) {
     for (ibv_cq* queue : {qp.send_cq, qp.recv_cq}) {
+        require(!static_cast<Cq*>(queue)->is_unlocked || !is_control_thread(),
+                "a completion queue with no lock is cleaned only by a thread that polls it");
         std::erase_if(static_cast<Cq*>(queue)->entries,
                       [&](const Cq::Entry& entry) { return entry.qp == &qp; });
     }
@@ -159,6 +161,33 @@ bool Charge::take(ibv_context* context, std::size_t bytes) {
     process.pinned += bytes;
     process.peak = std::max(process.peak, process.pinned);
     return true;
+}
+
+void fabric::install_unlocked_queues(verbs_context& context) {
+    context.alloc_td = [](ibv_context* opened, ibv_td_init_attr* /*attributes*/) {
+        const Call call(opened);
+        return call.fails() ? nullptr : make_on<ibv_td>(opened);
+    };
+    context.dealloc_td = destroy<ibv_td>;
+    context.alloc_parent_domain = [](ibv_context* opened,
+                                     ibv_parent_domain_init_attr* attributes) -> ibv_pd* {
+        auto* parent = static_cast<Pd*>(ibv_alloc_pd(opened));
+        if (parent != nullptr) {
+            parent->protection = static_cast<Pd*>(attributes->pd);
+        }
+        return parent;
+    };
+    context.create_cq_ex = [](ibv_context* opened, ibv_cq_init_attr_ex* shape) {
+        ibv_cq* queue =
+            ibv_create_cq(opened, static_cast<int>(shape->cqe), nullptr, shape->channel, 0);
+        auto* extended = reinterpret_cast<ibv_cq_ex*>(queue);
+        if (queue != nullptr) {
+            static_cast<Cq*>(queue)->is_unlocked =
+                (shape->flags & IBV_CREATE_CQ_ATTR_SINGLE_THREADED) != 0;
+            install_polling(*extended);
+        }
+        return extended;
+    };
 }
 
 ibv_pd* ibv_alloc_pd(ibv_context* context) {
@@ -269,6 +298,15 @@ ibv_srq* ibv_create_srq(ibv_pd* pd, ibv_srq_init_attr* srq_init_attr) {
     return queue;
 }
 
+int ibv_modify_srq(ibv_srq* srq, ibv_srq_attr* srq_attr, int srq_attr_mask) {
+    const Call call(srq->context);
+    auto& ours = static_cast<Srq&>(*srq);
+    require(srq_attr_mask == IBV_SRQ_LIMIT && srq_attr->srq_limit < ours.capacity,
+            "a receive queue's limit is below its size");
+    ours.limit = call.fails() ? ours.limit : srq_attr->srq_limit;
+    return call.fails() ? errno : 0;
+}
+
 int ibv_destroy_srq(ibv_srq* srq) {
     return destroy(static_cast<Srq*>(srq));
 }
@@ -312,6 +350,10 @@ ibv_qp* ibv_create_qp(ibv_pd* pd, ibv_qp_init_attr* qp_init_attr) {
     const Call call(pd->context);
     const ibv_qp_init_attr& shape = *qp_init_attr;
     Device& device = device_of(pd);
+    if (device.nic.lowers_inline) {
+        qp_init_attr->cap.max_inline_data =
+            std::min(shape.cap.max_inline_data, device.nic.max_inline);
+    }
     require(std::int64_t{std::max(shape.cap.max_send_wr, shape.cap.max_recv_wr)} <=
                 device.nic.limits.max_qp_wr,
             "a queue pair is within the limit");
@@ -328,6 +370,9 @@ ibv_qp* ibv_create_qp(ibv_pd* pd, ibv_qp_init_attr* qp_init_attr) {
         return nullptr;
     }
     ++device.traffic.queue_pairs_made;
+    device.traffic.unlocked_queue_pairs +=
+        static_cast<Pd*>(pd)->protection != pd && static_cast<Cq*>(shape.send_cq)->is_unlocked ? 1
+                                                                                               : 0;
     qp->qp_context = shape.qp_context;
     qp->device = &device;
     qp->shape = shape;
@@ -357,6 +402,13 @@ int ibv_destroy_qp(ibv_qp* qp) {
     return destroy(ours);
 }
 
+int ibv_query_qp(ibv_qp* qp, ibv_qp_attr* attr, int /*attr_mask*/,
+                 ibv_qp_init_attr* /*init_attr*/) {
+    const Call call(qp->context);
+    attr->qp_state = qp->state;
+    return call.fails() ? errno : 0;
+}
+
 int ibv_modify_qp(ibv_qp* qp, ibv_qp_attr* attr, int attr_mask) {
     auto& ours = static_cast<Qp&>(*qp);
     if (attr->qp_state == IBV_QPS_ERR) {  // which cannot fail
@@ -367,6 +419,10 @@ int ibv_modify_qp(ibv_qp* qp, ibv_qp_attr* attr, int attr_mask) {
     const Call call(qp->context);
     if (call.fails() || (qp->state == IBV_QPS_ERR && attr->qp_state != IBV_QPS_RESET)) {
         return EINVAL;
+    }
+    if (attr->qp_state == IBV_QPS_INIT && std::exchange(ours.was_started, true) &&
+        ours.device->nic.profile == Profile::irdma) {
+        return EINVAL;  // its driver takes RESET for the error state
     }
     require(attr_mask == mask_for(ours, attr->qp_state),
             "a queue pair takes its steps in order, each with its attributes");

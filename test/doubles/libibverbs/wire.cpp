@@ -4,12 +4,19 @@
 
 #include <algorithm>
 #include <cstring>
+#include <random>
 #include <utility>
 
 #include "doubles/libibverbs/model.hpp"
 
 namespace fabric {
 namespace {
+
+/// Whether its provider is Broadcom's, of a release from `first` on and before `mended`.
+bool has_fault(const Qp& qp, int first, int mended) {
+    const Nic& nic = qp.device->nic;
+    return nic.profile == Profile::bnxt_re && nic.rdma_core >= first && nic.rdma_core < mended;
+}
 
 /// Null unless `key` covers the range with that access.
 std::byte* reach(const Qp& qp, std::uint32_t key, std::uint64_t address, std::size_t size,
@@ -20,7 +27,8 @@ std::byte* reach(const Qp& qp, std::uint32_t key, std::uint64_t address, std::si
     }
     const Mr& mr = *found->second;
     const std::uint64_t offset = address - mr.iova;
-    const bool allowed = mr.pd == qp.pd && (mr.access & access) == access && offset <= mr.length &&
+    const bool allowed = mr.pd == static_cast<Pd*>(qp.pd)->protection &&
+                         (mr.access & access) == access && offset <= mr.length &&
                          size <= mr.length - offset;
     return allowed ? static_cast<std::byte*>(mr.addr) + offset : nullptr;
 }
@@ -55,13 +63,14 @@ void finish_first(Qp& qp, ibv_wc_status status) {
         completion.wr_id = work.wr_id;
         completion.status = status;
         completion.vendor_err = status == IBV_WC_SUCCESS ? 0 : 0x81;
+        qp.device->traffic.completions += qp.qp_context != nullptr ? 1 : 0;
         complete(qp.send_cq, qp, completion, std::exchange(qp.unsignalled, 0));
     }
     qp.requests.pop_front();
 }
 
 bool carries(const Device& from, const Device& to) {
-    return &from == &to ? from.link < Link::down
+    return &from == &to ? from.link < Link::down && from.nic.has_loopback
                         : from.link == Link::up && (to.link == Link::up || to.link == Link::mute);
 }
 
@@ -92,9 +101,20 @@ bool receive(const Qp& from, Qp& to, const Request& request, std::size_t gap) {
     ibv_wc completion{};
     completion.wr_id = buffer.id;
     completion.byte_len = gap + request.piece.length;
+    if (to.qp_type == IBV_QPT_UD && has_fault(to, 0, 46)) {
+        completion.byte_len |= 0x6064U << 16U;  // the VLAN tag
+    }
     completion.imm_data = request.work.imm_data;
     complete(to.recv_cq, to, completion, 0);
     posted.pop_front();
+    if (auto* shared = static_cast<Srq*>(to.srq);
+        shared != nullptr && posted.size() < shared->limit) {
+        shared->limit = 0;
+        ibv_async_event event{};
+        event.event_type = IBV_EVENT_SRQ_LIMIT_REACHED;
+        event.element.srq = shared;
+        raise(context_of(to.context), event);
+    }
     return true;
 }
 
@@ -129,11 +149,11 @@ bool access_memory(const Qp& from, Qp& to, Request& request, bool answered) {
         auto& word = *reinterpret_cast<std::uint64_t*>(remote);
         request.old_word = word;
         if (work.opcode == IBV_WR_ATOMIC_FETCH_AND_ADD) {
-            word += work.wr.atomic.compare_add;
+            word += has_fault(from, 0, 47) ? 0 : work.wr.atomic.compare_add;
         } else if (word == work.wr.atomic.compare_add) {
             word = work.wr.atomic.swap;
         }
-        ++to.device->traffic.atomics;
+        to.device->traffic.atomics += to.qp_context != nullptr ? 1 : 0;
     }
     return true;
 }
@@ -166,6 +186,9 @@ void go_unanswered(Qp& qp, Device* device) {
 
 void count(const Qp& to, Request& request, bool sends) {
     Traffic& traffic = to.device->traffic;
+    if (to.qp_context == nullptr) {
+        return;  // a rail's trial, which belongs to no connection
+    }
     if (request.executed) {
         traffic.bytes += request.piece.length;
         traffic.bytes_by_member.at(to.member) += request.piece.length;
@@ -212,14 +235,19 @@ void try_first(Qp& qp) {
 }
 
 void send_datagram(Qp& qp) {
+    static std::minstd_rand random(1);  // NOLINT(cert-msc32-c,cert-msc51-cpp): the same on each run
     const Request& request = qp.requests.front();
     require(request.piece.length <= 128U << qp.device->nic.port.active_mtu,
             "a datagram is one packet");
     Device* device = addressee(*qp.device, static_cast<Ah*>(request.work.wr.ud.ah)->path);
     Qp* to = responder(qp, device, request.work.wr.ud.remote_qpn);
     if (to != nullptr && carries(*qp.device, *device) &&
-        to->attributes.qkey == request.work.wr.ud.remote_qkey) {
-        receive(qp, *to, request, sizeof(ibv_grh));
+        to->attributes.qkey == request.work.wr.ud.remote_qkey &&
+        request.piece.length <=
+            std::min(device->nic.largest_packet, qp.device->nic.largest_packet) &&
+        random() % 100 >= device->loss) {
+        ++device->traffic.datagrams;
+        device->traffic.overruns += receive(qp, *to, request, sizeof(ibv_grh)) ? 0 : 1;
     }
     finish_first(qp, IBV_WC_SUCCESS);
 }
@@ -242,6 +270,9 @@ int post_send(ibv_qp* handle, ibv_send_wr* work, ibv_send_wr** /*refused*/) {
                 "inline data is within the limit");
         const std::byte* data = local(qp, request.piece, 0);
         request.copy.assign(data, data + request.piece.length);
+        if (has_fault(qp, 47, 57) && qp.requests.empty() && request.copy.size() > 16) {
+            request.copy[16] ^= std::byte{0xff};  // an idle queue's request is pushed, and wrongly
+        }
     }
     qp.requests.push_back(std::move(request));
     if (qp.state == IBV_QPS_ERR) {
@@ -355,12 +386,39 @@ void release_stragglers() {
     });
 }
 
+void install_polling(ibv_cq_ex& queue) {
+    static constexpr auto of = [](ibv_cq_ex* handle) -> Cq& {
+        return static_cast<Cq&>(*ibv_cq_ex_to_cq(handle));
+    };
+    static constexpr auto next = [](ibv_cq_ex* handle) {
+        ibv_wc& current = of(handle).current;
+        const int count = poll_cq(&of(handle), 1, &current);
+        handle->wr_id = current.wr_id;
+        handle->status = current.status;
+        return count > 0 ? 0 : ENOENT;
+    };
+    queue.start_poll = [](ibv_cq_ex* handle, ibv_poll_cq_attr* /*attributes*/) {
+        require(!of(handle).is_polling, "a poll ends before the next starts");
+        of(handle).is_polling = next(handle) == 0;
+        return of(handle).is_polling ? 0 : ENOENT;
+    };
+    queue.next_poll = next;
+    queue.end_poll = [](ibv_cq_ex* handle) {
+        require(std::exchange(of(handle).is_polling, false), "only a poll that has started ends");
+    };
+    queue.read_qp_num = [](ibv_cq_ex* handle) { return of(handle).current.qp_num; };
+    queue.read_vendor_err = [](ibv_cq_ex* handle) { return of(handle).current.vendor_err; };
+    queue.read_byte_len = [](ibv_cq_ex* handle) { return of(handle).current.byte_len; };
+    queue.read_imm_data = [](ibv_cq_ex* handle) { return of(handle).current.imm_data; };
+}
+
 void install_data_path(ibv_context_ops& ops) {
     ops.post_send = post_send;
     ops.poll_cq = poll_cq;
     ops.post_recv = [](ibv_qp* qp, ibv_recv_wr* work, ibv_recv_wr** /*refused*/) {
         auto& ours = static_cast<Qp&>(*qp);
         const std::scoped_lock lock(model.mutex);
+        require(qp->state != IBV_QPS_RESET, "a queue pair has left RESET before it takes receives");
         const int result =
             post_receives(qp->context, ours.receives, ours.shape.cap.max_recv_wr, work);
         if (qp->state == IBV_QPS_ERR) {

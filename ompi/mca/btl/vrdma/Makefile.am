@@ -103,8 +103,11 @@ transport_files = \
     %D%/verbs/connections/probing.cpp \
     %D%/verbs/connections/retry.hpp \
     %D%/verbs/connections/route_state.hpp \
+    %D%/verbs/data_path/bundle.hpp \
     %D%/verbs/data_path/connection_table.cpp \
     %D%/verbs/data_path/connection_table.hpp \
+    %D%/verbs/data_path/datagram_link.cpp \
+    %D%/verbs/data_path/datagram_link.hpp \
     %D%/verbs/data_path/endpoint.cpp \
     %D%/verbs/data_path/endpoint.hpp \
     %D%/verbs/data_path/failover.cpp \
@@ -122,6 +125,8 @@ transport_files = \
     %D%/verbs/ports/budget.hpp \
     %D%/verbs/ports/capabilities.cpp \
     %D%/verbs/ports/capabilities.hpp \
+    %D%/verbs/ports/control_port.cpp \
+    %D%/verbs/ports/control_port.hpp \
     %D%/verbs/ports/datagram_port.cpp \
     %D%/verbs/ports/datagram_port.hpp \
     %D%/verbs/ports/gid.cpp \
@@ -137,6 +142,8 @@ transport_files = \
     %D%/verbs/ports/rails.hpp \
     %D%/verbs/ports/receive_queue.cpp \
     %D%/verbs/ports/receive_queue.hpp \
+    %D%/verbs/ports/trial.cpp \
+    %D%/verbs/ports/trial.hpp \
     %D%/verbs/ports/work.hpp \
     %D%/verbs/verbs_lane.cpp \
     %D%/verbs/verbs_lane.hpp

@@ -33,7 +33,10 @@ class Errand {
     template <typename Call>
     explicit Errand(Call call) {
         const SignalsBlocked blocked;
-        result_ = std::async(std::move(call));
+        result_ = std::async([call = std::move(call)]() mutable {
+            pthread_setname_np(pthread_self(), "vrdma-cuda");
+            return call();
+        });
     }
 
     [[nodiscard]] bool is_over() const {

@@ -197,7 +197,7 @@ int Request::restart() noexcept {
     const bool is_plain = buffer_.is_known_plain();
     if (kind_ == Kind::send && !synchronous &&
         ((is_plain && matcher->send_short(*context, rank, tag, buffer_.bytes())) ||
-         send_at_once(buffer_, rank, tag, *context))) {
+         send_at_once(buffer_, rank, tag, *context, Haste::nonblocking))) {
         req_state = OMPI_REQUEST_ACTIVE;
         req_status = {context->my_rank, tag, MPI_SUCCESS, 0, buffer_.size()};
         if (req_complete_cb != nullptr) [[unlikely]] {

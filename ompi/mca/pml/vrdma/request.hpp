@@ -8,9 +8,9 @@ namespace vrdma::pml {
 
 /// Sends a standard message with no request, if it is host memory and all of it can go now.
 [[gnu::always_inline]] inline bool send_at_once(const Buffer& buffer, int rank, int tag,
-                                                matching::Context& context) noexcept {
+                                                matching::Context& context, Haste haste) noexcept {
     return buffer.needs_no_request() &&
-           matcher->send_now(context, rank, tag, buffer.host_payload());
+           matcher->send_now(context, rank, tag, buffer.host_payload(), haste);
 }
 
 /// The program holds it until it frees it, and the matching layer while it is under way. It goes

@@ -36,7 +36,8 @@ Request& make_send(const Buffer& buffer, int rank, int tag, mca_pml_base_send_mo
                                    ompi_communicator_t* comm, ompi_request_t** handle) noexcept {
     const Buffer buffer{base, count, type};
     if (mode == MCA_PML_BASE_SEND_SYNCHRONOUS ||
-        !send_at_once(buffer, rank, tag, context_of(comm))) {
+        !send_at_once(buffer, rank, tag, context_of(comm),
+                      handle != nullptr ? Haste::nonblocking : Haste::at_once)) {
         return send_by_request({base, count, type, buffer.location}, rank, tag, mode, comm, handle);
     }
     if (handle != nullptr) {

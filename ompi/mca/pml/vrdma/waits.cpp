@@ -67,6 +67,7 @@ class Waiting {
 /// Ends the requests in turn for as long as their messages are the next in their senders' rings.
 /// Returns whether all have ended.
 [[gnu::always_inline]] inline bool take_directly(Requests requests) {
+    matcher->transport().end_bursts();
     for (requests = unfinished(requests); !requests.empty(); requests = unfinished(requests)) {
         if (!watch_for(requests)) {
             return false;

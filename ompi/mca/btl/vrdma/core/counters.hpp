@@ -66,6 +66,7 @@ struct Counters {
     std::uint64_t gpu_launches = 0;
     std::uint64_t bounce_bytes = 0;
     std::uint64_t bounce_peak = 0;
+    std::uint64_t datagrams = 0;
     std::uint64_t connections = 0;
     std::uint64_t queue_pairs = 0;
     std::uint64_t idle_closes = 0;

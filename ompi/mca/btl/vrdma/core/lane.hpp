@@ -92,6 +92,13 @@ struct Copy {
     }
 };
 
+/// Whether a message may wait for others to share a packet with, until Lane::end_bursts().
+enum class Haste : std::uint8_t {
+    at_once,
+    nonblocking,  // if it is one of many in a row
+    queued,       // others are right behind it
+};
+
 /// Whom a lane tells what happened.
 class Listener {
   public:
@@ -128,6 +135,8 @@ struct Services {
     Alarm& alarm;
     /// Whether it is the background thread that holds the lock.
     bool in_background = false;
+    /// Whether a lane waits for end_bursts(). It may be read without the lock.
+    mutable std::atomic<bool> is_in_burst = false;
 };
 
 class Lane {
@@ -153,7 +162,7 @@ class Lane {
 
     /// reserve(), the copy and commit() in one call, for a peer with no ring. False if there is no
     /// room.
-    virtual bool send(Peer& peer, Tag tag, Bytes head, Bytes body) noexcept {
+    virtual bool send(Peer& peer, Tag tag, Bytes head, Bytes body, Haste /*haste*/) noexcept {
         std::byte* room = reserve(peer, head.size() + body.size());
         if (room != nullptr) {
             copy_bytes(room, head);
@@ -163,6 +172,9 @@ class Lane {
         }
         return room != nullptr;
     }
+
+    /// Sends what has waited for company, and returns whether anything has. progress() does so too.
+    virtual bool end_bursts() noexcept { return false; }
 
     /// False if the peer has left MPI. Unlike a message to it, asking is no error.
     virtual bool is_present(Peer& peer) noexcept = 0;

@@ -39,9 +39,11 @@ LoadedSegment loaded_segment_at(AddressRange range) {
     return search.found;
 }
 
-/// The private anonymous mappings that overlap the range, and for which `is_wanted(access, name)`.
+/// The mappings that overlap the range, and for which `is_wanted(access, name)`. Unless
+/// `of_any_kind`, they are private and anonymous.
 template <typename Test>
-std::vector<AddressRange> list_mappings(AddressRange range, Test is_wanted) {
+std::vector<AddressRange> list_mappings(AddressRange range, Test is_wanted,
+                                        bool of_any_kind = false) {
     std::vector<AddressRange> found;
     std::ifstream maps("/proc/self/maps");
     for (std::string line; std::getline(maps, line);) {
@@ -61,8 +63,8 @@ std::vector<AddressRange> list_mappings(AddressRange range, Test is_wanted) {
         std::string inode;
         std::string name;
         fields >> access >> offset >> device >> inode >> name;
-        if (access.ends_with('p') && (inode == "0" || name == "/anon_hugepage") &&
-            is_wanted(access, name)) {
+        const bool is_private = access.ends_with('p') && (inode == "0" || name == "/anon_hugepage");
+        if ((is_private || of_any_kind) && is_wanted(access, name)) {
             found.push_back(mapping);
         }
     }
@@ -80,6 +82,13 @@ std::vector<AddressRange> mappings_named(std::string_view wanted) {
 std::vector<AddressRange> anonymous_mappings(AddressRange range) {
     return list_mappings(
         range, [](std::string_view /*access*/, std::string_view /*name*/) { return true; });
+}
+
+AddressRange mapping_around(std::uint64_t address) {
+    const std::vector<AddressRange> found = list_mappings(
+        {address, address + 1},
+        [](std::string_view /*access*/, std::string_view /*name*/) { return true; }, true);
+    return found.empty() ? AddressRange{} : found.front();
 }
 
 AddressRange main_stack() {

@@ -12,6 +12,7 @@ struct AddressRange {
     std::uint64_t start;
     std::uint64_t end;
 
+    [[nodiscard]] std::size_t size() const noexcept { return end - start; }
     [[nodiscard]] bool contains(AddressRange other) const noexcept {
         return start <= other.start && other.end <= end;
     }
@@ -23,6 +24,8 @@ struct AddressRange {
     }
 };
 
+/// The mapping of any kind that holds the address, or an empty range.
+AddressRange mapping_around(std::uint64_t address);
 /// The private anonymous mappings that overlap the range, each whole, in order.
 std::vector<AddressRange> anonymous_mappings(AddressRange range);
 /// The whole mappings that hold the range, as one. Empty unless all are private and anonymous, and

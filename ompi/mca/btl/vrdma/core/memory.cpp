@@ -32,7 +32,8 @@ Memory& MemoryTable::add(const Payload& payload, Access access, RailSet rails) n
     if (memory.device != nullptr) {
         // If the kernels have finished, the handle says so and the peer sends no Inquiry.
         copier_.poll_kernels(memory);
-    } else if (rails != 0 && memory.size > 0 && memory.layout == nullptr) {
+    } else if (rails != 0 && memory.size > 0 && memory.layout == nullptr &&
+               (access == Access::all || cache_.is_worth_pinning(memory.base, memory.size))) {
         memory.pinned = cache_.acquire(memory.base, memory.size, access, rails);
         if (memory.pinned.pin != nullptr) {
             ++services_.counters.host_cache.lookups;

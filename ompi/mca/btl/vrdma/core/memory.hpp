@@ -17,6 +17,10 @@ class PinCache {
         const cuda_reg::Pin* pin = nullptr;  // null if the range cannot be pinned
         void* token = nullptr;
     };
+    /// False for the buffer of a message that is better staged this time.
+    virtual bool is_worth_pinning(const void* /*base*/, std::size_t /*size*/) noexcept {
+        return true;
+    }
     virtual Entry acquire(void* base, std::size_t size, Access access, RailSet rails) noexcept = 0;
     virtual void release(Entry entry) noexcept = 0;
 

@@ -38,6 +38,14 @@ bool Outbox::write(Fragment& fragment) noexcept {
     return fragment.delivered;
 }
 
+bool Outbox::write_first(Peer& peer) noexcept {
+    Fragment& first = *peer.backlog.front();
+    if (peer.ring != nullptr || peer.lost || first.next == nullptr || !tag::is_ours(first.tag)) {
+        return write(first);
+    }
+    return peer.lane.send(peer, first.tag, {first.data, first.size}, first.tail, Haste::queued);
+}
+
 void Outbox::hold(Fragment& fragment) noexcept {
     if (fragment.peer->backlog.empty()) {
         blocked_.push_back(fragment.peer);
@@ -83,7 +91,7 @@ void Outbox::post(Peer& peer, Tag tag, Bytes head, const Payload& body) noexcept
 int Outbox::progress() noexcept {
     int moved = 0;
     std::erase_if(blocked_, [&](Peer* peer) {
-        while (!peer->backlog.empty() && (write(*peer->backlog.front()) || peer->lost)) {
+        while (!peer->backlog.empty() && (write_first(*peer) || peer->lost)) {
             Fragment& fragment = *peer->backlog.pop();
             if (tag::is_ours(fragment.tag)) {
                 release_buffer(fragment);
@@ -93,6 +101,7 @@ int Outbox::progress() noexcept {
             }
             ++moved;
         }
+        peer->lane.end_bursts();
         return peer->backlog.empty();
     });
     return moved;

@@ -89,6 +89,8 @@ class Outbox {
         return true;
     }
     static bool write(Fragment& fragment) noexcept;
+    /// The first of its backlog, which may share a packet with the next.
+    static bool write_first(Peer& peer) noexcept;
     void hold(Fragment& fragment) noexcept;
 
     Counters& counters_;

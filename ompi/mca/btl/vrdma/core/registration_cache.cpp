@@ -1,18 +1,51 @@
 #include "core/registration_cache.hpp"
 
+#include <pthread.h>
+
 #include <algorithm>
 
 #include "core/host_memory.hpp"
 
 namespace vrdma {
+namespace {
 
-RegistrationCache::RegistrationCache(cuda_reg::Registry& registry, Counters& counters)
-    : registry_(registry), counters_(counters) {
+// Up to this size, one more copy costs less than a registration that may never be used again.
+constexpr std::size_t longest_medium = std::size_t{128} << 10U;
+// Overlapping registrations become one of up to this size, or of four times the new one's.
+constexpr std::size_t usual_merger = std::size_t{2} << 20U;
+// Each takes one of the device's keys, which all ranks of the node share.
+constexpr std::size_t most_idle_registrations = 4096;
+
+std::atomic<RegistrationCache*> emptied_before_forks = nullptr;
+
+}  // namespace
+
+RegistrationCache::RegistrationCache(cuda_reg::Registry& registry, Counters& counters,
+                                     std::size_t most_idle)
+    : registry_(registry), counters_(counters), most_idle_(most_idle) {
     registry_.set_evictor([this] { return evict(); });
 }
 
 RegistrationCache::~RegistrationCache() {
+    emptied_before_forks = nullptr;
     registry_.set_evictor(nullptr);
+}
+
+void RegistrationCache::empty_before_forks(Lock& lock) noexcept {
+    const auto prepare = [] {
+        RegistrationCache* cache = emptied_before_forks;
+        // A handler of a fatal signal may fork while its own thread has the lock.
+        for (int tries = 0; cache != nullptr && tries < 1000; ++tries) {
+            if (const std::unique_lock guard{*cache->fork_lock_, std::try_to_lock}) {
+                cache->registry_.evict_all();
+                return;
+            }
+            std::this_thread::sleep_for(std::chrono::microseconds(100));
+        }
+    };
+    [[maybe_unused]] static const int once = pthread_atfork(prepare, nullptr, nullptr);
+    fork_lock_ = &lock;
+    emptied_before_forks = this;
 }
 
 void RegistrationCache::start_keeping(bool user_vouches) noexcept {
@@ -24,14 +57,66 @@ void RegistrationCache::start_keeping(bool user_vouches) noexcept {
     keeps_ = watcher_ || user_vouches;
 }
 
+RegistrationCache::Mapping RegistrationCache::look_up(AddressRange bytes) noexcept {
+    if (const auto watched = watcher_ ? watcher_->watch(bytes) : std::nullopt) {
+        return {*watched, true};
+    }
+    if (!watcher_ && is_private_memory(bytes)) {
+        return {anonymous_extent(bytes).value_or(bytes), true};
+    }
+    const AddressRange around = mapping_around(bytes.start);
+    return {around.contains(bytes) ? around : bytes, false};
+}
+
 bool RegistrationCache::will_hear_of(AddressRange bytes) noexcept {
-    if (watcher_) {
-        return watcher_->watch(bytes).has_value();
+    if (!keeps_) {
+        if (!why_unwatched_.empty()) {
+            counters_.count_fallback("registration cache: " + why_unwatched_);
+        }
+        return false;
     }
-    if (!keeps_ && !why_unwatched_.empty()) {
-        counters_.count_fallback("registration cache: " + why_unwatched_);
+    if (auto later = mappings_.upper_bound(bytes.start);
+        later != mappings_.begin() && (--later)->second.range.contains(bytes)) {
+        return later->second.will_be_heard_of;
     }
-    return keeps_ && is_private_memory(bytes);
+    const Mapping found = look_up(bytes);
+    forget_mappings(mappings_.size() < most_idle_registrations ? found.range
+                                                               : AddressRange{0, UINT64_MAX});
+    mappings_.emplace(found.range.start, found);
+    return found.will_be_heard_of;
+}
+
+void RegistrationCache::forget_mappings(AddressRange range) noexcept {
+    const auto later = mappings_.lower_bound(range.end);
+    while (later != mappings_.begin() && std::prev(later)->second.range.overlaps(range)) {
+        mappings_.erase(std::prev(later));
+    }
+}
+
+bool RegistrationCache::is_worth_pinning(const void* base, std::size_t size) noexcept {
+    if (size > longest_medium) {
+        return true;
+    }
+    const AddressRange bytes{to_wire(base), to_wire(base) + size};
+    if (find(bytes, Access::remote_read) != nullptr ||
+        find(bytes, Access::local_write) != nullptr) {
+        return true;
+    }
+    if (seen_.size() > most_idle_registrations) {
+        seen_.clear();
+    }
+    return !seen_.insert(bytes.start / cuda_reg::whole_pages(1)).second && will_hear_of(bytes);
+}
+
+AddressRange RegistrationCache::merged(AddressRange pages, Access access) noexcept {
+    const Index& index = index_of(access);
+    AddressRange all = pages;
+    for (auto later = index.lower_bound(pages.end);
+         later != index.begin() && (--later)->second->pages.overlaps(pages);) {
+        all = {std::min(all.start, later->second->pages.start),
+               std::max(all.end, later->second->pages.end)};
+    }
+    return all.size() <= std::max(4 * pages.size(), usual_merger) ? all : pages;
 }
 
 RegistrationCache::Registration* RegistrationCache::find(AddressRange pages,
@@ -55,14 +140,19 @@ PinCache::Entry RegistrationCache::acquire(void* base, std::size_t size, Access 
     if (found != nullptr) {
         if (found->users++ == 0) {
             in_use_.splice(in_use_.end(), idle_, found->place);
+            idle_bytes_ -= found->pages.size();
         }
         return {&found->pin, found};
     }
-    const AddressRange pages{bytes.start - bytes.start % cuda_reg::whole_pages(1),
-                             cuda_reg::whole_pages(bytes.end)};
+    const AddressRange own{bytes.start - bytes.start % cuda_reg::whole_pages(1),
+                           cuda_reg::whole_pages(bytes.end)};
     const bool may_keep = is_current && will_hear_of(bytes);  // before it is pinned
-    cuda_reg::Pin pin =
-        registry_.pin(from_wire(pages.start), pages.end - pages.start, access, rails);
+    AddressRange pages = may_keep ? merged(own, access) : own;
+    cuda_reg::Pin pin = registry_.pin(from_wire(pages.start), pages.size(), access, rails);
+    if (!pin && pages.size() > own.size()) {
+        pages = own;
+        pin = registry_.pin(from_wire(pages.start), pages.size(), access, rails);
+    }
     if (!pin) {
         return {};  // the registry has already evicted all that would help
     }
@@ -94,6 +184,10 @@ void RegistrationCache::release(Entry entry) noexcept {
     }
     if (registration.kept) {
         idle_.splice(idle_.end(), in_use_, registration.place);
+        idle_bytes_ += registration.pages.size();
+        while (idle_bytes_ > most_idle_ || idle_.size() > most_idle_registrations) {
+            evict();
+        }
     } else {
         in_use_.erase(registration.place);
     }
@@ -104,6 +198,7 @@ void RegistrationCache::drop(Registration& registration) noexcept {
     index_of(registration.access).erase(registration.pages.start);
     registration.kept = false;
     if (registration.users == 0) {
+        idle_bytes_ -= registration.pages.size();
         idle_.erase(registration.place);
     }
 }
@@ -140,6 +235,7 @@ void RegistrationCache::sweep() noexcept {
             const std::scoped_lock guard(stale_lock_);  // not across drop(), which frees memory
             pages = stale_[--stale_count_];
         }
+        forget_mappings(pages);
         for (Index& index : indexes_) {
             auto later = index.lower_bound(pages.end);
             while (later != index.begin() && std::prev(later)->second->pages.overlaps(pages)) {

@@ -6,6 +6,7 @@
 #include <atomic>
 #include <list>
 #include <map>
+#include <unordered_set>
 
 #include "core/lock.hpp"
 #include "core/memory.hpp"
@@ -16,7 +17,8 @@ namespace vrdma {
 /// Calls are made under the transport's lock, except where said.
 class RegistrationCache final : public PinCache {
   public:
-    RegistrationCache(cuda_reg::Registry& registry, Counters& counters);
+    /// Registrations that nothing uses may hold `most_idle` bytes.
+    RegistrationCache(cuda_reg::Registry& registry, Counters& counters, std::size_t most_idle);
     RegistrationCache(const RegistrationCache&) = delete;
     RegistrationCache& operator=(const RegistrationCache&) = delete;
     ~RegistrationCache();
@@ -32,6 +34,11 @@ class RegistrationCache final : public PinCache {
     /// Empty if the kernel tells us of lost pages, or was not asked to.
     [[nodiscard]] const std::string& why_unwatched() const noexcept { return why_unwatched_; }
 
+    /// Drops the idle registrations before each fork(), taking `lock`. Before
+    /// Linux 5.12 the child would lack their pages, and since then the kernel would copy them.
+    void empty_before_forks(Lock& lock) noexcept;
+
+    bool is_worth_pinning(const void* base, std::size_t size) noexcept override;
     Entry acquire(void* base, std::size_t size, Access access, RailSet rails) noexcept override;
     void release(Entry entry) noexcept override;
 
@@ -53,6 +60,10 @@ class RegistrationCache final : public PinCache {
         bool kept = false;  // it is in the index
         std::list<Registration>::iterator place{};
     };
+    struct Mapping {
+        AddressRange range;
+        bool will_be_heard_of;
+    };
     /// By start. None contains another, so their ends are in order too.
     using Index = std::map<std::uint64_t, Registration*>;
 
@@ -60,13 +71,23 @@ class RegistrationCache final : public PinCache {
     Registration* find(AddressRange pages, Access access) noexcept;
     /// Whether we will hear when other pages come to lie there.
     bool will_hear_of(AddressRange bytes) noexcept;
+    Mapping look_up(AddressRange bytes) noexcept;
+    void forget_mappings(AddressRange range) noexcept;
+    /// Those pages and the kept registrations that overlap them, if that is not much more.
+    AddressRange merged(AddressRange pages, Access access) noexcept;
     void keep(Registration& registration) noexcept;
     void drop(Registration& registration) noexcept;
     bool evict() noexcept;
 
     cuda_reg::Registry& registry_;
     Counters& counters_;
+    const std::size_t most_idle_;
+    std::size_t idle_bytes_ = 0;
     bool keeps_ = false;
+    Lock* fork_lock_ = nullptr;
+    /// Mappings that have been looked up, by their starts. None overlaps another.
+    std::map<std::uint64_t, Mapping> mappings_;
+    std::unordered_set<std::uint64_t> seen_;  // the pages in which medium buffers have started
     std::string why_unwatched_;
     std::list<Registration> in_use_;
     std::list<Registration> idle_;  // the one that was used longest ago comes first

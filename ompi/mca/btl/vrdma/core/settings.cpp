@@ -140,11 +140,18 @@ constexpr std::array table{
         "The InfiniBand service level of every packet; on RoCE, its VLAN priority",
         "a level from 0 to 15",
         [](Settings& s, Text text) { return store(s.service_level, parse_size(text, 0, 15)); }},
+    Parameter{"traffic_class", "auto", 5,
+              "The traffic class of every RoCE packet: four times the DSCP value, plus the ECN "
+              "bits. auto "
+              "is the class that the port is configured with, or else 106",
+              "auto, or a class from 0 to 255",
+              [](Settings& s, Text text) { return store_or_auto(s.traffic_class, text, 0, 255); }},
     Parameter{
-        "traffic_class", "0", 5,
-        "The traffic class of every RoCE packet: four times the DSCP value, plus the ECN bits",
-        "a class from 0 to 255",
-        [](Settings& s, Text text) { return store(s.traffic_class, parse_size(text, 0, 255)); }},
+        "datagrams", "1", 5,
+        "Whether short messages go as UD datagrams to peers that have no connection. Without "
+        "that, each peer gets a connection at its first message",
+        parsing::switch_values,
+        [](Settings& s, Text text) { return store(s.datagrams, parsing::parse_switch(text)); }},
     // A port gives up in about two seconds. Doing so too soon costs only a replay.
     Parameter{"ack_timeout", "16", 6,
               "How long a port waits for each acknowledgement: 4.096 microseconds times two to "

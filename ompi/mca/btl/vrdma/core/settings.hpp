@@ -42,7 +42,8 @@ struct Settings {  // NOLINT(clang-analyzer-optin.performance.Padding): one a pr
     std::optional<std::size_t> pkey;
     bool relaxed_ordering = false;
     std::uint8_t service_level = 0;
-    std::uint8_t traffic_class = 0;
+    std::optional<std::size_t> traffic_class;
+    bool datagrams = false;
     std::uint8_t ack_timeout = 0;
     std::uint8_t retry_count = 0;
     std::chrono::seconds peer_timeout{};
@@ -84,6 +85,10 @@ struct Settings {  // NOLINT(clang-analyzer-optin.performance.Padding): one a pr
     /// Whether btl_base_verbose asks for each step of each protocol.
     bool trace = false;
 
+    /// The ranks of this job that only the verbs lane reaches.
+    [[nodiscard]] std::size_t remote_ranks() const noexcept {
+        return job_ranks - std::min(job_ranks, shm_lane ? local_ranks : 1);
+    }
     /// Bounce slots in each direction of a lane: `depth` for each of a few peers at once.
     [[nodiscard]] std::size_t bounce_slots() const noexcept;
     /// Those of a pool that no other process can hold on to.

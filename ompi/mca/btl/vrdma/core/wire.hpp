@@ -16,7 +16,7 @@
 
 namespace vrdma {
 
-inline constexpr std::uint32_t wire_version = 8;
+inline constexpr std::uint32_t wire_version = 9;
 inline constexpr std::size_t max_rails = cuda_reg::max_domains;
 
 using cuda_reg::Access;
@@ -66,6 +66,9 @@ inline constexpr Tag access = 0xf8;
 inline constexpr Tag reply = 0xf9;
 inline constexpr Tag signal = 0xfa;
 inline constexpr Tag location = 0xfb;
+
+/// Several of the others in one packet of the verbs lane, which takes them apart.
+inline constexpr Tag bundle = 0xfc;
 
 /// Whether it belongs to windows.
 constexpr bool is_one_sided(Tag tag) {

@@ -52,6 +52,7 @@ class Lanes {
         return count + verbs_->progress();
     }
 
+    bool end_bursts() noexcept { return verbs_ && verbs_->end_bursts(); }
     /// These two are Lane::listen() and ShmLane::wake_peers().
     void listen(std::vector<int>& descriptors, bool wants_room) noexcept;
     void wake_peers() noexcept {

@@ -106,7 +106,7 @@ void add_totals(std::ostream& out, const Report& report) {
         << "  Stalls          " << counters.backlogged
         << " messages waited for room or a connection\n"
         << "  Connections     " << counters.connections << " made, " << counters.idle_closes
-        << " closed to make room\n"
+        << " closed to make room; " << counters.datagrams << " messages went without one\n"
         << "  Failovers       " << counters.failures << " connections failed, " << counters.replays
         << " packets were replayed\n"
         << "  Fallbacks       " << counters.fallbacks << '\n';

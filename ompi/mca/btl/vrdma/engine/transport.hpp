@@ -69,6 +69,13 @@ class Transport final : Listener, Background::Work {
 
     /// Returns how many things happened.
     int progress() noexcept;
+    /// The program is about to wait, so no message may wait for company any longer.
+    void end_bursts() noexcept {
+        if (services_.is_in_burst.load(std::memory_order_relaxed)) [[unlikely]] {
+            const std::scoped_lock guard(lock_);
+            lanes_.end_bursts();
+        }
+    }
 
     /// Changes whenever a message or a transfer has come or gone.
     std::uint64_t activity() noexcept;

@@ -22,8 +22,9 @@ void Transport::stop_background() noexcept {
 Background::Turn Transport::take_turn() noexcept {
     services_.in_background = true;
     const std::uint64_t steps_before = protocol_steps_;
+    int steps = lanes_.end_bursts() ? 1 : 0;
     const int arrivals = held_bytes_ < most_held ? lanes_.progress() : 0;
-    int steps = has_waiting_work() ? progress_waiting_work() : 0;
+    steps += has_waiting_work() ? progress_waiting_work() : 0;
     for (; Transfer* transfer = pipeline_.next_finished(); ++steps) {
         if (transfer->protocol != nullptr) {
             end(*transfer);

@@ -46,7 +46,11 @@ void Runtime::remove_user() noexcept {
 Runtime::Runtime(Settings settings, cuda_reg::Options options)
     : registry(std::move(options)),
       transport(id_of(OPAL_PROC_MY_NAME), std::move(settings), registry, counters(), *this),
-      registrations_(registry, counters()) {
+      // Idle registrations of all ranks together may hold half of the node's memory.
+      registrations_(registry, counters(),
+                     cuda_reg::whole_pages(1) * sysconf(_SC_PHYS_PAGES) / 2 /
+                         transport.services().settings.local_ranks) {
+    registrations_.empty_before_forks(transport.lock());
     if (ompi::has_accelerator()) {
         host_memory.survey();
     }

@@ -69,6 +69,9 @@ class Runtime final : public TransportCallbacks {
     void log(const std::string& line) noexcept override;
     void trace(const Peer& peer, const std::string& step,
                std::chrono::system_clock::time_point time) noexcept override;
+    bool is_worth_pinning(const void* base, std::size_t size) noexcept override {
+        return registrations_.is_worth_pinning(base, size);
+    }
     Entry acquire(void* base, std::size_t size, Access access, RailSet rails) noexcept override {
         return registrations_.acquire(base, size, access, rails);
     }

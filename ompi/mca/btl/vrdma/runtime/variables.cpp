@@ -88,12 +88,14 @@ void list_variables(Counters& counters) {
         "Chunks that vrdma's GPU kernel has packed, unpacked or reduced for transfers");
     add("bounce_bytes", counters.bounce_bytes, "Bounce memory that transfers hold now");
     add("bounce_peak", counters.bounce_peak, "The most bounce memory that transfers have held");
+    add("datagrams", counters.datagrams, "Messages that went as datagrams, with no connection");
     add("connections", counters.connections, "Verbs connections made, replacements included");
     add("queue_pairs", counters.queue_pairs, "Queue pairs of verbs connections that exist now");
     add("idle_closes", counters.idle_closes,
         "Idle verbs connections closed to make room for others");
     add("failures", counters.failures, "Verbs connections that failed");
-    add("replays", counters.replays, "Packets sent again after a connection failed");
+    add("replays", counters.replays,
+        "Packets sent again after a connection failed or a datagram got no answer");
     add("duplicates", counters.duplicates, "Replayed packets dropped because they had arrived");
     add("fallbacks", counters.fallbacks, "Times that a faster path was on, and could not be used");
 }

@@ -9,6 +9,7 @@ namespace {
 
 // After a queue pair could not be made, idle connections are closed for this long.
 constexpr Millis time_to_make_room(20);
+constexpr unsigned datagrams_in_a_turn = 32;
 
 cuda_reg::Pool::Shape bounce_buffers(const Services& services, const Budget& budget,
                                      Access access) {
@@ -110,17 +111,36 @@ void VerbsLane::commit(Peer& peer, Tag tag, std::size_t size) noexcept {
 }
 
 /// With the other two inlined.
-[[gnu::flatten]] bool VerbsLane::send(Peer& peer, Tag tag, Bytes head, Bytes body) noexcept {
+[[gnu::flatten]] bool VerbsLane::send(Peer& peer, Tag tag, Bytes head, Bytes body,
+                                      Haste haste) noexcept {
     const std::size_t size = head.size() + body.size();
     Endpoint* endpoint = endpoint_of(peer);
-    cuda_reg::Buffer* buffer = endpoint != nullptr ? endpoint->reserve(size) : nullptr;
-    if (buffer == nullptr) {
+    if (endpoint == nullptr) {
         return false;
     }
-    copy_bytes(MessageQueue::room_in(*buffer), head);
-    copy_bytes(MessageQueue::room_in(*buffer) + head.size(), body);
+    if (haste == Haste::at_once || !endpoint->gather(tag, head, body, haste)) {
+        cuda_reg::Buffer* buffer = endpoint->reserve(size);
+        if (buffer == nullptr) {
+            return false;
+        }
+        copy_bytes(MessageQueue::room_in(*buffer), head);
+        copy_bytes(MessageQueue::room_in(*buffer) + head.size(), body);
+        endpoint->send(*buffer, tag, size);
+    }
     peer.count_message(size);
-    endpoint->send(*buffer, tag, size);
+    return true;
+}
+
+bool VerbsLane::end_bursts() noexcept {
+    ++context_.pauses;
+    if (context_.in_burst.empty()) {
+        return false;
+    }
+    for (Endpoint* endpoint : context_.in_burst) {
+        endpoint->end_burst();
+    }
+    context_.in_burst.clear();
+    services_.is_in_burst.store(false, std::memory_order_relaxed);
     return true;
 }
 
@@ -157,12 +177,47 @@ bool VerbsLane::flush(Peer& peer) noexcept {
 }
 
 /// The endpoint may be deleted during the call to the listener.
+inline void VerbsLane::deliver(Peer& peer, Bytes packet) noexcept {
+    const auto tag = Tag(packet[offsetof(PacketHeader, tag)]);
+    const Bytes message = packet.subspan(sizeof(PacketHeader));
+    tag != tag::bundle ? services_.listener.receive(peer, tag, message)
+                       : deliver_bundle(peer, message);
+}
+
+void VerbsLane::deliver_bundle(Peer& peer, Bytes records) noexcept {
+    if (!Bundle::unpack(records, [&](Tag tag, Bytes message) {
+            services_.listener.receive(peer, tag, message);
+        })) {
+        services_.listener.lose(
+            peer, {"bad-message", {std::to_string(tag::bundle), std::to_string(records.size())}});
+    }
+}
+
 inline void VerbsLane::receive(Connection& connection, const ibv_wc& completion) noexcept {
     Endpoint& endpoint = *connection.endpoint;
     const Bytes packet = ReceiveQueue::packet(completion);
     if (endpoint.on_packet(connection, completion.imm_data, packet)) {
-        services_.listener.receive(endpoint.peer, Tag(packet[offsetof(PacketHeader, tag)]),
-                                   packet.subspan(sizeof(PacketHeader)));
+        deliver(endpoint.peer, packet);
+    }
+}
+
+void VerbsLane::receive_datagram(Rail& rail, Bytes bytes) noexcept {
+    const std::optional<Datagram> datagram = Datagram::open(bytes, context_.address.secret);
+    if (!datagram) {
+        return;
+    }
+    const PeerId id = datagram->header.from;
+    Peer* from = datagram->address ? &meet(id, *datagram->address) : find(id);
+    Endpoint* endpoint = from != nullptr ? endpoint_of(*from) : nullptr;
+    if (endpoint != nullptr && endpoint->on_datagram(rail, *datagram)) {
+        deliver(*from, datagram->packet);
+    }
+}
+
+void VerbsLane::mend_datagrams(Rail& rail) noexcept {
+    rail.datagrams->mend();
+    if (rail.message_qp.exchange(rail.datagrams->number()) != rail.datagrams->number()) {
+        context_.connector.submit([](PortMonitor& /*ports*/) {});  // which tells the peers
     }
 }
 
@@ -209,10 +264,23 @@ int VerbsLane::progress() noexcept {
     if (context_.connector.has_events()) [[unlikely]] {
         read_events();
     }
-    int count = 0;
+    int count = end_bursts() ? 1 : 0;
+    bool has_all_datagrams = true;
     for (Rail* rail : context_.rails) {
+        if (rail->gone.load(std::memory_order_relaxed)) {
+            continue;
+        }
+        if (DatagramPort* port = rail->datagrams) {
+            if (port->is_broken()) [[unlikely]] {
+                mend_datagrams(*rail);
+            }
+            const unsigned taken = port->receive(
+                datagrams_in_a_turn, [&](Bytes datagram) { receive_datagram(*rail, datagram); });
+            has_all_datagrams = has_all_datagrams && taken < datagrams_in_a_turn;
+            count += static_cast<int>(taken);
+        }
         // A job on one node pays for no polling.
-        if (!rail->has_connections() || rail->gone.load(std::memory_order_relaxed)) {
+        if (!rail->has_connections()) {
             continue;
         }
         if (rail->poll() < 0) [[unlikely]] {
@@ -222,7 +290,7 @@ int VerbsLane::progress() noexcept {
             complete(*rail, *completion);
         }
     }
-    if (!farewells_.empty()) [[unlikely]] {
+    if (!farewells_.empty() && has_all_datagrams) [[unlikely]] {
         take_farewells();
     }
     // While completions keep coming, the clock is seldom read.
@@ -239,6 +307,10 @@ void VerbsLane::listen(std::vector<int>& descriptors, bool /*wants_room*/) noexc
     for (Rail* rail : context_.rails) {
         if (rail->has_connections() && !rail->gone) {
             descriptors.push_back(rail->listen());
+        }
+        if (rail->datagrams != nullptr && !rail->gone) {
+            rail->datagrams->listen();
+            descriptors.push_back(rail->datagrams->descriptor());
         }
     }
 }
@@ -278,7 +350,7 @@ void VerbsLane::break_down(Rail& rail, const std::string& cause) noexcept {
 
 void VerbsLane::read_events() noexcept {
     for (ControlEvent& event : context_.connector.take_events()) {
-        std::visit([this](auto& each) { on_event(each); }, event);
+        std::visit([this](auto& each) { this->on_event(each); }, event);
     }
 }
 
@@ -306,14 +378,19 @@ void VerbsLane::take_farewells() noexcept {
     }
 }
 
-void VerbsLane::tell_endpoint(events::OfPeer& event) noexcept {
-    Entry& entry = peers_.try_emplace(event.peer, *this, event.peer, event.address).first->second;
-    const bool is_newer = event.address.generation > entry.address.generation;
-    entry.address = is_newer ? event.address : entry.address;
-    if (Endpoint* endpoint = endpoint_of(entry)) {
-        if (is_newer) {
-            endpoint->on_event(events::AddressChanged{});
+VerbsLane::Entry& VerbsLane::meet(PeerId id, const Address& address) noexcept {
+    Entry& entry = peers_.try_emplace(id, *this, id, address).first->second;
+    if (address.generation > entry.address.generation) {
+        entry.address = address;
+        if (entry.verbs) {
+            entry.verbs->on_event(events::AddressChanged{});
         }
+    }
+    return entry;
+}
+
+void VerbsLane::tell_endpoint(events::OfPeer& event) noexcept {
+    if (Endpoint* endpoint = endpoint_of(meet(event.peer, event.address))) {
         std::visit([endpoint](auto& what) { endpoint->on_event(what); }, event.what);
     }
 }
@@ -321,6 +398,9 @@ void VerbsLane::tell_endpoint(events::OfPeer& event) noexcept {
 void VerbsLane::on_event(const events::OwnAddressChanged& event) noexcept {
     const Address old = std::exchange(context_.address, event.address);
     for (Rail* rail : context_.rails) {
+        if (rail->datagrams != nullptr && !rail->gone) {
+            rail->datagrams->check_state();
+        }
         const int change = event.address.ports[rail->index].down - old.ports[rail->index].down;
         const std::string cause =
             rail->gone ? cause_of_loss_ : "the port is down, or has lost its address";
@@ -345,7 +425,7 @@ void VerbsLane::on_event(events::DeviceGone event) noexcept {
     if (&context_.rails[event.rail->index] == event.rail) {
         services_.registry.drop_domain(event.rail->index);
     }
-    if (!context_.connections.empty() &&
+    if ((!context_.connections.empty() || context_.datagrams.messages > 0) &&
         std::ranges::all_of(context_.rails, [](const Rail* rail) { return rail->gone.load(); })) {
         services_.listener.fail({"device-failed", {event.rail->port.name, cause_of_loss_}});
     }
@@ -359,7 +439,7 @@ void VerbsLane::on_event(events::PortFound& event) noexcept {
         return;
     }
     try {
-        if (DatagramPort* port = context_.rails.add(std::move(*event.port))) {
+        if (ControlPort* port = context_.rails.add(std::move(*event.port))) {
             services_.registry.evict_all();  // cached registrations have no key for it
             context_.connector.submit([port](PortMonitor& ports) { ports.add(*port); });
         }

@@ -32,7 +32,8 @@ class VerbsLane final : public Lane {
 
     std::byte* reserve(Peer& peer, std::size_t size) noexcept override;
     void commit(Peer& peer, Tag tag, std::size_t size) noexcept override;
-    bool send(Peer& peer, Tag tag, Bytes head, Bytes body) noexcept override;
+    bool send(Peer& peer, Tag tag, Bytes head, Bytes body, Haste haste) noexcept override;
+    bool end_bursts() noexcept override;
     bool is_present(Peer& peer) noexcept override { return !entry_of(peer).left; }
     bool reaches(Peer& /*peer*/, const Handle& handle) noexcept override {
         return handle.has_keys != 0;
@@ -79,17 +80,27 @@ class VerbsLane final : public Lane {
     [[gnu::always_inline]] void complete(Rail& rail, const ibv_wc& completion) noexcept;
     [[gnu::noinline]] void complete_slowly(Rail& rail, ibv_wc completion) noexcept;
     [[gnu::always_inline]] void receive(Connection& connection, const ibv_wc& completion) noexcept;
+    [[gnu::always_inline]] void deliver(Peer& peer, Bytes packet) noexcept;
+    [[gnu::noinline]] void deliver_bundle(Peer& peer, Bytes records) noexcept;
+    [[gnu::noinline]] void receive_datagram(Rail& rail, Bytes bytes) noexcept;
+    [[gnu::noinline]] void mend_datagrams(Rail& rail) noexcept;
     [[gnu::noinline]] void break_down(Rail& rail, const std::string& cause) noexcept;
     [[gnu::noinline]] void tick() noexcept;
 
     [[gnu::noinline]] void read_events() noexcept;
     void on_event(events::OfPeer& event) noexcept;
+    /// The peer's entry, with that address if it is the newer.
+    Entry& meet(PeerId id, const Address& address) noexcept;
     void tell_endpoint(events::OfPeer& event) noexcept;
     [[gnu::noinline]] void take_farewells() noexcept;
     void on_event(const events::OwnAddressChanged& event) noexcept;
     void on_event(events::DeviceGone event) noexcept;
     void on_event(events::PortFound& event) noexcept;
     void on_event(events::Crowded event) noexcept;
+    static void on_event(const events::Discarded& /*event*/) noexcept {}
+    static void on_event(events::FewReceives event) noexcept {
+        event.rail->add_receives(event.rail->receives->size());
+    }
 
     const Services& services_;
     const Budget budget_;

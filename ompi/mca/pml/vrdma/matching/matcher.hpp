@@ -36,11 +36,11 @@ class Matcher final : Protocol {
 
     /// Sends a standard message of host memory with no request, if all of it can go at once.
     [[gnu::always_inline]] bool send_now(Context& context, int rank, int tag,
-                                         const Payload& payload) noexcept {
+                                         const Payload& payload, Haste haste) noexcept {
         const std::scoped_lock guard(lock_);
         Endpoint* to = context.destinations.find(rank);
         return to != nullptr && sender_.send_now(*to, {context.id, context.my_rank, tag}, payload,
-                                                 !context.posted.empty());
+                                                 !context.posted.empty(), haste);
     }
     /// The same with no call at all, for up to 44 bytes to a shared-memory peer. Like the other
     /// inlined calls, it serves only the thread that has the lock's bias.

@@ -33,7 +33,8 @@ Sender::Sender(Channel& channel)
                                   sizeof(Synchronous) + 1) {}
 
 [[gnu::flatten]] bool Sender::send_now(Endpoint& to, const Envelope& envelope,
-                                       const Payload& payload, bool is_exchange) noexcept {
+                                       const Payload& payload, bool is_exchange,
+                                       Haste haste) noexcept {
     Peer& peer = to.peer;
     if (!may_send_now(to, payload.size) || sizeof(Synchronous) + payload.size > peer.max_message) {
         return false;
@@ -42,7 +43,7 @@ Sender::Sender(Channel& channel)
     const std::size_t size = sizeof envelope + data.size();
     const bool is_usual = payload.layout == nullptr && peer.backlog.empty();
     if (is_usual && peer.ring == nullptr) {
-        if (peer.lost || !peer.lane.send(peer, tag::eager, encode(envelope), data)) {
+        if (peer.lost || !peer.lane.send(peer, tag::eager, encode(envelope), data, haste)) {
             return false;
         }
     } else if (is_usual && size > RingLayout::line - RingLayout::word &&
@@ -68,6 +69,17 @@ Sender::Sender(Channel& channel)
         return true;
     }
     if (!channel_.write(to.peer, tag::eager, encode(envelope), payload)) {
+        return false;
+    }
+    to.credit -= cost_of(payload.size);
+    return true;
+}
+
+bool Sender::gather(Endpoint& to, const Envelope& envelope, const Payload& payload) const noexcept {
+    Peer& peer = to.peer;
+    if (peer.ring != nullptr || peer.lost || payload.layout != nullptr || channel_.settings.trace ||
+        !peer.lane.send(peer, tag::eager, encode(envelope), {payload.base, payload.size},
+                        Haste::queued)) {
         return false;
     }
     to.credit -= cost_of(payload.size);
@@ -279,7 +291,9 @@ bool Sender::send_eager(Endpoint& to, Request& send) noexcept {
         (send.is_linked() && now() - to.pending_since >= patience)) {
         channel_.post(to.peer, tag::eager, encode(envelope_of(send)), payload);
         to.credit -= cost_of(payload.size);
-    } else if (!write(to, envelope_of(send), payload)) {
+    } else if (const bool is_queued = send.is_linked() && to.pending_sends.after(send) != nullptr;
+               !(is_queued && gather(to, envelope_of(send), payload)) &&
+               !write(to, envelope_of(send), payload)) {
         return false;
     }
     channel_.finish(send, Outcome::done);
@@ -353,6 +367,7 @@ int Sender::start_pending(Endpoint& to) noexcept {
     }
     if (count > 0) {
         to.pending_since = now();
+        to.peer.lane.end_bursts();
     }
     // Those behind a device send whose copy has begun join its batch.
     for (unsigned ahead = 0;

@@ -15,8 +15,8 @@ class Sender {
 
     /// Sends a standard message of host memory if all of it can go now. In an exchange the peer is
     /// busy with its own send, and so gains nothing from getting this one in pieces.
-    bool send_now(Endpoint& to, const Envelope& envelope, const Payload& payload,
-                  bool is_exchange) noexcept;
+    bool send_now(Endpoint& to, const Envelope& envelope, const Payload& payload, bool is_exchange,
+                  Haste haste = Haste::at_once) noexcept;
     /// Inlined send_now(), for a message that fits one cache line of a ring.
     [[gnu::always_inline]] static bool send_short(Endpoint& to, Envelope envelope,
                                                   Bytes data) noexcept {
@@ -74,6 +74,8 @@ class Sender {
     Result fetch(Request& send) const noexcept;
     /// Writes an eager message of host memory into the lane. False if there is no room just now.
     bool write(Endpoint& to, const Envelope& envelope, const Payload& payload) noexcept;
+    /// The same for one that may share a packet with those that are queued behind it.
+    bool gather(Endpoint& to, const Envelope& envelope, const Payload& payload) const noexcept;
     void push(Endpoint& to, const Envelope& envelope, const Payload& payload,
               std::uint64_t send) noexcept;
     void send_long(Endpoint& to, Request& send) noexcept;

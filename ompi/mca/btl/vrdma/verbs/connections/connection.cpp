@@ -42,14 +42,6 @@ Connection::Connection(Rail& its_rail, RouteKey its_key, std::uint32_t its_epoch
       // Queue pair numbers are reused, and packets for an earlier holder may still be about.
       psn_(random_number() & packet_number_mask),
       qp_(rail.make_queue_pair(key.slot == RouteKey::messages, this)) {
-    ibv_qp_attr attributes{};
-    attributes.port_num = rail.port.number;
-    attributes.pkey_index = rail.port.pkey_index;
-    if (key.slot != RouteKey::messages) {
-        attributes.qp_access_flags = IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE |
-                                     (rail.caps.has_atomics ? IBV_ACCESS_REMOTE_ATOMIC : 0);
-    }
-    move_to(IBV_QPS_INIT, qp_, attributes, IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS);
     ++rail.queue_pairs;
 }
 
@@ -70,6 +62,10 @@ void Connection::to_rts(const PortAddress& address, const ConnectionEnd& other) 
 
     const bool for_atomics = key.slot == RouteKey::atomics;
     ibv_qp_attr attributes{};
+    if (key.slot != RouteKey::messages) {
+        attributes.qp_access_flags = IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE |
+                                     (rail.caps.has_atomics ? IBV_ACCESS_REMOTE_ATOMIC : 0);
+    }
     attributes.ah_attr = rail.port.path_to(address, rail.settings);
     attributes.dest_qp_num = other.qp;
     attributes.path_mtu = std::min(rail.port.attributes.active_mtu, ibv_mtu(address.mtu & 7U));
@@ -82,12 +78,7 @@ void Connection::to_rts(const PortAddress& address, const ConnectionEnd& other) 
     attributes.rnr_retry = receiver_not_ready_retries;
     attributes.max_rd_atomic =
         std::clamp<std::uint32_t>(other.max_reads, 1, rail.caps.reads_issued);
-    move_to(IBV_QPS_RTR, qp_, attributes,
-            IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN |
-                IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER);
-    move_to(IBV_QPS_RTS, qp_, attributes,
-            IBV_QP_SQ_PSN | IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY |
-                IBV_QP_MAX_QP_RD_ATOMIC);
+    rail.connect(qp_, attributes);
     if (key.slot == RouteKey::messages && !rail.caps.has_srq) {
         own_ = std::make_unique<OwnReceives>(rail, qp_.get());
     }

@@ -30,7 +30,8 @@ struct Piece {
     bool needs_flush;
 };
 
-/// The control thread makes, connects, seals and kills it. All else is the data path's.
+/// The control thread makes, connects, seals and kills it. All else is the data path's, which also
+/// destroys it.
 class Connection {
   public:
     /// Throws std::system_error, as to_rts() does.
@@ -62,6 +63,10 @@ class Connection {
         return post_errno == 0;
     }
     [[nodiscard]] std::uint32_t outstanding() const noexcept { return requests - completed; }
+    /// Whether a completion is sure to come.
+    [[nodiscard]] bool awaits_signal() const noexcept {
+        return static_cast<std::int32_t>(signalled - completed) > 0;
+    }
     /// Null if the rail's are shared.
     [[nodiscard]] ReceiveQueue* own_receives() const noexcept {
         return own_ ? &own_->queue : nullptr;

@@ -27,7 +27,7 @@ Connector::Connector(const Services& services, Rails& rails, std::vector<Skipped
                [this](ControlEvent event) { publish(std::move(event)); }},
       ports_(context_, services.settings, std::move(skipped)) {
     context_.address.secret = make_secret();
-    for (DatagramPort& port : rails.datagram_ports()) {
+    for (ControlPort& port : rails.control_ports()) {
         ports_.add(port);
     }
     first_address_ = context_.address;
@@ -41,16 +41,20 @@ Connector::~Connector() {
     for (auto& [peer, handshake] : handshakes_) {
         handshake.say_goodbye();
     }
-    for (DatagramPort* port : context_.ports) {
+    for (ControlPort* port : context_.ports) {
         if (port != nullptr) {
-            port->linger(0);
+            port->linger();
         }
     }
 }
 
 void Connector::submit(PeerId peer, const Address& address,
                        std::function<void(Handshake&)> task) noexcept {
-    enqueue([this, peer, address, task = std::move(task)] { task(wake(peer, address)); });
+    enqueue([this, peer, address, task = std::move(task)] {
+        Handshake& handshake = wake(peer, address);
+        handshake.take_address(address);  // a datagram may have brought a newer one
+        task(handshake);
+    });
 }
 
 void Connector::submit(std::function<void(PortMonitor&)> task) noexcept {
@@ -148,13 +152,16 @@ Millis Connector::read_datagrams() {
         }
     };
     Millis due = Millis::max();
-    for (DatagramPort* port : context_.ports) {
-        try {
-            if (port != nullptr && !port->rail().gone && port->receive(take)) {
-                due = now();
-            }
-        } catch (const std::system_error&) {  // its queue pair would not start again yet
-            due = std::min(due, now() + 500ms);
+    for (ControlPort* port : context_.ports) {
+        if (port == nullptr || port->rail().gone) {
+            continue;
+        }
+        // The next turn tells the peers if mending has changed its number.
+        const bool was_broken = port->is_broken();
+        if (port->receive(take) || was_broken != port->is_broken()) {
+            due = now();
+        } else if (was_broken) {
+            due = std::min(due, now() + 100ms);
         }
     }
     return due;

@@ -5,6 +5,7 @@
 #include <variant>
 
 #include "verbs/connections/connection.hpp"
+#include "verbs/ports/datagram_port.hpp"
 
 namespace vrdma::verbs {
 
@@ -48,6 +49,10 @@ struct Probed {
     PairSet answered;
     PairSet silent;
 };
+struct PathFound {
+    PortPair ports;
+    Path path;  // null if there is none
+};
 struct AddressChanged {};
 struct Left {};
 struct Lost {
@@ -57,7 +62,7 @@ struct Lost {
 struct OfPeer {
     PeerId peer;
     Address address;
-    std::variant<RouteChanged, Probed, AddressChanged, Left, Lost> what;
+    std::variant<RouteChanged, Probed, PathFound, AddressChanged, Left, Lost> what;
 };
 struct OwnAddressChanged {
     Address address;
@@ -72,10 +77,19 @@ struct PortFound {
 struct Crowded {
     bool out_of_memory;
 };
+/// The control thread has no more use for it.
+struct Discarded {
+    std::shared_ptr<Connection> connection;
+};
+/// The rail's shared receive queue is running low.
+struct FewReceives {
+    Rail* rail;
+};
 
 }  // namespace events
 
-using ControlEvent = std::variant<events::OfPeer, events::OwnAddressChanged, events::DeviceGone,
-                                  events::PortFound, events::Crowded>;
+using ControlEvent =
+    std::variant<events::OfPeer, events::OwnAddressChanged, events::DeviceGone, events::PortFound,
+                 events::Crowded, events::Discarded, events::FewReceives>;
 
 }  // namespace vrdma::verbs

@@ -40,8 +40,7 @@ bool Handshake::apply(Route& route, RouteEvent event) {
     }
     const RouteState last = std::exchange(route.state, *next);
     if (route.connection && !has_queue_pair(*next)) {
-        route.connection->kill();
-        route.connection.reset();
+        discard(route.connection);
     }
     assert((route.connection != nullptr) == has_queue_pair(route.state));
     if (last == RouteState::requesting && can_receive(*next) && route.retry.tries > 0 &&
@@ -64,6 +63,13 @@ bool Handshake::apply(Route& route, RouteEvent event) {
     return true;
 }
 
+void Handshake::discard(std::shared_ptr<Connection>& connection) const {
+    if (connection) {
+        connection->kill();
+        context_.publish(events::Discarded{std::exchange(connection, nullptr)});
+    }
+}
+
 void Handshake::report(const Route& route) {
     tell(events::RouteChanged{route.key, route.state,
                               can_receive(route.state) ? route.connection : nullptr,
@@ -71,7 +77,7 @@ void Handshake::report(const Route& route) {
 }
 
 void Handshake::send(Kind kind, PortPair via, const Route* route) {
-    DatagramPort* port = context_.ports[via.mine];
+    ControlPort* port = context_.ports[via.mine];
     if (port == nullptr || port->rail().gone) {
         return;
     }
@@ -97,6 +103,18 @@ void Handshake::need(RouteKey key) {
     }
 }
 
+void Handshake::find_path(PortPair pair) {
+    paths_ |= pair;
+    Path path;
+    try {
+        ControlPort* port = context_.ports[pair.mine];
+        path = port->rail().gone ? nullptr : port->path_to(address_.ports[pair.theirs]);
+    } catch (const std::system_error& error) {
+        trouble_ = error.what();
+    }
+    tell(events::PathFound{pair, std::move(path)});
+}
+
 void Handshake::give_up(RouteKey key, std::uint32_t epoch, RouteEvent event) {
     if (ended_) {
         return;
@@ -117,7 +135,7 @@ void Handshake::give_up(RouteKey key, std::uint32_t epoch, RouteEvent event) {
 bool Handshake::make_connection(Route& route, std::uint32_t epoch, bool incoming) {
     Rail& rail = context_.ports[route.key.ports.mine]->rail();
     std::size_t in_all = 0;
-    for (const DatagramPort* port : context_.ports) {
+    for (const ControlPort* port : context_.ports) {
         in_all += port != nullptr ? port->rail().queue_pairs.load() : 0;
     }
     const auto within = [incoming](std::size_t count, std::size_t limit) {
@@ -164,7 +182,7 @@ bool Handshake::to_rts(Route& route, const ConnectionEnd& other) {
         }
     }
     if (!apply(route, RouteEvent::got_closed)) {
-        route.connection.reset();
+        discard(route.connection);
     }
     return false;
 }
@@ -317,10 +335,10 @@ unsigned Handshake::young_requests() const noexcept {
 }
 
 void Handshake::end() {
-    for (const Route& route : std::exchange(routes_, {})) {
+    for (Route& route : std::exchange(routes_, {})) {
         if (route.connection) {
             route.connection->seal();
-            route.connection->kill();
+            discard(route.connection);
         }
     }
     probe_.reset();
@@ -329,7 +347,7 @@ void Handshake::end() {
 }
 
 void Handshake::say_goodbye() {
-    PairSet used = last_answer_ ? *last_answer_ : PairSet{};
+    PairSet used = paths_ | (last_answer_ ? *last_answer_ : PairSet{});
     for (const Route& route : routes_) {
         if (route.state == RouteState::idle || can_receive(route.state)) {
             used |= route.key.ports;

@@ -9,11 +9,11 @@
 
 #include "verbs/connections/control.hpp"
 #include "verbs/connections/retry.hpp"
-#include "verbs/ports/datagram_port.hpp"
+#include "verbs/ports/control_port.hpp"
 
 namespace vrdma::verbs {
 
-static_assert(sizeof(ControlMessage) <= DatagramPort::max_size);
+static_assert(sizeof(ControlMessage) <= DatagramShape::longest_control);
 
 /// What the handshakes with all peers share.
 struct ControlContext {
@@ -23,7 +23,7 @@ struct ControlContext {
     std::function<void(ControlEvent)> publish;
 
     Address address{};
-    std::array<DatagramPort*, max_rails> ports{};
+    std::array<ControlPort*, max_rails> ports{};
     /// Requests that are likely to be answered soon. More would only be dropped, and sent again.
     unsigned young_requests = 0;
     Millis round_trip{};        // smoothed
@@ -38,12 +38,16 @@ class Handshake {
     void need(RouteKey key);
     /// The data path has released that connection, or found fault with it.
     void give_up(RouteKey key, std::uint32_t epoch, RouteEvent event);
+    /// For datagrams of the data path, which must not wait for the kernel's search.
+    void find_path(PortPair pair);
     /// Finds out which of these pairs work. With `or_lose`, the peer is lost if none ever does.
     void probe(PairSet pairs, bool or_lose);
     /// Asks once on pairs that were silent, and tells only of those that answer.
     void retest(PairSet pairs);
     /// Our address has changed. Connections of the `moved` ports are no good any more.
     void on_own_change(RailSet moved);
+    /// The peer's, if it is newer than the one that we have.
+    void take_address(const Address& address);
     void on_message(const ControlMessage& message);
     /// Kills the connections, and makes no more.
     void end();
@@ -78,6 +82,7 @@ class Handshake {
 
     Route& route_for(RouteKey key);
     bool apply(Route& route, RouteEvent event);
+    void discard(std::shared_ptr<Connection>& connection) const;
     void report(const Route& route);
     template <typename What>
     void tell(What what) {
@@ -95,7 +100,6 @@ class Handshake {
     void on_request(Route& route, const ControlMessage& message, PortPair via, bool is_new);
     void on_timer(Route& route, Millis time);
 
-    void take_address(const Address& address);
     void drop_routes(const std::function<bool(PortPair)>& is_dead,
                      const std::function<bool(PortPair)>& is_down);
     void on_probe_reply(PortPair via);
@@ -108,6 +112,7 @@ class Handshake {
     std::vector<Route> routes_;
     std::optional<Probe> probe_;
     PairSet retested_;
+    PairSet paths_;                           // that the data path has asked for
     std::optional<PortPair> last_answer_;     // where it came
     std::optional<Millis> unanswered_since_;  // only while the data path waits
     std::optional<Millis> failing_since_;     // to make any connection

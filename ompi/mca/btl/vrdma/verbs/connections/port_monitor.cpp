@@ -24,7 +24,7 @@ void PortMonitor::watch(std::vector<Skipped> skipped) {
     }
 }
 
-void PortMonitor::add(DatagramPort& port) {
+void PortMonitor::add(ControlPort& port) {
     const std::size_t index = port.rail().index;
     make_non_blocking(port.rail().port.context->async_fd);
     context_.ports.at(index) = &port;
@@ -41,8 +41,15 @@ void PortMonitor::update(std::size_t index, const PortAddress& address) {
     }
 }
 
+void PortMonitor::renumber(const ControlPort& port) {
+    PortAddress address = context_.address.ports.at(port.rail().index);
+    address.control_qp = port.address().control_qp;
+    address.message_qp = port.address().message_qp;
+    update(port.rail().index, address);
+}
+
 void PortMonitor::follow_gpu(const std::string& gpu) {
-    for (DatagramPort* port : context_.ports) {
+    for (ControlPort* port : context_.ports) {
         if (port != nullptr && !port->rail().gone) {
             Rail& rail = port->rail();
             PortAddress address = context_.address.ports[rail.index];
@@ -54,7 +61,7 @@ void PortMonitor::follow_gpu(const std::string& gpu) {
 
 std::vector<int> PortMonitor::descriptors() const {
     std::vector<int> all;
-    for (const DatagramPort* port : context_.ports) {
+    for (const ControlPort* port : context_.ports) {
         if (port != nullptr && !port->rail().gone) {
             all.insert(all.end(), {port->descriptor(), port->rail().port.context->async_fd});
         }
@@ -65,7 +72,7 @@ std::vector<int> PortMonitor::descriptors() const {
     return all;
 }
 
-void PortMonitor::read_events(DatagramPort& port) {
+void PortMonitor::read_events(ControlPort& port) {
     Rail& rail = port.rail();
     bool changed = false;
     for (ibv_async_event event{}; ibv_get_async_event(rail.port.context.get(), &event) == 0;) {
@@ -83,6 +90,9 @@ void PortMonitor::read_events(DatagramPort& port) {
                     connection->last_wqe_reached = true;
                 }
                 break;
+            case IBV_EVENT_SRQ_LIMIT_REACHED:
+                context_.publish(events::FewReceives{&rail});
+                break;
             case IBV_EVENT_DEVICE_FATAL:
             case IBV_EVENT_CQ_ERR:
             case IBV_EVENT_SRQ_ERR:
@@ -98,7 +108,7 @@ void PortMonitor::read_events(DatagramPort& port) {
     }
 }
 
-void PortMonitor::refresh(DatagramPort& port) {
+void PortMonitor::refresh(ControlPort& port) {
     Rail& rail = port.rail();
     const auto indices = std::pair(rail.port.gid_index, rail.port.pkey_index);
     PortAddress address = context_.address.ports[rail.index];
@@ -115,7 +125,8 @@ void PortMonitor::refresh(DatagramPort& port) {
         moved_ = moved_.value_or(0) | 1U << rail.index;
     }
     if (moved || (was_down && address.down == 0)) {
-        port.restart();
+        rail.pkey_index = rail.port.pkey_index;
+        port.on_change(moved);
     }
     update(rail.index, address);
 }
@@ -129,7 +140,7 @@ void PortMonitor::search() {
         return;  // none of the ports that were asked for is there
     }
     for (Port& found : survey.usable) {
-        const auto is_it = [&](const DatagramPort* port) {
+        const auto is_it = [&](const ControlPort* port) {
             return port != nullptr && !port->rail().gone && port->rail().port.name == found.name;
         };
         if (std::ranges::none_of(context_.ports, is_it)) {
@@ -139,11 +150,12 @@ void PortMonitor::search() {
 }
 
 std::optional<RailSet> PortMonitor::service() {
-    for (DatagramPort* port : context_.ports) {
+    for (ControlPort* port : context_.ports) {
         if (port == nullptr || (gone_ >> port->rail().index & 1U) != 0) {
             continue;
         }
         read_events(*port);
+        renumber(*port);
         if (Rail& rail = port->rail(); rail.gone) {
             context_.publish(events::DeviceGone{&rail});
             gone_ |= 1U << rail.index;

@@ -11,7 +11,7 @@ class PortMonitor {
     PortMonitor(ControlContext& context, const Settings& settings, std::vector<Skipped> skipped);
 
     /// Puts a rail's port on the address. Throws std::system_error.
-    void add(DatagramPort& port);
+    void add(ControlPort& port);
     /// No peer has seen the address yet.
     void forget_changes() noexcept { moved_.reset(); }
     /// The GPU at that PCI address is the one that distances are from.
@@ -25,8 +25,10 @@ class PortMonitor {
 
   private:
     void watch(std::vector<Skipped> skipped);
-    void read_events(DatagramPort& port);
-    void refresh(DatagramPort& port);
+    void read_events(ControlPort& port);
+    void refresh(ControlPort& port);
+    /// Takes up the numbers of UD queue pairs that have been replaced.
+    void renumber(const ControlPort& port);
     void update(std::size_t index, const PortAddress& address);
     void search();
 

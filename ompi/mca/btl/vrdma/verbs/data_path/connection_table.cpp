@@ -12,6 +12,15 @@ constexpr Millis grace(1000);
 // A new connection is left alone for so long, so that whoever asked for it gets to use it.
 constexpr Millis least_idle_time(8);
 
+void make_up_completions(Connection& connection, ibv_wc_status status) {
+    while (!connection.in_flight.empty()) {
+        ibv_wc made_up{};
+        made_up.wr_id = work_id(Work::rdma, connection.completed + 1);
+        made_up.status = status;
+        connection.endpoint->on_completion(connection, made_up);
+    }
+}
+
 }  // namespace
 
 Connection& ConnectionTable::add(std::shared_ptr<Connection> connection,
@@ -36,15 +45,10 @@ bool ConnectionTable::is_drained(Retired& retired) noexcept {
     const Rail& rail = connection.rail;
     if (rail.gone) {
         connection.kill();
-        while (!connection.in_flight.empty()) {
-            ibv_wc made_up{};
-            made_up.wr_id = work_id(Work::rdma, 0);
-            made_up.status = IBV_WC_FATAL_ERR;
-            connection.endpoint->on_completion(connection, made_up);
-        }
+        make_up_completions(connection, IBV_WC_FATAL_ERR);
     }
     const bool is_quiet = connection.key.slot != RouteKey::messages
-                              ? connection.in_flight.empty()
+                              ? connection.in_flight.empty() || !connection.awaits_signal()
                               : connection.last_wqe_reached || now() - retired.since >= grace ||
                                     connection.has_all_receives_back();
     // Until the control thread has let go of it, that may not have killed it.
@@ -63,6 +67,7 @@ void ConnectionTable::destroy_drained() noexcept {
             continue;
         }
         Connection& connection = *retired_[i].connection;
+        make_up_completions(connection, IBV_WC_WR_FLUSH_ERR);  // of writes that asked for none
         if (connection.key.slot == RouteKey::messages) {
             connection.rail.sends_in_flight -= connection.outstanding();
         }

@@ -15,6 +15,9 @@ constexpr unsigned checks_between_probes = 5;
 constexpr Millis time_between_retests = 2s;
 // A connection that fails for a reason other than its rail has been replaced by then.
 constexpr Millis time_to_renew = 200ms;
+// If datagrams get no answer for this long, a connection is tried. It shows whether the peer is
+// only busy, because its device answers.
+constexpr Millis patience_with_datagrams = 2s;
 
 std::string describe(const ibv_wc& completion) {
     std::ostringstream text;
@@ -34,31 +37,107 @@ LaneContext::LaneContext(const Services& its_services, Survey survey, const Budg
       stock(services, rails),
       connections(services.counters),
       connector(services, rails, std::move(survey.skipped), budget.max_connections()),
-      address(connector.first_address()) {
+      address(connector.first_address()),
+      datagrams{services, rails, address, budget.max_connections()} {
     send_buffers.prime();
 }
 
 Endpoint::Endpoint(LaneContext& lane, RemotePeer& its_peer)
     : peer(its_peer),
       lane_(lane),
+      link_(lane.datagrams, peer),
       routes_(lane.connector, lane.services.me, lane.address, peer,
               lane.history.suspects(peer.address)),
       rdma_(routes_, peer, lane.stock) {}
 
-cuda_reg::Buffer* Endpoint::reserve_slowly() noexcept {
-    if (messages_.connection() == nullptr && demand_ != Demand::send && !has_ended()) {
-        demand_ = Demand::send;
-        reroute();
+cuda_reg::Buffer* Endpoint::reserve_slowly(std::size_t size) noexcept {
+    const bool is_datagram = messages_.has_room_for_datagram(size) && !has_ended();
+    if (!is_datagram && messages_.connection() == nullptr && !has_ended()) {
+        const Demand demand =
+            demand_ != Demand::connection && link_.fits(sizeof(PacketHeader) + size)
+                ? Demand::datagram
+                : Demand::connection;
+        if (std::exchange(demand_, demand) != demand) {
+            reroute();
+        }
     }
-    if (!messages_.has_room() || messages_.awaits_acknowledgement()) {
+    if (!is_datagram && !messages_.has_room()) {
         return nullptr;
     }
-    if (spare_ == nullptr) {
-        const std::size_t largest = MessageQueue::buffer_size(lane_.services.settings.max_message);
-        spare_ = std::make_unique<cuda_reg::Pool>(
-            lane_.services.registry, cuda_reg::Pool::Shape{largest, 1, 1, Access::local_read});
+    cuda_reg::Buffer* buffer = lane_.send_buffers.take(MessageQueue::buffer_size(size));
+    if (buffer == nullptr && !messages_.awaits_acknowledgement()) {
+        if (spare_ == nullptr) {
+            const std::size_t largest =
+                MessageQueue::buffer_size(lane_.services.settings.max_message);
+            spare_ = std::make_unique<cuda_reg::Pool>(
+                lane_.services.registry, cuda_reg::Pool::Shape{largest, 1, 1, Access::local_read});
+        }
+        buffer = spare_->take();
     }
-    return spare_->take();
+    if (buffer != nullptr && is_datagram) {
+        demand_ = demand_ == Demand::connection ? demand_ : Demand::none;
+        link_.count_message();
+        ++lane_.services.counters.datagrams;
+    }
+    return buffer;
+}
+
+bool Endpoint::open_bundle(std::size_t size, Haste haste) noexcept {
+    send_bundle();
+    // Without the background thread, nothing would send it while the program computes.
+    if (3 * Bundle::room_for(size) > peer.max_message || !messages_.has_room() ||
+        (haste != Haste::queued && !lane_.services.settings.background_progress)) {
+        return false;
+    }
+    const std::size_t capacity =
+        std::min<std::size_t>(Bundle::most_messages * Bundle::room_for(size), peer.max_message);
+    bundle_.buffer = lane_.send_buffers.take(MessageQueue::buffer_size(capacity));
+    if (bundle_.buffer == nullptr) {
+        return false;
+    }
+    bundle_.capacity = capacity;
+    join_burst();
+    return true;
+}
+
+void Endpoint::send_bundle() noexcept {
+    if (const Bundle bundle = std::exchange(bundle_, {}); bundle.buffer != nullptr) {
+        send(*bundle.buffer, tag::bundle, bundle.size);
+    }
+}
+
+void Endpoint::join_burst() noexcept {
+    if (!std::exchange(is_in_burst_, true)) {
+        lane_.in_burst.push_back(this);
+        lane_.services.is_in_burst.store(true, std::memory_order_relaxed);
+        lane_.services.alarm.set();
+        watch();
+    }
+}
+
+void Endpoint::end_burst() noexcept {
+    is_in_burst_ = false;
+    send_bundle();
+    rdma_.end_burst();
+}
+
+bool Endpoint::on_datagram(Rail& rail, const Datagram& datagram) noexcept {
+    if (has_ended()) {
+        return false;
+    }
+    link_.on_datagram(datagram.header);
+    const MessageQueue::Arrival arrival =
+        messages_.on_datagram(rail, datagram.header.immediate, datagram.packet);
+    if (arrival == MessageQueue::Arrival::fresh) {
+        link_.count_message();
+    } else {
+        on_odd_packet(arrival);
+    }
+    if (link_.pairs().empty() || link_.has_earned_connection()) {
+        reroute();
+    }
+    watch();
+    return arrival == MessageQueue::Arrival::fresh;
 }
 
 void Endpoint::on_odd_packet(MessageQueue::Arrival arrival) noexcept {
@@ -74,6 +153,9 @@ void Endpoint::start(Copy& copy) noexcept {
         routes_.update();  // a failed route's back-off may have expired
     }
     rdma_.add(copy);
+    if (rdma_.is_in_burst()) {
+        join_burst();
+    }
     watch();
 }
 
@@ -97,7 +179,8 @@ void Endpoint::on_completion(Connection& connection, const ibv_wc& completion) n
     const Work kind = work_kind(completion.wr_id);
     if (kind == Work::send) {
         messages_.on_completion(connection, work_number(completion.wr_id));
-    } else if (kind == Work::rdma && !rdma_.on_completion(connection, completion.status)) {
+    } else if (kind == Work::rdma &&
+               !rdma_.on_completion(connection, work_number(completion.wr_id), completion.status)) {
         // The peer may be in good health, so it is named but not blamed.
         lane_.services.listener.fail(
             {"atomic-lost", {name_of(route.key.ports), describe(completion)}, peer.id});
@@ -105,11 +188,13 @@ void Endpoint::on_completion(Connection& connection, const ibv_wc& completion) n
 }
 
 bool Endpoint::flush() noexcept {
-    return (demand_ == Demand::parked || messages_.flush()) && rdma_.idle();
+    send_bundle();
+    is_flushing_ = demand_ != Demand::parked && !messages_.flush();
+    return !is_flushing_ && rdma_.idle();
 }
 
 void Endpoint::probe() noexcept {
-    PairSet in_use;
+    PairSet in_use = messages_.connection() == nullptr ? link_.pairs() : PairSet{};
     for (const Route& route : routes_) {
         const bool is_busy = route.connection != nullptr &&
                              (route.connection == messages_.connection() || route.load > 0);
@@ -143,15 +228,27 @@ void Endpoint::choose_message_route() noexcept {
         lane_.services.counters.replays += messages_.attach(*best->connection);
         best->connection->last_used = now();
         demand_ = Demand::none;
+        link_.on_connection();
     }
-    const bool is_wanted = demand_ == Demand::send || messages_.owes_acknowledgement() ||
+    const bool is_wanted = has_demand() || link_.has_earned_connection() ||
+                           messages_.owes_acknowledgement() ||
                            (messages_.awaits_acknowledgement() && demand_ != Demand::parked);
     if (is_wanted && !routes_.chosen().empty()) {
         const PortPair pair = routes_.best(routes_.chosen());
-        if (best == nullptr || routes_.is_better(pair, best->key.ports)) {
+        if (best != nullptr ? routes_.is_better(pair, best->key.ports)
+                            : !can_do_without_connection(pair)) {
             routes_.need({pair, RouteKey::messages});
         }
     }
+}
+
+/// Datagrams go meanwhile even if not. A rank that leaves cannot wait for a busy peer to answer.
+bool Endpoint::can_do_without_connection(PortPair pair) noexcept {
+    return link_.aim(routes_, pair) && demand_ != Demand::connection &&
+           !link_.has_earned_connection() &&
+           (demand_ == Demand::parked ||
+            (!messages_.needs_connection() &&
+             messages_.unanswered_for() <= (is_flushing_ ? 0s : patience_with_datagrams)));
 }
 
 bool Endpoint::tick(bool checking) noexcept {
@@ -186,6 +283,9 @@ bool Endpoint::tick(bool checking) noexcept {
         check_progress();
     }
     retest();
+    if (demand_ != Demand::parked) {
+        lane_.services.counters.replays += messages_.repeat_datagrams();
+    }
     const bool has_more = messages_.tick();
     return watched_ = has_more || is_waiting() || spare_ != nullptr;
 }
@@ -235,6 +335,9 @@ std::string Endpoint::state() const {
                                 "ready", "closing", "resetting"};
     std::string text =
         messages_.awaits_acknowledgement() ? "messages are unacknowledged" : "all is acknowledged";
+    for (const PortPair pair : messages_.connection() == nullptr ? link_.pairs() : PairSet{}) {
+        text += "; datagrams on " + lane_.rails[pair.mine].port.name;
+    }
     for (const Route& route : routes_) {
         text += "; " + std::string(uses.at(std::min(route.key.slot, {RouteKey::first_rdma}))) +
                 " on " + lane_.rails[route.key.ports.mine].port.name + ' ' +
@@ -247,8 +350,8 @@ std::string Endpoint::state() const {
 bool Endpoint::try_to_close(Connection& connection) noexcept {
     Route& route = routes_.at(connection.key);
     const bool has_messages = &connection == messages_.connection();
-    if (!route.is_ready() || route.load > 0 || (has_messages && !messages_.flush_all()) ||
-        !connection.seal()) {
+    if (!route.is_ready() || route.load > 0 || is_in_burst_ ||
+        (has_messages && !messages_.flush_all()) || !connection.seal()) {
         return false;
     }
     if (has_messages) {

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "core/sized_pools.hpp"
+#include "verbs/data_path/bundle.hpp"
 #include "verbs/data_path/connection_table.hpp"
-#include "verbs/data_path/message_queue.hpp"
 #include "verbs/data_path/rdma_queue.hpp"
 
 namespace vrdma::verbs {
@@ -19,9 +19,13 @@ struct LaneContext {
     RdmaPools stock;
     ConnectionTable connections;
     PairHistory history;
-    std::vector<Endpoint*> watched;  // those with business pending
+    std::vector<Endpoint*> watched;   // those with business pending
+    std::vector<Endpoint*> in_burst;  // those that wait for end_burst()
+    /// Counts the calls in which the program has waited or made progress. Each ends all bursts.
+    std::uint64_t pauses = 0;
     Connector connector;
     Address address;  // as the control thread last told of it
+    DatagramContext datagrams;
 };
 
 class Endpoint {
@@ -30,16 +34,32 @@ class Endpoint {
 
     /// A send buffer for a message that may go now, or null. send() must follow.
     [[gnu::always_inline]] cuda_reg::Buffer* reserve(std::size_t size) noexcept {
+        if (bundle_.buffer != nullptr) [[unlikely]] {
+            send_bundle();
+        }
         cuda_reg::Buffer* buffer = messages_.has_room()
                                        ? lane_.send_buffers.take(MessageQueue::buffer_size(size))
                                        : nullptr;
-        return buffer != nullptr ? buffer : reserve_slowly();
+        return buffer != nullptr ? buffer : reserve_slowly(size);
     }
     [[gnu::always_inline]] void send(cuda_reg::Buffer& buffer, Tag tag, std::size_t size) noexcept {
         messages_.send(buffer, tag, size);
         watch();
     }
-    /// Returns whether the packet holds a message to pass on.
+    /// Has the message share a packet with those that follow it, if it is part of a burst. Returns
+    /// whether it has been taken.
+    [[gnu::always_inline]] bool gather(Tag tag, Bytes head, Bytes body, Haste haste) noexcept {
+        if (bundle_.add(tag, head, body)) {
+            return true;
+        }
+        burst_ = std::exchange(pauses_seen_, lane_.pauses) == lane_.pauses ? burst_ + 1 : 1;
+        return (burst_ > sent_singly || haste == Haste::queued) &&
+               open_bundle(head.size() + body.size(), haste) && bundle_.add(tag, head, body);
+    }
+    /// Sends what has been gathered, and asks for the completion of the last writes.
+    void end_burst() noexcept;
+    /// These two return whether the packet holds a message to pass on.
+    bool on_datagram(Rail& rail, const Datagram& datagram) noexcept;
     [[gnu::always_inline]] bool on_packet(Connection& connection, std::uint32_t immediate,
                                           Bytes packet) noexcept {
         const MessageQueue::Arrival arrival =
@@ -63,6 +83,7 @@ class Endpoint {
 
     void on_event(events::RouteChanged& event) noexcept;
     void on_event(const events::Probed& event) noexcept;
+    void on_event(const events::PathFound& event) noexcept;
     void on_event(events::AddressChanged /*event*/) noexcept;
     void on_event(events::Left /*event*/) noexcept;
     void on_event(const events::Lost& event) noexcept;
@@ -74,16 +95,22 @@ class Endpoint {
     bool try_to_close(Connection& connection) noexcept;
     /// One of its connections has been destroyed.
     void forget_connection() noexcept { --connections_; }
-    [[nodiscard]] bool can_be_deleted() const noexcept { return peer.left && connections_ == 0; }
+    [[nodiscard]] bool can_be_deleted() const noexcept {
+        return peer.left && connections_ == 0 && !is_in_burst_;
+    }
 
     RemotePeer& peer;
 
   private:
-    /// Whether a connection for messages is wanted, beyond what the queue itself shows.
+    /// So many nonblocking sends in a row go at once, as a halo exchange's do.
+    static constexpr unsigned sent_singly = 8;
+
+    /// Whether a way for messages is wanted, beyond what the queue itself shows.
     enum class Demand : std::uint8_t {
         none,
-        send,    // a message is waiting for one
-        parked,  // ours was closed with all delivered, so there is no hurry to replay
+        datagram,    // a short message is waiting for any
+        connection,  // a longer one is waiting
+        parked,      // our connection was closed with all delivered, so there is no hurry to replay
     };
 
     void watch() noexcept {
@@ -98,9 +125,20 @@ class Endpoint {
         return messages_.acknowledged() + rdma_.successes();
     }
     [[nodiscard]] bool is_waiting() const noexcept {
-        return messages_.awaits_acknowledgement() || demand_ == Demand::send || !rdma_.idle();
+        return messages_.awaits_acknowledgement() || has_demand() || !rdma_.idle();
     }
-    [[gnu::noinline]] cuda_reg::Buffer* reserve_slowly() noexcept;
+    [[nodiscard]] bool has_demand() const noexcept {
+        return demand_ == Demand::datagram || demand_ == Demand::connection;
+    }
+    /// Whether the peer is known to have answered on a pair of ports.
+    [[nodiscard]] bool has_talked() const noexcept {
+        return link_.has_heard() || std::ranges::any_of(routes_, &Route::has_worked);
+    }
+    [[gnu::noinline]] bool open_bundle(std::size_t size, Haste haste) noexcept;
+    [[gnu::noinline]] void send_bundle() noexcept;
+    void join_burst() noexcept;
+    bool can_do_without_connection(PortPair pair) noexcept;
+    [[gnu::noinline]] cuda_reg::Buffer* reserve_slowly(std::size_t size) noexcept;
     [[gnu::noinline]] void on_odd_packet(MessageQueue::Arrival arrival) noexcept;
     void reroute() noexcept;
     void choose_message_route() noexcept;
@@ -117,10 +155,16 @@ class Endpoint {
     LaneContext& lane_;
     /// One send buffer of its own, kept while other peers hold all of the shared ones.
     std::unique_ptr<cuda_reg::Pool> spare_;
-    MessageQueue messages_;
+    DatagramLink link_;
+    MessageQueue messages_{link_};
+    Bundle bundle_;
+    std::uint64_t pauses_seen_ = 0;
+    unsigned burst_ = 0;  // sends since the last of those
     Routes routes_;
     RdmaQueue rdma_;
     bool watched_ = false;
+    bool is_in_burst_ = false;
+    bool is_flushing_ = false;
     Demand demand_ = Demand::none;
     unsigned connections_ = 0;  // in the table, dead ones included
 

@@ -58,10 +58,20 @@ void Endpoint::on_event(const events::Probed& event) noexcept {
             warn_of(route.key.ports, "packets get no answer");
         }
     }
+    for (const PortPair pair : event.silent& link_.pairs()) {
+        warn_of(pair, "packets get no answer");
+    }
+    reroute();
+}
+
+void Endpoint::on_event(const events::PathFound& event) noexcept {
+    link_.on_event(event);
+    messages_.post_packets();
     reroute();
 }
 
 void Endpoint::on_event(events::AddressChanged /*event*/) noexcept {
+    link_.forget_path();
     routes_.choose();
     reroute();
 }
@@ -78,6 +88,11 @@ void Endpoint::on_rail_down(Rail& rail, const std::string& cause) noexcept {
     for (const Route& route : routes_) {
         if (route.key.ports.mine == rail.index && route.has_worked && !has_ended()) {
             warn_of(route.key.ports, cause);
+        }
+    }
+    for (const PortPair pair : link_.pairs()) {
+        if (pair.mine == rail.index && !has_ended()) {
+            warn_of(pair, cause);
         }
     }
 }
@@ -135,7 +150,7 @@ void Endpoint::warn_of(PortPair pair, const std::string& cause) noexcept {
 
 void Endpoint::on_event(const events::Lost& event) noexcept {
     // A rank says goodbye only to those that it has talked to, so any other may have finalized.
-    peer.left = !is_waiting() && std::ranges::none_of(routes_, &Route::has_worked);
+    peer.left = !is_waiting() && !has_talked();
     give_up(event.why);
 }
 
@@ -156,6 +171,8 @@ void Endpoint::give_up(const std::string& cause) noexcept {
 }
 
 void Endpoint::end() noexcept {
+    send_bundle();
+    link_.forget_path();
     for (Route& route : routes_) {
         retire(route);
     }

@@ -6,11 +6,15 @@ namespace vrdma::verbs {
 namespace {
 
 constexpr unsigned loan_bits = 8;
+// An acknowledgement may wait for two ticks, and for the peer's background thread.
+constexpr Millis first_timeout(50);
+constexpr Millis longest_timeout(800);
 
 }  // namespace
 
 std::uint32_t MessageQueue::attach(Connection& connection) noexcept {
     detach(false);
+    repeats_ = {};
     connection_ = &connection;
     credit_ = window_ = connection.remote.window;
     post_packets();
@@ -46,6 +50,37 @@ void MessageQueue::post_packets() noexcept {
     for (; unposted_ != nullptr && can_post(); unposted_ = unposted_->next) {
         post(unposted_, posted_++);
     }
+    for (; unposted_ != nullptr && can_post_datagram(unposted_->size);
+         unposted_ = unposted_->next) {
+        const bool is_last = posted_ + 1 - acknowledged_ == link_.window();
+        unposted_->header.flags |= is_last ? PacketHeader::out_of_credit : 0;
+        link_.post({reinterpret_cast<std::byte*>(&unposted_->header), unposted_->size}, posted_++);
+    }
+}
+
+std::uint32_t MessageQueue::repeat_datagrams() noexcept {
+    if (std::exchange(acknowledged_at_repeat_, acknowledged_) != acknowledged_) {
+        repeats_ = {};
+    }
+    if (connection_ != nullptr || !awaits_acknowledgement() || now() < repeats_.due) {
+        return 0;
+    }
+    repeats_.note_try(now(), first_timeout, longest_timeout);
+    if (repeats_.tries == 1) {
+        return 0;  // that only starts the clock
+    }
+    unposted_ = packets_.front();
+    return std::exchange(posted_, acknowledged_) - acknowledged_;
+}
+
+MessageQueue::Arrival MessageQueue::on_datagram(Rail& rail, std::uint32_t immediate,
+                                                Bytes packet) noexcept {
+    if (!packet.empty() && static_cast<std::int32_t>(immediate - received_) > 0) {
+        return Arrival::early;
+    }
+    const Arrival arrival = on_packet(rail, immediate, packet);
+    post_packets();
+    return arrival;
 }
 
 MessageQueue::Arrival MessageQueue::on_odd_packet(std::uint32_t immediate, Bytes packet) noexcept {
@@ -57,7 +92,7 @@ MessageQueue::Arrival MessageQueue::on_odd_packet(std::uint32_t immediate, Bytes
     if (static_cast<std::int32_t>(immediate - received_) >= 0) {
         return Arrival::nonsense;
     }
-    ++owed_;  // our last acknowledgement went down with the old connection
+    ++owed_;  // our last acknowledgement was lost
     return Arrival::duplicate;
 }
 
@@ -65,7 +100,7 @@ void MessageQueue::return_credit(Rail& rail, bool wants_more) noexcept {
     if (lender_ != &rail) {
         end_loan();
     }
-    if (wants_more || loan_ > 0) {
+    if ((wants_more && connection_ != nullptr) || loan_ > 0) {
         lender_ = &rail;
         loan_ = rail.lend(loan_, owed_);
     }
@@ -80,11 +115,15 @@ void MessageQueue::end_loan() noexcept {
 
 void MessageQueue::acknowledge() noexcept {
     if (can_post()) {
-        owed_ = owed_bytes_ = 0;
-        owed_at_tick_ = false;
         post(nullptr, received_ << loan_bits | loan_);
         last_acknowledgement_ = connection_->requests;
+    } else if (can_post_datagram(0)) {
+        link_.post({}, received_ << loan_bits | loan_);
+    } else {
+        return;
     }
+    owed_ = owed_bytes_ = 0;
+    owed_at_tick_ = false;
 }
 
 bool MessageQueue::tick() noexcept {
@@ -115,6 +154,9 @@ bool MessageQueue::tick() noexcept {
 }
 
 bool MessageQueue::flush() noexcept {
+    if (connection_ == nullptr && owes_acknowledgement()) {
+        acknowledge();  // or the peer would repeat its datagrams until it hears that we have left
+    }
     if (!awaits_acknowledgement()) {
         return true;
     }

@@ -5,11 +5,14 @@
 // has seen. The number travels as immediate data, not in the buffer: an acknowledgement may free a
 // buffer while a replay of it is still queued, and that replay must stay a duplicate.
 //
+// With no connection, short packets go as datagrams. The peer drops one that follows a gap, and all
+// that is unacknowledged goes again after a timeout.
+//
 // The unacknowledged packets are the sender's credits in use. It has the window that the receiver
 // named when they connected, and whatever more the receiver has lent it since it was last idle.
 #pragma once
 
-#include "verbs/connections/connection.hpp"
+#include "verbs/data_path/datagram_link.hpp"
 #include "verbs/ports/work.hpp"
 
 namespace vrdma::verbs {
@@ -36,9 +39,9 @@ class MessageQueue {
     };
 
   public:
-    enum class Arrival : std::uint8_t { fresh, duplicate, acknowledgement, nonsense };
+    enum class Arrival : std::uint8_t { fresh, duplicate, early, acknowledgement, nonsense };
 
-    MessageQueue() = default;
+    explicit MessageQueue(DatagramLink& link) : link_(link) {}
     MessageQueue(const MessageQueue&) = delete;
     MessageQueue& operator=(const MessageQueue&) = delete;
     ~MessageQueue() { discard(); }
@@ -63,6 +66,18 @@ class MessageQueue {
     [[nodiscard]] bool has_room() const noexcept {
         return unposted_ == nullptr && next_ - acknowledged_ < credit_ && can_post();
     }
+    /// The same for a message of this size, with no connection.
+    [[nodiscard]] bool has_room_for_datagram(std::size_t size) const noexcept {
+        return unposted_ == nullptr && can_post_datagram(sizeof(PacketHeader) + size);
+    }
+    /// Whether the next packet to be posted is too long for a datagram.
+    [[nodiscard]] bool needs_connection() const noexcept {
+        return unposted_ != nullptr && !link_.fits(unposted_->size);
+    }
+    /// For how long datagrams have been repeated in vain.
+    [[nodiscard]] Millis unanswered_for() const noexcept {
+        return repeats_.tries > 1 ? now() - repeats_.began : Millis{};
+    }
     /// Takes over `buffer`, which holds a message of `size` bytes.
     [[gnu::always_inline]] void send(cuda_reg::Buffer& buffer, Tag tag, std::size_t size) noexcept;
     /// The connection's requests up to that one have completed.
@@ -73,9 +88,12 @@ class MessageQueue {
     /// Takes note of a packet that came through `rail`, and acknowledges it if that is due.
     [[gnu::always_inline]] Arrival on_packet(Rail& rail, std::uint32_t immediate,
                                              Bytes packet) noexcept;
+    Arrival on_datagram(Rail& rail, std::uint32_t immediate, Bytes packet) noexcept;
     [[nodiscard]] bool owes_acknowledgement() const noexcept { return owed_ > 0; }
     /// For each tick of a clock. Returns whether there is more to do at the next.
     bool tick() noexcept;
+    /// Goes back to the oldest datagram, if its time is up. Returns how many are to go again.
+    std::uint32_t repeat_datagrams() noexcept;
 
     [[nodiscard]] bool awaits_acknowledgement() const noexcept { return next_ != acknowledged_; }
     [[nodiscard]] std::uint32_t acknowledged() const noexcept { return acknowledged_; }
@@ -101,6 +119,10 @@ class MessageQueue {
                (!is_crowded(rail) || (rail.sends_in_flight < rail.caps.max_sends &&
                                       connection_->signalled == connection_->completed));
     }
+    [[nodiscard]] bool can_post_datagram(std::size_t size) const noexcept {
+        return connection_ == nullptr && link_.can_post(size) &&
+               (size == 0 || posted_ - acknowledged_ < link_.window());
+    }
     [[gnu::always_inline]] void post(const Packet* packet, std::uint32_t immediate) noexcept;
     [[gnu::always_inline]] void release(std::uint32_t count, unsigned loan) noexcept;
     [[gnu::noinline]] Arrival on_odd_packet(std::uint32_t immediate, Bytes packet) noexcept;
@@ -110,6 +132,7 @@ class MessageQueue {
 
     // As the sender. Packet numbers wrap: acknowledged_ <= posted_ <= next_.
     Connection* connection_ = nullptr;
+    DatagramLink& link_;
     Queue<Packet> packets_;
     Packet* unposted_ = nullptr;  // the first such
     std::uint32_t acknowledged_ = 0;
@@ -117,6 +140,8 @@ class MessageQueue {
     std::uint32_t next_ = 0;
     std::uint32_t window_ = 0;
     std::uint32_t credit_ = 0;  // the window, and the peer's loan
+    Retry repeats_;             // of datagrams
+    std::uint32_t acknowledged_at_repeat_ = 0;
 
     // As the receiver.
     std::uint32_t received_ = 0;
@@ -157,7 +182,6 @@ inline void MessageQueue::post(const Packet* packet, std::uint32_t immediate) no
 }
 
 inline void MessageQueue::send(cuda_reg::Buffer& buffer, Tag tag, std::size_t size) noexcept {
-    assert(has_room());
     const unsigned flags = (buffer.pool->exhausted() ? PacketHeader::out_of_buffers : 0) |
                            (next_ + 1 - acknowledged_ == credit_ ? PacketHeader::out_of_credit : 0);
     auto* packet =
@@ -168,8 +192,13 @@ inline void MessageQueue::send(cuda_reg::Buffer& buffer, Tag tag, std::size_t si
     packets_.push(*packet);
     owed_ = owed_bytes_ = 0;
     owed_at_tick_ = false;
-    posted_ = ++next_;
-    post(packet, next_ - 1);
+    ++next_;
+    if (unposted_ == nullptr && can_post()) [[likely]] {
+        post(packet, posted_++);
+    } else {
+        unposted_ = unposted_ != nullptr ? unposted_ : packet;
+        post_packets();
+    }
 }
 
 inline void MessageQueue::release(std::uint32_t count, unsigned loan) noexcept {

@@ -15,6 +15,9 @@ constexpr std::size_t stripe_from = std::size_t{64} << 10U;
 constexpr std::size_t largest_mtu = 4096;
 // So long does an atomic operation wait for its route, before the owner is asked over another.
 constexpr Millis atomic_patience(3000);
+// Behind so many requests, only one in `most_unsignalled` short writes asks for a completion.
+constexpr std::uint32_t least_burst = 4;
+constexpr std::uint32_t most_unsignalled = 16;
 
 void enqueue(Route& route, Piece& piece) {
     route.load += piece.size;
@@ -57,7 +60,19 @@ void RdmaQueue::add(Copy& copy) noexcept {
         copy.barred_rails = copy.far_rails | ~stock_.services.registry.live_domains(*copy.pin);
     }
     place(stock_.pieces.take() = {&copy, 0, copy.size, nullptr, nullptr, false});
+    is_adding_ = true;
     pump();
+    is_adding_ = false;
+}
+
+void RdmaQueue::end_burst() noexcept {
+    is_in_burst_ = false;
+    for (Route& route : routes_) {
+        if (route.key.is_rdma() && route.is_ready() &&
+            route.connection->signalled != route.connection->requests) {
+            post_flush(*route.connection);
+        }
+    }
 }
 
 void RdmaQueue::abandon() noexcept {
@@ -212,7 +227,8 @@ void RdmaQueue::pump() noexcept {
             while (!route.waiting.empty() && post_next(route)) {
             }
             if (Connection& connection = *route.connection;
-                connection.needs_flush && !connection.flushing) {
+                (connection.needs_flush && !connection.flushing) ||
+                (!connection.in_flight.empty() && !connection.awaits_signal())) {
                 post_flush(connection);
             }
         }
@@ -226,14 +242,16 @@ bool RdmaQueue::post(Connection& connection, ibv_send_wr& request, ibv_sge local
         (connection.outstanding() == 0 && connection.unflushed.empty() && !connection.occupy())) {
         return false;
     }
-    request.wr_id = work_id(Work::rdma, 0);
-    request.send_flags |= IBV_SEND_SIGNALED;
+    request.wr_id = work_id(Work::rdma, connection.requests + 1);
     request.sg_list = &local;
     request.num_sge = 1;
     if (!connection.post(request)) {
         return false;
     }
     ++connection.requests;
+    if ((request.send_flags & IBV_SEND_SIGNALED) != 0) {
+        connection.signalled = connection.requests;
+    }
     ++rail.rdma_in_flight;
     return true;
 }
@@ -256,6 +274,11 @@ bool RdmaQueue::post_next(Route& route) noexcept {
     ibv_send_wr request = request_for(piece, copy.handle.keys[route.key.ports.theirs]);
     request.send_flags =
         writes && size <= rail.caps.inline_put_size() && !copy.on_device ? IBV_SEND_INLINE : 0;
+    const bool is_quiet = writes && size <= largest_mtu && (is_adding_ || piece.next != nullptr) &&
+                          connection.awaits_signal() && connection.outstanding() >= least_burst &&
+                          connection.requests - connection.signalled < most_unsignalled - 1;
+    request.send_flags |= is_quiet ? 0 : IBV_SEND_SIGNALED;
+    is_in_burst_ = is_in_burst_ || is_quiet;
     if (!post(connection, request,
               {to_wire(atomic ? piece.word->data : copy.local + piece.offset), size,
                (atomic ? piece.word->pin : copy.pin)->local_key(rail.index)})) {
@@ -276,6 +299,7 @@ bool RdmaQueue::post_flush(Connection& connection) noexcept {
     const cuda_reg::Region& page = *connection.rail.flush_page;
     ibv_send_wr request{};
     request.opcode = IBV_WR_RDMA_READ;
+    request.send_flags = IBV_SEND_SIGNALED;
     request.wr.rdma = {connection.remote.flush_address, connection.remote.flush_key};
     if (!post(connection, request,
               {to_wire(page.data() + page.size() - 1), 1,
@@ -294,14 +318,11 @@ void RdmaQueue::provoke_nak(Connection& connection) noexcept {
     }
 }
 
-bool RdmaQueue::on_completion(Connection& connection, ibv_wc_status status) noexcept {
+bool RdmaQueue::finish_oldest(Route& route, Connection& connection, ibv_wc_status status) noexcept {
     Piece& piece = *connection.in_flight.pop();
-    Route& route = routes_.at(connection.key);
     ++connection.completed;
     --connection.rail.rdma_in_flight;
     successes_ += status == IBV_WC_SUCCESS ? 1 : 0;
-
-    bool known = true;
     if (piece.copy == nullptr) {
         stock_.pieces.give(piece);
         connection.flushing = false;
@@ -309,8 +330,19 @@ bool RdmaQueue::on_completion(Connection& connection, ibv_wc_status status) noex
     } else if (piece.needs_flush && status == IBV_WC_SUCCESS) {
         connection.unflushed.push(piece);
     } else {
-        known = finish(route, connection, piece, status);
+        return finish(route, connection, piece, status);
     }
+    return true;
+}
+
+bool RdmaQueue::on_completion(Connection& connection, std::uint32_t number,
+                              ibv_wc_status status) noexcept {
+    assert(number - connection.completed - 1 < connection.outstanding());
+    Route& route = routes_.at(connection.key);
+    while (connection.completed + 1 != number) {
+        finish_oldest(route, connection, IBV_WC_SUCCESS);
+    }
+    const bool known = finish_oldest(route, connection, status);
     if (connection.outstanding() == 0 && route.connection != &connection) {
         finish_unflushed(connection, IBV_WC_WR_FLUSH_ERR);
     }

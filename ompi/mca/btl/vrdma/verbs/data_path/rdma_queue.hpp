@@ -32,9 +32,13 @@ class RdmaQueue {
     /// Finds a place for what waits on routes that have gone down, or has none, and posts as much
     /// as there is room for.
     void reroute() noexcept;
-    /// The oldest request on `connection` has ended. If it failed, the connection has been retired.
+    /// Whether a write has been posted that no completion will tell of, until end_burst().
+    [[nodiscard]] bool is_in_burst() const noexcept { return is_in_burst_; }
+    void end_burst() noexcept;
+    /// The request of that number has ended, and those before it have succeeded. If it failed, the
+    /// connection has been retired.
     /// Returns false for an atomic operation that may or may not have been carried out.
-    bool on_completion(Connection& connection, ibv_wc_status status) noexcept;
+    bool on_completion(Connection& connection, std::uint32_t number, ibv_wc_status status) noexcept;
     /// Ends the writes that wait for a flush, as if they had completed with that status.
     void finish_unflushed(Connection& connection, ibv_wc_status status) noexcept;
     /// Has the far port notice at once any packet that it has missed, which a long ack timeout
@@ -59,6 +63,7 @@ class RdmaQueue {
     bool post_next(Route& route) noexcept;
     bool post_flush(Connection& connection) noexcept;
     static bool post(Connection& connection, ibv_send_wr& request, ibv_sge local) noexcept;
+    bool finish_oldest(Route& route, Connection& connection, ibv_wc_status status) noexcept;
     bool finish(Route& route, Connection& connection, Piece& piece, ibv_wc_status status) noexcept;
     void complete_piece(Piece& piece, Result result) noexcept;
 
@@ -70,6 +75,8 @@ class RdmaQueue {
     std::size_t copies_ = 0;
     std::uint32_t successes_ = 0;
     bool abandoned_ = false;
+    bool is_adding_ = false;  // so more may follow
+    bool is_in_burst_ = false;
 };
 
 }  // namespace vrdma::verbs

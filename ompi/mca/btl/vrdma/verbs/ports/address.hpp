@@ -14,6 +14,7 @@ using Gid = std::array<std::uint8_t, 16>;
 struct PortAddress {
     Gid gid;
     std::uint32_t control_qp;
+    std::uint32_t message_qp;  // for messages that go as datagrams; 0 if it takes none
     std::uint16_t lid;
     std::uint16_t speed;       // gigabits a second, of each member
     std::uint8_t mtu;          // an ibv_mtu

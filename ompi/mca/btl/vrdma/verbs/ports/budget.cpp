@@ -8,7 +8,6 @@
 
 #include "core/sized_pools.hpp"
 #include "verbs/data_path/message_queue.hpp"
-#include "verbs/ports/datagram_port.hpp"
 
 namespace vrdma::verbs {
 namespace {
@@ -52,6 +51,8 @@ Budget::Budget(const Settings& settings, const std::vector<Port>& ports)
         port_names_ += (port_names_.empty() ? "" : ", ") + port.name;
         rail_bytes_ += caps.rail_bytes();
         connection_bytes_ = std::max(connection_bytes_, caps.connection_bytes());
+        receive_bytes_ += whole_pages(caps.control_datagrams.footprint()) +
+                          whole_pages(caps.message_datagrams.footprint());
         receive_bytes_ +=
             caps.has_srq ? whole_pages(caps.first_receives * ReceiveQueue::stride(packet_size()))
                          : 0;
@@ -70,6 +71,16 @@ std::size_t Budget::max_receives() const noexcept {
 std::size_t Budget::first_receives() const noexcept {
     return settings_.receive_buffers.value_or(
         std::clamp<std::size_t>(2 * mib / rails_ / packet_size(), 4, max_receives()));
+}
+
+std::size_t Budget::datagram_receives() const noexcept {
+    if (!settings_.datagrams || settings_.remote_ranks() == 0) {
+        return 0;
+    }
+    // One message from each peer, and its acknowledgement of ours. Peers are spread over the rails.
+    const std::size_t wanted = 2 * settings_.remote_ranks() / rails_ + 64;
+    const std::size_t affordable = total_ / 8 / rails_ / DatagramShape::longest_message;
+    return affordable < 64 ? 0 : std::min<std::size_t>({wanted, affordable, 4095});
 }
 
 std::size_t Budget::bounce_buffer_size() const noexcept {
@@ -98,8 +109,7 @@ std::size_t Budget::least_registered() const noexcept {
         SizedPools::least_bytes(MessageQueue::buffer_size(settings_.max_message)) +
         2 * whole_pages(bounce_buffer_size()) +
         whole_pages(1);  // for the results of atomic operations
-    const std::size_t own = whole_pages(DatagramPort::footprint) + whole_pages(1);  // and flushes
-    return receive_bytes_ + rails_ * (own + pools);
+    return receive_bytes_ + rails_ * (pools + whole_pages(1));  // and a page for flushes
 }
 
 std::size_t Budget::need() const noexcept {

@@ -21,6 +21,8 @@ class Budget {
     /// Receive buffers for each rail.
     [[nodiscard]] std::size_t first_receives() const noexcept;
     [[nodiscard]] std::size_t max_receives() const noexcept;
+    /// Those for messages that come as datagrams, or 0 if none are to.
+    [[nodiscard]] std::size_t datagram_receives() const noexcept;
     /// As bounce_shape(), with smaller buffers where memory is short.
     [[nodiscard]] std::size_t bounce_buffer_size() const noexcept;
     /// Whether queues are to be short.

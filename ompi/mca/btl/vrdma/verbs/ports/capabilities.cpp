@@ -35,12 +35,20 @@ Capabilities::Capabilities(const ibv_device_attr& limits, const Budget& budget,
       // On ConnectX each is 16 KiB, with as much inline data as it is asked for.
       message_depth(at_most(limits.max_qp_wr, 32)),
       rdma_depth(at_most(limits.max_qp_wr, 64)),
-      datagram_depth(at_most(std::min(limits.max_qp_wr, limits.max_cqe), 255)),
       packet_size(budget.packet_size()),
       max_sends(at_most(limits.max_cqe / 4, budget.is_tight() ? 255 : 1023)),
       max_rdma(at_most(limits.max_cqe / 4, budget.is_tight() ? 128 : 512)),
       // The ranks of a node share the device, and leave a quarter of it to others.
       max_connections(std::max<std::size_t>(limits.max_qp / 4 * 3 / settings.local_ranks, 4)) {
+    // Control messages come in bursts too. What does not fit is sent again.
+    const int depth = std::min(limits.max_qp_wr, limits.max_cqe);
+    control_datagrams = {DatagramShape::longest_control, at_most(depth, 255), at_most(depth, 63)};
+    if (const std::size_t receives = budget.datagram_receives(); receives > 0) {
+        message_datagrams = {DatagramShape::longest_message, at_most(depth, receives),
+                             at_most(depth, std::min<std::size_t>(receives / 2, 127))};
+        datagram_window = std::clamp<std::size_t>(
+            message_datagrams.receives / 2 / settings.remote_ranks(), least_window, 16);
+    }
     // Half of the buffers are shared out for good, as if all peers could send at once.
     const std::size_t peers = std::max<std::size_t>(settings.job_ranks, 2) - 1;
     const std::size_t each_peer =
@@ -68,9 +76,14 @@ Capabilities::Capabilities(const ibv_device_attr& limits, const Budget& budget,
 }
 
 std::size_t Capabilities::rail_bytes() const noexcept {
-    const std::size_t datagrams = queue_pair_bytes +
-                                  queue_bytes(datagram_depth, receive_request_bytes) +
-                                  2 * queue_bytes(datagram_depth, completion_bytes);
+    std::size_t datagrams = 0;
+    for (const DatagramShape& shape : {control_datagrams, message_datagrams}) {
+        datagrams += shape.receives == 0
+                         ? 0
+                         : queue_pair_bytes + queue_bytes(shape.receives, receive_request_bytes) +
+                               queue_bytes(shape.receives, completion_bytes) +
+                               queue_bytes(shape.sends, completion_bytes);
+    }
     return datagrams + queue_bytes(completions, completion_bytes) +
            (has_srq ? queue_bytes(max_receives, receive_request_bytes) : 0);
 }

@@ -7,8 +7,25 @@ namespace vrdma::verbs {
 
 class Budget;
 
+/// The size of a UD queue pair.
+struct DatagramShape {
+    /// A control message fits the smallest MTU. The other takes 1 KiB with all of its headers.
+    static constexpr std::size_t longest_control = 256;
+    static constexpr std::size_t longest_message = 1280;
+
+    /// A routing header precedes each received datagram.
+    [[nodiscard]] std::size_t slot_size() const noexcept { return sizeof(ibv_grh) + max_size; }
+    [[nodiscard]] std::size_t footprint() const noexcept {
+        return (receives + sends) * slot_size();
+    }
+
+    std::size_t max_size;
+    unsigned receives;
+    unsigned sends;
+};
+
 struct Capabilities {
-    /// Leaves `inline_size` for the rail to find by trying.
+    /// Leaves `inline_size` for try_out() to find.
     Capabilities(const ibv_device_attr& limits, const Budget& budget, const Settings& settings);
 
     /// The memory that the kernel pins for the rail's own queues, and for each connection. Verbs
@@ -31,7 +48,12 @@ struct Capabilities {
     // Work requests of one queue pair.
     unsigned message_depth;
     unsigned rdma_depth;
-    unsigned datagram_depth;
+
+    DatagramShape control_datagrams{};
+    /// It has no slots if messages never go as datagrams.
+    DatagramShape message_datagrams{};
+    /// The datagrams that this rail may have out to one peer.
+    unsigned datagram_window = 0;
 
     /// The size of a receive buffer, and how many a queue has at first and at most.
     std::size_t packet_size;

@@ -24,6 +24,7 @@ using Owner = std::unique_ptr<T, Destroyer<destroy>>;
 using DeviceList = Owner<ibv_device*, ibv_free_device_list>;
 using Context = Owner<ibv_context, ibv_close_device>;
 using Pd = Owner<ibv_pd, ibv_dealloc_pd>;
+using ThreadDomain = Owner<ibv_td, ibv_dealloc_td>;
 using CompletionChannel = Owner<ibv_comp_channel, ibv_destroy_comp_channel>;
 using Cq = Owner<ibv_cq, ibv_destroy_cq>;
 using Srq = Owner<ibv_srq, ibv_destroy_srq>;
@@ -49,6 +50,16 @@ inline void check(const char* call, int result) {
 /// Throws std::system_error.
 inline void make_non_blocking(int descriptor) {
     check("fcntl", fcntl(descriptor, F_SETFL, fcntl(descriptor, F_GETFL) | O_NONBLOCK));
+}
+
+/// Has the queue's next completion make the channel readable. Returns whether it will.
+inline bool arm(const CompletionChannel& channel, const Cq& completions) noexcept {
+    ibv_cq* queue = nullptr;
+    void* unused = nullptr;
+    while (ibv_get_cq_event(channel.get(), &queue, &unused) == 0) {
+        ibv_ack_cq_events(queue, 1);
+    }
+    return ibv_req_notify_cq(completions.get(), 0) == 0;
 }
 
 /// With a limit of 0 on locked memory, the kernel says that locking is not permitted.

@@ -11,9 +11,6 @@ namespace {
 // InfiniBand ranks above RoCE, which may be a mere management network.
 enum Closeness : int { apart = -1, one_subnet = 128, one_infiniband_subnet, one_port };
 
-// A pair this many times slower than the best adds too little to be worth pinning memory for.
-constexpr unsigned too_slow = 8;
-
 int common_bits(const Gid& a, const Gid& b) {
     const auto [at_a, at_b] = std::ranges::mismatch(a, b);
     const int whole = 8 * static_cast<int>(at_a - a.begin());
@@ -104,6 +101,14 @@ PairSet choose_pairs(const Address& mine, const Address& theirs, PairSet allowed
                           i_am_first ? j : i);
     });
 
+    // The others are spares. Beside a faster network, they are mostly there for management.
+    if (!candidates.empty()) {
+        const std::uint8_t ethernet = mine.ports[candidates.front().pair.mine].ethernet;
+        std::erase_if(candidates, [&](const Candidate& each) {
+            return 2 * each.speed < top || mine.ports[each.pair.mine].ethernet != ethernet;
+        });
+    }
+
     // First one to one, and then the ports that are left over share a partner.
     PairSet chosen;
     std::array<int, max_rails> mine_taken{};
@@ -111,7 +116,7 @@ PairSet choose_pairs(const Address& mine, const Address& theirs, PairSet allowed
     for (const int taken : {0, 1}) {
         for (const Candidate& candidate : candidates) {
             const auto [i, j] = candidate.pair;
-            if (mine_taken[i] + theirs_taken[j] == taken && too_slow * candidate.speed >= top &&
+            if (mine_taken[i] + theirs_taken[j] == taken &&
                 std::ranges::none_of(candidates, [&](const Candidate& other) {
                     return outdoes(other, candidate);
                 })) {

@@ -61,8 +61,9 @@ unsigned speed_between(const PortAddress& a, const PortAddress& b) noexcept;
 /// across a router if a partner on its own subnet is as fast.
 PairSet possible_pairs(const Address& mine, const Address& theirs) noexcept;
 
-/// Gives each port a partner, by those of the `allowed` pairs that are fastest and closest. Both
-/// ends choose alike, if they differ in `i_am_first`.
+/// Gives each port a partner, by those of the `allowed` pairs that are fastest and closest: those
+/// of one link layer, with at least half of the top speed. Both ends choose alike, if they differ
+/// in `i_am_first`.
 PairSet choose_pairs(const Address& mine, const Address& theirs, PairSet allowed, bool i_am_first);
 
 }  // namespace vrdma::verbs

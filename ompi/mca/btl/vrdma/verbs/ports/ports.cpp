@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <fstream>
 #include <numeric>
 #include <optional>
 #include <sstream>
@@ -38,6 +39,23 @@ void append(std::string& list, const std::string& item) {
     list += (list.empty() ? "" : ", ") + item;
 }
 
+/// Empty for a device that vrdma can use.
+std::string why_unsuited(const ibv_device& device, const ibv_device_attr& limits) {
+    constexpr std::uint32_t amazon = 0x1d0f;
+    if (limits.vendor_id == amazon) {
+        return "is an EFA, which has no RC queue pairs: use --mca pml cm --mca mtl ofi";
+    }
+    if (device.transport_type == IBV_TRANSPORT_IWARP) {
+        return "is in iWARP mode: switch it to RoCE (on an Intel E810, load irdma with "
+               "roce_ena=1), or use --mca pml cm --mca mtl ofi";
+    }
+    if (std::string_view(ibv_get_device_name(const_cast<ibv_device*>(&device)))
+            .starts_with("hfi1")) {
+        return "is Omni-Path, whose verbs are slow: use --mca pml cm --mca mtl psm2";
+    }
+    return device.transport_type == IBV_TRANSPORT_IB ? "" : "is not InfiniBand or RoCE";
+}
+
 std::vector<FoundPort> find_ports(const DeviceList& devices) {
     std::vector<FoundPort> candidates;
     for (ibv_device** device = devices.get(); device != nullptr && *device != nullptr; ++device) {
@@ -49,10 +67,8 @@ std::vector<FoundPort> find_ports(const DeviceList& devices) {
                 {*device, name, 0, "cannot be opened: " + std::generic_category().message(errno)});
             continue;
         }
-        const bool capable = (*device)->transport_type == IBV_TRANSPORT_IB;
         for (unsigned number = 1; number <= limits.phys_port_cnt; ++number) {
-            candidates.push_back(
-                {*device, name, number, capable ? "" : "is not InfiniBand or RoCE"});
+            candidates.push_back({*device, name, number, why_unsuited(**device, limits)});
         }
     }
     return candidates;
@@ -87,7 +103,9 @@ std::string join_partition(Port& port, std::optional<std::size_t> wanted) {
     };
     std::string present;
     std::optional<std::size_t> found;
-    for (std::uint16_t index = 0; index < port.attributes.pkey_tbl_len; ++index) {
+    // Each entry may be a query to the firmware, so the search ends at one that none can beat.
+    const std::size_t best = wanted.value_or(0xffff) | 0x8000U;
+    for (std::uint16_t index = 0; index < port.attributes.pkey_tbl_len && found != best; ++index) {
         __be16 entry = 0;
         ibv_query_pkey(port.context.get(), port.number, index, &entry);
         const std::size_t key = be16toh(entry);
@@ -104,6 +122,14 @@ std::string join_partition(Port& port, std::optional<std::size_t> wanted) {
     return found || !wanted ? "" : "is in other partitions (" + present + ")";
 }
 
+/// Lossless RoCE fabrics mostly leave class 0 lossy, and give 106 (DSCP 26 with ECN) to RDMA.
+std::uint8_t usual_traffic_class(const ibv_device& device, unsigned port) {
+    std::ifstream configured(std::string(static_cast<const char*>(device.ibdev_path)) + "/tc/" +
+                             std::to_string(port) + "/traffic_class");
+    int number = 0;  // the file has "Global tclass=106", or is empty
+    return configured.ignore(64, '=') >> number && number >= 0 ? number : 106;
+}
+
 /// Returns what is wrong with the port, if anything.
 std::string open(Port& port, const FoundPort& candidate, const Settings& settings) {
     port.name = candidate.name();
@@ -114,6 +140,8 @@ std::string open(Port& port, const FoundPort& candidate, const Settings& setting
     }
     std::string trouble = port.refresh(settings);
     port.first_gid = port.gid;
+    port.traffic_class = settings.traffic_class.value_or(
+        port.is_ethernet() ? usual_traffic_class(*candidate.device, port.number) : 0);
     port.members = port.is_ethernet() ? bond_members(*candidate.device) : 1;
     return trouble;
 }
@@ -183,6 +211,7 @@ std::string Port::refresh(const Settings& settings) {
 PortAddress Port::address() const noexcept {
     return {gid,
             0,
+            0,
             attributes.lid,
             speed(),
             static_cast<std::uint8_t>(attributes.active_mtu),
@@ -216,7 +245,7 @@ ibv_ah_attr Port::path_to(const PortAddress& remote, const Settings& settings) c
         path.is_global = 1;
         std::ranges::copy(remote.gid, path.grh.dgid.raw);
         path.grh.sgid_index = gid_index;
-        path.grh.traffic_class = settings.traffic_class;
+        path.grh.traffic_class = traffic_class;
         path.grh.hop_limit = 64;  // the IP time to live, on a routed fabric
     }
     return path;

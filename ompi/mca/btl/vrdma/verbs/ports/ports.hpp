@@ -22,6 +22,7 @@ struct Port {
     bool roce_v2 = false;
     std::uint8_t subnet_bits = 0;
     std::uint16_t pkey_index = 0;
+    std::uint8_t traffic_class = 0;
     std::uint8_t distance = 0;
     std::uint8_t members = 1;  // of its bond
     std::uint8_t ordinal = 0;  // among the ports of this host
@@ -32,7 +33,7 @@ struct Port {
     /// Reads the port's state, address and partition. Returns what is wrong with it, if anything.
     /// Throws BadParameter.
     std::string refresh(const Settings& settings);
-    /// All of it but the queue pair.
+    /// All of it but the queue pairs.
     [[nodiscard]] PortAddress address() const noexcept;
     /// Gigabits a second.
     [[nodiscard]] std::uint16_t speed() const noexcept;

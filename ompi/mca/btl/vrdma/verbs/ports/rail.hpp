@@ -13,6 +13,7 @@
 namespace vrdma::verbs {
 
 class Connection;
+class DatagramPort;
 
 class Rail {
   public:
@@ -21,14 +22,21 @@ class Rail {
 
     /// Makes the queues. The registry has `pd` as its domain of this index.
     void open(cuda_reg::Registry& registry);
-    /// A new RC queue pair, for either thread. Throws std::system_error.
+    /// A new RC queue pair, for either thread. Only the data path may destroy it, because that
+    /// changes the completion queue, which may have no lock. These three throw std::system_error.
     [[nodiscard]] Qp make_queue_pair(bool for_messages, void* owner) const;
+    /// Sets `size` to what the provider has granted.
+    [[nodiscard]] Qp make_queue_pair(ibv_qp_cap& size, bool shares_receives, void* owner) const;
+    /// Takes a new one through its states, until it is ready to send.
+    void connect(const Qp& qp, ibv_qp_attr attributes) const;
 
     /// Takes completions from the queue. The rail keeps the batch, so that a nested call goes on
     /// with it and order is kept. Returns how many there are, or less than 0.
     int poll() noexcept {
         if (taken_ == polled_) {
-            const int count = ibv_poll_cq(completions_.get(), batch_size, batch_.data());
+            const int count = unlocked_ != nullptr
+                                  ? poll_without_lock()
+                                  : ibv_poll_cq(completions_.get(), batch_size, batch_.data());
             taken_ = 0;
             polled_ = std::max(count, 0);
             counters.completions += polled_;
@@ -60,6 +68,8 @@ class Rail {
     /// `used` credits since. Returns what it has now.
     unsigned lend(unsigned held, unsigned used) noexcept;
     void take_back(unsigned held) noexcept;
+    /// Posts up to so many more shared receive buffers, as far as memory allows.
+    void add_receives(std::size_t count) noexcept;
 
     /// Its address and attributes are the control thread's, once that knows of the rail.
     Port port;
@@ -71,6 +81,7 @@ class Rail {
     /// Peers read this to learn that their writes have landed, and our such reads land in it.
     std::optional<cuda_reg::Region> flush_page;
     std::optional<ReceiveQueue> receives;  // if they are shared
+    DatagramPort* datagrams = nullptr;     // for messages, if any go that way
 
     /// Built once, for every send.
     ibv_send_wr send_request{};
@@ -82,14 +93,26 @@ class Rail {
 
     // Shared with the control thread.
     std::atomic<unsigned> queue_pairs = 0;
+    std::atomic<std::uint32_t> message_qp = 0;  // the number of `datagrams`
+    std::atomic<std::uint16_t> pkey_index = port.pkey_index;
     std::atomic<bool> gone = false;  // the device has failed for good
 
   private:
     [[gnu::noinline]] Connection* look_up(std::uint32_t qp) noexcept;
-    void find_inline_size();
+    int poll_without_lock() noexcept;
+    void make_completion_queue();
+    void await_shortage() noexcept;
+    /// The domain of the queues that only the data path uses.
+    [[nodiscard]] ibv_pd* queue_domain() const noexcept {
+        return (unshared_ ? unshared_ : pd).get();
+    }
 
+    // Where the provider has thread domains, queues that are made in `unshared_` take no locks.
+    ThreadDomain thread_;
+    Pd unshared_;
     CompletionChannel channel_;  // only with a background thread
     Cq completions_;
+    ibv_cq_ex* unlocked_ = nullptr;  // the same queue, if it can be polled with no lock
     ibv_sge send_piece_{};
     Srq shared_queue_;
     static constexpr int batch_size = 16;

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "verbs/ports/trial.hpp"
+
 namespace vrdma::verbs {
 
 Rails::Rails(const Services& services, std::vector<Port> ports, const Budget& budget)
@@ -30,7 +32,7 @@ Rails::Rails(const Services& services, std::vector<Port> ports, const Budget& bu
     }
 }
 
-DatagramPort* Rails::add(Port port) {
+ControlPort* Rails::add(Port port) {
     const auto vacancy =
         std::ranges::find_if(current_, [](Rail* rail) { return rail->gone.load(); });
     const std::size_t index = vacancy - current_.begin();
@@ -41,7 +43,14 @@ DatagramPort* Rails::add(Port port) {
     try {
         check("ibv_reg_mr", registry_->add_domain(index, rail.pd.get()) ? 0 : -1);
         rail.open(*registry_);
-        datagram_ports_.emplace_back(*registry_, rail);
+        try_out(rail, services_.listener);
+        if (rail.caps.message_datagrams.receives > 0) {
+            rail.datagrams =
+                &message_ports_.emplace_back(*registry_, rail, rail.caps.message_datagrams,
+                                             services_.settings.background_progress);
+            rail.message_qp = rail.datagrams->number();
+        }
+        control_ports_.emplace_back(*registry_, rail);
     } catch (const std::system_error&) {
         registry_->drop_domain(index);
         throw;
@@ -58,7 +67,7 @@ DatagramPort* Rails::add(Port port) {
                            " Gb/s with GID index " + std::to_string(rail.port.gid_index) + " and " +
                            std::to_string(caps.first_receives) + " receive buffers" +
                            (caps.has_srq ? "" : " for each peer"));
-    return &datagram_ports_.back();
+    return &control_ports_.back();
 }
 
 }  // namespace vrdma::verbs

@@ -5,7 +5,7 @@
 #include <memory>
 
 #include "verbs/ports/budget.hpp"
-#include "verbs/ports/datagram_port.hpp"
+#include "verbs/ports/control_port.hpp"
 
 namespace vrdma::verbs {
 
@@ -17,14 +17,14 @@ class Rails {
 
     /// Opens a rail at the next index, or in place of one that is gone. Null if there is no such
     /// index. Throws std::system_error.
-    DatagramPort* add(Port port);
+    ControlPort* add(Port port);
 
     Rail& operator[](std::size_t index) const noexcept { return *current_[index]; }
     [[nodiscard]] auto begin() const noexcept { return current_.begin(); }
     [[nodiscard]] auto end() const noexcept { return current_.end(); }
     [[nodiscard]] std::size_t size() const noexcept { return current_.size(); }
     /// The control thread's ends of the rails, which only it may use once it has started.
-    [[nodiscard]] std::list<DatagramPort>& datagram_ports() noexcept { return datagram_ports_; }
+    [[nodiscard]] std::list<ControlPort>& control_ports() noexcept { return control_ports_; }
 
   private:
     struct Withdraw {
@@ -36,7 +36,8 @@ class Rails {
     std::unique_ptr<cuda_reg::Registry, Withdraw> registry_;
     /// One that is gone stays here, as registrations may still name its protection domain.
     std::list<Rail> all_;
-    std::list<DatagramPort> datagram_ports_;
+    std::list<DatagramPort> message_ports_;
+    std::list<ControlPort> control_ports_;
     std::vector<Rail*> current_;
 };
 
