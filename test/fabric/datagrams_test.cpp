@@ -72,6 +72,7 @@ TEST_F(Datagrams, TheyMoveToAnotherRailWhenTheirsFails) {
         pair.a.send(pair.a_to_b, 8, 1);
         ASSERT_TRUE(pair.run([&] { return pair.b.inbox.size() == 2; }));
         EXPECT_TRUE(is_message(pair.b.inbox[1], 8, 1));
+        ASSERT_TRUE(idle_for(3s));
         EXPECT_GT(pair.a.counters.rails[1 - used].sends.count, 0U);
         EXPECT_EQ(pair.a.counters.connections, 0U);
         EXPECT_TRUE(pair.a.failures.empty());

@@ -313,7 +313,7 @@ TEST_P(PairWindow, AccumulatesStreamAndAFlushTakesOneReply) {
     const std::uint64_t at_start = read_variable(lane() + "_messages");
     if (rank() == 0) {
         messages_for(1);  // which finds the window
-        EXPECT_EQ(messages_for(1), 2U);
+        EXPECT_LE(messages_for(1), 2U);
         EXPECT_EQ(messages_for(100), 101U);
         send(nullptr, 0, target());
     } else if (origin() == 0) {

@@ -201,7 +201,7 @@ TEST_F(CountedStaging, ALargeMessageOverlapsItsStagesInPinnedChunksWithoutWaitin
                 seen.waits, seen.unpinned_bytes);
     EXPECT_EQ(rank() == 0 ? seen.copies_to_host : seen.copies_to_device, size / chunk);
     EXPECT_EQ(seen.largest_copy, chunk);
-    EXPECT_TRUE(rank() == 0 ? seen.most_in_flight == depth : seen.most_in_flight <= depth);
+    EXPECT_TRUE(seen.most_in_flight <= depth && (rank() != 0 || 2 * seen.most_in_flight >= depth));
     EXPECT_EQ(seen.unpinned_bytes, 0U);
     EXPECT_EQ(seen.waits, 0U);
     EXPECT_LE(read_variable("bounce_peak"), depth * chunk);

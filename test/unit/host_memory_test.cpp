@@ -14,6 +14,7 @@ class KnownHostMemory : public testing::Test {
     KnownHostMemory() {
         known.survey();
         known.rely_on(&watcher);
+        EXPECT_TRUE(watcher.settle());
     }
 
     static std::byte* map(std::size_t size, int kind = MAP_PRIVATE) {

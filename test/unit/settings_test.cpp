@@ -198,7 +198,7 @@ TEST(Retries, DoubleTheirPausesWithJitter) {
 
 TEST(Sizes, OfWhatEachPeerCostsStayPut) {
     EXPECT_LE(sizeof(verbs::RemotePeer), 248U);
-    EXPECT_LE(sizeof(verbs::Endpoint), 448U);
+    EXPECT_LE(sizeof(verbs::Endpoint), 464U);
     EXPECT_EQ(sizeof(verbs::PacketHeader), 8U);
 }
 

@@ -42,6 +42,8 @@ class Handshake {
     void find_path(PortPair pair);
     /// Finds out which of these pairs work. With `or_lose`, the peer is lost if none ever does.
     void probe(PairSet pairs, bool or_lose);
+    /// Data has got through since, which is as good as an answer.
+    void on_sign_of_life() noexcept { unanswered_since_.reset(); }
     /// Asks once on pairs that were silent, and tells only of those that answer.
     void retest(PairSet pairs);
     /// Our address has changed. Connections of the `moved` ports are no good any more.

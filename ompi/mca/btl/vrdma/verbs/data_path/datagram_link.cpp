@@ -12,7 +12,8 @@ constexpr std::size_t most_frequent_peers = 32;
 
 std::optional<Datagram> Datagram::open(Bytes bytes, std::uint64_t secret) noexcept {
     const auto header = decode_front<DatagramHeader>(bytes);
-    if (!header || header->secret != secret) {
+    if (!header || header->secret != secret ||
+        std::max(header->via.mine, header->via.theirs) >= max_rails) {
         return std::nullopt;
     }
     Datagram datagram{*header, std::nullopt, bytes.subspan(sizeof(DatagramHeader))};
@@ -27,6 +28,9 @@ std::optional<Datagram> Datagram::open(Bytes bytes, std::uint64_t secret) noexce
 }
 
 bool DatagramLink::aim(Routes& routes, PortPair pair) noexcept {
+    for (const PortPair followed : followed_& routes.healthy()) {
+        pair = followed;
+    }
     if (pair_ != pair) {
         const PortAddress& theirs = peer_.address.ports[pair.theirs];
         const unsigned mtu = std::min(context_.address.ports[pair.mine].mtu, theirs.mtu) & 7U;
@@ -50,21 +54,24 @@ void DatagramLink::on_event(const events::PathFound& event) noexcept {
 }
 
 void DatagramLink::forget_path() noexcept {
+    followed_ = {};
     pair_.reset();
     path_.reset();
 }
 
 void DatagramLink::post(Bytes packet, std::uint32_t immediate) noexcept {
-    const DatagramHeader header{peer_.address.secret, context_.services.me, immediate,
-                                (has_heard_ ? 0U : DatagramHeader::has_address) |
-                                    (wants_ ? DatagramHeader::wants_connection : 0U)};
+    const auto flags = static_cast<std::uint16_t>((has_heard_ ? 0 : DatagramHeader::has_address) |
+                                                  (wants_ ? DatagramHeader::wants_connection : 0));
+    const DatagramHeader header{peer_.address.secret, context_.services.me, immediate, flags,
+                                *pair_};
     rail().counters.sends.add(packet.size());
     rail().datagrams->send(
         path_, peer_.address.ports[pair_->theirs].message_qp,
         {encode(header), has_heard_ ? Bytes{} : encode(context_.address), packet});
 }
 
-void DatagramLink::on_datagram(const DatagramHeader& header) noexcept {
+void DatagramLink::on_datagram(const DatagramHeader& header, bool is_repeat) noexcept {
+    followed_ = is_repeat ? PortPair{header.via.theirs, header.via.mine} : followed_;
     has_heard_ = true;
     peer_wants_ = (header.flags & DatagramHeader::wants_connection) != 0;
 }

@@ -11,12 +11,13 @@ namespace vrdma::verbs {
 
 /// The sender's Address may follow, and then a packet as it would go on a connection.
 struct DatagramHeader {
-    enum Flags : std::uint32_t { has_address = 1, wants_connection = 2 };
+    enum Flags : std::uint16_t { has_address = 1, wants_connection = 2 };
 
     std::uint64_t secret;  // of the addressee, which only the connected jobs know
     PeerId from;
     std::uint32_t immediate;
-    std::uint32_t flags;
+    std::uint16_t flags;
+    PortPair via;  // as the sender sees it
 };
 
 struct Datagram {
@@ -42,8 +43,8 @@ class DatagramLink {
     DatagramLink(DatagramContext& context, const RemotePeer& peer)
         : context_(context), peer_(peer) {}
 
-    /// Turns to that pair of ports, and has the control thread find the path if that is new.
-    /// Returns false if no datagram can go there.
+    /// Turns to that pair of ports or the peer's, and has the control thread find the path if that
+    /// is new. Returns false if no datagram can go there.
     bool aim(Routes& routes, PortPair pair) noexcept;
     void on_event(const events::PathFound& event) noexcept;
     /// An address has changed, so the next aim() asks again.
@@ -60,7 +61,8 @@ class DatagramLink {
     [[nodiscard]] unsigned window() const noexcept { return rail().caps.datagram_window; }
     void post(Bytes packet, std::uint32_t immediate) noexcept;
 
-    void on_datagram(const DatagramHeader& header) noexcept;
+    /// A repeat shows that our answers may be getting lost, so they then go the way that it came.
+    void on_datagram(const DatagramHeader& header, bool is_repeat) noexcept;
     /// A message has gone or come for the first time.
     void count_message() noexcept;
     [[nodiscard]] bool has_heard() const noexcept { return has_heard_; }
@@ -83,6 +85,7 @@ class DatagramLink {
     std::uint32_t max_packet_ = DatagramShape::longest_message - overhead;
     std::uint32_t messages_ = 0;
     std::optional<PortPair> pair_;
+    PairSet followed_;  // the pair that aim() prefers, if any
     bool is_possible_ = false;
     bool has_heard_ = false;  // so the peer has our address
     bool wants_ = false;      // a connection

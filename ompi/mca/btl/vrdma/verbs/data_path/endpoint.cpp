@@ -125,9 +125,9 @@ bool Endpoint::on_datagram(Rail& rail, const Datagram& datagram) noexcept {
     if (has_ended()) {
         return false;
     }
-    link_.on_datagram(datagram.header);
     const MessageQueue::Arrival arrival =
         messages_.on_datagram(rail, datagram.header.immediate, datagram.packet);
+    link_.on_datagram(datagram.header, arrival == MessageQueue::Arrival::duplicate);
     if (arrival == MessageQueue::Arrival::fresh) {
         link_.count_message();
     } else {
@@ -201,6 +201,7 @@ void Endpoint::probe() noexcept {
         in_use |= is_busy || is_connecting(route.state) ? route.key.ports : PairSet{};
     }
     routes_.submit([in_use](Handshake& handshake) { handshake.probe(in_use, true); });
+    progress_at_probe_ = progress_count();
     watch();
 }
 
@@ -292,6 +293,10 @@ bool Endpoint::tick(bool checking) noexcept {
 
 /// A port takes seconds to give up on a silent link. A probe finds that out sooner.
 void Endpoint::check_progress() noexcept {
+    if (progress_at_probe_.value_or(progress_count()) != progress_count()) {
+        progress_at_probe_.reset();
+        routes_.submit([](Handshake& handshake) { handshake.on_sign_of_life(); });
+    }
     bool is_stalled = is_waiting() && progress_at_check_ == progress_count();
     progress_at_check_ = progress_count();
     for (Route& route : routes_) {

@@ -169,6 +169,7 @@ class Endpoint {
     unsigned connections_ = 0;  // in the table, dead ones included
 
     std::uint32_t progress_at_check_ = 0;
+    std::optional<std::uint32_t> progress_at_probe_;
     unsigned stalled_checks_ = 0;
     Millis next_retest_{};
     /// Connections that have failed in a row with nothing getting through, and since when.

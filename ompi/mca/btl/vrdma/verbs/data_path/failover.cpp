@@ -66,7 +66,9 @@ void Endpoint::on_event(const events::Probed& event) noexcept {
 
 void Endpoint::on_event(const events::PathFound& event) noexcept {
     link_.on_event(event);
-    messages_.post_packets();
+    if (messages_.connection() == nullptr && event.path != nullptr) {
+        lane_.services.counters.replays += messages_.start_datagrams();
+    }
     reroute();
 }
 

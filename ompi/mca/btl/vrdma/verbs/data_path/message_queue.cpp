@@ -58,6 +58,14 @@ void MessageQueue::post_packets() noexcept {
     }
 }
 
+std::uint32_t MessageQueue::start_datagrams() noexcept {
+    const std::uint32_t repeated = posted_ - acknowledged_;
+    detach(false);
+    repeats_ = {};
+    post_packets();
+    return repeated;
+}
+
 std::uint32_t MessageQueue::repeat_datagrams() noexcept {
     if (std::exchange(acknowledged_at_repeat_, acknowledged_) != acknowledged_) {
         repeats_ = {};

@@ -92,6 +92,8 @@ class MessageQueue {
     [[nodiscard]] bool owes_acknowledgement() const noexcept { return owed_ > 0; }
     /// For each tick of a clock. Returns whether there is more to do at the next.
     bool tick() noexcept;
+    /// Sends all that is unacknowledged, as there is a new path. Returns how many go again.
+    std::uint32_t start_datagrams() noexcept;
     /// Goes back to the oldest datagram, if its time is up. Returns how many are to go again.
     std::uint32_t repeat_datagrams() noexcept;
 
