@@ -21,10 +21,15 @@ struct Destroyer {
 template <typename T, auto destroy>
 using Owner = std::unique_ptr<T, Destroyer<destroy>>;
 
+/// The library's own is static, and so would be another function in each file.
+inline int free_thread_domain(ibv_td* domain) {
+    return ibv_dealloc_td(domain);
+}
+
 using DeviceList = Owner<ibv_device*, ibv_free_device_list>;
 using Context = Owner<ibv_context, ibv_close_device>;
 using Pd = Owner<ibv_pd, ibv_dealloc_pd>;
-using ThreadDomain = Owner<ibv_td, ibv_dealloc_td>;
+using ThreadDomain = Owner<ibv_td, free_thread_domain>;
 using CompletionChannel = Owner<ibv_comp_channel, ibv_destroy_comp_channel>;
 using Cq = Owner<ibv_cq, ibv_destroy_cq>;
 using Srq = Owner<ibv_srq, ibv_destroy_srq>;
