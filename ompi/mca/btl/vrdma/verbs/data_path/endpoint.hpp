@@ -1,6 +1,8 @@
 // The data path's state for one peer. It exists from the first use until the peer has left.
 #pragma once
 
+#include <utility>
+
 #include "core/sized_pools.hpp"
 #include "verbs/data_path/bundle.hpp"
 #include "verbs/data_path/connection_table.hpp"
