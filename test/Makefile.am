@@ -2,7 +2,7 @@
 check_PROGRAMS =
 check_LTLIBRARIES =
 EXTRA_DIST += %D%/run %D%/lib.sh %D%/bench %D%/doubles/examples %D%/doubles/libibverbs/rest.cpp \
-    %D%/fuzz/coverage.txt %D%/gpu %D%/jobs %D%/races.supp %D%/slurm %D%/suites %D%/vm
+    %D%/fuzz/coverage.txt %D%/gpu %D%/jobs %D%/races.supp %D%/reports-1 %D%/slurm %D%/suites %D%/vm
 
 # The files of a unity are EXTRA sources, which go into the tarball whatever configure has found.
 if HAVE_GTEST

@@ -50,6 +50,8 @@ info_files = \
     %D%/info/findings.hpp \
     %D%/info/host.cpp \
     %D%/info/host.hpp \
+    %D%/info/launcher.cpp \
+    %D%/info/launcher.hpp \
     %D%/info/links.cpp \
     %D%/info/links.hpp \
     %D%/info/main.cpp \

@@ -1,7 +1,7 @@
 // Programs that start, join or end MPI in their own way, which GoogleTest's main() cannot.
 //
 //   lifetimes barrier | alone | spawn | serve FILE CLIENTS | visit FILE CLIENT | sessions | survive
-//             | unreachable | hang | abort | signals
+//             | unreachable | hang | hang-by CAUSE | hang-in-window | abort | signals
 //
 // Each prints "ok" and the messages that vrdma carried, or says what is wrong and aborts.
 #include <dlfcn.h>
@@ -210,6 +210,33 @@ void hang_in_window(const Arguments& /*arguments*/) {
     }
 }
 
+/// For three ranks, of which the last two have a communicator with no name.
+void hang_by(const Arguments& arguments) {
+    const std::string& cause = arguments.at(2);
+    const int rank = rank_in(MPI_COMM_WORLD);
+    MPI_Comm pair = MPI_COMM_NULL;
+    MPI_Comm_split(MPI_COMM_WORLD, rank > 0 ? 1 : 0, 0, &pair);
+    std::puts("hanging");
+    std::fflush(stdout);
+    int word = 0;
+    if (cause == "cycle") {
+        MPI_Ssend(&word, 1, MPI_INT, (rank + 1) % 3, 0, MPI_COMM_WORLD);
+    } else if (cause == "tags" && rank == 1) {
+        MPI_Ssend(&word, 1, MPI_INT, 1, 5, pair);
+    } else if (cause == "tags" && rank == 2) {
+        MPI_Probe(0, 7, pair, MPI_STATUS_IGNORE);
+    } else if (cause == "collectives" && rank > 0) {
+        rank == 1 ? MPI_Bcast(&word, 1, MPI_INT, 1, pair)
+                  : MPI_Gather(MPI_IN_PLACE, 0, MPI_INT, &word, 1, MPI_INT, 1, pair);
+    } else if (cause == "finalize" && rank > 0) {
+        MPI_Recv(&word, 1, MPI_INT, 0, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+    } else if (cause == "sleep") {
+        sleep(60);
+        std::puts("it has run on");
+        std::fflush(stdout);
+    }
+}
+
 void hang(const Arguments& arguments) {
     MPI_Comm halo = MPI_COMM_NULL;
     MPI_Comm_dup(MPI_COMM_WORLD, &halo);
@@ -296,6 +323,7 @@ int main(int argc, char** argv) {
         {"visit", visit},
         {"signals", check_signals},
         {"hang", hang},
+        {"hang-by", hang_by},
         {"hang-in-window", hang_in_window},
         {"abort", hang},
         {"survive", survive},

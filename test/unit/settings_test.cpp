@@ -21,9 +21,19 @@ TEST(Settings, SizesTakeUnitsInAnyCase) {
     EXPECT_EQ(with("pipeline_chunk_size", "1M").chunk_size, mib);
 }
 
+TEST(Settings, WhatHasOnlyOneMeaningIsTaken) {
+    EXPECT_EQ(with("max_registered", "1.5G").max_registered, 1536 * mib);
+    EXPECT_EQ(with("max_registered", "Unlimited").max_registered, SIZE_MAX);
+    EXPECT_EQ(with("gid_index", "-1").gid_index, std::nullopt);
+    for (const char* text : {"300", "300s", "5m", "5 Min"}) {
+        EXPECT_EQ(with("peer_timeout", text).peer_timeout.count(), 300) << text;
+    }
+    EXPECT_EQ(with("report_stall", "1.5h").report_stall.count(), 5400);
+}
+
 TEST(Settings, NumbersThatOpenMpiWouldMisreadAreRefused) {
-    for (const char* text : {"", "abc", "1.5M", "-1", "64kk", "64x", "1e6", "64,000", "k",
-                             "18446744073709551616", "17179869185G"}) {
+    for (const char* text : {"", "abc", "1.5", "1,5M", "1.M5", "-1", "64kk", "64x", "1e6", "64,000",
+                             "k", "18446744073709551616", "17179869185G"}) {
         EXPECT_EQ(parsing::parse_size(text, 0, SIZE_MAX), std::nullopt) << text;
     }
 }

@@ -35,6 +35,7 @@ TEST(Wire, ItsVersionChangesWithItsStructures) {
         {"btl/vrdma/engine/address.hpp", {"Address"}},
         {"pml/vrdma/matching/messages.hpp", {"vrdma::matching"}},
         {"osc/vrdma/windows/messages.hpp", {"vrdma::windows"}},
+        {"btl/vrdma/runtime/tcp_lane.hpp", {"vrdma::tcp"}},
         {"btl/vrdma/shm/cma.hpp", {"Range"}},
         {"btl/vrdma/shm/cross_copy.cpp", {"Word", "Task", "Offer"}},
         {"btl/vrdma/shm/segment.hpp", {"Address", "RingClaim", "Rings", "Header"}},
@@ -58,8 +59,9 @@ TEST(Wire, ItsVersionChangesWithItsStructures) {
     }
     // One for each version from 2 on. If the last is wrong, raise wire_version and add another.
     const std::vector<std::uint64_t> sums{
-        6342062131770874409U, 8652835429150748401U, 1245618265998974863U, 13557912106889883364U,
-        2523650912181180608U, 7227179298632109301U, 7227179298632109301U, 8316840606373454403U};
+        6342062131770874409U,  8652835429150748401U, 1245618265998974863U,
+        13557912106889883364U, 2523650912181180608U, 7227179298632109301U,
+        7227179298632109301U,  8316840606373454403U, 17284919247486491884U};
     ASSERT_EQ(sums.size() + 1, wire_version);
     EXPECT_EQ(sum, sums.back());
 }

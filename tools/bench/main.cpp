@@ -87,7 +87,7 @@ void run(const Options& options, Test test, int rank) {
 }
 
 void tell_lane() {
-    for (const std::string lane : {"shm", "verbs"}) {
+    for (const std::string lane : {"shm", "verbs", "tcp"}) {
         if (read_variable(lane + "_messages") > 0) {
             std::printf("\n# Lane: %s\n", lane.c_str());
             return;

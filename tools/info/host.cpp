@@ -9,6 +9,7 @@
 #include "config.h"
 #include "core/page_watcher.hpp"
 #include "cuda_reg/gpu.hpp"
+#include "info/launcher.hpp"
 #include "shm/segment.hpp"
 #include "verbs/ports/affinity.hpp"
 #include "verbs/ports/budget.hpp"
@@ -260,20 +261,13 @@ Findings inspect_host() {
     inspect_gpus(findings, survey, settings);
     const bool has_gpus = !findings.sections.back().records.empty();
     inspect_limits(findings, survey, settings);
-    findings.command = "mpirun --mca btl vrdma";
-    if (survey.usable.empty()) {
-        findings.note =
-            "With no RDMA port in use, vrdma's jobs cannot leave this node. To reach others by "
-            "TCP,\n"
-            "give --mca btl vrdma,tcp.";
-    }
+    inspect_launcher(findings, !survey.usable.empty());
     inspect_open_mpi(findings, has_gpus);
     findings.sections.insert(
         findings.sections.begin(),
         {"vrdma",
          "vrdma",
          {{{"name", string("version " PACKAGE_VERSION)}, {"plugin", plugin_path()}}}});
-    findings.command += " ./app";
     return findings;
 }
 

@@ -23,7 +23,7 @@ its fix, and the last line is the mpirun command to use. MCA parameters apply as
 
   --check     send verified data between every pair of nodes on every rail, and name each link
               that is broken, or slower than half of the median
-  --qualify   on two nodes or more, try every path with verified data, compare vrdma with the other
+  --qualify   try every path with verified data, compare vrdma with the other
               transports, and write a file for vrdma's developers. It starts its own jobs
   --output    that file (default vrdma-qualification.json). It has no host name or address
   --quick     try fewer sizes, for less long

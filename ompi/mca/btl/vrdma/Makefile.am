@@ -169,6 +169,8 @@ plugin_files = \
     %D%/runtime/messages.hpp \
     %D%/runtime/modex.cpp \
     %D%/runtime/modex.hpp \
+    %D%/runtime/mpi_call.cpp \
+    %D%/runtime/mpi_call.hpp \
     %D%/runtime/ompi.hpp \
     %D%/runtime/other_btls.cpp \
     %D%/runtime/other_btls.hpp \
@@ -181,6 +183,8 @@ plugin_files = \
     %D%/runtime/runtime.hpp \
     %D%/runtime/stray_parameters.cpp \
     %D%/runtime/stray_parameters.hpp \
+    %D%/runtime/tcp_lane.cpp \
+    %D%/runtime/tcp_lane.hpp \
     %D%/runtime/trace.cpp \
     %D%/runtime/trace.hpp \
     %D%/runtime/variables.cpp \

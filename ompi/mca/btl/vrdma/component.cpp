@@ -49,7 +49,7 @@ mca_btl_base_module_t** init(int* count, bool /*progress_threads*/, bool /*mpi_t
         std::string complaint;
         auto options = cuda_reg::options_from_parameters(complaint);
         if (!options) {
-            refuse(complaint);
+            refuse(complaint + origin_of_value_in(complaint));
             return nullptr;
         }
         Settings settings = read_parameters(module);
@@ -59,7 +59,8 @@ mca_btl_base_module_t** init(int* count, bool /*progress_threads*/, bool /*mpi_t
         start_module(std::move(settings), std::move(*options));
         module.btl_flags |= ompi::remote_completion_flag;  // as a default, it would break ompi_info
     } catch (const Error& error) {
-        refuse(text_of(error.notice()));
+        const std::string complaint = text_of(error.notice());
+        refuse(complaint + origin_of_value_in(complaint));
         return nullptr;
     } catch (const std::exception& error) {
         warn({"no-start", {error.what()}});

@@ -11,7 +11,7 @@ namespace {
 int add_procs(mca_btl_base_module_t* /*module*/, std::size_t count, opal_proc_t** procs,
               mca_btl_base_endpoint_t** endpoints, opal_bitmap_t* reachable) noexcept {
     for (std::size_t i = 0; i < count; ++i) {
-        endpoints[i] = endpoint_of(mca::find_peer(procs[i]->proc_name));
+        endpoints[i] = endpoint_of(mca::find_peer_without_tcp(procs[i]->proc_name));
         if (endpoints[i] != nullptr && reachable != nullptr) {
             opal_bitmap_set_bit(reachable, static_cast<int>(i));
         }

@@ -51,6 +51,12 @@ class Request final : public ompi::CollectiveRequest, Operation {
     Shape shape;
     std::vector<std::size_t> sizes;  // as make_plan() takes them
 
+    [[nodiscard]] const char* name() const noexcept override {
+        constexpr std::array names{"a barrier",        "a broadcast",  "a reduce",   "an allreduce",
+                                   "a reduce-scatter", "an allgather", "an alltoall"};
+        return names.at(static_cast<std::size_t>(shape.kind));
+    }
+
   private:
     struct Leased {
         std::uint32_t operand;

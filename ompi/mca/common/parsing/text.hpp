@@ -4,6 +4,8 @@
 #include <algorithm>
 #include <cctype>
 #include <charconv>
+#include <cmath>
+#include <cstdint>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -34,32 +36,70 @@ inline std::string tidy(std::string_view text) {
     return result;
 }
 
-/// A whole number from `min` to `max`, perhaps in units of k, M or G (powers of 1024).
-inline std::optional<std::size_t> parse_size(std::string_view text, std::size_t min,
-                                             std::size_t max) {
+/// A number and the unit after it, which `scale_of(unit)` turns into a factor, or into 0 if it is
+/// unknown. Only a number with such a factor may have a fraction.
+template <typename Scale>
+std::optional<std::size_t> parse_quantity(std::string_view text, std::size_t min, std::size_t max,
+                                          Scale scale_of) {
     const std::string word = tidy(text);
     const bool hex = word.starts_with("0x");
     const char* const end = word.data() + word.size();
     std::size_t number = 0;
-    const auto [rest, error] =
-        std::from_chars(word.data() + (hex ? 2 : 0), end, number, hex ? 16 : 10);
-    if (error != std::errc{}) {
+    auto [rest, error] = std::from_chars(word.data() + (hex ? 2 : 0), end, number, hex ? 16 : 10);
+    double fraction = 0;
+    if (error == std::errc{} && !hex && rest != end && *rest == '.') {
+        rest = std::from_chars(rest, end, fraction, std::chars_format::fixed).ptr;
+    }
+    const std::size_t scale = scale_of(tidy(std::string_view(rest, end)));
+    if (error != std::errc{} || scale == 0 || number > max / scale ||
+        (scale == 1 && fraction > 0)) {
         return std::nullopt;
     }
-    const std::string unit = tidy(std::string_view(rest, end));
-    std::size_t scale = 1;
-    if (!unit.empty() && unit != "b") {
-        const std::size_t power = std::string_view("kmg").find(unit[0]);
-        const std::string_view tail = std::string_view(unit).substr(1);
-        if (power == std::string_view::npos || !(tail.empty() || tail == "b" || tail == "ib")) {
-            return std::nullopt;
+    const auto more = static_cast<std::size_t>(std::llround(fraction * static_cast<double>(scale)));
+    number *= scale;
+    return more <= max - number && number + more >= min ? std::optional(number + more)
+                                                        : std::nullopt;
+}
+
+inline bool is_unlimited(std::string_view text) {
+    const std::string word = tidy(text);
+    return word == "unlimited" || word == "infinity";
+}
+
+/// A number from `min` to `max`, perhaps in units of k, M or G (powers of 1024). Where there is no
+/// `max` but SIZE_MAX, it may be "unlimited".
+inline std::optional<std::size_t> parse_size(std::string_view text, std::size_t min,
+                                             std::size_t max) {
+    if (max == SIZE_MAX && is_unlimited(text)) {
+        return max;
+    }
+    return parse_quantity(text, min, max, [](std::string_view unit) -> std::size_t {
+        if (unit.empty() || unit == "b") {
+            return 1;
         }
-        scale = std::size_t{1024} << (10 * power);
+        const std::size_t power = std::string_view("kmg").find(unit[0]);
+        const std::string_view tail = unit.substr(1);
+        return power != std::string_view::npos && (tail.empty() || tail == "b" || tail == "ib")
+                   ? std::size_t{1024} << (10 * power)
+                   : 0;
+    });
+}
+
+/// Seconds from `min` to `max`, which may be given in minutes or hours, or as "unlimited".
+inline std::optional<std::size_t> parse_seconds(std::string_view text, std::size_t min,
+                                                std::size_t max) {
+    if (is_unlimited(text)) {
+        return max;
     }
-    if (number > max / scale || number * scale < min) {
-        return std::nullopt;
-    }
-    return number * scale;
+    return parse_quantity(text, min, max, [](std::string_view unit) -> std::size_t {
+        if (unit.empty() || unit == "s" || unit == "sec") {
+            return 1;
+        }
+        if (unit == "m" || unit == "min") {
+            return 60;
+        }
+        return unit == "h" ? 3600 : unit == "k" ? 1024 : 0;
+    });
 }
 
 inline constexpr const char* switch_values = "1 or 0 (also true/false, yes/no, on/off)";

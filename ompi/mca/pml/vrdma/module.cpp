@@ -3,6 +3,7 @@
 
 #include <climits>
 
+#include "engine/report.hpp"
 #include "ompi/mca/pml/vrdma/packing.hpp"
 #include "ompi/mca/pml/vrdma/request.hpp"
 #include "ompi/mca/pml/vrdma/waits.hpp"
@@ -32,8 +33,15 @@ class RemoteGroup final : public matching::Group {
     }
     [[nodiscard]] std::string name() const override {
         const bool is_named = (comm_.c_flags & OMPI_COMM_NAMEISSET) != 0;
-        return is_named ? static_cast<const char*>(comm_.c_name)
-                        : "communicator " + std::to_string(ompi::index_of(comm_));
+        if (is_named) {
+            return static_cast<const char*>(comm_.c_name);
+        }
+        if (members_.empty()) {
+            std::vector<PeerId> ids(size());
+            std::ranges::generate(ids, [this, rank = 0]() mutable { return peer_id(rank++); });
+            members_ = list_of_ranks(std::move(ids));
+        }
+        return "communicator " + std::to_string(ompi::index_of(comm_)) + " of " + members_;
     }
     Peer* find_peer(int rank) noexcept override {
         // Only once Open MPI has an object for a process can it name its host.
@@ -54,6 +62,7 @@ class RemoteGroup final : public matching::Group {
     }
 
     ompi_communicator_t& comm_;
+    mutable std::string members_;  // once a report has asked
 };
 
 int add_comm(ompi_communicator_t* comm) noexcept {
@@ -83,8 +92,14 @@ void revoke(ompi_communicator_t* comm) {
     }
 }
 
-void on_error(mca_btl_base_module_t* /*btl*/, std::int32_t flags, opal_proc_t* /*culprit*/,
+void on_error(mca_btl_base_module_t* btl, std::int32_t flags, opal_proc_t* culprit,
               char* summary) noexcept {
+    if (mca::TcpLane* tcp = mca::runtime != nullptr ? mca::runtime->tcp() : nullptr;
+        tcp != nullptr && culprit != nullptr &&
+        std::ranges::count(mca::modules_of("tcp"), btl) > 0) {
+        tcp->on_failure(mca::id_of(culprit->proc_name));
+        return;
+    }
     // Other BTLs, which only windows use, also call this to announce what they can do.
     if ((flags & MCA_BTL_ERROR_FLAGS_FATAL) != 0 &&
         ompi_mpi_state < OMPI_MPI_STATE_FINALIZE_PAST_COMM_SELF_DESTRUCT) {
@@ -124,6 +139,7 @@ mca_pml_base_module_t& start_module() {
     mca::runtime->can_outlive = [](const Peer& peer) {
         return matcher == nullptr || matcher->can_outlive(peer);
     };
+    mca::runtime->may_use_tcp = mca::TcpLane::start_listening();
     start_noting_waits();
     start_packing_on_devices();
     mca::runtime->publish();  // the address now says which PML runs

@@ -84,12 +84,24 @@ int iprobe(int rank, int tag, ompi_communicator_t* comm, int* matched,
     return OMPI_SUCCESS;
 }
 
-int probe(int rank, int tag, ompi_communicator_t* comm, ompi_status_public_t* status) noexcept {
-    int result = OMPI_SUCCESS;
-    for (int matched = 0; matched == 0 && result == OMPI_SUCCESS;) {
-        result = iprobe<true>(rank, tag, comm, &matched, status);
+/// Calls `look(&matched)` until it finds a message or fails.
+template <typename Look>
+int await_message(int rank, int tag, const ompi_communicator_t* comm, Look look) {
+    int matched = 0;
+    int result = look(&matched);
+    std::optional<matching::Matcher::Probing> probing;
+    for (int misses = 1; matched == 0 && result == OMPI_SUCCESS; result = look(&matched)) {
+        if (!probing && ++misses == 100) {  // most end sooner, and need not pay for that
+            probing.emplace(*matcher, context_of(comm), matching::Pattern{rank, tag});
+        }
     }
     return result;
+}
+
+int probe(int rank, int tag, ompi_communicator_t* comm, ompi_status_public_t* status) noexcept {
+    return await_message(rank, tag, comm, [&](int* matched) {
+        return iprobe<true>(rank, tag, comm, matched, status);
+    });
 }
 
 template <bool blocking>
@@ -114,11 +126,9 @@ int improbe(int rank, int tag, ompi_communicator_t* comm, int* matched, ompi_mes
 
 int mprobe(int rank, int tag, ompi_communicator_t* comm, ompi_message_t** handle,
            ompi_status_public_t* status) noexcept {
-    int result = OMPI_SUCCESS;
-    for (int matched = 0; matched == 0 && result == OMPI_SUCCESS;) {
-        result = improbe<true>(rank, tag, comm, &matched, handle, status);
-    }
-    return result;
+    return await_message(rank, tag, comm, [&](int* matched) {
+        return improbe<true>(rank, tag, comm, matched, handle, status);
+    });
 }
 
 Request& receive_claimed(const Buffer& buffer, ompi_message_t** handle) {

@@ -57,13 +57,14 @@ void steer_selection() {
     }
     const std::optional<Notice> obstacle = find_obstacle();
     std::string choice = "vrdma";
-    if (obstacle || mca::other_btls_are_named()) {
+    if (obstacle || mca::needs_ob1_for_its_btls()) {
         choice = "ob1";
         if (obstacle && std::string_view(obstacle->topic) == "pml-layout") {
             mca::warn(*obstacle);
         }
-        mca::log("ob1 is to match messages: " +
-                 (obstacle ? mca::text_of(*obstacle) : "the job names another BTL too"));
+        mca::log(
+            "ob1 is to match messages: " +
+            (obstacle ? mca::text_of(*obstacle) : "the job names a BTL that only ob1 can use"));
     }
     // Open MPI reads this once all components are open, and tries only the one that it names.
     if (mca::pml_is_open(choice.c_str())) {

@@ -53,7 +53,7 @@ struct CacheCounters {
 };
 
 struct Counters {
-    LaneCounters self, shm, verbs;
+    LaneCounters self, shm, verbs, tcp;
     std::array<RailCounters, max_rails> rails;
     CacheCounters host_cache, ipc_cache, gdr_cache;
     std::uint64_t ipc_handles = 0;

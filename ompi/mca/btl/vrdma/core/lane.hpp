@@ -162,7 +162,8 @@ class Lane {
 
     /// reserve(), the copy and commit() in one call, for a peer with no ring. False if there is no
     /// room.
-    virtual bool send(Peer& peer, Tag tag, Bytes head, Bytes body, Haste /*haste*/) noexcept {
+    [[gnu::noinline]] virtual bool send(Peer& peer, Tag tag, Bytes head, Bytes body,
+                                        Haste /*haste*/) noexcept {
         std::byte* room = reserve(peer, head.size() + body.size());
         if (room != nullptr) {
             copy_bytes(room, head);

@@ -42,7 +42,7 @@ bool store(Field& field, const std::optional<Value>& value) {
 
 bool store_or_auto(std::optional<std::size_t>& field, Text text, std::size_t min, std::size_t max) {
     field.reset();
-    return tidy(text) == "auto" || store(field, parse_size(text, min, max));
+    return tidy(text) == "auto" || tidy(text) == "-1" || store(field, parse_size(text, min, max));
 }
 
 bool parse_lanes(Settings& settings, Text text) {
@@ -167,9 +167,9 @@ constexpr std::array table{
     Parameter{"peer_timeout", "60", 3,
               "Seconds for which a peer may be out of reach over verbs before the job gets an "
               "error. A peer that is computing is not out of reach; one stopped in a debugger is",
-              "whole seconds from 1 to 1000000",
+              "seconds from 1 to 1000000, or a time such as 5m or 2h",
               [](Settings& s, Text text) {
-                  return store(s.peer_timeout, parse_size(text, 1, 1'000'000));
+                  return store(s.peer_timeout, parsing::parse_seconds(text, 1, 1'000'000));
               }},
     Parameter{"pipeline_chunk_size", "512k", 4,
               "Size of a bounce buffer: the largest piece in which device memory, and host memory "
@@ -286,9 +286,9 @@ constexpr std::array table{
               "none, USR1, USR2, QUIT or URG", parse_signal},
     Parameter{"report_stall", "0", 2,
               "Seconds in MPI with nothing sent or received, after which a rank gives its report",
-              "whole seconds up to 1000000, or 0 for never",
+              "seconds up to 1000000, a time such as 5m or 2h, or 0 for never",
               [](Settings& s, Text text) {
-                  return store(s.report_stall, parse_size(text, 0, 1'000'000));
+                  return store(s.report_stall, parsing::parse_seconds(text, 0, 1'000'000));
               }},
     Parameter{"report_dir", "", 2,
               "A folder in which each rank writes its report as JSON, for vrdma-report to merge",

@@ -16,7 +16,7 @@
 
 namespace vrdma {
 
-inline constexpr std::uint32_t wire_version = 9;
+inline constexpr std::uint32_t wire_version = 10;
 inline constexpr std::size_t max_rails = cuda_reg::max_domains;
 
 using cuda_reg::Access;
@@ -69,6 +69,8 @@ inline constexpr Tag location = 0xfb;
 
 /// Several of the others in one packet of the verbs lane, which takes them apart.
 inline constexpr Tag bundle = 0xfc;
+/// All of the TCP lane's packets have this one in Open MPI's TCP BTL.
+inline constexpr Tag tcp = 0xfd;
 
 /// Whether it belongs to windows.
 constexpr bool is_one_sided(Tag tag) {

@@ -1,6 +1,8 @@
 // What the transport needs from the program that it runs in: Open MPI, or a test.
 #pragma once
 
+#include <thread>
+
 #include "core/memory.hpp"
 #include "core/outbox.hpp"
 #include "rma/staging.hpp"
@@ -13,7 +15,7 @@ using rma::Transfer;
 /// next progress call.
 class TransportCallbacks : public PinCache {
   public:
-    // These four are called with no lock held, and may call the transport.
+    // These five are called with no lock held, and may call the transport.
 
     /// `message` is valid during the call.
     virtual void receive(Peer& from, Tag tag, Bytes message) noexcept = 0;
@@ -23,6 +25,8 @@ class TransportCallbacks : public PinCache {
     /// Comes before the completions that it causes. `culprit` is null unless a peer is at fault.
     /// For a peer that has left normally, it comes only if something fails for want of that peer.
     virtual void fail(const Notice& why, Peer* culprit) noexcept = 0;
+    /// The transport waits, and has found nothing to do.
+    virtual void idle() noexcept { std::this_thread::yield(); }
 
     // These may not.
 

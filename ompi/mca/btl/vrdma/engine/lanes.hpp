@@ -36,6 +36,11 @@ class Lanes {
     /// The peer on the first lane that reaches it, or null.
     /// Throws Error if the two ranks could not understand each other.
     Peer* choose(PeerId id, Bytes address);
+    /// Adds a peer of some other lane to peers().
+    void adopt(Peer& peer) {
+        peer.is_chosen = true;
+        chosen_.push_back(&peer);
+    }
     /// Why choose() found no lane.
     [[nodiscard]] std::string why_not(Bytes address) const;
 

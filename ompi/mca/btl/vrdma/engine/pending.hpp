@@ -20,6 +20,8 @@ struct Pending {
     int tag = any;
     std::size_t size = 0;
     bool is_message = true;  // or else it has no tag and no size, and its communicator is a window
+    bool blocks = false;     // the program is in a call that waits for it
+    const char* collective = "";  // the kind that it is part of, if it is one of coll/vrdma's
 };
 
 using VisitPending = std::function<void(const Pending&)>;

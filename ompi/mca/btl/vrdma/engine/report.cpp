@@ -9,7 +9,7 @@
 namespace vrdma {
 namespace {
 
-constexpr int format_version = 1;
+constexpr int format_version = 2;
 constexpr std::size_t most_lines = 20;
 constexpr std::size_t most_records = 1000;
 
@@ -36,6 +36,7 @@ std::vector<PathRow> paths_of(const Counters& counters) {
         rows.push_back({"verbs", rail.port, "sends", rail.sends});
         rows.push_back({"verbs", rail.port, "RDMA", rail.rdma});
     }
+    add_lane("tcp", "direct", counters.tcp);
     std::erase_if(rows, [](const PathRow& row) { return row.tally.count == 0; });
     return rows;
 }
@@ -117,7 +118,7 @@ void add_totals(std::ostream& out, const Report& report) {
 
 std::string tag_of(const Pending& item) {
     if (item.tag < Pending::any) {
-        return "in a collective";
+        return *item.collective != '\0' ? std::string("in ") + item.collective : "in a collective";
     }
     return item.tag == Pending::any ? "any tag" : "tag " + std::to_string(item.tag);
 }
@@ -167,6 +168,25 @@ Record operator+(Record record, const Record& more) {
 
 }  // namespace
 
+std::string list_of_ranks(std::vector<PeerId> peers) {
+    constexpr std::size_t longest = 40;
+    std::ranges::sort(peers);
+    std::string text;
+    for (auto first = peers.begin(); first != peers.end(); ++first) {
+        if (text.size() > longest) {
+            text += " and " + std::to_string(peers.end() - first) + " more";
+            break;
+        }
+        const auto gap = std::adjacent_find(
+            first, peers.end(), [](PeerId one, PeerId next) { return next != one + 1; });
+        const auto last = gap != peers.end() ? gap : gap - 1;
+        text += (text.empty() ? "" : " + ") + std::to_string(static_cast<std::uint32_t>(*first)) +
+                (last == first ? "" : '-' + std::to_string(static_cast<std::uint32_t>(*last)));
+        first = last;
+    }
+    return (peers.size() == 1 ? "rank " : "ranks ") + text;
+}
+
 Report::Report(Transport& transport, Observer& observer)
     : me(transport.services().me), pending(observer.pending(now())) {
     const std::scoped_lock guard(transport.lock());
@@ -189,7 +209,7 @@ Report::Report(Transport& transport, Observer& observer)
 std::string Report::text() const {
     std::ostringstream out;
     out << "vrdma report of " << name_of(me, me) << " on " << host << ", under pml/" << pml << ", "
-        << occasion << '\n';
+        << occasion << (call.empty() ? "" : ", in " + call) << '\n';
     add_paths(out, *this);
     add_totals(out, *this);
     add_pending(out, *this);
@@ -223,6 +243,8 @@ std::string Report::json() const {
                                       Record{{"what", std::string(entry.what)},
                                              {"communicator", entry.communicator},
                                              {"tag", std::int64_t{entry.tag}},
+                                             {"collective", std::string(entry.collective)},
+                                             {"blocks", entry.blocks},
                                              {"bytes", number(entry.size)},
                                              {"seconds", number(entry.seconds)}});
     }
@@ -231,6 +253,7 @@ std::string Report::json() const {
                                        {"host", host},
                                        {"pml", pml},
                                        {"occasion", occasion},
+                                       {"call", call},
                                        {"pinned_bytes", number(pinned_bytes)},
                                        {"failovers", number(counters.failures)},
                                        {"peers_without_lane", number(counters.peers_without_lane)},

@@ -5,6 +5,9 @@
 
 namespace vrdma {
 
+/// Their ranks in their jobs, as in "ranks 0-3 + 8". A long list is cut short.
+std::string list_of_ranks(std::vector<PeerId> peers);
+
 struct Report {
     struct PeerRow {
         PeerId id;
@@ -21,6 +24,7 @@ struct Report {
     std::string host;
     std::size_t job_ranks = 0;
     std::string pml;
+    std::string call;      // the MPI function that the rank is in, if that is known
     std::string occasion;  // such as "at finalize"
 
     /// Rows that would hold only zeros are left out, and the end of a long list.

@@ -60,9 +60,7 @@ void Transport::flush(Peer& peer) noexcept {
                              (twin == nullptr || twin->lost || twin->lane.flush(*twin)));
     };
     while (!drained()) {
-        if (progress() == 0) {
-            std::this_thread::yield();
-        }
+        wait_a_round();
     }
 }
 
@@ -204,7 +202,8 @@ std::uint64_t Transport::activity() noexcept {
     const std::scoped_lock guard(lock_);
     const Counters& counters = services_.counters;
     std::uint64_t sum = arrivals_;
-    for (const LaneCounters* lane : {&counters.self, &counters.shm, &counters.verbs}) {
+    for (const LaneCounters* lane :
+         {&counters.self, &counters.shm, &counters.verbs, &counters.tcp}) {
         sum += lane->messages.count + lane->one_sided;
         for (const Tally& way : lane->transfers) {
             sum += way.count;

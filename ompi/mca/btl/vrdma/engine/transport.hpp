@@ -28,6 +28,8 @@ class Transport final : Listener, Background::Work {
     Peer* find_peer(PeerId id) noexcept { return lanes_.find(id); }
     /// As Lanes::choose(). The first call starts the background thread, if the settings want one.
     Peer* add_peer(PeerId id, Bytes address);
+    /// As Lanes::adopt(). The caller holds the lock.
+    void adopt(Peer& peer) { lanes_.adopt(peer); }
     /// Ends that thread for good. The caller may not hold the lock.
     void stop_background() noexcept;
     /// Has a thread of the program's give a message to the user. The caller holds the lock.
@@ -69,6 +71,12 @@ class Transport final : Listener, Background::Work {
 
     /// Returns how many things happened.
     int progress() noexcept;
+    /// One round of a wait that Open MPI knows nothing of. The caller does not hold the lock.
+    void wait_a_round() noexcept {
+        if (progress() == 0) {
+            callbacks_.idle();
+        }
+    }
     /// The program is about to wait, so no message may wait for company any longer.
     void end_bursts() noexcept {
         if (services_.is_in_burst.load(std::memory_order_relaxed)) [[unlikely]] {

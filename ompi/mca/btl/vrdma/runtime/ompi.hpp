@@ -51,6 +51,12 @@ inline constexpr bool passes_device_buffers = is_cuda_aware || OPAL_MAJOR_VERSIO
 using IsOnDevice = bool(const void* address, bool is_base) noexcept;
 /// Returns once the bytes are there.
 using CopyBlock = void(void* to, const void* from, std::size_t size) noexcept;
+/// Gets a message that another BTL has received, in one segment.
+using Take = void(std::span<const std::byte> message) noexcept;
+
+inline std::span<const std::byte> bytes_of(const mca_btl_base_segment_t& segment) {
+    return {static_cast<const std::byte*>(segment.seg_addr.pval), segment.seg_len};
+}
 
 #if OPAL_MAJOR_VERSION >= 5
 
@@ -67,6 +73,14 @@ inline void deliver(mca_btl_base_module_t* module, mca_btl_base_endpoint_t* from
     const mca_btl_active_message_callback_t& handler = mca_btl_base_active_message_trigger[tag];
     const mca_btl_base_receive_descriptor_t message{from, &segment, 1, tag, handler.cbdata};
     handler.cbfunc(module, &message);
+}
+
+template <Take* take>
+void take_messages(mca_btl_base_tag_t tag) {
+    mca_btl_base_active_message_trigger[tag].cbfunc =
+        [](mca_btl_base_module_t*, const mca_btl_base_receive_descriptor_t* message) {
+            take(bytes_of(*message->des_segments));
+        };
 }
 
 inline std::string host_of(const opal_proc_t* proc) {
@@ -126,6 +140,14 @@ inline void deliver(mca_btl_base_module_t* module, mca_btl_base_endpoint_t* /*fr
     message.des_segments = &segment;
     message.des_segment_count = 1;
     handler.cbfunc(module, tag, &message, handler.cbdata);
+}
+
+template <Take* take>
+void take_messages(mca_btl_base_tag_t tag) {
+    mca_btl_base_active_message_trigger[tag].cbfunc =
+        [](mca_btl_base_module_t*, mca_btl_base_tag_t, mca_btl_base_descriptor_t* message, void*) {
+            take(bytes_of(*message->des_segments));
+        };
 }
 
 inline std::string host_of(const opal_proc_t* proc) {

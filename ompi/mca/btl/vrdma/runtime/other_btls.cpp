@@ -105,6 +105,24 @@ bool other_btls_are_named() {
     });
 }
 
+bool needs_ob1_for_its_btls() {
+    constexpr std::array served{"", "vrdma", "self", "sm", "vader", "tcp"};
+    return std::ranges::any_of(named_btls(), [&](const std::string& name) {
+        return std::ranges::count(served, name) == 0;
+    });
+}
+
+std::vector<mca_btl_base_module_t*> modules_of(std::string_view btl) {
+    std::vector<mca_btl_base_module_t*> modules;
+    any_in<mca_btl_base_selected_module_t>(mca_btl_base_modules_initialized, [&](const auto& item) {
+        if (btl == static_cast<const char*>(item.btl_component->btl_version.mca_component_name)) {
+            modules.push_back(item.btl_module);
+        }
+        return false;
+    });
+    return modules;
+}
+
 bool is_loaded() {
     return any_in<mca_base_component_list_item_t>(
         opal_btl_base_framework.framework_components, [](const auto& item) {

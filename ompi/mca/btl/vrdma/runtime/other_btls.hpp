@@ -23,6 +23,10 @@ bool is_wanted();
 bool is_needless();
 /// Whether `--mca btl` also names one that may be needed to reach some rank.
 bool other_btls_are_named();
+/// Whether it names one whose work no lane of pml/vrdma's can do.
+bool needs_ob1_for_its_btls();
+/// Those that the BTL of that name has started.
+std::vector<mca_btl_base_module_t*> modules_of(std::string_view btl);
 /// Whether Open MPI has opened this very copy of the vrdma BTL.
 bool is_loaded();
 /// Whether the BTL of that name has been loaded and not yet turned down.

@@ -17,7 +17,7 @@ bool note_lane(opal_process_name_t name, const Peer* peer, bool runs_vrdma) {
         (peer == nullptr || !peer->lane.traits.is_local) &&
         OPAL_PROC_ON_LOCAL_NODE(opal_proc_for_name(name)->proc_flags);  // NOLINT
     const std::scoped_lock guard(runtime->transport.lock());
-    services.counters.peers_without_lane += peer == nullptr ? 1 : 0;
+    services.counters.peers_without_lane += peer == nullptr && !runtime->may_use_tcp ? 1 : 0;
     if (is_shut_off) {
         services.listener.fall_back("shared memory: a rank of this node is in another container");
     }
@@ -55,7 +55,11 @@ Peer* meet_peer(opal_process_name_t name) {
     const std::string why = address.empty() ? "the peer does not run vrdma"
                                             : runtime->transport.lanes().why_not(address);
     log("no lane to " + peer_name(id) + ": " + why);
-    if (note_lane(name, nullptr, !address.empty())) {
+    const bool is_shut_off = note_lane(name, nullptr, !address.empty());
+    if (runtime->may_use_tcp && !address.empty()) {
+        return nullptr;
+    }
+    if (is_shut_off) {
         if (is_wanted() && !other_btls_are_named()) {
             warn(about(id, {"other-container", {}}));
         }
@@ -65,9 +69,42 @@ Peer* meet_peer(opal_process_name_t name) {
     return nullptr;
 }
 
+Peer* meet_by_tcp(opal_process_name_t name) {
+    const std::vector<std::byte> published = look_up_address(name);
+    const auto address = decode<Address>(published);
+    if (!address || address->version != wire_version || address->matches == 0) {
+        return nullptr;  // meet_peer() has said why
+    }
+    const Lanes& lanes = runtime->transport.lanes();
+    const std::string why = lanes.why_not(published);
+    Peer* peer = nullptr;
+    try {
+        peer = runtime->open_tcp().peer(id_of(name), address->max_message);
+    } catch (const std::system_error& error) {
+        warn({"no-start", {error.what()}});
+    }
+    if (peer == nullptr) {
+        warn(about(id_of(name), {"unreachable", {why + ", and Open MPI's TCP has no route"}}));
+    } else if (!lanes.has_verbs() || address->verbs.port_count > 0) {
+        warn(about(peer->id, {"slow-way", {why}}));  // only the host that is to blame speaks
+    }
+    return peer;
+}
+
 }  // namespace
 
 Peer* find_peer(opal_process_name_t name) {
+    if (TcpLane* tcp = runtime->tcp()) {
+        const std::scoped_lock guard(runtime->transport.lock());
+        if (Peer* peer = tcp->find(id_of(name))) {
+            return peer;
+        }
+    }
+    Peer* peer = find_peer_without_tcp(name);
+    return peer != nullptr || !runtime->may_use_tcp ? peer : meet_by_tcp(name);
+}
+
+Peer* find_peer_without_tcp(opal_process_name_t name) {
     const PeerId id = id_of(name);
     std::unique_lock guard(runtime->transport.lock());
     Peer* peer = runtime->transport.find_peer(id);

@@ -9,11 +9,14 @@
 #include "ompi/mca/pml/vrdma/ompi.hpp"
 #include "parsing/text.hpp"
 #include "runtime/messages.hpp"
+#include "runtime/mpi_call.hpp"
 #include "runtime/other_btls.hpp"
 #include "runtime/parameters.hpp"
 
 namespace vrdma::mca::reporter {
 namespace {
+
+constexpr const char* at_finalize = "at finalize";
 
 struct State {
     explicit State(Transport& its_transport) : transport(its_transport), observer(its_transport) {}
@@ -57,6 +60,7 @@ void give(const std::string& occasion, bool prints) {
     report.job_ranks = ompi_proc_world_size();
     report.pml = chosen_pml();
     report.occasion = occasion;
+    report.call = occasion != at_finalize ? mpi_call::name() : "";
     if (prints) {
         print(report.text());
     }
@@ -86,6 +90,9 @@ int progress() {
     const bool is_stalled = limit.count() > 0 && idle >= limit;
     if (!std::exchange(state->told_of_stall, is_stalled) && is_stalled) {
         give_in_trouble("after " + std::to_string(limit.count()) + " s without progress");
+        if (!state->folder.empty()) {
+            warn({"stalled", {state->folder.string()}});
+        }
     }
     if (asked.load(std::memory_order_relaxed) && asked.exchange(false)) {
         give_in_trouble("on a signal");
@@ -110,6 +117,10 @@ void on_termination(int /*number*/) {
     constexpr itimerspec half_a_second{{}, {0, 500'000'000}};
     timer_settime(*last_moment, 0, &half_a_second, nullptr);
     ending = true;
+    // Outside MPI there will be no report, and the program must not wake and run on.
+    while (!mpi_call::is_under_way()) {
+        pause();
+    }
 }
 
 /// Launchers end an aborted job with SIGTERM. A program that handles that itself is left to it.
@@ -124,7 +135,7 @@ void catch_termination() {
         action.sa_handler == SIG_DFL && timer_create(CLOCK_MONOTONIC, &event, &timer) == 0) {
         last_moment = timer;
         action.sa_handler = on_termination;
-        action.sa_flags = static_cast<int>(SA_RESETHAND | SA_RESTART);
+        action.sa_flags = static_cast<int>(SA_RESETHAND | SA_RESTART | SA_NODEFER);
         sigaction(SIGTERM, &action, nullptr);
     }
 }
@@ -147,6 +158,7 @@ void start(Transport& transport) {
         return;
     }
     state = new State(transport);
+    mpi_call::prepare();
     if (!settings.report_dir.empty()) {
         state->folder = std::filesystem::absolute(settings.report_dir);
     }
@@ -178,7 +190,7 @@ void stop() {
         return;
     }
     opal_progress_unregister(progress);
-    give("at finalize", state->settings.report);
+    give(at_finalize, state->settings.report);
     // The report's signal keeps its handler, so that one which comes late ends no rank.
     restore(SIGTERM, reinterpret_cast<const void*>(on_termination), {});
     if (ending) {

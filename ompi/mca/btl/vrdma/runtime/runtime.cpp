@@ -70,6 +70,22 @@ Runtime::Runtime(Settings settings, cuda_reg::Options options)
     reporter::start(transport);
 }
 
+TcpLane& Runtime::open_tcp() {
+    const std::scoped_lock guard(transport.lock());
+    if (!tcp_) {
+        open_tcp_ = &tcp_.emplace(transport);
+    }
+    return *tcp_;
+}
+
+/// Only Open MPI's own progress moves its sockets.
+void Runtime::idle() noexcept {
+    if (tcp() != nullptr) {
+        opal_progress();
+    }
+    std::this_thread::yield();
+}
+
 void Runtime::publish() const {
     publish_address(encode(transport.lanes().address()));
 }

@@ -6,7 +6,7 @@
 
 #include "engine/transport.hpp"
 #include "runtime/memory_hooks.hpp"
-#include "runtime/ompi.hpp"
+#include "runtime/tcp_lane.hpp"
 
 namespace vrdma::mca {
 
@@ -36,8 +36,18 @@ class Runtime final : public TransportCallbacks {
             const std::scoped_lock guard(transport.lock());
             registrations_.sweep();
         }
+        if (TcpLane* lane = tcp(); lane != nullptr && lane->has_work()) [[unlikely]] {
+            const std::scoped_lock guard(transport.lock());
+            lane->progress();
+        }
         return transport.progress();
     }
+    /// Null until a peer has needed it.
+    [[nodiscard]] TcpLane* tcp() const noexcept {
+        return open_tcp_.load(std::memory_order_acquire);
+    }
+    /// Throws std::system_error.
+    TcpLane& open_tcp();
 
     /// Throws std::runtime_error. Peers get the last that was published before MPI_Init ends.
     void publish() const;
@@ -53,6 +63,8 @@ class Runtime final : public TransportCallbacks {
     bool (*window_handles_loss)(const Peer& peer) = nullptr;
     /// Peers for which no lane was found, so that none is looked up or counted twice.
     std::set<PeerId> without_lane;
+    /// Set by pml/vrdma, if the job has Open MPI's TCP BTL.
+    bool may_use_tcp = false;
 
     cuda_reg::Registry registry;
     Transport transport;
@@ -65,6 +77,7 @@ class Runtime final : public TransportCallbacks {
     }
     void sent(Fragment& fragment) noexcept override { client->sent(fragment); }
     void transferred(Transfer& transfer) noexcept override { client->transferred(transfer); }
+    void idle() noexcept override;
     void warn(const Notice& notice) noexcept override;
     void log(const std::string& line) noexcept override;
     void trace(const Peer& peer, const std::string& step,
@@ -78,6 +91,8 @@ class Runtime final : public TransportCallbacks {
     void release(Entry entry) noexcept override { registrations_.release(entry); }
 
     unsigned users_ = 1;
+    std::optional<TcpLane> tcp_;
+    std::atomic<TcpLane*> open_tcp_ = nullptr;
     RegistrationCache registrations_;   // after the transport, whose domains must outlive it
     std::optional<MemoryHooks> hooks_;  // only with a verbs lane or a CUDA driver
 };
@@ -89,5 +104,7 @@ extern Runtime* runtime;
 int progress() noexcept;
 /// Null, perhaps with a warning, if no lane reaches it.
 Peer* find_peer(opal_process_name_t name);
+/// The same for the BTL, which leaves TCP to Open MPI's own.
+Peer* find_peer_without_tcp(opal_process_name_t name);
 
 }  // namespace vrdma::mca

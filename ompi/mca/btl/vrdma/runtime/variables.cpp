@@ -65,6 +65,7 @@ void list_variables(Counters& counters) {
     add_lane("self", counters.self);
     add_lane("shm", counters.shm);
     add_lane("verbs", counters.verbs);
+    add_lane("tcp", counters.tcp);
     for (std::size_t index = 0; index < max_rails; ++index) {
         add_rail(index, counters.rails.at(index));
     }

@@ -110,25 +110,15 @@ void VerbsLane::commit(Peer& peer, Tag tag, std::size_t size) noexcept {
     entry_of(peer).verbs->send(*reserved_, tag, size);
 }
 
-/// With the other two inlined.
-[[gnu::flatten]] bool VerbsLane::send(Peer& peer, Tag tag, Bytes head, Bytes body,
-                                      Haste haste) noexcept {
-    const std::size_t size = head.size() + body.size();
-    Endpoint* endpoint = endpoint_of(peer);
-    if (endpoint == nullptr) {
-        return false;
+bool VerbsLane::send(Peer& peer, Tag tag, Bytes head, Bytes body, Haste haste) noexcept {
+    Endpoint* endpoint = entry_of(peer).verbs.get();
+    if (endpoint != nullptr &&
+        ((haste != Haste::at_once && endpoint->gather(tag, head, body, haste)) ||
+         endpoint->send_now(tag, head, body))) [[likely]] {
+        peer.count_message(head.size() + body.size());
+        return true;
     }
-    if (haste == Haste::at_once || !endpoint->gather(tag, head, body, haste)) {
-        cuda_reg::Buffer* buffer = endpoint->reserve(size);
-        if (buffer == nullptr) {
-            return false;
-        }
-        copy_bytes(MessageQueue::room_in(*buffer), head);
-        copy_bytes(MessageQueue::room_in(*buffer) + head.size(), body);
-        endpoint->send(*buffer, tag, size);
-    }
-    peer.count_message(size);
-    return true;
+    return Lane::send(peer, tag, head, body, haste);
 }
 
 bool VerbsLane::end_bursts() noexcept {

@@ -118,9 +118,7 @@ void Matcher::flush() noexcept {
     contexts_.for_each([this](Context& context) { receiver_.drop_unmatched(context); });
     while (!sender_.is_done() || !rendezvous_.under_way().empty() || !transport_.copier().idle()) {
         guard.unlock();
-        if (transport_.progress() == 0) {
-            std::this_thread::yield();
-        }
+        transport_.wait_a_round();
         guard.lock();
     }
     // NOLINTNEXTLINE(modernize-loop-convert): progress may add an endpoint

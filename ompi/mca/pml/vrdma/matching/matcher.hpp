@@ -50,6 +50,16 @@ class Matcher final : Protocol {
         Endpoint* to = guard ? context.destinations.find(rank) : nullptr;
         return to != nullptr && Sender::send_short(*to, {context.id, context.my_rank, tag}, data);
     }
+    /// That, or for a peer with no ring one call to its lane.
+    [[gnu::always_inline]] bool send_short_anywhere(Context& context, int rank, int tag, Bytes data,
+                                                    Haste haste) const noexcept {
+        const Lock::Biased guard(lock_);
+        Endpoint* to = guard ? context.destinations.find(rank) : nullptr;
+        const Envelope envelope{context.id, context.my_rank, tag};
+        return to != nullptr &&
+               (to->peer.ring != nullptr ? Sender::send_short(*to, envelope, data)
+                                         : Sender::send_by_lane(*to, envelope, data, haste));
+    }
     /// A request on a device follows the kernels that the calling thread has launched.
     void send(Request& send) noexcept;
     /// Whether a message of host memory this long goes before its receive is posted.
@@ -106,6 +116,19 @@ class Matcher final : Protocol {
     void receive(Request& receive, Message::Owner message) noexcept;
     /// How a probe of that rank ends when it has found nothing: as done if it may be tried again.
     Outcome outcome_of_miss(Context& context, int rank, bool blocking) noexcept;
+
+    /// While one lives, the report lists a blocking probe.
+    class Probing {
+      public:
+        Probing(Matcher& matcher, Context& context, Pattern pattern);
+        Probing(const Probing&) = delete;
+        Probing& operator=(const Probing&) = delete;
+        ~Probing();
+
+      private:
+        Matcher& matcher_;
+        Request request_;
+    };
 
     // These are for a Task, which holds the lock.
 
@@ -216,6 +239,7 @@ class Matcher final : Protocol {
     Credits credits_;
     Receiver receiver_{channel_, credits_, rendezvous_};
     const BlockedOn blocked_on_;
+    std::vector<Request*> probes_;
     Endpoint* last_sender_ = nullptr;  // of those whose messages progress has found
     std::size_t messages_in_a_row_ = 0;
     bool has_lost_a_peer_ = false;

@@ -5,10 +5,26 @@ namespace vrdma::matching {
 
 static_assert(Pending::any == any_tag);
 
+Matcher::Probing::Probing(Matcher& matcher, Context& context, Pattern pattern) : matcher_(matcher) {
+    request_.context = &context;
+    request_.rank = pattern.source;
+    request_.tag = pattern.tag;
+    request_.blocking = true;
+    const std::scoped_lock guard(matcher_.lock_);
+    matcher_.probes_.push_back(&request_);
+}
+
+Matcher::Probing::~Probing() {
+    const std::scoped_lock guard(matcher_.lock_);
+    std::erase(matcher_.probes_, &request_);
+}
+
 void Matcher::visit_pending(const VisitPending& visit) {
+    const Request* awaited = blocked_on_();
     const auto show = [&](const char* what, Request& request, Peer* peer) {
         visit({what, peer, &request.first_seen, request.context->group->name(), request.tag,
-               request.payload.size});
+               request.payload.size, true, request.blocking || &request == awaited,
+               request.task != nullptr ? request.task->name() : ""});
     };
     const auto named_by = [](const Request& request) -> Peer* {
         const Context& context = *request.context;
@@ -16,6 +32,9 @@ void Matcher::visit_pending(const VisitPending& visit) {
             (request.is_send ? context.destinations : context.sources).find(request.rank);
         return endpoint != nullptr ? &endpoint->peer : nullptr;
     };
+    for (Request* probe : probes_) {
+        show("probe", *probe, named_by(*probe));
+    }
     contexts_.for_each([&](const Context& context) {
         context.posted.for_each(
             [&](Request& receive) { show("posted receive", receive, named_by(receive)); });

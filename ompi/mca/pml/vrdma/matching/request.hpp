@@ -36,6 +36,8 @@ class Task : public Link<0> {
     /// Called once a request of its has ended, or it has asked to be resumed. Returns false if it
     /// could do nothing.
     virtual bool advance() noexcept = 0;
+    /// For the report, such as "a broadcast".
+    [[nodiscard]] virtual const char* name() const noexcept = 0;
 
     Queue<Completion> ended;  // its requests, for it to take
     /// All of its long messages within the node take one path, which the first of them chooses by

@@ -43,11 +43,10 @@ Sender::Sender(Channel& channel)
     const std::size_t size = sizeof envelope + data.size();
     const bool is_usual = payload.layout == nullptr && peer.backlog.empty();
     if (is_usual && peer.ring == nullptr) {
-        if (peer.lost || !peer.lane.send(peer, tag::eager, encode(envelope), data, haste)) {
-            return false;
-        }
-    } else if (is_usual && size > RingLayout::line - RingLayout::word &&
-               (data.size() <= longest_whole || is_exchange)) {
+        return send_by_lane(to, envelope, data, haste);
+    }
+    if (is_usual && size > RingLayout::line - RingLayout::word &&
+        (data.size() <= longest_whole || is_exchange)) {
         std::byte* room = peer.ring->reserve(size);
         if (room == nullptr) {
             return false;

@@ -32,6 +32,19 @@ class Sender {
         return true;
     }
 
+    /// Inlined send_now(), for host memory with no gaps and a peer with no ring.
+    [[gnu::always_inline]] static bool send_by_lane(Endpoint& to, Envelope envelope, Bytes data,
+                                                    Haste haste) noexcept {
+        Peer& peer = to.peer;
+        if (!may_send_now(to, data.size()) ||
+            sizeof(Synchronous) + data.size() > peer.max_message || !peer.backlog.empty() ||
+            peer.lost || !peer.lane.send(peer, tag::eager, encode(envelope), data, haste)) {
+            return false;
+        }
+        to.credit -= cost_of(data.size());
+        return true;
+    }
+
     void start(Endpoint& to, Request& send) noexcept;
     [[nodiscard]] bool fits_eager_limit(const Payload& payload) const noexcept;
 

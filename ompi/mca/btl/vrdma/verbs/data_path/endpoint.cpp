@@ -50,7 +50,8 @@ Endpoint::Endpoint(LaneContext& lane, RemotePeer& its_peer)
               lane.history.suspects(peer.address)),
       rdma_(routes_, peer, lane.stock) {}
 
-cuda_reg::Buffer* Endpoint::reserve_slowly(std::size_t size) noexcept {
+cuda_reg::Buffer* Endpoint::reserve(std::size_t size) noexcept {
+    send_bundle();
     const bool is_datagram = messages_.has_room_for_datagram(size) && !has_ended();
     if (!is_datagram && messages_.connection() == nullptr && !has_ended()) {
         const Demand demand =

@@ -35,18 +35,25 @@ class Endpoint {
     Endpoint(LaneContext& lane, RemotePeer& its_peer);
 
     /// A send buffer for a message that may go now, or null. send() must follow.
-    [[gnu::always_inline]] cuda_reg::Buffer* reserve(std::size_t size) noexcept {
-        if (bundle_.buffer != nullptr) [[unlikely]] {
-            send_bundle();
-        }
-        cuda_reg::Buffer* buffer = messages_.has_room()
-                                       ? lane_.send_buffers.take(MessageQueue::buffer_size(size))
-                                       : nullptr;
-        return buffer != nullptr ? buffer : reserve_slowly(size);
-    }
-    [[gnu::always_inline]] void send(cuda_reg::Buffer& buffer, Tag tag, std::size_t size) noexcept {
+    cuda_reg::Buffer* reserve(std::size_t size) noexcept;
+    void send(cuda_reg::Buffer& buffer, Tag tag, std::size_t size) noexcept {
         messages_.send(buffer, tag, size);
         watch();
+    }
+    /// Those two and the copy in one, if the connection has room. Returns whether it had.
+    [[gnu::always_inline]] bool send_now(Tag tag, Bytes head, Bytes body) noexcept {
+        const std::size_t size = head.size() + body.size();
+        cuda_reg::Buffer* buffer = bundle_.buffer == nullptr && messages_.has_room()
+                                       ? lane_.send_buffers.take(MessageQueue::buffer_size(size))
+                                       : nullptr;
+        if (buffer == nullptr) [[unlikely]] {
+            return false;
+        }
+        copy_bytes(MessageQueue::room_in(*buffer), head);
+        copy_bytes(MessageQueue::room_in(*buffer) + head.size(), body);
+        messages_.send_now(*buffer, tag, size);
+        watch();
+        return true;
     }
     /// Has the message share a packet with those that follow it, if it is part of a burst. Returns
     /// whether it has been taken.
@@ -105,7 +112,7 @@ class Endpoint {
 
   private:
     /// So many nonblocking sends in a row go at once, as a halo exchange's do.
-    static constexpr unsigned sent_singly = 8;
+    static constexpr unsigned sent_singly = 4;
 
     /// Whether a way for messages is wanted, beyond what the queue itself shows.
     enum class Demand : std::uint8_t {
@@ -140,7 +147,6 @@ class Endpoint {
     [[gnu::noinline]] void send_bundle() noexcept;
     void join_burst() noexcept;
     bool can_do_without_connection(PortPair pair) noexcept;
-    [[gnu::noinline]] cuda_reg::Buffer* reserve_slowly(std::size_t size) noexcept;
     [[gnu::noinline]] void on_odd_packet(MessageQueue::Arrival arrival) noexcept;
     void reroute() noexcept;
     void choose_message_route() noexcept;

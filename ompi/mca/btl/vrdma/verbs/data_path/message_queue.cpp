@@ -46,6 +46,12 @@ void MessageQueue::on_completion(Connection& connection, std::uint32_t number) n
     post_packets();
 }
 
+void MessageQueue::send(cuda_reg::Buffer& buffer, Tag tag, std::size_t size) noexcept {
+    Packet* packet = append(buffer, tag, size);
+    unposted_ = unposted_ != nullptr ? unposted_ : packet;
+    post_packets();
+}
+
 void MessageQueue::post_packets() noexcept {
     for (; unposted_ != nullptr && can_post(); unposted_ = unposted_->next) {
         post(unposted_, posted_++);

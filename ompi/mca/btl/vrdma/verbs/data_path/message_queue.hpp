@@ -79,7 +79,12 @@ class MessageQueue {
         return repeats_.tries > 1 ? now() - repeats_.began : Millis{};
     }
     /// Takes over `buffer`, which holds a message of `size` bytes.
-    [[gnu::always_inline]] void send(cuda_reg::Buffer& buffer, Tag tag, std::size_t size) noexcept;
+    void send(cuda_reg::Buffer& buffer, Tag tag, std::size_t size) noexcept;
+    /// The same, right after has_room() has held.
+    [[gnu::always_inline]] void send_now(cuda_reg::Buffer& buffer, Tag tag,
+                                         std::size_t size) noexcept {
+        post(append(buffer, tag, size), posted_++);
+    }
     /// The connection's requests up to that one have completed.
     void on_completion(Connection& connection, std::uint32_t number) noexcept;
     /// Posts what the send queue had no room for.
@@ -125,6 +130,8 @@ class MessageQueue {
         return connection_ == nullptr && link_.can_post(size) &&
                (size == 0 || posted_ - acknowledged_ < link_.window());
     }
+    [[gnu::always_inline]] Packet* append(cuda_reg::Buffer& buffer, Tag tag,
+                                          std::size_t size) noexcept;
     [[gnu::always_inline]] void post(const Packet* packet, std::uint32_t immediate) noexcept;
     [[gnu::always_inline]] void release(std::uint32_t count, unsigned loan) noexcept;
     [[gnu::noinline]] Arrival on_odd_packet(std::uint32_t immediate, Bytes packet) noexcept;
@@ -183,7 +190,8 @@ inline void MessageQueue::post(const Packet* packet, std::uint32_t immediate) no
     connection.post(request);
 }
 
-inline void MessageQueue::send(cuda_reg::Buffer& buffer, Tag tag, std::size_t size) noexcept {
+inline MessageQueue::Packet* MessageQueue::append(cuda_reg::Buffer& buffer, Tag tag,
+                                                  std::size_t size) noexcept {
     const unsigned flags = (buffer.pool->exhausted() ? PacketHeader::out_of_buffers : 0) |
                            (next_ + 1 - acknowledged_ == credit_ ? PacketHeader::out_of_credit : 0);
     auto* packet =
@@ -195,12 +203,7 @@ inline void MessageQueue::send(cuda_reg::Buffer& buffer, Tag tag, std::size_t si
     owed_ = owed_bytes_ = 0;
     owed_at_tick_ = false;
     ++next_;
-    if (unposted_ == nullptr && can_post()) [[likely]] {
-        post(packet, posted_++);
-    } else {
-        unposted_ = unposted_ != nullptr ? unposted_ : packet;
-        post_packets();
-    }
+    return packet;
 }
 
 inline void MessageQueue::release(std::uint32_t count, unsigned loan) noexcept {

@@ -17,6 +17,8 @@
 namespace vrdma::verbs {
 namespace {
 
+constexpr const char* other_partitions = "is in other partitions";
+
 struct FoundPort {
     ibv_device* device;
     std::string device_name;
@@ -74,7 +76,8 @@ std::vector<FoundPort> find_ports(const DeviceList& devices) {
     return candidates;
 }
 
-/// One list may serve a cluster whose nodes differ, so a single match is enough.
+/// One list may serve a cluster whose nodes differ, so a single match is enough. A host with
+/// no device at all needs none.
 void require_one(const PortList& include, const std::vector<FoundPort>& candidates) {
     std::string present;
     for (const FoundPort& candidate : candidates) {
@@ -83,9 +86,10 @@ void require_one(const PortList& include, const std::vector<FoundPort>& candidat
         }
         append(present, candidate.name());
     }
-    throw BadParameter("if_include", include.text,
-                       present.empty() ? "nothing, as this host has no RDMA device"
-                                       : "a list with a device or port of this host: " + present);
+    if (!present.empty()) {
+        throw BadParameter("if_include", include.text,
+                           "a list with a device or port of this host: " + present);
+    }
 }
 
 std::string hex(std::size_t number) {
@@ -119,7 +123,7 @@ std::string join_partition(Port& port, std::optional<std::size_t> wanted) {
             port.pkey_index = index;
         }
     }
-    return found || !wanted ? "" : "is in other partitions (" + present + ")";
+    return found || !wanted ? "" : std::string(other_partitions) + " (" + present + ")";
 }
 
 /// Lossless RoCE fabrics mostly leave class 0 lossy, and give 106 (DSCP 26 with ECN) to RDMA.
@@ -287,13 +291,9 @@ Survey survey_ports(const Settings& settings, const std::string& gpu) {
             append(troubles, candidate.name() + ' ' + trouble);
         }
     }
-    if (survey.usable.empty() && settings.pkey && !candidates.empty()) {
+    if (survey.usable.empty() && troubles.find(other_partitions) != std::string::npos) {
         throw BadParameter("pkey", hex(*settings.pkey),
                            "auto, or the key of a usable port, but " + troubles);
-    }
-    if (survey.usable.empty() && !include.names.empty()) {
-        throw BadParameter("if_include", include.text,
-                           "a list with at least one usable port, but " + troubles);
     }
     if (survey.usable.size() > max_rails) {
         keep_rails(survey, settings.local_rank);
