@@ -38,6 +38,8 @@ class BareRail final : Listener {
     verbs::Rails rails_;
 
   public:
+    const Services& services = services_;
+    const verbs::Rails& rails = rails_;
     verbs::Rail& rail = rails_[0];
     verbs::ControlPort& port = rails_.control_ports().front();
 };

@@ -1,6 +1,6 @@
-// A libFuzzer target for all that reads what a peer wrote: addresses, Hellos, packets, and the
-// messages of the pipeline and of the matching layer. It runs on the stand-in fabric. Any input may
-// get an error, but none a crash.
+// A libFuzzer target for all that reads what a peer wrote: addresses, Hellos, packets, datagrams,
+// and the messages of the pipeline and of the matching layer. It runs on the stand-in fabric. Any
+// input may get an error, but none a crash.
 #include <fuzzer/FuzzedDataProvider.h>
 
 #include <thread>
@@ -263,7 +263,11 @@ void packets(Input& input) {
     cuda_reg::Pool pool(bare.registry, {64, 8, 1, Access::local_read});
     verbs::Connection connection(bare.rail, {}, 1);
     connection.to_rts(bare.port.address(), connection.end());
-    verbs::MessageQueue queue;
+    SelfLane any_lane(bare.services);
+    const verbs::RemotePeer peer(any_lane, 1, {});
+    verbs::DatagramContext context{bare.services, bare.rails, peer.address, 1};
+    verbs::DatagramLink link(context, peer);
+    verbs::MessageQueue queue(link);
     queue.attach(connection);
     for (int i = input.ConsumeIntegralInRange(0, 8); i > 0 && queue.has_room(); --i) {
         queue.send(*pool.take(), user_tag, 0);
@@ -271,8 +275,13 @@ void packets(Input& input) {
     queue.detach(false);  // so that it posts nothing more
     while (input.remaining_bytes() > 0) {
         const auto immediate = input.ConsumeIntegral<std::uint32_t>();
-        const auto packet = input.ConsumeBytes<std::byte>(input.ConsumeIntegralInRange(0, 16));
-        queue.on_packet(bare.rail, immediate, packet);
+        const auto packet = input.ConsumeBytes<std::byte>(input.ConsumeIntegralInRange(0, 48));
+        immediate % 2 == 0 ? queue.on_packet(bare.rail, immediate / 2, packet)
+                           : queue.on_datagram(bare.rail, immediate / 2, packet);
+        verbs::Datagram::open(packet, 0);
+        verbs::Bundle::unpack(packet, [](Tag /*tag*/, Bytes message) {
+            const std::vector copy(message.begin(), message.end());  // which ASan watches
+        });
     }
 }
 

@@ -142,7 +142,7 @@ Pair::Pair(const Settings& settings, const cuda_reg::Options& options)
       b_to_a(b.meet(a)) {}
 
 void Pair::connect() {
-    constexpr std::size_t too_long_for_a_datagram = 1300;
+    const std::size_t too_long_for_a_datagram = std::min(1300U, a_to_b.max_message);
     a.send(a_to_b, too_long_for_a_datagram, 0);
     b.send(b_to_a, too_long_for_a_datagram, 0);
     ASSERT_TRUE(run([&] { return !a.inbox.empty() && !b.inbox.empty(); }));
