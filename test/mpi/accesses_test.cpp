@@ -318,8 +318,9 @@ TEST_P(PairWindow, AccumulatesStreamAndAFlushTakesOneReply) {
         send(nullptr, 0, target());
     } else if (origin() == 0) {
         receive(nullptr, 0, 0);
-        // One for each flush, and the answer as to where the window is.
-        EXPECT_LE(read_variable(lane() + "_messages") - at_start, 4U);
+        // One for each flush, the answer as to where the window is, and a receipt for the first of
+        // the hundred, whose origin expects a flush to follow as it did before.
+        EXPECT_LE(read_variable(lane() + "_messages") - at_start, 5U);
     }
 }
 

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <array>
 #include <map>
-#include <sstream>
 #include <vector>
 
 #include "core/lane.hpp"
@@ -150,23 +149,6 @@ Settings read_parameters(const mca_btl_base_module_t& module) {
     settings.job_ranks = ompi_proc_world_size();
     settings.trace = wants_trace();
     return settings;
-}
-
-std::string origin_of_value_in(const std::string& complaint) {
-    std::istringstream words(complaint);
-    std::string name;
-    while (words >> name && name != "Parameter:") {
-    }
-    int index = 0;
-    const mca_base_var_t* variable = nullptr;
-    if (!(words >> name) || mca_base_var_find_by_name(name.c_str(), &index) != OPAL_SUCCESS ||
-        mca_base_var_get(index, &variable) != OPAL_SUCCESS) {
-        return "";
-    }
-    const auto* line = static_cast<const mca_base_var_file_value_t*>(variable->mbv_file_value);
-    return variable->mbv_source != MCA_BASE_VAR_SOURCE_ENV && line != nullptr
-               ? "That value is set in " + std::string(line->mbvfv_file) + ".\n"
-               : "";
 }
 
 void lower_limits(std::size_t max_message) {

@@ -16,7 +16,4 @@ Settings read_parameters(const mca_btl_base_module_t& module);
 /// ob1 has one set of limits for all peers, so they must suit the one that takes least.
 void lower_limits(std::size_t max_message);
 
-/// A line that names the parameter file, if the complaint is about a value from one.
-std::string origin_of_value_in(const std::string& complaint);
-
 }  // namespace vrdma::mca

@@ -19,6 +19,35 @@ using Names = std::set<std::string>;
 constexpr std::string_view ours = "btl_vrdma_";
 constexpr std::string_view openib = "btl_openib_";
 
+struct Line {
+    std::string file;
+    std::string name;
+    std::string value;
+};
+
+/// They are read afresh, because Open MPI 5's mpirun hands them to the ranks as environment
+/// variables.
+std::vector<Line> lines_of_files() {
+    const char* const* files = nullptr;
+    mca_base_var_get_value(mca_base_var_find("opal", "mca", "base", "param_files"), &files, nullptr,
+                           nullptr);
+    std::istringstream list(files != nullptr && *files != nullptr ? *files : "");
+    std::vector<Line> found;
+    opal_list_t lines;
+    OBJ_CONSTRUCT(&lines, opal_list_t);  // NOLINT: Open MPI's macro
+    for (std::string file; std::getline(list, file, ',');) {
+        mca_base_parse_paramfile(file.c_str(), &lines);
+        while (opal_list_item_t* item = opal_list_remove_first(&lines)) {
+            const auto* line = reinterpret_cast<mca_base_var_file_value_t*>(item);
+            found.push_back(
+                {file, line->mbvfv_var, line->mbvfv_value != nullptr ? line->mbvfv_value : ""});
+            OBJ_RELEASE(item);  // NOLINT
+        }
+    }
+    OBJ_DESTRUCT(&lines);  // NOLINT
+    return found;
+}
+
 /// On the command line, in the environment or in a parameter file.
 Names names_given() {
     Names names;
@@ -28,20 +57,9 @@ Names names_given() {
             names.emplace(text.substr(prefix.size(), text.find('=') - prefix.size()));
         }
     }
-    const char* const* files = nullptr;
-    mca_base_var_get_value(mca_base_var_find("opal", "mca", "base", "param_files"), &files, nullptr,
-                           nullptr);
-    std::istringstream list(files != nullptr && *files != nullptr ? *files : "");
-    opal_list_t lines;
-    OBJ_CONSTRUCT(&lines, opal_list_t);  // NOLINT: Open MPI's macro
-    for (std::string file; std::getline(list, file, ',');) {
-        mca_base_parse_paramfile(file.c_str(), &lines);
+    for (const Line& line : lines_of_files()) {
+        names.emplace(line.name);
     }
-    while (opal_list_item_t* line = opal_list_remove_first(&lines)) {
-        names.emplace(reinterpret_cast<mca_base_var_file_value_t*>(line)->mbvfv_var);
-        OBJ_RELEASE(line);  // NOLINT
-    }
-    OBJ_DESTRUCT(&lines);  // NOLINT
     return names;
 }
 
@@ -92,6 +110,16 @@ std::string counterpart_of(const std::string& name, const Names& known) {
 }
 
 }  // namespace
+
+std::string origin_of_value_in(const std::string& complaint) {
+    for (const Line& line : lines_of_files()) {
+        if (complaint.find(' ' + line.name + '\n') != std::string::npos &&
+            complaint.find('"' + line.value + '"') != std::string::npos) {
+            return "That value is set in " + line.file + ".\n";
+        }
+    }
+    return "";
+}
 
 void warn_of_stray_parameters() {
     if (OPAL_PROC_MY_NAME.vpid != 0 || !is_wanted()) {
