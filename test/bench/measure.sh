@@ -9,6 +9,8 @@ declare -A options=(
     [verbs-off]="--mca btl vrdma $pml --mca btl_vrdma_lanes self,shm"
     [thread-off]="--mca btl vrdma $pml --mca btl_vrdma_background_progress 0"
     [btl/sm]='--mca pml ob1 --mca btl sm,self'
+    [tcp:vrdma]='--mca btl vrdma,tcp --mca btl_vrdma_lanes self --mca btl_tcp_if_include lo'
+    [btl/tcp]='--mca pml ob1 --mca btl tcp,self --mca btl_tcp_if_include lo'
     [shm:UCX]="$ucx -x UCX_TLS=sm,self --mca osc ucx"
     [UCC]="$ucx -x UCX_TLS=sm,self --mca coll_ucc_enable 1 --mca coll_ucc_priority 100"
     [verbs:UCX]=$ucx
@@ -161,6 +163,13 @@ shm_overlap() {
         overlap '4,096 of 8 KiB' overlap --sizes 8k --window 4096 --iterations 7
         overlap 'allreduce of 32 MiB' overlap-allreduce --sizes 32M --iterations 7
         overlap '32 MiB, busy cores' overlap --sizes 32M --compute --iterations 7
+    done
+}
+
+shm_tcp() {
+    local lane=tcp
+    for transport in vrdma btl/tcp; do
+        bench 'Over TCP on the loopback interface, µs' latency rate --touch
     done
 }
 

@@ -51,8 +51,8 @@ void PathChooser::end_round(double cost) noexcept {
         in_trial_ = --rounds_to_trial_ == 0 || rounds_changed_ == rounds_to_believe;
         return;
     }
-    // Of two rounds, as one may have been interrupted. A path that loses its place by such chance
-    // gets its next trial soon.
+    // Use the faster of the last two rounds, since one may have been interrupted. If a path still
+    // loses by such chance, its next trial comes soon.
     const double to_beat = std::ranges::min(costs_);
     const double loss = cost / to_beat - 1;
     best_ = loss < 0 ? other(best_) : best_;
