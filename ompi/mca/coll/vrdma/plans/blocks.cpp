@@ -121,7 +121,9 @@ void allgather_blocks(Plan& plan, const Team& team, const Partition& blocks, Pla
 }
 
 void bcast_in_team(Plan& plan, const Team& team, int root, Place data, std::size_t size) {
-    if (!pays_to_cut(team, size)) {
+    // A tree of up to three levels copies no more in all, and has far fewer steps to wait for.
+    const bool is_shallow = team.size() <= 8 && size <= std::size_t{1} << 20U;
+    if (is_shallow || !pays_to_cut(team, size)) {
         bcast_by_tree(plan, team, root, data, size);
         return;
     }
