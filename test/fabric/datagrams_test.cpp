@@ -35,8 +35,8 @@ TEST_F(Datagrams, OrderIsKeptThroughLossAndAcrossTheChangeToAConnection) {
     fabric::set_loss(of_b[0], 30);
     exchange(pair, 6);
     EXPECT_EQ(pair.a.counters.datagrams, 6U);
-    EXPECT_GT(pair.a.counters.replays + pair.b.counters.replays, 0U);
     exchange(pair, 500);
+    EXPECT_GT(pair.a.counters.replays + pair.b.counters.replays, 0U);
     EXPECT_GT(pair.a.counters.connections, 0U);
     EXPECT_LT(pair.a.counters.datagrams, 250U);
 }

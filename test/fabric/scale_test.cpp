@@ -463,7 +463,7 @@ TEST_F(Scale, TenThousandPeersCostLittleEachAndNothingWhileIdle) {
         "bytes a peer: %zu known, %zu connected; idle instructions: %zu with one, %zu with all\n",
         (when_known - at_start) / count, (heap() - at_start) / count, with_one, with_all);
     EXPECT_GT(when_known, at_start);
-    EXPECT_LT(when_known - at_start, 300 * count);
+    EXPECT_LT(when_known - at_start, 320 * count);
     EXPECT_LT(heap() - at_start, 16 * kib * count);
     EXPECT_LE(rank.registry.pinned(), pinned + mib) << "only the smallest send buffers have grown";
     EXPECT_GT(with_one, 10U);

@@ -1,5 +1,6 @@
 // CUDA IPC, with the stand-in driver.
 #include <list>
+#include <thread>
 
 #include "bench/cuda.hpp"
 #include "doubles/libcuda/standin.hpp"
@@ -53,6 +54,8 @@ TEST_F(Ipc, NeedsNothingOfTheOwnerOnceItsAllocationIsOpen) {
     Buffer from(Place::device, mib);
     Buffer to(Place::device, mib);
     move(pair, from);
+    // For 5 ms after it first sees an allocation, the owner waits for copies that came before.
+    std::this_thread::sleep_for(std::chrono::milliseconds(10));
     from.fill(0, mib, 0);
     pair.b.start(Direction::read, pair.b_to_a, pair.b.expose(pair.b_to_a, to, Access::local_write),
                  pair.a.expose(pair.a_to_b, from, Access::remote_read));
