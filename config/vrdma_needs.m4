@@ -70,6 +70,8 @@ AC_DEFUN([VRDMA_CHECK_NVCC], [
     AC_MSG_CHECKING([whether $NVCC builds the kernel])
     nvcc_arch=`"$NVCC" --list-gpu-arch 2>&AS_MESSAGE_LOG_FD | sort -t _ -k 2n | head -n 1`
     NVCC_FLAGS="-std=c++17 -ptx -arch=$nvcc_arch -allow-unsupported-compiler -Wno-deprecated-gpu-targets"
+    # With _GNU_SOURCE, a recent glibc declares functions that clash with CUDA's.
+    NVCC_FLAGS="$NVCC_FLAGS -U_GNU_SOURCE"
     AS_IF(["$NVCC" $NVCC_FLAGS -I"$srcdir/ompi/mca/common" -o /dev/null \
              "$srcdir/ompi/mca/common/cuda_reg/kernel/apply.cu" >&AS_MESSAGE_LOG_FD 2>&1],
       [AC_MSG_RESULT([yes])], [AC_MSG_RESULT([no; see config.log]); NVCC=no])

@@ -52,10 +52,10 @@ AC_DEFUN([VRDMA_CHECK_OMPI], [
   ompi_version=`"$OMPI_BINDIR/ompi_info" --version 2>/dev/null | sed -n 's/^Open MPI v//p'`
   AC_MSG_RESULT([${ompi_version:-no}])
   AS_CASE([$ompi_version],
-    [4.1.*|5.0.*], [],
+    [4.1.*|5.0.*|6.0.*], [],
     [''], [AC_MSG_ERROR([found no working ompi_info in ${with_ompi:-PATH}.
 Install the packages openmpi-bin and libopenmpi-dev, or name an Open MPI with --with-ompi=PREFIX.])],
-    [AC_MSG_ERROR([vrdma has been tested with Open MPI 4.1 and 5.0 only, and this is $ompi_version.
+    [AC_MSG_ERROR([vrdma has been tested with Open MPI 4.1, 5.0 and 6.0 only, and this is $ompi_version.
 Name another with --with-ompi=PREFIX; contrib/build-openmpi builds one.])])
   ompi_paths=`"$OMPI_BINDIR/ompi_info" --parsable --path all 2>/dev/null`
   ompi_path() { printf '%s\n' "$ompi_paths" | sed -n "s/^path:$[]1://p" | sed 1q; }
@@ -115,7 +115,10 @@ Install the package libopenmpi-dev, or build Open MPI with shared libraries.])])
   done
 
   AC_SUBST([OPAL_LDFLAGS], ["-Wl,--auxiliary=`ompi_soname libopen-pal` -Wl,-z,lazy"])
-  AC_SUBST([LIBMPI_LDFLAGS], ["-Wl,--auxiliary=`ompi_soname libmpi`"])
+  # From 6.0, libmpi has only the bindings, and a program may use libmpi_abi in its place.
+  ompi_library=`ompi_soname libopen_mpi`
+  AC_SUBST([LIBMPI_LDFLAGS], ["-Wl,--auxiliary=${ompi_library:-`ompi_soname libmpi`}"])
+  AC_SUBST([MPI_LIBS], ["-lmpi${ompi_library:+ -lopen_mpi}"])
   AC_SUBST([componentdir])
   AC_DEFINE_UNQUOTED([VRDMA_OMPI_BINDIR], ["$OMPI_BINDIR"], [Where its mpirun is.])
   AC_DEFINE_UNQUOTED([VRDMA_COMPONENT_DIR], ["$componentdir"], [Where the plugin is installed.])

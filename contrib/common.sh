@@ -50,6 +50,13 @@ need_packages() {
         apt-get -qq -y --no-install-recommends install "${missing[@]}" >/dev/null
 }
 
+# Prints the address of the Debian mirror that this machine uses.
+debian_mirror() {
+    # shellcheck disable=SC2016 # apt expands the field
+    apt-get indextargets --no-release-info --format '$(REPO_URI)' | grep -m 1 '/debian/$' ||
+        die "apt's settings name no Debian mirror"
+}
+
 # Runs apt-get or apt-cache on one Debian suite of its own, from the mirror that this machine uses,
 # leaving the machine's package lists alone: private_apt 'deb|deb-src' SUITE COMPONENT COMMAND...
 private_apt() {
@@ -59,9 +66,7 @@ private_apt() {
     local options=(-o "Dir::Etc::SourceList=$state/sources.list" -o Dir::Etc::SourceParts=/dev/null
         -o "Dir::State::Lists=$state/lists" -o "Dir::Cache=$state" -o APT::Sandbox::User=root)
     if [ ! -e "$state/updated" ]; then
-        # shellcheck disable=SC2016 # apt expands the field
-        mirror=$(apt-get indextargets --no-release-info --format '$(REPO_URI)' | grep -m 1 '/debian/$') ||
-            die "apt's settings name no Debian mirror"
+        mirror=$(debian_mirror) || return
         mkdir -p "$state/lists/partial"
         echo "$kind [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] $mirror $suite $component" \
             >"$state/sources.list"

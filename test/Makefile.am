@@ -9,7 +9,7 @@ if HAVE_GTEST
 check_PROGRAMS += %D%/mpi-tests
 %C%_mpi_tests_CPPFLAGS = $(AM_CPPFLAGS) $(MPI_CPPFLAGS)
 %C%_mpi_tests_LDFLAGS = -no-install $(OMPI_LDFLAGS)
-%C%_mpi_tests_LDADD = libbuffer.la -lgtest -lmpi
+%C%_mpi_tests_LDADD = libbuffer.la -lgtest $(MPI_LIBS)
 nodist_%C%_mpi_tests_SOURCES = unity/mpi_tests.cpp
 EXTRA_%C%_mpi_tests_SOURCES = $(mpi_tests_files)
 mpi_tests_files = \
@@ -51,7 +51,7 @@ check_LTLIBRARIES += %D%/doubles/libno-userfaultfd.la
 check_PROGRAMS += %D%/lifetimes
 %C%_lifetimes_CPPFLAGS = $(AM_CPPFLAGS) $(MPI_CPPFLAGS)
 %C%_lifetimes_LDFLAGS = -no-install $(OMPI_LDFLAGS)
-%C%_lifetimes_LDADD = libbuffer.la -lmpi
+%C%_lifetimes_LDADD = libbuffer.la $(MPI_LIBS)
 %C%_lifetimes_SOURCES = %D%/mpi/lifetimes.cpp %D%/mpi/program.hpp
 
 check_PROGRAMS += %D%/mishaps

@@ -17,6 +17,7 @@ standin=$top/build/ompi5/test/doubles/.libs
 # shellcheck disable=SC2034 # for the suites
 device_tests='Device.*:DeviceStrided.*:DeviceAllocators.*:DeviceContexts.*:DeviceStreams.*:DeviceReductions.*:DeviceKernel.*'
 pml=${VRDMA_TEST_PML:-vrdma} # or ob1
+read -r -a builds <<<"${VRDMA_TEST_BUILDS:-ompi4 ompi5}" # a suite goes on with the last after its loop
 export GTEST_COLOR=no
 
 # Whether this is the default run, which leaves each suite's longest jobs to a run that names it.
@@ -189,6 +190,12 @@ contained() { echo unshare --fork "$@"; }
 
 # A prefix for a program, with a limit in KiB: root's right to lock any amount is dropped.
 with_memlock() { echo setpriv --bounding-set -ipc_lock prlimit "--memlock=$(($1 * 1024))"; }
+
+# Ends the suite unless this run has Debian's Open MPI 4.1, and else picks that.
+only_on_4() {
+    [ "${builds[0]}" = ompi4 ] || exit 0
+    with_build ompi4 "$1"
+}
 
 # Picks build/NAME, and labels the tests with its Open MPI.
 with_build() {

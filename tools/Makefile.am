@@ -19,7 +19,7 @@ CLEANFILES = $(module_DATA)
 
 vrdma_bench_CPPFLAGS = $(AM_CPPFLAGS) $(MPI_CPPFLAGS)
 vrdma_bench_LDFLAGS = $(OMPI_LDFLAGS)
-vrdma_bench_LDADD = libbuffer.la -lmpi
+vrdma_bench_LDADD = libbuffer.la $(MPI_LIBS)
 bench_files = \
     %D%/bench/collectives.cpp \
     %D%/bench/copies.cpp \
@@ -44,7 +44,7 @@ bench_files = \
 
 vrdma_info_CPPFLAGS = $(AM_CPPFLAGS) $(MPI_CPPFLAGS)
 vrdma_info_LDFLAGS = $(OMPI_LDFLAGS)
-vrdma_info_LDADD = libvrdma.la libcuda_reg.la libbuffer.la -lmpi
+vrdma_info_LDADD = libvrdma.la libcuda_reg.la libbuffer.la $(MPI_LIBS)
 info_files = \
     %D%/info/findings.cpp \
     %D%/info/findings.hpp \

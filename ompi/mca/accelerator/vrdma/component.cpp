@@ -81,7 +81,7 @@ opal_accelerator_base_module_t* init() noexcept {
         *stream = OBJ_NEW(opal_accelerator_stream_t);  // NOLINT: Open MPI's macro
         return OPAL_SUCCESS;
     };
-    module.create_event = [](int, opal_accelerator_event_t** event) -> int {
+    module.create_event = [](int, opal_accelerator_event_t** event, auto... /*for_ipc*/) -> int {
         *event = OBJ_NEW(opal_accelerator_event_t);  // NOLINT
         return OPAL_SUCCESS;
     };
@@ -95,6 +95,7 @@ opal_accelerator_base_module_t* init() noexcept {
     module.get_device_pci_attr = refuse;
     module.device_can_access_peer = refuse;
     module.get_buffer_id = refuse;
+    ompi::fill_newer_entries(module, refuse);
     // File I/O asks this only for speed.
     module.host_register = succeed;
     module.host_unregister = succeed;

@@ -1,7 +1,5 @@
 #include "ompi/mca/coll/vrdma/calls.hpp"
 
-#include <numeric>
-
 namespace vrdma::coll::calls {
 namespace {
 
@@ -20,9 +18,11 @@ std::size_t ranks_of(const Module& module) {
     return module.topology->size();
 }
 
-pml::Buffer block_of(const void* base, int displacement, int count, Type type) {
-    return {from_wire(to_wire(base) + displacement * (type->super.ub - type->super.lb)),
-            static_cast<std::size_t>(count), type};
+pml::Buffer block_of(const void* base, Counts counts, Displacements displacements, std::size_t rank,
+                     Type type) {
+    const std::ptrdiff_t extent = type->super.ub - type->super.lb;
+    return {from_wire(to_wire(base) + ompi::displacement_at(displacements, rank) * extent),
+            ompi::count_at(counts, rank), type};
 }
 
 /// Only MPI's own operations are sure to commute, and to be safe on the background thread. Pairs of
@@ -70,7 +70,7 @@ Request* barrier(Module& module) {
     return &Request::make(module, Kind::barrier);
 }
 
-Request* bcast(Module& module, void* data, int count, Type type, int root) {
+Request* bcast(Module& module, void* data, Count count, Type type, int root) {
     Request& request = Request::make(module, Kind::bcast);
     const pml::Buffer buffer{data, static_cast<std::size_t>(count), type};
     request.shape.root = root;
@@ -79,7 +79,7 @@ Request* bcast(Module& module, void* data, int count, Type type, int root) {
     return &request;
 }
 
-Request* reduce(Module& module, const void* in, void* out, int count, Type type, ompi_op_t* op,
+Request* reduce(Module& module, const void* in, void* out, Count count, Type type, ompi_op_t* op,
                 int root) {
     Request* request = make_reduction(module, Kind::reduce, type, op);
     if (request != nullptr) {
@@ -90,7 +90,8 @@ Request* reduce(Module& module, const void* in, void* out, int count, Type type,
     return request;
 }
 
-Request* allreduce(Module& module, const void* in, void* out, int count, Type type, ompi_op_t* op) {
+Request* allreduce(Module& module, const void* in, void* out, Count count, Type type,
+                   ompi_op_t* op) {
     Request* request = make_reduction(module, Kind::allreduce, type, op);
     if (request != nullptr) {
         request->shape.size = count * type->super.size;
@@ -99,20 +100,20 @@ Request* allreduce(Module& module, const void* in, void* out, int count, Type ty
     return request;
 }
 
-Request* reduce_scatter(Module& module, const void* in, void* out, const int* counts, Type type,
+Request* reduce_scatter(Module& module, const void* in, void* out, Counts counts, Type type,
                         ompi_op_t* op) {
     Request* request = make_reduction(module, Kind::reduce_scatter, type, op);
     if (request != nullptr) {
-        for (const int count : std::span(counts, ranks_of(module))) {
-            request->sizes.push_back(count * type->super.size);
+        for (std::size_t rank = 0; rank < ranks_of(module); ++rank) {
+            request->sizes.push_back(ompi::count_at(counts, rank) * type->super.size);
         }
-        set_operands(*request, in, std::reduce(counts, counts + ranks_of(module), std::size_t{0}),
-                     out, counts[module.topology->me()], type);
+        set_operands(*request, in, ompi::sum_of(counts, ranks_of(module)), out,
+                     ompi::count_at(counts, module.topology->me()), type);
     }
     return request;
 }
 
-Request* reduce_scatter_block(Module& module, const void* in, void* out, int count, Type type,
+Request* reduce_scatter_block(Module& module, const void* in, void* out, Count count, Type type,
                               ompi_op_t* op) {
     Request* request = make_reduction(module, Kind::reduce_scatter, type, op);
     if (request != nullptr) {
@@ -122,8 +123,8 @@ Request* reduce_scatter_block(Module& module, const void* in, void* out, int cou
     return request;
 }
 
-Request* allgather(Module& module, const void* in, int in_count, Type in_type, void* out,
-                   int out_count, Type out_type) {
+Request* allgather(Module& module, const void* in, Count in_count, Type in_type, void* out,
+                   Count out_count, Type out_type) {
     Request& request = Request::make(module, Kind::allgather);
     request.shape.size = out_count * out_type->super.size;
     request.set_operand(output, {out, out_count * ranks_of(module), out_type},
@@ -132,29 +133,32 @@ Request* allgather(Module& module, const void* in, int in_count, Type in_type, v
                           request.shape.size);
 }
 
-Request* allgatherv(Module& module, const void* in, int in_count, Type in_type, void* out,
-                    const int* counts, const int* displacements, Type out_type) {
+Request* allgatherv(Module& module, const void* in, Count in_count, Type in_type, void* out,
+                    Counts counts, Displacements displacements, Type out_type) {
     Request& request = Request::make(module, Kind::allgather);
     const Use use = is_in_place(in) ? Use::both : Use::written;
-    std::int64_t all = 0;
-    for (std::size_t rank = 0; rank < ranks_of(module); all += counts[rank++]) {
-        request.sizes.push_back(counts[rank] * out_type->super.size);
-        request.shape.lists_blocks |= counts[rank] > 0 && displacements[rank] != all;
+    std::size_t all = 0;
+    for (std::size_t rank = 0; rank < ranks_of(module); ++rank) {
+        const std::size_t count = ompi::count_at(counts, rank);
+        request.sizes.push_back(count * out_type->super.size);
+        request.shape.lists_blocks |=
+            count > 0 && std::cmp_not_equal(ompi::displacement_at(displacements, rank), all);
+        all += count;
     }
     if (request.shape.lists_blocks) {
         for (std::size_t rank = 0; rank < ranks_of(module); ++rank) {
             request.set_operand(listed_block(rank),
-                                block_of(out, displacements[rank], counts[rank], out_type), use);
+                                block_of(out, counts, displacements, rank, out_type), use);
         }
     } else {
-        request.set_operand(output, {out, static_cast<std::size_t>(all), out_type}, use);
+        request.set_operand(output, {out, all, out_type}, use);
     }
     return with_own_block(request, {in, static_cast<std::size_t>(in_count), in_type},
                           request.sizes[module.topology->me()]);
 }
 
-Request* alltoall(Module& module, const void* in, int in_count, Type in_type, void* out,
-                  int out_count, Type out_type) {
+Request* alltoall(Module& module, const void* in, Count in_count, Type in_type, void* out,
+                  Count out_count, Type out_type) {
     const std::size_t size = out_count * out_type->super.size;
     if (is_in_place(in) ||
         (module.topology->size() > most_ranks_for_short_blocks && size < short_block)) {
@@ -168,17 +172,17 @@ Request* alltoall(Module& module, const void* in, int in_count, Type in_type, vo
     return &request;
 }
 
-Request* alltoallv(Module& module, const void* in, const int* in_counts,
-                   const int* in_displacements, Type in_type, void* out, const int* out_counts,
-                   const int* out_displacements, Type out_type) {
+Request* alltoallv(Module& module, const void* in, Counts in_counts, Displacements in_displacements,
+                   Type in_type, void* out, Counts out_counts, Displacements out_displacements,
+                   Type out_type) {
     if (is_in_place(in)) {
         return nullptr;
     }
     Request& request = Request::make(module, Kind::alltoall);
-    const auto add = [&](const void* base, const int* counts, const int* displacements, Type type,
+    const auto add = [&](const void* base, Counts counts, Displacements displacements, Type type,
                          Use use) {
         for (std::size_t rank = 0; rank < ranks_of(module); ++rank) {
-            const pml::Buffer block = block_of(base, displacements[rank], counts[rank], type);
+            const pml::Buffer block = block_of(base, counts, displacements, rank, type);
             request.set_operand(listed_block(request.sizes.size()), block, use);
             request.sizes.push_back(block.size());
         }

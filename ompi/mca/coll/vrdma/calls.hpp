@@ -9,24 +9,28 @@
 namespace vrdma::coll::calls {
 
 using Type = ompi_datatype_t*;
+using ompi::Count;
+using ompi::Counts;
+using ompi::Displacements;
 
 Request* barrier(Module& module);
-Request* bcast(Module& module, void* data, int count, Type type, int root);
-Request* reduce(Module& module, const void* in, void* out, int count, Type type, ompi_op_t* op,
+Request* bcast(Module& module, void* data, Count count, Type type, int root);
+Request* reduce(Module& module, const void* in, void* out, Count count, Type type, ompi_op_t* op,
                 int root);
-Request* allreduce(Module& module, const void* in, void* out, int count, Type type, ompi_op_t* op);
-Request* reduce_scatter(Module& module, const void* in, void* out, const int* counts, Type type,
+Request* allreduce(Module& module, const void* in, void* out, Count count, Type type,
+                   ompi_op_t* op);
+Request* reduce_scatter(Module& module, const void* in, void* out, Counts counts, Type type,
                         ompi_op_t* op);
-Request* reduce_scatter_block(Module& module, const void* in, void* out, int count, Type type,
+Request* reduce_scatter_block(Module& module, const void* in, void* out, Count count, Type type,
                               ompi_op_t* op);
-Request* allgather(Module& module, const void* in, int in_count, Type in_type, void* out,
-                   int out_count, Type out_type);
-Request* allgatherv(Module& module, const void* in, int in_count, Type in_type, void* out,
-                    const int* counts, const int* displacements, Type out_type);
-Request* alltoall(Module& module, const void* in, int in_count, Type in_type, void* out,
-                  int out_count, Type out_type);
-Request* alltoallv(Module& module, const void* in, const int* in_counts,
-                   const int* in_displacements, Type in_type, void* out, const int* out_counts,
-                   const int* out_displacements, Type out_type);
+Request* allgather(Module& module, const void* in, Count in_count, Type in_type, void* out,
+                   Count out_count, Type out_type);
+Request* allgatherv(Module& module, const void* in, Count in_count, Type in_type, void* out,
+                    Counts counts, Displacements displacements, Type out_type);
+Request* alltoall(Module& module, const void* in, Count in_count, Type in_type, void* out,
+                  Count out_count, Type out_type);
+Request* alltoallv(Module& module, const void* in, Counts in_counts, Displacements in_displacements,
+                   Type in_type, void* out, Counts out_counts, Displacements out_displacements,
+                   Type out_type);
 
 }  // namespace vrdma::coll::calls

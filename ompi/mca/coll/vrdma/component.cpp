@@ -67,6 +67,15 @@ int pass_down(Arguments... arguments) {
     return std::apply(below.*function, all);
 }
 
+/// Before 6.0, Open MPI itself copies a module's functions into the communicator's table.
+template <auto function, auto owner>
+void install(Module& module, auto ours) {
+    if constexpr (ompi::modules_install_themselves) {
+        module.comm->c_coll->*function = ours;
+        module.comm->c_coll->*owner = &module;
+    }
+}
+
 // NOLINTBEGIN(bugprone-macro-parentheses): the arguments are parts of names, and templates
 
 #define VRDMA_BELOW(name) &Table::coll_##name, &Table::coll_##name##_module
@@ -76,6 +85,7 @@ int pass_down(Arguments... arguments) {
     if (module.below.coll_##name != nullptr) {                          \
         constexpr decltype(module.coll_##name) otherwise = __VA_ARGS__; \
         module.coll_##name = is_ours ? form<otherwise> : otherwise;     \
+        install<VRDMA_BELOW(name)>(module, module.coll_##name);         \
     }
 
 #define VRDMA_TAKE_TRANSFER(name)                                                   \
@@ -93,7 +103,7 @@ int pass_down(Arguments... arguments) {
 
 // NOLINTEND(bugprone-macro-parentheses)
 
-Request* never(Module& /*module*/, const void* /*in*/, void* /*out*/, int /*count*/,
+Request* never(Module& /*module*/, const void* /*in*/, void* /*out*/, calls::Count /*count*/,
                calls::Type /*type*/, ompi_op_t* /*op*/) {
     return nullptr;
 }
@@ -108,6 +118,7 @@ void take_reductions(Module& module, bool is_ours) {
     VRDMA_TAKE_REDUCTION(exscan, never)
     if (may_be_on_device && module.below.coll_reduce_local != nullptr) {
         module.coll_reduce_local = staging::reduce_local;
+        install<VRDMA_BELOW(reduce_local)>(module, module.coll_reduce_local);
     }
 }
 
@@ -135,6 +146,12 @@ int enable(Base* base, ompi_communicator_t* comm) noexcept {
     return OMPI_SUCCESS;
 }
 
+/// Each module below takes out its own functions, and knows them by its name in the table.
+int disable(Base* base, ompi_communicator_t* comm) noexcept {
+    std::memcpy(comm->c_coll, &static_cast<Module*>(base)->below, table_in_use);
+    return OMPI_SUCCESS;
+}
+
 /// Each rank of a job must answer alike, whether or not its node has a GPU.
 int init_query(bool /*progress_threads*/, bool /*mpi_threads*/) noexcept {
     const std::array classes{mca::Class{mca_coll_base_module_t_class, sizeof(Base), module_leeway},
@@ -147,7 +164,8 @@ int init_query(bool /*progress_threads*/, bool /*mpi_threads*/) noexcept {
 
 mca_coll_base_component_t describe() noexcept {
     mca_coll_base_component_t component{};
-    component.collm_version = mca::describe("ompi", "coll", 2, ompi::coll_minor_version);
+    component.collm_version =
+        mca::describe("ompi", "coll", ompi::coll_major_version, ompi::coll_minor_version);
     component.collm_version.mca_register_component_params = []() -> int {
         return mca::check_layout() ? OPAL_ERR_NOT_AVAILABLE : OPAL_SUCCESS;
     };
@@ -161,6 +179,7 @@ mca_coll_base_component_t describe() noexcept {
         *priority = 100;  // the highest that a component can have
         auto* module = ompi::make_object<Module>(mca_coll_base_module_t_class);
         module->coll_module_enable = enable;
+        module->coll_module_disable = ompi::modules_install_themselves ? disable : nullptr;
         return module;
     };
     return component;

@@ -7,16 +7,63 @@
 
 extern "C" {
 #include "ompi/mca/coll/coll.h"
-
-/// Applies an operation. Open MPI's inline function for that would tie us to the length of its
-/// table of types, which grows within a series. Its header cannot be read as C++.
-int mca_coll_base_reduce_local(const void* in, void* in_out, int count, ompi_datatype_t* type,
-                               ompi_op_t* op, mca_coll_base_module_t* unused);
 }
 
 namespace vrdma::ompi {
 
+#if OPAL_MAJOR_VERSION >= 6
+
+inline constexpr int coll_major_version = 3;
+inline constexpr int coll_minor_version = 0;
+inline constexpr bool modules_install_themselves = true;
+
+/// The number of elements in a call, and the arrays that have a count or a displacement for each
+/// rank.
+using Count = std::size_t;
+using Counts = ompi_count_array_t;
+using Displacements = ompi_disp_array_t;
+
+inline std::size_t count_at(Counts counts, std::size_t rank) {
+    return ompi_count_array_get(counts, rank);
+}
+
+inline std::ptrdiff_t displacement_at(Displacements displacements, std::size_t rank) {
+    return ompi_disp_array_get(displacements, rank);
+}
+
+#else
+
+inline constexpr int coll_major_version = 2;
 inline constexpr int coll_minor_version = OPAL_MAJOR_VERSION >= 5 ? 4 : 0;
+inline constexpr bool modules_install_themselves = false;
+
+using Count = int;
+using Counts = const int*;
+using Displacements = const int*;
+
+inline std::size_t count_at(Counts counts, std::size_t rank) {
+    return counts[rank];
+}
+
+inline std::ptrdiff_t displacement_at(Displacements displacements, std::size_t rank) {
+    return displacements[rank];
+}
+
+#endif
+
+inline std::size_t sum_of(Counts counts, std::size_t ranks) {
+    std::size_t sum = 0;
+    for (std::size_t rank = 0; rank < ranks; ++rank) {
+        sum += count_at(counts, rank);
+    }
+    return sum;
+}
+
+/// Applies an operation. Open MPI's inline function for that would tie us to the length of its
+/// table of types, which grows within a series. Its header cannot be read as C++.
+extern "C" int mca_coll_base_reduce_local(const void* in, void* in_out, Count count,
+                                          ompi_datatype_t* type, ompi_op_t* op,
+                                          mca_coll_base_module_t* unused);
 
 /// MPI's bindings take a collective's request for one of libnbc's, and keep what they retain here.
 struct CollectiveRequest : ompi_request_t {

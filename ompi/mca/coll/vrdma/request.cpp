@@ -127,8 +127,8 @@ int Request::close_operands() noexcept {
 }
 
 void Request::combine(const std::byte* in, std::byte* in_out, std::size_t size) noexcept {
-    mca_coll_base_reduce_local(in, in_out, static_cast<int>(size / shape.element), type_, op_,
-                               nullptr);
+    ompi::mca_coll_base_reduce_local(in, in_out, static_cast<ompi::Count>(size / shape.element),
+                                     type_, op_, nullptr);
 }
 
 inline void Request::prepare(int its_tag, bool blocks) noexcept {

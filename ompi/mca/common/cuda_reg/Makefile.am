@@ -42,7 +42,7 @@ component_LTLIBRARIES += libmca_common_cuda_reg.la
 libmca_common_cuda_reg_la_CPPFLAGS = $(AM_CPPFLAGS) $(OMPI_CPPFLAGS)
 libmca_common_cuda_reg_la_LDFLAGS = -version-info 0:0:0 $(OPAL_LDFLAGS)
 libmca_common_cuda_reg_la_LIBADD = libcuda_reg.la
-libmca_common_cuda_reg_la_SOURCES = %D%/mca.cpp %D%/mca.hpp %D%/opal.hpp
+libmca_common_cuda_reg_la_SOURCES = %D%/mca.cpp %D%/mca.hpp %D%/opal.hpp %D%/opal_threads.hpp
 dist_component_DATA += %D%/help-mpi-common-cuda-reg.txt
 
 cuda_regdir = $(includedir)/cuda_reg

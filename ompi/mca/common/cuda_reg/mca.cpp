@@ -7,6 +7,7 @@
 
 #include <array>
 #include <filesystem>
+#include <fstream>
 
 #include "cuda_reg/opal.hpp"
 #include "parsing/text.hpp"
@@ -14,15 +15,12 @@
 extern "C" {
 #include "opal/mca/base/mca_base_var.h"
 #include "opal/util/proc.h"
-#include "opal/util/show_help.h"
 }
 
 // A program that uses only the public header links without Open MPI.
 #pragma weak mca_base_var_register
 #pragma weak mca_base_var_register_synonym
 #pragma weak opal_proc_local_get
-#pragma weak opal_show_help_add_dir
-#pragma weak opal_show_help_string
 
 namespace cuda_reg {
 namespace {
@@ -62,21 +60,29 @@ bool is_first_on_node(const std::string& subject) {
     return !is_taken;
 }
 
-/// The caller frees it. Open MPI is given as many blanks as any topic has.
-char* fill_blanks(const char* file, const char* topic, const std::vector<std::string>& values) {
-    // Open MPI forgets such folders when it finalizes, and an MPI Session may start it again.
+/// The lines of one topic of a help file beside this library. Empty if there is no such file.
+/// Open MPI's own reader is of no use, as 6.0 knows only the texts that were compiled into it.
+std::string read_topic(const char* file, const std::string& topic) {
     Dl_info library{};
-    if (dladdr(&switches, &library) != 0) {
-        opal_show_help_add_dir(std::filesystem::path(library.dli_fname).parent_path().c_str());
+    dladdr(&switches, &library);
+    std::ifstream lines(std::filesystem::path(library.dli_fname).replace_filename(file));
+    std::string text;
+    bool is_inside = false;
+    for (std::string line; std::getline(lines, line);) {
+        if (line.starts_with('[')) {
+            is_inside = line == '[' + topic + ']';
+        } else if (is_inside && !line.starts_with('#')) {
+            text += line + '\n';
+        }
     }
+    return text;
+}
+
+std::string this_process() {
     std::array<char, 256> host{};
     gethostname(host.data(), host.size() - 1);
     const opal_vpid_t rank = opal_proc_local_get()->proc_name.vpid;
-    const std::string me =
-        (rank < OPAL_VPID_MAX ? "rank " + std::to_string(rank) + " on " : "") + host.data();
-    const auto blank = [&](std::size_t i) { return i < values.size() ? values[i].c_str() : ""; };
-    return opal_show_help_string(file, topic, 1, me.c_str(), blank(0), blank(1), blank(2), blank(3),
-                                 blank(4));
+    return (rank < OPAL_VPID_MAX ? "rank " + std::to_string(rank) + " on " : "") + host.data();
 }
 
 }  // namespace
@@ -120,16 +126,24 @@ std::optional<Options> options_from_parameters(std::string& complaint) {
 }
 
 std::string help_text(const char* file, const char* topic, const std::vector<std::string>& values) {
-    const std::unique_ptr<char, decltype(&std::free)> text(fill_blanks(file, topic, values),
-                                                           &std::free);
-    if (text) {
-        return text.get();
+    std::string text = read_topic(file, topic);
+    if (text.empty()) {
+        text = std::string("The help file ") + file +
+               " is missing: install vrdma again.\n%s: " + topic;
+        for (std::size_t i = 0; i < values.size(); ++i) {
+            text += ": %s";
+        }
+        text += '\n';
     }
-    std::string bare = topic;  // the file is missing, which Open MPI has just said
-    for (const std::string& value : values) {
-        bare += ": " + value;
+    std::size_t next = 0;
+    for (std::size_t at = 0; (at = text.find("%s", at)) != std::string::npos; ++next) {
+        const std::string value =
+            next == 0 ? this_process() : (next <= values.size() ? values[next - 1] : "");
+        text.replace(at, 2, value);
+        at += value.size();
     }
-    return bare + '\n';
+    const std::string rule = std::string(74, '-') + '\n';
+    return rule + text + rule;
 }
 
 void show_help(const char* file, const char* topic, const std::string& subject,

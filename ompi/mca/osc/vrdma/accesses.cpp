@@ -58,7 +58,7 @@ struct Call {
 
 const Buffer no_buffer{nullptr, 0, &ompi_mpi_byte.dt};
 
-Buffer buffer_of(const void* base, int count, Type type) {
+Buffer buffer_of(const void* base, ompi::Count count, Type type) {
     return {base, static_cast<std::size_t>(count), type};
 }
 
@@ -151,16 +151,17 @@ int start(const Call& call, int rank, std::ptrdiff_t displacement, ompi_win_t* w
     return code_of(error);
 }
 
-int rput(const void* origin, int origin_count, Type origin_type, int rank,
-         std::ptrdiff_t displacement, int count, Type type, ompi_win_t* win,
+int rput(const void* origin, ompi::Count origin_count, Type origin_type, int rank,
+         std::ptrdiff_t displacement, ompi::Count count, Type type, ompi_win_t* win,
          ompi_request_t** handle) noexcept {
     return start({buffer_of(origin, origin_count, origin_type), no_buffer,
                   buffer_of(nullptr, count, type), effect::replace},
                  rank, displacement, win, handle);
 }
 
-int rget(void* result, int result_count, Type result_type, int rank, std::ptrdiff_t displacement,
-         int count, Type type, ompi_win_t* win, ompi_request_t** handle) noexcept {
+int rget(void* result, ompi::Count result_count, Type result_type, int rank,
+         std::ptrdiff_t displacement, ompi::Count count, Type type, ompi_win_t* win,
+         ompi_request_t** handle) noexcept {
     const Buffer into = buffer_of(result, result_count, result_type);
     // MPI's bindings take a get into no bytes for one of none.
     return start(
@@ -168,10 +169,10 @@ int rget(void* result, int result_count, Type result_type, int rank, std::ptrdif
         rank, displacement, win, handle);
 }
 
-int rget_accumulate(const void* origin, int origin_count, Type origin_type, void* result,
-                    int result_count, Type result_type, int rank, std::ptrdiff_t displacement,
-                    int count, Type type, ompi_op_t* op, ompi_win_t* win,
-                    ompi_request_t** handle) noexcept {
+int rget_accumulate(const void* origin, ompi::Count origin_count, Type origin_type, void* result,
+                    ompi::Count result_count, Type result_type, int rank,
+                    std::ptrdiff_t displacement, ompi::Count count, Type type, ompi_op_t* op,
+                    ompi_win_t* win, ompi_request_t** handle) noexcept {
     const std::optional<std::uint8_t> its_effect = effect_of(op);
     const Buffer target = buffer_of(nullptr, count, type);
     Type element = target.size() > 0 ? element_of(type) : &ompi_mpi_byte.dt;
@@ -188,9 +189,9 @@ int rget_accumulate(const void* origin, int origin_count, Type origin_type, void
         rank, displacement, win, handle);
 }
 
-int raccumulate(const void* origin, int origin_count, Type origin_type, int rank,
-                std::ptrdiff_t displacement, int count, Type type, ompi_op_t* op, ompi_win_t* win,
-                ompi_request_t** handle) noexcept {
+int raccumulate(const void* origin, ompi::Count origin_count, Type origin_type, int rank,
+                std::ptrdiff_t displacement, ompi::Count count, Type type, ompi_op_t* op,
+                ompi_win_t* win, ompi_request_t** handle) noexcept {
     return rget_accumulate(origin, origin_count, origin_type, nullptr, 0, no_buffer.type, rank,
                            displacement, count, type, op, win, handle);
 }

@@ -35,7 +35,7 @@ bool is_of_this_job(ompi_group_t* group) {
 
 /// All ranks must answer alike, with no message. Under ob1, a peer may be one that only another BTL
 /// reaches, or belong to a job that has not named vrdma.
-int query(ompi_win_t* /*win*/, void** /*base*/, std::size_t /*size*/, int /*unit*/,
+int query(ompi_win_t* /*win*/, void** /*base*/, std::size_t /*size*/, ompi::Unit /*unit*/,
           ompi_communicator_t* comm, opal_info_t* /*info*/, int flavor) noexcept {
     const bool reaches_all =
         mca::runtime != nullptr &&
@@ -63,8 +63,8 @@ void start_engine() {
     }
 }
 
-int select(ompi_win_t* win, void** base, std::size_t size, int unit, ompi_communicator_t* comm,
-           opal_info_t* /*info*/, int flavor, int* model) noexcept {
+int select(ompi_win_t* win, void** base, std::size_t size, ompi::Unit unit,
+           ompi_communicator_t* comm, opal_info_t* /*info*/, int flavor, int* model) noexcept {
     start_engine();
     ompi_communicator_t* own = nullptr;
     if (const int error = ompi_comm_dup(comm, &own); error != OMPI_SUCCESS) {
@@ -91,7 +91,7 @@ int finalize() noexcept {
 
 ompi_osc_base_component_t describe() noexcept {
     ompi_osc_base_component_t component{};
-    component.osc_version = mca::describe("ompi", "osc", 3, 0);
+    component.osc_version = mca::describe("ompi", "osc", ompi::osc_major_version, 0);
     component.osc_version.mca_register_component_params = []() -> int {
         return mca::check_layout() ? OPAL_ERR_NOT_AVAILABLE : OPAL_SUCCESS;
     };

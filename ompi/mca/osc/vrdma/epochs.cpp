@@ -116,8 +116,8 @@ void prepare_epochs(ompi_osc_base_module_t& module) {
     module.osc_flush_local_all = flush_all<false>;
     module.osc_win_attach = attach;
     module.osc_win_detach = detach;
-    module.osc_win_shared_query = [](ompi_win_t*, int, std::size_t*, int*, void*) -> int {
-        return MPI_ERR_RMA_FLAVOR;
+    module.osc_win_shared_query = [](ompi_win_t*, int, std::size_t*, ompi::Unit*, void*) -> int {
+        return ompi::window_is_not_shared;
     };
     module.osc_free = free_window;
 }

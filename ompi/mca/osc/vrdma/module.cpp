@@ -65,7 +65,7 @@ void Module::forget_all() {
     all_modules().clear();
 }
 
-int Module::open(void** base, std::size_t size, int unit, int flavor) noexcept {
+int Module::open(void** base, std::size_t size, ompi::Unit unit, int flavor) noexcept {
     const mca_coll_base_comm_coll_t& collectives = *comm->c_coll;
     // The first rank's number for it is unique to that rank, and the random part to the process.
     static std::atomic<std::uint64_t> next_id = make_secret();

@@ -24,7 +24,7 @@ class Module final : public ompi_osc_base_module_t, public windows::Host {
     static void forget_all();
 
     /// Opens the window on this rank. Returns once all have, with one of MPI's error codes.
-    int open(void** base, std::size_t size, int unit, int flavor) noexcept;
+    int open(void** base, std::size_t size, ompi::Unit unit, int flavor) noexcept;
     [[nodiscard]] bool barrier() const noexcept;
 
     Peer* find_peer(int rank) noexcept override;

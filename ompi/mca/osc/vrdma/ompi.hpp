@@ -1,4 +1,4 @@
-// The headers of Open MPI's windows. Their layout is the same in 4.1 and 5.0.
+// The headers of Open MPI's windows.
 #pragma once
 
 #include "ompi/mca/coll/vrdma/ompi.hpp"
@@ -12,6 +12,16 @@ extern int ompi_op_ddt_map[];  // NOLINT(modernize-avoid-c-arrays): Open MPI's
 }
 
 namespace vrdma::ompi {
+
+inline constexpr int osc_major_version = OPAL_MAJOR_VERSION >= 6 ? 4 : 3;
+
+/// A window's displacement unit.
+using Unit = std::conditional_t<OPAL_MAJOR_VERSION >= 6, std::ptrdiff_t, int>;
+
+/// For MPI_Win_shared_query on a window that is not shared. Since MPI 4.1 that is no error, and
+/// the bindings answer with a size of 0.
+inline constexpr int window_is_not_shared =
+    OPAL_MAJOR_VERSION >= 6 ? int{OMPI_ERR_NOT_SUPPORTED} : MPI_ERR_RMA_FLAVOR;
 
 /// Whether MPI defines one of its own reductions for one of its own types.
 inline bool can_reduce(const ompi_op_t* op, const ompi_datatype_t& element) {

@@ -54,7 +54,8 @@ bool reduce_packed(std::uint8_t its_effect, std::uint16_t id, Bytes in,
     const std::size_t size = type->super.size;
     const std::size_t count = in.size() / size;
     const auto reduce = [&](const void* its_in, void* its_in_out) {
-        mca_coll_base_reduce_local(its_in, its_in_out, static_cast<int>(count), type, op, nullptr);
+        ompi::mca_coll_base_reduce_local(its_in, its_in_out, static_cast<ompi::Count>(count), type,
+                                         op, nullptr);
     };
     const std::size_t extent = type->super.ub - type->super.lb;
     const std::size_t alignment = std::min(size & -size, alignof(std::max_align_t));

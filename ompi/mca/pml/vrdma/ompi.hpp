@@ -110,6 +110,29 @@ void offer_revocation(mca_pml_base_module_t& /*module*/) {}
 
 #endif
 
+// Room in the buffer for MPI_Bsend. From 6.0 a communicator or its session may have its own.
+#if OPAL_MAJOR_VERSION >= 6
+
+inline void* take_send_buffer(ompi_communicator_t* comm, std::size_t size) {
+    return mca_pml_base_bsend_request_alloc_buf(comm, size);
+}
+
+inline void give_send_buffer(ompi_communicator_t* comm, void* room) {
+    mca_pml_base_bsend_request_free(comm, room);
+}
+
+#else
+
+inline void* take_send_buffer(ompi_communicator_t* /*comm*/, std::size_t size) {
+    return mca_pml_base_bsend_request_alloc_buf(size);
+}
+
+inline void give_send_buffer(ompi_communicator_t* /*comm*/, void* room) {
+    mca_pml_base_bsend_request_free(room);
+}
+
+#endif
+
 /// The count of references to one of Open MPI's objects, in a program without threads.
 inline std::int32_t& references(void* object) {
     return const_cast<std::int32_t&>(static_cast<opal_object_t*>(object)->obj_reference_count);

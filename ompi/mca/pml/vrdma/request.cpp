@@ -141,7 +141,7 @@ void Request::finish() noexcept {
         MemoryChecker::get().check_write({payload.base, status.size});
     }
     if (attached_ != nullptr) [[unlikely]] {
-        mca_pml_base_bsend_request_free(std::exchange(attached_, nullptr));
+        ompi::give_send_buffer(req_mpi_object.comm, std::exchange(attached_, nullptr));
     }
     set_status(&req_status,
                is_receive ? status : matching::Status{context->my_rank, tag, payload.size});
@@ -169,7 +169,7 @@ void Request::post(matching::Message::Owner message) noexcept {
 /// A second request sends a copy, and this one is complete at once.
 int Request::send_buffered() noexcept {
     const std::size_t size = buffer_.size();
-    void* copy = size > 0 ? mca_pml_base_bsend_request_alloc_buf(size) : nullptr;
+    void* copy = size > 0 ? ompi::take_send_buffer(req_mpi_object.comm, size) : nullptr;
     if (copy == nullptr && size > 0 && !matcher->is_eager(size)) {
         drop_reference();  // for the matching layer
         return OMPI_ERR_BUFFER;

@@ -16,6 +16,7 @@ extern "C" {
 #include "opal/mca/base/mca_base_vari.h"
 #include "opal/mca/btl/base/base.h"
 #include "opal/mca/btl/btl.h"
+#include "opal/mca/installdirs/installdirs.h"
 #include "opal/mca/memory/base/base.h"
 #include "opal/mca/patcher/base/base.h"
 #include "opal/memoryhooks/memory.h"
@@ -196,6 +197,29 @@ bool offer_device_functions() {
 #endif
     return has_accelerator();
 }
+
+#endif
+
+#if OPAL_MAJOR_VERSION >= 6
+
+/// Fills the entries that 6.0 added to an accelerator. Only smcuda needs those that refuse.
+inline void fill_newer_entries(opal_accelerator_base_module_t& module, auto refuse) {
+    module.is_ipc_enabled = [] { return false; };
+    module.get_memkind = [](ompi_memkind_t* kind) {  // Open MPI frees the texts
+        *kind = {strdup("cuda"), false, 3, {strdup("host"), strdup("device"), strdup("managed")}};
+    };
+    module.sync_stream = refuse;
+    module.wait_event = refuse;
+    module.mem_move_async = refuse;
+    module.mem_alloc_stream = refuse;
+    module.mem_release_stream = refuse;
+    module.num_devices = refuse;
+    module.get_mem_bw = refuse;
+}
+
+#else
+
+inline void fill_newer_entries(auto& /*module*/, auto /*refuse*/) {}
 
 #endif
 

@@ -31,7 +31,13 @@ std::vector<Line> lines_of_files() {
     const char* const* files = nullptr;
     mca_base_var_get_value(mca_base_var_find("opal", "mca", "base", "param_files"), &files, nullptr,
                            nullptr);
-    std::istringstream list(files != nullptr && *files != nullptr ? *files : "");
+    std::string names = files != nullptr && *files != nullptr ? *files : "";
+    if (names == "none") {  // which is how that mpirun keeps the ranks from reading them
+        const char* home = std::getenv("HOME");
+        names = std::string(home != nullptr ? home : "") + "/.openmpi/mca-params.conf," +
+                opal_install_dirs.sysconfdir + "/openmpi-mca-params.conf";
+    }
+    std::istringstream list(names);
     std::vector<Line> found;
     opal_list_t lines;
     OBJ_CONSTRUCT(&lines, opal_list_t);  // NOLINT: Open MPI's macro

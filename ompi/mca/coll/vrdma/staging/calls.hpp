@@ -2,7 +2,6 @@
 // the CPU. It gets copies on the host in their place.
 #pragma once
 
-#include <numeric>
 #include <tuple>
 
 #include "ompi/mca/coll/vrdma/module.hpp"
@@ -40,12 +39,9 @@ struct Call {
         ompi_communicator_t* comm = std::get<ompi_communicator_t*>(rest);
         const int rank = ompi_comm_rank(comm);
         if constexpr (kind == Kind::reduce_scatter) {
-            return {in,
-                    out,
-                    std::reduce(count, count + ompi_comm_size(comm), std::size_t{0}),
-                    std::size_t(count[rank]),
-                    type,
-                    comm};
+            return {
+                in,   out, ompi::sum_of(count, ompi_comm_size(comm)), ompi::count_at(count, rank),
+                type, comm};
         } else {
             const auto all = static_cast<std::size_t>(count);
             if constexpr (kind == Kind::reduce) {
@@ -103,7 +99,7 @@ template <Kind kind, auto function, auto owner, typename Count, typename... Rest
                                    std::max<std::size_t>(step_bytes / size, 1),
                                    [&](const void* in, void* out, std::size_t count) {
                                        return call.pass(below.*function, below.*owner, in, out,
-                                                        static_cast<int>(count));
+                                                        static_cast<Count>(count));
                                    });
         }
     }
@@ -180,7 +176,7 @@ int start(const void* in, void* out, Count count, ompi_datatype_t* type, ompi_op
     return OMPI_SUCCESS;
 }
 
-inline int reduce_local(const void* in, void* in_out, int count, ompi_datatype_t* type,
+inline int reduce_local(const void* in, void* in_out, ompi::Count count, ompi_datatype_t* type,
                         ompi_op_t* op, mca_coll_base_module_t* base) noexcept {
     const auto& module = *static_cast<Module*>(base);
     const auto exchange = [&](const void* its_in, void* its_in_out, std::size_t /*count*/) {
