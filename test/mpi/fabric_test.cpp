@@ -141,7 +141,6 @@ TEST(Capped, PinnedMemoryStaysUnderTheCapAndOldRegistrationsMakeRoom) {
     EXPECT_GT(pinned_kib(), 0U);
 }
 
-/// With one rail, and every peer over verbs.
 /// Each rank sends a number to each other one, and checks those that it gets.
 void exchange_numbers(int round) {
     for (int step = 1; step < ranks(); ++step) {
@@ -159,9 +158,11 @@ TEST(Datagrams, OutliveARail) {
     const unsigned long before = read_variable("datagrams");
     exchange_numbers(1);
     EXPECT_GT(read_variable("datagrams"), before);
+    MPI_Barrier(MPI_COMM_WORLD);  // by which time the sender has repeated what was lost
     EXPECT_GT(total_of("replays"), 0U);
 }
 
+/// With one rail, and every peer over verbs.
 TEST(Scale, ShortMessagesGoAsDatagramsAndEachConnectionCostsLittle) {
     for (int round = 0; round < 4; ++round) {
         exchange_numbers(round);

@@ -7,6 +7,7 @@
 #include <csignal>
 #include <cstdio>
 #include <cstdlib>
+#include <sstream>
 #include <utility>
 
 namespace standin {
@@ -66,7 +67,9 @@ Machine::Machine()
                   {CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED, 1},
                   {CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_FLUSH_WRITES_OPTIONS,
                    CU_FLUSH_GPU_DIRECT_RDMA_WRITES_OPTION_HOST}};
-    if (const char* function = std::getenv("VRDMA_STANDIN_FAIL")) {
+    const char* failing = std::getenv("VRDMA_STANDIN_FAIL");
+    std::istringstream functions(failing != nullptr ? failing : "");
+    for (std::string function; std::getline(functions, function, ',');) {
         calls_until_failure[function] = 1;
     }
 }

@@ -29,6 +29,10 @@ extern "C" {
 #include "ompi/message/message.h"
 #include "ompi/request/request.h"
 #include "ompi/runtime/mpiruntime.h"
+// 6.0 has the bindings in a library that ompi_info does not load.
+#pragma weak PMPI_Init
+#pragma weak PMPI_Pack
+#pragma weak PMPI_Unpack
 #if OPAL_MAJOR_VERSION >= 5
 // 4.1 lacks these, and must get as far as our message.
 #pragma weak ompi_ftmpi_enabled
@@ -88,9 +92,14 @@ inline void mark_revoked(ompi_communicator_t& comm) {
 
 template <void (*revoke)(ompi_communicator_t*)>
 void offer_revocation(mca_pml_base_module_t& module) {
-    // Only ULFM's failure detector revokes collectives alone, and ULFM runs under ob1.
-    module.pml_revoke_comm = [](ompi_communicator_t* comm, bool /*only_collectives*/) -> int {
-        revoke(comm);
+    module.pml_revoke_comm = [](ompi_communicator_t* comm, bool only_collectives) -> int {
+        // Open MPI asks for that when it hears that a member has ended. Messages between the others
+        // go on, and so does the delivery of what that member had sent.
+        if (only_collectives) {
+            comm->coll_revoked = true;
+        } else {
+            revoke(comm);
+        }
         return OMPI_SUCCESS;
     };
 }

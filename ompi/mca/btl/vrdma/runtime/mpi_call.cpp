@@ -19,18 +19,24 @@ std::array<void*, 64> return_addresses() {
     return frames;
 }
 
+// These two are one library before 6.0.
+AddressRange bindings{};
 AddressRange library{};
+
+bool is_in_mpi(const void* frame) {
+    return bindings.contains(frame) || library.contains(frame);
+}
 
 }  // namespace
 
 void prepare() {
-    library = code_around(reinterpret_cast<const void*>(PMPI_Init));
+    bindings = code_around(reinterpret_cast<const void*>(PMPI_Init));
+    library = code_around(reinterpret_cast<const void*>(ompi_mpi_finalize));
     return_addresses();  // the first call loads the unwinder
 }
 
 bool is_under_way() noexcept {
-    return std::ranges::any_of(return_addresses(),
-                               [](const void* frame) { return library.contains(frame); });
+    return std::ranges::any_of(return_addresses(), is_in_mpi);
 }
 
 std::string name() {
@@ -38,7 +44,7 @@ std::string name() {
     for (const void* frame : return_addresses()) {
         Dl_info place{};
         const std::string_view function =
-            library.contains(frame) && dladdr(frame, &place) != 0 && place.dli_sname != nullptr
+            is_in_mpi(frame) && dladdr(frame, &place) != 0 && place.dli_sname != nullptr
                 ? place.dli_sname
                 : "";
         if (function.starts_with("MPI_") || function.starts_with("PMPI_")) {

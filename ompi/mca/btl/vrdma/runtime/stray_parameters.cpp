@@ -32,10 +32,13 @@ std::vector<Line> lines_of_files() {
     mca_base_var_get_value(mca_base_var_find("opal", "mca", "base", "param_files"), &files, nullptr,
                            nullptr);
     std::string names = files != nullptr && *files != nullptr ? *files : "";
-    if (names == "none") {  // which is how that mpirun keeps the ranks from reading them
-        const char* home = std::getenv("HOME");
-        names = std::string(home != nullptr ? home : "") + "/.openmpi/mca-params.conf," +
-                opal_install_dirs.sysconfdir + "/openmpi-mca-params.conf";
+    // With these two, that mpirun keeps the ranks from reading the files themselves.
+    const char* home = std::getenv("HOME");
+    if (std::getenv("OPAL_SYS_PARAMS_GIVEN") != nullptr) {
+        names = std::string(opal_install_dirs.sysconfdir) + "/openmpi-mca-params.conf";
+    }
+    if (std::getenv("OPAL_USER_PARAMS_GIVEN") != nullptr && home != nullptr) {
+        names = std::string(home) + "/.openmpi/mca-params.conf," + names;
     }
     std::istringstream list(names);
     std::vector<Line> found;
