@@ -31,9 +31,8 @@ std::intptr_t opal_count_array_create(const void*);
 std::intptr_t opal_count_array_create_c(const void*);
 std::intptr_t opal_disp_array_create(const void*);
 std::intptr_t opal_disp_array_create_c(const void*);
-#endif
 
-#if OPAL_MAJOR_VERSION >= 6 && !__has_include(MCA_threads_mutex_base_include_HEADER)
+#if !__has_include(MCA_threads_mutex_base_include_HEADER)
 #include <string_view>
 static_assert(std::string_view(MCA_threads_base_include_HEADER).find("pthreads") !=
               std::string_view::npos);
@@ -43,6 +42,7 @@ static_assert(std::string_view(MCA_threads_base_include_HEADER).find("pthreads")
 #define MCA_threads_base_include_HEADER "cuda_reg/opal_threads.hpp"
 #define MCA_threads_mutex_base_include_HEADER "cuda_reg/opal_threads.hpp"
 // NOLINTEND(readability-identifier-naming)
+#endif
 #endif
 
 // C++20 has no _Atomic. The compiler's builtins work on the same storage.
