@@ -90,8 +90,8 @@ Name another with --with-ompi=PREFIX; contrib/build-openmpi builds one.])])
 Name its source tarball or tree with --with-ompi-source=DIR, and they are derived from that.
 For Debian's own Open MPI, install the package libopenmpi-dev.])],
       [AC_MSG_ERROR([Open MPI's internal headers are incomplete (config.log has the details).
-Open MPI 5 installs only some: name its source tree with --with-ompi-source=DIR. They also need the
-packages libhwloc-dev and libevent-dev, and libpmix-dev if Open MPI uses an external PMIx.])])])
+Open MPI 5 installs only some: name its source tree with --with-ompi-source=DIR. In any series they need
+the packages libhwloc-dev and libevent-dev, and libpmix-dev if Open MPI uses an external PMIx.])])])
 
   AC_MSG_CHECKING([whether Open MPI is CUDA-aware])
   VRDMA_TRY_MCA_HEADERS([ompi_cuda=yes], [ompi_cuda=no],

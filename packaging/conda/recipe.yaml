@@ -3,7 +3,7 @@
 #   VRDMA_OMPI_SOURCE=$PWD/openmpi-5.0.11.tar.bz2 rattler-build build -c conda-forge -r packaging/conda
 package:
   name: vrdma
-  version: 0.2.0
+  version: 0.3.0
 
 source:
   path: ../..

@@ -10,10 +10,10 @@ from spack.package import AutotoolsPackage, depends_on, variant, version
 class Vrdma(AutotoolsPackage):  # type: ignore[misc]
     """A GPU-aware RDMA and shared-memory transport for Open MPI."""
 
-    url = f"file://{os.getcwd()}/vrdma-0.2.0.tar.gz"
+    url = f"file://{os.getcwd()}/vrdma-0.3.0.tar.gz"
     manual_download = True
 
-    version("0.2.0")
+    version("0.3.0")
     variant("cuda", default=False, description="Take device buffers")
 
     depends_on("c", type="build")

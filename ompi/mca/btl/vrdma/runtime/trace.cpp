@@ -7,7 +7,7 @@
 namespace vrdma::mca {
 namespace {
 
-/// ob1's names for its messages, in the order of their tags in 4.1 and 5.0.
+/// ob1's names for its messages, in the order of their tags.
 constexpr std::array names{"MATCH", "RNDV", "RGET", "ACK", "NACK",
                            "FRAG",  "GET",  "PUT",  "FIN", "CID"};
 // The first three are matched, and have the program's tag at this place in their header.
