@@ -9,7 +9,8 @@
 #include "runtime/layout.hpp"
 #include "runtime/other_btls.hpp"
 
-// 4.1 lacks these, and must get as far as our message.
+// Open MPI 4.1 lacks these symbols. They are weak so that the plugin still loads there, and can say
+// that it was built for another series.
 #pragma weak opal_accelerator_base_framework
 #pragma weak opal_accelerator_stream_t_class
 #pragma weak opal_accelerator_event_t_class
@@ -69,7 +70,7 @@ int copy(int /*to_device*/, int /*from_device*/, void* to, const void* from, std
 }
 
 opal_accelerator_base_module_t* init() noexcept {
-    // What only other transports and smcuda need is refused.
+    // Calls that only smcuda and other transports need are refused.
     const auto refuse = [](auto... /*arguments*/) -> int { return OPAL_ERR_NOT_SUPPORTED; };
     const auto succeed = [](auto... /*arguments*/) -> int { return OPAL_SUCCESS; };
     datatype_engine = code_around(reinterpret_cast<const void*>(opal_convertor_prepare_for_send));
@@ -96,7 +97,7 @@ opal_accelerator_base_module_t* init() noexcept {
     module.device_can_access_peer = refuse;
     module.get_buffer_id = refuse;
     ompi::fill_newer_entries(module, refuse);
-    // File I/O asks this only for speed.
+    // File I/O registers its buffers only to make copies faster, so doing nothing is correct.
     module.host_register = succeed;
     module.host_unregister = succeed;
     return &module;

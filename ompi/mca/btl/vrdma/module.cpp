@@ -19,7 +19,8 @@ int add_procs(mca_btl_base_module_t* /*module*/, std::size_t count, opal_proc_t*
     return OPAL_SUCCESS;
 }
 
-/// The last moment at which waiting is safe: the launcher is gone before finalize().
+/// This is the last moment at which it is safe to wait for peers, because the launcher is gone
+/// before finalize().
 int del_procs(mca_btl_base_module_t* /*module*/, std::size_t count, opal_proc_t** /*procs*/,
               mca_btl_base_endpoint_t** endpoints) noexcept {
     for (mca_btl_base_endpoint_t* endpoint : std::span(endpoints, count)) {

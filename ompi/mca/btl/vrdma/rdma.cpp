@@ -142,7 +142,8 @@ void prepare_rdma() {
 void State::transferred(Transfer& transfer) noexcept {
     auto& operation = static_cast<Operation&>(transfer);
     if (operation.result != Result::done && runtime->can_outlive != nullptr) [[unlikely]] {
-        // osc/rdma would take it for done. Under ob1, fail() has already passed the error on.
+        // osc/rdma ignores a completion's status, and would take the operation for done. Under ob1,
+        // fail() has already passed the error on.
         runtime->escalate("an operation on a window was lost", operation.peer);
     }
     if (operation.local_handle == nullptr && operation.memory != nullptr) {

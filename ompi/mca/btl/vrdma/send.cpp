@@ -21,7 +21,7 @@ std::byte* next_byte(const opal_convertor_t& convertor) {
     return static_cast<std::byte*>(position);
 }
 
-/// Of plain host memory. With a size of 0, the convertor is not looked at.
+/// The bytes of a convertor of plain host memory. With a size of 0, the convertor is not looked at.
 Bytes payload(const opal_convertor_t* convertor, std::size_t size) {
     return {size > 0 ? next_byte(*convertor) : nullptr, size};
 }

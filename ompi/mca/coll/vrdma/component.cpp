@@ -57,7 +57,8 @@ struct Forms<call> {
     }
 };
 
-/// Calls that function of the component below. The last argument is our module, and becomes its.
+/// Calls that function of the component below. The last argument, our module, is replaced by that
+/// component's.
 template <auto function, auto owner, typename... Arguments>
 int pass_down(Arguments... arguments) {
     std::tuple all(arguments...);
@@ -146,7 +147,8 @@ int enable(Base* base, ompi_communicator_t* comm) noexcept {
     return OMPI_SUCCESS;
 }
 
-/// Each module below takes out its own functions, and knows them by its name in the table.
+/// Puts the functions of the modules below back into the table, because each of those modules looks
+/// for its own there as it is disabled.
 int disable(Base* base, ompi_communicator_t* comm) noexcept {
     std::memcpy(comm->c_coll, &static_cast<Module*>(base)->below, table_in_use);
     return OMPI_SUCCESS;

@@ -19,8 +19,8 @@ struct Choice {
     Plan staged;
 };
 
-/// The caller fills in the first group and Completion::notify, and leaves it alone until its end.
-/// It may then be started again.
+/// The caller fills in the first group of public members and Completion::notify, and leaves the
+/// operation alone until it ends. It may then be started again.
 class Operation : public Completion, matching::Task {
   public:
     explicit Operation(matching::Matcher& matcher) : matcher_(matcher) {}
@@ -33,12 +33,13 @@ class Operation : public Completion, matching::Task {
     /// The oldest send or receive that is under way, or null. The caller holds the lock.
     [[nodiscard]] matching::Request* blocked_on() const noexcept { return under_way_.front(); }
 
-    /// It keeps that from one start to the next.
+    /// Frees the scratch memory, which is otherwise kept from one start to the next.
     void free_scratch() noexcept;
 
     const Plan* plan = nullptr;
     const Choice* choice = nullptr;  // which may put another in its place
-    /// By their numbers in the plan. The first is the scratch memory, which is start()'s to set.
+    /// The operands, by their numbers in the plan. The first is the scratch memory, which start()
+    /// sets.
     std::vector<Payload> operands{output.operand + 1};
     bool has_plain_operands = true;  // all are host memory without gaps
     matching::Context* context = nullptr;
@@ -76,7 +77,8 @@ class Operation : public Completion, matching::Task {
     }
     /// The short path: takes steps for as long as each ends at once. True if those were all.
     [[gnu::always_inline]] bool run_directly(unsigned spins) noexcept;
-    /// Does what the background thread could not, as that may take the later steps.
+    /// Does the set-up that only a program's thread can do, because the background thread may take
+    /// the later steps.
     [[gnu::noinline]] void prepare_for_progress() noexcept;
     bool advance() noexcept override;
     /// Takes as many steps as it can, and returns whether it has ended.
@@ -92,7 +94,8 @@ class Operation : public Completion, matching::Task {
     }
     void send(const Step& step) noexcept;
     void receive(const Step& step, unsigned spins) noexcept;
-    /// Notes what it means that so many bytes have come in a message that should have `expected`.
+    /// Fails the operation if a message that should have had data is empty, which is how a peer
+    /// passes on its failure.
     void check_size(std::size_t size, std::size_t expected) noexcept;
     /// Goes on with a copy for up to so many bytes, and returns how many the CPU has moved.
     std::size_t copy(const Step& step, std::size_t most) noexcept;

@@ -8,7 +8,8 @@ using matching::Outcome;
 void Operation::start_ballot() noexcept {
     use(choice->ballot);
     *operands.front().base = choice->reduction ? std::byte{1} : std::byte{0};
-    // The background thread may be the one to start either of the others.
+    // Connect now for both of the plans that may follow, because the background thread may be the
+    // one to start them.
     matcher_.meet(*context, plan->destinations, plan->sources);
     if (choice->reduction) {
         matcher_.meet(*context, choice->staged.destinations, choice->staged.sources);

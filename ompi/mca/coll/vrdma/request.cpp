@@ -17,8 +17,8 @@ constexpr std::uint32_t tags_in_a_range = 1U << 28U;
 constexpr int first_nonblocking_tag = blocking_tag + 1;
 constexpr int first_persistent_tag = first_nonblocking_tag + tags_in_a_range;
 
-// Scratch memory and plans that spares may keep, all told. Fresh pages would cost a long operation
-// more than its messages do.
+// The most scratch memory and plans that spare requests may keep in all. Fresh pages would cost a
+// long operation more than its messages do.
 constexpr std::size_t most_kept = std::size_t{64} << 20U;
 constexpr std::size_t most_spares = 128;
 
@@ -78,7 +78,8 @@ inline void Request::recycle() noexcept {
 
 void Request::trim_spares() noexcept {
     if (spare_count_ == most_spares) {
-        // Not this one, which MPI's bindings may still look at after they have freed it.
+        // Delete another spare, and not this one: MPI's bindings may still look at it after they
+        // have freed it.
         --spare_count_;
         kept_bytes_ -= spares_->footprint();
         delete std::exchange(spares_, spares_->next_spare_);

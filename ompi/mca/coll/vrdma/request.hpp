@@ -87,7 +87,7 @@ class Request final : public ompi::CollectiveRequest, Operation {
     [[nodiscard]] std::size_t footprint() const noexcept {
         return operands.front().size + plans_bytes_;
     }
-    /// Makes it one that the program holds.
+    /// Prepares the request to be returned to the program.
     void hand_out(bool is_persistent) noexcept;
     void launch() noexcept;
     void finish() noexcept;

@@ -19,7 +19,7 @@ namespace cuda_reg {
 
 using Clock = std::chrono::steady_clock;
 
-/// A stream, and those of CUDA's events that it has yet to be seen to reach.
+/// A stream, and those of its CUDA events that have not yet been seen to complete.
 struct GpuStream {
     CUstream handle = nullptr;
     std::deque<GpuEvent*> pending;
@@ -69,7 +69,8 @@ class GpuContext {
     /// Each thread's own default stream. It follows the legacy one, which we never touch: that
     /// would break any graph capture on a blocking stream.
     std::map<std::thread::id, GpuStream> defaults;
-    /// Blocking too, for a thread whose own is being captured.
+    /// A blocking stream of ours. It stands in for a thread's default stream while that one is
+    /// being captured.
     GpuStream order;
     std::array<GpuQueue, 3> queues;  // by Toward
     /// For copy_now(), whose caller holds this mutex in place of the Gpu's.
@@ -209,8 +210,8 @@ class CudaGpu final : public Gpu {
         return result == CUDA_SUCCESS;
     }
 
-    /// While any thread captures a graph, a call that queries, waits or allocates would otherwise
-    /// fail, and break that.
+    /// Makes the call in CUDA's relaxed capture mode. While any thread captures a graph, a call
+    /// that queries, waits or allocates would otherwise fail, and break that capture.
     template <typename Call>
     auto relaxed(Call call) const {
         CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_RELAXED;
@@ -236,7 +237,7 @@ class CudaGpu final : public Gpu {
         return done;
     }
 
-    /// Both of those.
+    /// Does both relaxed() and inside().
     template <typename Call>
     bool beside_captures(CUcontext wanted, Call call) {
         return inside(wanted, [&] { return relaxed(call); });

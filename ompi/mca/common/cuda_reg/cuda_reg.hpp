@@ -31,7 +31,8 @@ inline constexpr Domains all_domains = (1U << max_domains) - 1;
 /// What an RDMA device may do with a range. With `none` the range is not shown to verbs at all.
 enum class Access : std::uint8_t { none, local_read, local_write, remote_read, remote_write, all };
 
-/// A range registered with protection domains of a Registry. False if it is not.
+/// A range that is registered with protection domains of a Registry. It converts to false if the
+/// registration failed.
 class Pin {
   public:
     explicit operator bool() const noexcept { return counted_ != nullptr; }
@@ -39,7 +40,7 @@ class Pin {
         return local_keys_[domain];
     }
     [[nodiscard]] const auto& remote_keys() const noexcept { return remote_keys_; }
-    /// Those for which it has keys.
+    /// The domains for which it has keys.
     [[nodiscard]] Domains domains() const noexcept;
 
   private:
@@ -203,7 +204,8 @@ class Region {
     std::unique_ptr<std::byte, Unmap> memory_;
     Pin pin_;
     Cuda cuda_ = Cuda::waiting;
-    /// What a domain that is added later gets. With `none` it is not shown the Region.
+    /// The access with which a domain that is added later registers this Region. With `none` it
+    /// does not register it.
     Access later_access_;
     bool is_arena_ = false;
 };

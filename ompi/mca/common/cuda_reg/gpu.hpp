@@ -48,7 +48,7 @@ struct IpcMapping {
     std::uint64_t id;
 };
 
-/// A GPU, for people.
+/// A description of a GPU, for vrdma-info.
 struct GpuDescription {
     std::string name;
     std::string pci_address;
@@ -78,14 +78,15 @@ class Gpu {
 
     /// Null for host memory, pinned or not. For memory of cuMemAlloc it takes one driver call.
     virtual GpuContext* owner(const void* address) noexcept = 0;
-    /// What owner() has last found there, if it has been asked, and then with no driver call.
+    /// The extent of the memory at this address. It takes no driver call if owner() has just been
+    /// asked about it.
     virtual Extent extent_of(const void* address) noexcept = 0;
     /// The calling thread's context. Null if it has none, or one that has been reset.
     virtual GpuContext* current() noexcept = 0;
-    /// How many contexts those two have met.
+    /// How many different contexts owner() and current() have returned.
     [[nodiscard]] virtual std::uint64_t contexts_seen() const noexcept = 0;
     [[nodiscard]] virtual int ordinal(const GpuContext& context) const noexcept = 0;
-    /// As sysfs spells it, or empty.
+    /// The PCI address of the context's GPU as sysfs spells it, or empty.
     virtual std::string pci_address(GpuContext& context) = 0;
     /// For tools: this one does initialise CUDA, though it makes no context. Empty on failure.
     virtual std::optional<std::vector<GpuDescription>> list() = 0;
@@ -95,10 +96,10 @@ class Gpu {
     virtual bool is_registered(void* base) noexcept = 0;
     virtual void unregister_host(void* base) noexcept = 0;
 
-    /// Starts that, unless it has been. One that has been pending for a second counts as failed for
-    /// as long as it goes on.
+    /// Starts to set up the facility, unless that has begun. While it has been pending for over a
+    /// second, it is reported as failed.
     virtual State prepare(GpuContext& context, Facility facility) noexcept = 0;
-    /// Why it has failed.
+    /// Why the facility has failed.
     virtual std::string trouble_with(GpuContext& context, Facility facility) const = 0;
     virtual void await_preparations() noexcept = 0;
 
@@ -115,7 +116,7 @@ class Gpu {
     virtual GpuEvent* copy(GpuContext& context, Toward toward, const Work& work) noexcept = 0;
     /// Asks the driver at most about the oldest event of its stream, and once for all that wait.
     virtual State poll(GpuEvent& event) noexcept = 0;
-    /// An event takes one release() more than it has had of retain().
+    /// An event starts with one reference. It is reused when the last is released.
     virtual void retain(GpuEvent& event) noexcept = 0;
     virtual void release(GpuEvent& event) noexcept = 0;
     /// Does the work, perhaps after what record_event() would follow, and waits for its end.
@@ -129,7 +130,7 @@ class Gpu {
                                            const Allocation& allocation) noexcept = 0;
     virtual std::optional<IpcMapping> open(GpuContext& context,
                                            const IpcHandle& handle) noexcept = 0;
-    /// Whether that failed because this process has part of that memory open.
+    /// Whether the last open() failed because this process already has part of that memory open.
     [[nodiscard]] virtual bool was_already_mapped() const noexcept = 0;
     /// Does nothing if the mapping has gone with its context.
     virtual void close(GpuContext& context, IpcMapping mapping) noexcept = 0;

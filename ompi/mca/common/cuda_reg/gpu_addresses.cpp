@@ -40,7 +40,8 @@ void CudaGpu::remember(const Known& known) {
     if (known_.size() == most_known) {
         known_.clear();
     }
-    // What lay at these addresses has been freed.
+    // The addresses have been reused, so what we knew of them belongs to memory that has been
+    // freed.
     auto first = known_.lower_bound(known.range.base);
     if (first != known_.begin() && std::prev(first)->second.range.holds(known.range.base, 1)) {
         --first;
@@ -94,7 +95,7 @@ GpuContext* CudaGpu::context_on(int ordinal) {
         cu_.device_get(&wanted, ordinal) != CUDA_SUCCESS) {
         return present;
     }
-    // To retain a primary context that is not active would be to make it.
+    // Retaining a primary context that is not active would create it, so check first.
     unsigned flags = 0;
     int active = 0;
     cu_.primary_ctx_get_state(wanted, &flags, &active);
@@ -129,7 +130,8 @@ bool CudaGpu::synchronise_copies(GpuContext& context, const void* address) noexc
     });
 }
 
-/// A mapping cannot be given the attribute, so then its whole context is.
+/// Sets SYNC_MEMOPS on the allocation. Memory of cuMemCreate cannot take the attribute, so for that
+/// it is set on the whole context.
 void CudaGpu::make_copies_synchronous(GpuContext& context, const void* address) {
     if (context.is_synchronous) {
         return;

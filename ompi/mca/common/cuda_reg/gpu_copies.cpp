@@ -90,7 +90,8 @@ bool CudaGpu::start_at_once(const Rows& rows, CUstream stream) const {
     return cu_.memcpy_3d_async(&shape, stream) == CUDA_SUCCESS;
 }
 
-/// It also refuses rows of several allocations, so each call takes only those that lie in one.
+/// The driver also refuses rows of several allocations, so each call takes only the rows that lie
+/// in one.
 bool CudaGpu::start(const Rows& all, CUstream stream) {
     const auto room_at = [this](const std::byte* address) -> std::size_t {
         const std::optional<Known> known = known_at(address);

@@ -82,7 +82,8 @@ std::string CudaGpu::check_kernel(GpuContext& context) {
     return "";
 }
 
-/// Returns 0 on failure. When the room is used up it starts afresh, behind all that still needs it.
+/// Copies a table to the device, and returns its address or 0. When the room is used up it is
+/// reused from the start, in stream order behind the launches that still need it.
 CUdeviceptr CudaGpu::upload(GpuQueue& queue, const std::shared_ptr<const Table>& table) const {
     if (const auto found = queue.tables.find(table); found != queue.tables.end()) {
         return found->second;

@@ -11,7 +11,7 @@ using windows::Operation;
 using Type = ompi_datatype_t*;
 namespace effect = windows::effect;
 
-/// The program and the operation each hold it, and the last to let go frees it.
+/// The program and the operation each hold a reference to it, and the last to let go frees it.
 class Request final : public ompi_request_t {
   public:
     explicit Request(ompi_win_t* win) : ompi_request_t{} {

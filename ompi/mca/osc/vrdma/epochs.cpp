@@ -51,7 +51,8 @@ int lock(int kind, int rank, int assertions, ompi_win_t* win) noexcept {
         is_unchecked(assertions)));
 }
 
-/// A rank that polls its own memory calls this or a flush in between, and peers need it to answer.
+/// A rank that polls its own window calls this or a flush between looks, so it must make progress
+/// for its peers.
 int sync(ompi_win_t* /*win*/) noexcept {
     opal_progress();
     std::atomic_thread_fence(std::memory_order_seq_cst);
@@ -83,7 +84,8 @@ int detach(ompi_win_t* win, const void* base) noexcept {
                                      : MPI_ERR_RMA_FLAVOR;
 }
 
-/// Open MPI has given up the window whatever this returns, so a loss is left to earlier calls.
+/// Open MPI forgets the window whatever this returns, so a lost peer is reported only by earlier
+/// calls.
 int free_window(ompi_win_t* win) noexcept {
     const std::unique_ptr<Module> module(&Module::of(win));
     engine->fence(*module->window, false, true, [&module] { return module->barrier(); });

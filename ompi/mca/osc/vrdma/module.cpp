@@ -67,7 +67,8 @@ void Module::forget_all() {
 
 int Module::open(void** base, std::size_t size, ompi::Unit unit, int flavor) noexcept {
     const mca_coll_base_comm_coll_t& collectives = *comm->c_coll;
-    // The first rank's number for it is unique to that rank, and the random part to the process.
+    // Rank 0 chooses the window's id. The counter makes it unique in that process, and its random
+    // start makes it unique among processes.
     static std::atomic<std::uint64_t> next_id = make_secret();
     std::uint64_t id = next_id++;
     int error = collectives.coll_bcast(&id, sizeof id, &ompi_mpi_byte.dt, 0, comm,

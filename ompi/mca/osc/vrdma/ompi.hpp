@@ -23,9 +23,10 @@ using Unit = std::conditional_t<OPAL_MAJOR_VERSION >= 6, std::ptrdiff_t, int>;
 inline constexpr int window_is_not_shared =
     OPAL_MAJOR_VERSION >= 6 ? int{OMPI_ERR_NOT_SUPPORTED} : MPI_ERR_RMA_FLAVOR;
 
-/// Whether MPI defines one of its own reductions for one of its own types.
+/// Whether MPI allows this predefined operation on this predefined type.
 inline bool can_reduce(const ompi_op_t* op, const ompi_datatype_t& element) {
-    // The start of an ompi_op_t. Its header needs one of Fortran's, which packages leave out.
+    // The first fields of an ompi_op_t. Its own header cannot be used, as it includes a Fortran
+    // header that packages leave out.
     struct Start {
         opal_object_t object;
         std::array<char, MPI_MAX_OBJECT_NAME> name;

@@ -63,7 +63,7 @@ bool reduce_packed(std::uint8_t its_effect, std::uint16_t id, Bytes in,
         reduce(in.data(), in_out);
         return true;
     }
-    // The operation needs them aligned, and with the padding that a value and its index may have.
+    // The operation needs aligned elements, with the padding that a value and its index may have.
     std::vector<std::byte> both(2 * count * extent);
     const Payload spread_in = pml::Buffer{both.data(), count, type}.host_payload();
     const Payload spread_in_out = pml::Buffer{&both[count * extent], count, type}.host_payload();

@@ -5,7 +5,7 @@
 
 namespace vrdma::osc {
 
-/// Empty unless it is one that an accumulate may use.
+/// Empty unless an accumulate may use this operation.
 std::optional<std::uint8_t> effect_of(const ompi_op_t* op) noexcept;
 /// The predefined type of all of its elements. Null if they differ.
 ompi_datatype_t* element_of(ompi_datatype_t* type) noexcept;

@@ -48,7 +48,8 @@ int forget(MPI_Datatype type, int /*key*/, void* layout, void* /*unused*/) noexc
     return MPI_SUCCESS;
 }
 
-/// An attribute is how Open MPI tells of a datatype's end. Its key lasts for as long as it does.
+/// Frees the layout with its datatype. An attribute's delete callback is the only way to hear of
+/// that, and its key lasts as long as the attribute.
 void tie(Layout* layout, ompi_datatype_t& type) {
     const auto copy_nothing = [](MPI_Datatype, int, void*, void*, void*, int* copied) {
         *copied = 0;

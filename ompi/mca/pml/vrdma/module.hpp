@@ -6,7 +6,7 @@
 
 namespace vrdma::pml {
 
-/// Exists between the two calls below.
+/// It exists from start_module() until stop_module().
 extern matching::Matcher* matcher;
 
 /// Throws std::exception.

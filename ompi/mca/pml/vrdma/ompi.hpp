@@ -34,7 +34,8 @@ extern "C" {
 #pragma weak PMPI_Pack
 #pragma weak PMPI_Unpack
 #if OPAL_MAJOR_VERSION >= 5
-// 4.1 lacks these, and must get as far as our message.
+// Open MPI 4.1 lacks these symbols. They are weak so that the plugin still loads there, and can say
+// that it was built for another series.
 #pragma weak ompi_ftmpi_enabled
 #pragma weak ompi_ftmpi_output_handle
 #pragma weak opal_threads_base_wait_sync_list
@@ -53,7 +54,7 @@ inline std::uint32_t index_of(const ompi_communicator_t& comm) {
     return comm.c_index;
 }
 
-/// Empty if all of its ranks have the same index for it.
+/// Empty if all of the communicator's ranks have the same index for it.
 inline std::optional<matching::GlobalName> global_name_of(const ompi_communicator_t& comm) {
     if (OMPI_COMM_IS_GLOBAL_INDEX(&comm)) {
         return std::nullopt;
@@ -84,7 +85,7 @@ inline std::uint32_t epoch_of(const ompi_communicator_t& comm) {
     return comm.c_epoch;
 }
 
-/// MPI's bindings then refuse it.
+/// Marks the communicator as revoked, so that MPI's bindings refuse further calls on it.
 inline void mark_revoked(ompi_communicator_t& comm) {
     comm.any_source_enabled = false;
     comm.coll_revoked = comm.comm_revoked = true;
@@ -159,8 +160,8 @@ void release(T* object) {
     OBJ_RELEASE(object);
 }
 
-/// Not from Open MPI's free list, whose inlined code would have to be compiled as Open MPI's own
-/// was.
+/// It does not come from Open MPI's free list, whose inlined code would have to be compiled exactly
+/// as Open MPI was.
 inline ompi_message_t* make_message() {
     return OBJ_NEW(ompi_message_t);
 }

@@ -62,7 +62,8 @@ bool take_block(void* to, const void* from) noexcept {
     return pack_call.is_done.value_or(false);
 }
 
-/// In one of the class's lists, which end with null.
+/// Replaces a function in one of a class's lists of constructors or destructors, which end with
+/// null.
 void replace(opal_construct_t* list, opal_construct_t old, opal_construct_t fresh) {
     for (; list != nullptr && *list != nullptr; ++list) {
         *list = *list == old ? fresh : *list;

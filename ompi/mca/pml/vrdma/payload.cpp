@@ -40,7 +40,7 @@ bool is_in_one_allocation(const Buffer& buffer) {
                      type.true_ub - type.true_lb + std::abs(to_last));
 }
 
-/// With Open MPI's own copies.
+/// Packs or unpacks a buffer with Open MPI's own datatype engine.
 void convert(const Buffer& buffer, std::span<std::byte> packed, bool packs) {
     opal_convertor_t convertor;
     OBJ_CONSTRUCT(&convertor, opal_convertor_t);  // NOLINT: Open MPI's macro

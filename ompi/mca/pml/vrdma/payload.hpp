@@ -15,15 +15,15 @@ struct Location {
     cuda_reg::GpuContext* context = nullptr;  // null for another maker's device too
 };
 
-/// Asks the driver.
+/// Asks the driver where this address lies.
 Location locate(const void* address) noexcept;
 
-/// As the program gave it.
+/// A buffer as the program gave it to MPI.
 struct Buffer {
     const void* base;
     std::size_t count;
     ompi_datatype_t* type;
-    /// Of its first byte, so that one call to MPI asks the driver only once.
+    /// Where its first byte lies. It is kept so that one call to MPI asks the driver only once.
     mutable Location location{};
 
     /// To be called at each start of Open MPI.
@@ -39,7 +39,7 @@ struct Buffer {
                (count > 1 || (flags & OPAL_DATATYPE_FLAG_CONTIGUOUS) == 0);
     }
     [[nodiscard]] std::size_t size() const noexcept { return count * type->super.size; }
-    /// Only if it has no gaps. `base` may be MPI_BOTTOM.
+    /// Call this only if the buffer has no gaps. `base` may be MPI_BOTTOM.
     [[nodiscard]] std::span<std::byte> bytes() const noexcept {
         return {from_wire(to_wire(base) + type->super.true_lb), size()};
     }
@@ -64,13 +64,14 @@ struct Buffer {
         return !needs_care ||
                (!is_checked && (base != MPI_BOTTOM || !has_gaps()) && starts_on_host());
     }
-    /// Whether it needs no request and has no gaps, as far as can be told with no call.
+    /// True if the buffer is known, without a call to the driver, to be host memory with no gaps
+    /// that needs no request.
     [[nodiscard, gnu::always_inline]] bool is_known_plain() const noexcept {
         return (type->super.flags & OPAL_DATATYPE_FLAG_NO_GAPS) != 0 &&
                (!needs_care ||
                 (!is_checked && (count == 0 || host_memory.contains(bytes().data()))));
     }
-    /// As if it were host memory. It is valid for as long as the datatype is.
+    /// Describes the buffer as host memory. The payload is valid for as long as the datatype is.
     [[nodiscard, gnu::always_inline]] Payload host_payload() const noexcept {
         return has_gaps() ? Payload{from_wire(to_wire(base)), size(), &layout_of(*type)}
                           : Payload{bytes().data(), size()};
@@ -89,7 +90,7 @@ class Lease {
   public:
     Payload open(const Buffer& buffer, bool for_sending) noexcept;
     [[nodiscard]] bool is_open() const noexcept { return is_open_; }
-    /// So many bytes have been received into the payload.
+    /// Ends the lease. `received` bytes have been written to the payload.
     void close(const Buffer& buffer, std::size_t received) noexcept;
 
   private:

@@ -166,7 +166,7 @@ void Request::post(matching::Message::Owner message) noexcept {
     matcher->receive(*this, std::move(message));
 }
 
-/// A second request sends a copy, and this one is complete at once.
+/// A second request sends a copy of the data, so this one is complete at once.
 int Request::send_buffered() noexcept {
     const std::size_t size = buffer_.size();
     void* copy = size > 0 ? ompi::take_send_buffer(req_mpi_object.comm, size) : nullptr;

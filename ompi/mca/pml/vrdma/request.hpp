@@ -23,7 +23,7 @@ class Request final : public ompi_request_t, public matching::Request {
     Request(const Request&) = delete;
     Request& operator=(const Request&) = delete;
 
-    /// It must be started or made persistent.
+    /// The caller must start the request, or make it persistent.
     static Request& make(Kind kind, const Buffer& buffer, int rank, int tag,
                          ompi_communicator_t* comm) noexcept;
     /// As make() and post(), for a plain buffer.

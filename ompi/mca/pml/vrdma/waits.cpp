@@ -15,7 +15,7 @@ bool has_ended(const ompi_request_t& request) {
     return __atomic_load_n(&request.req_complete, __ATOMIC_ACQUIRE) == REQUEST_COMPLETED;
 }
 
-/// Those from the first that has yet to end.
+/// The requests from the first one that has not ended.
 Requests unfinished(Requests requests) {
     while (!requests.empty() && has_ended(*requests.front())) {
         requests = requests.subspan(1);
@@ -48,8 +48,8 @@ class Waiting {
     Waiting* const outer_;
 };
 
-/// Has the first of the requests that have yet to end watch its sender's ring. False if that has
-/// come to nothing.
+/// Has the first request that has not ended watch its sender's ring. Returns false if no message
+/// came.
 [[gnu::always_inline]] inline bool watch_for(Requests left) {
     Lock& lock = matcher->transport().lock();
     if (!lock.try_lock_by_bias()) {
@@ -111,7 +111,8 @@ int wait_for_one(ompi_request_t** request, ompi_status_public_t* status) noexcep
     return OMPI_SUCCESS;
 }
 
-/// Open MPI's own would set up a lock and a condition, even with nothing left to wait for.
+/// Open MPI's own MPI_Waitall would set up a lock and a condition variable, even with nothing left
+/// to wait for.
 int wait_for_all(std::size_t count, ompi_request_t** handles,
                  ompi_status_public_t* statuses) noexcept {
     const std::span requests(handles, count);

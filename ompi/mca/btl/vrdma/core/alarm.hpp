@@ -19,7 +19,7 @@ class Alarm {
   public:
     using Micros = std::chrono::microseconds;
 
-    /// One that is not `wanted` does nothing. Throws std::system_error.
+    /// An alarm that is not `wanted` does nothing. Throws std::system_error.
     explicit Alarm(bool wanted) : is_set_(!wanted) {
         if (wanted) {
             timer_.emplace("timerfd_create",
@@ -27,7 +27,7 @@ class Alarm {
         }
     }
 
-    /// Has it ring after its delay, at the latest.
+    /// Starts the timer, unless it is already running.
     [[gnu::always_inline]] void set() noexcept {
         if (!is_set_.load(std::memory_order_relaxed)) [[unlikely]] {
             ring_after(delay.load(std::memory_order_relaxed));
@@ -35,7 +35,7 @@ class Alarm {
     }
     void ring() noexcept { ring_after(Micros(1)); }
 
-    /// Readable once it has rung, until stop().
+    /// This descriptor is readable from when the alarm rings until stop().
     [[nodiscard]] int descriptor() const noexcept { return timer_->number; }
     void stop() noexcept {
         std::uint64_t rings = 0;

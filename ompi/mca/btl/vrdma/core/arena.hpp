@@ -19,7 +19,7 @@ class Arena {
 
     /// The shape of a pool that lies here, of `count` buffers that are each a Region.
     cuda_reg::Pool::Shape cut(std::size_t buffer_size, std::size_t count, cuda_reg::Access access);
-    /// To be called once all pools have been cut, and before any is used.
+    /// Call this after the last cut(), and before any pool is used.
     void seal();
     [[nodiscard]] bool is_registered_with_cuda() const noexcept {
         return region_->is_registered_with_cuda();

@@ -27,7 +27,7 @@ class Blocks {
 
     void add(cuda_reg::Packing packing) { packings_.push_back(std::move(packing)); }
 
-    /// In the order in which they must be carried out.
+    /// The copies, in the order in which they must be carried out.
     [[nodiscard]] std::span<const cuda_reg::Rows> rows() const noexcept { return rows_; }
     [[nodiscard]] cuda_reg::Work work() const noexcept { return {rows_, packings_}; }
     void clear() noexcept {
@@ -35,7 +35,7 @@ class Blocks {
         packings_.clear();
     }
 
-    /// With the CPU.
+    /// Carries out the copies with the CPU.
     void copy() const noexcept {
         for (const cuda_reg::Rows& rows : rows_) {
             rows.all_blocks([](std::byte* to, const std::byte* from, std::size_t size) {

@@ -154,7 +154,8 @@ void Copier::copy(const Payload& payload, std::size_t offset, Bytes packed, bool
     }
 }
 
-/// With memory that is not pinned, the driver would wait for the kernels before it returned.
+/// Returns a small pinned buffer, or null. With memory that is not pinned, the driver's copy call
+/// would block until the kernels had run.
 cuda_reg::Buffer* Copier::take_cell(const Payload& payload, std::size_t size) noexcept {
     return payload.layout == nullptr && size <= Settings::cell_size &&
                    services_.settings.cuda_default_stream &&

@@ -26,17 +26,19 @@ class Copier {
     Copier& operator=(const Copier&) = delete;
     ~Copier();
 
-    /// Notes which kernels a device payload must wait for. The thread that has given it calls this.
+    /// Notes which kernels a device payload must wait for. Call it on the thread that made the MPI
+    /// call, since each thread has its own default stream.
     void follow_kernels(Payload& payload) noexcept;
     void forget_kernels(Payload& payload) noexcept;
     /// Pending until those kernels have run.
     Result poll_kernels(Payload& payload) noexcept;
-    /// The same, and until the bounce buffers are pinned and any kernel that it needs is loaded.
+    /// As poll_kernels(), but also pending until the bounce buffers are pinned and our own kernel
+    /// is loaded, if the payload needs it.
     Result readiness(Payload& payload) noexcept {
         return payload.device == nullptr ? Result::done : device_readiness(payload);
     }
 
-    /// Pending while our kernel is being loaded. A failure is counted as a fallback.
+    /// Pending while our kernel is being loaded. A failure to load it is counted as a fallback.
     Result kernel_readiness(cuda_reg::GpuContext& context) noexcept;
     /// As DeviceScratch::take(), for a payload that has its size and its device.
     Result take_scratch(Payload& scratch) noexcept;
@@ -48,7 +50,7 @@ class Copier {
     /// it returns false, and neither the user nor `done` hears of that.
     bool try_copy(const Payload& payload, std::size_t offset, Bytes packed, bool packs,
                   bool between_devices, Done done) noexcept;
-    /// The same, but a refusal is a failure.
+    /// As try_copy(), but if the driver refuses, `done` is called with a failure.
     void copy(const Payload& payload, std::size_t offset, Bytes packed, bool packs,
               bool between_devices, const Done& done) noexcept;
 
@@ -63,12 +65,13 @@ class Copier {
     bool read_after_kernels(Payload& payload, Take take) noexcept;
     bool write_after_kernels(const Payload& payload, Bytes bytes, Done done) noexcept;
 
-    // These are for the data of messages. All that come in one progress call are one batch.
+    // The next three copy the data of messages. All copies of one progress call form one batch.
 
-    /// Of a ready device payload. `take` is a Done that is also shown the bytes. False if there is
-    /// no room just now.
+    /// Copies part of a ready device payload to the host, and calls `take` with the result and the
+    /// bytes. Returns false if there is no room just now.
     bool read(const Payload& payload, std::size_t offset, std::size_t size, Take take) noexcept;
-    /// To a device payload, which must last until `done`. The bytes need not.
+    /// Copies bytes to a device payload. The payload must live until `done` is called, but the
+    /// bytes need not.
     void write(Payload& payload, std::size_t offset, Bytes bytes, Done done) noexcept;
     /// Reduces into a ready device payload, which must suit the kernel. False if there is no room.
     bool accumulate(const Payload& payload, Bytes bytes, cuda_reg::Reduction reduction,
@@ -81,7 +84,7 @@ class Copier {
     [[nodiscard]] std::size_t behind_kernels() const noexcept { return unready_.size(); }
     int progress() noexcept;
 
-    /// Tells of the driver call that has just failed, and returns Result::failed.
+    /// Tells the user of the driver call that has just failed, and returns Result::failed.
     Result report_driver() noexcept;
 
   private:
@@ -114,18 +117,18 @@ class Copier {
     /// Adds the work that moves those bytes, by the kernel if it can and that pays.
     void plan(Blocks& blocks, const Payload& payload, std::size_t offset, Bytes packed, bool packs,
               bool between_devices) noexcept;
-    /// Starts what blocks_ has.
+    /// Starts the copies and launches that have been planned in blocks_.
     bool start(cuda_reg::GpuContext& context, Toward toward, Done done) noexcept;
     /// Returns room in the slab of the batch that is gathering, or null.
     std::byte* gather(Streams::value_type& stream, std::size_t size) noexcept;
-    /// Null if such a copy is not for the default stream, or there is no cell.
+    /// Returns null if this copy cannot go on the default stream, or if no cell is free.
     cuda_reg::Buffer* take_cell(const Payload& payload, std::size_t size) noexcept;
     /// Starts a copy between the payload and the cell. Returns its event, or null on failure.
     cuda_reg::GpuEvent* start_after_kernels(const Payload& payload, cuda_reg::Rows copy,
                                             cuda_reg::Buffer* cell, Done done) noexcept;
     /// Returns false if it is still running.
     bool try_to_end(Batch& batch) noexcept;
-    /// Takes `done` only if it returns true.
+    /// Moves from `done` only if it returns true.
     bool try_write(const Payload& payload, std::size_t offset, Bytes bytes, Done& done,
                    const std::optional<cuda_reg::Reduction>& reduction = {}) noexcept;
     void launch(Streams::value_type& stream) noexcept;

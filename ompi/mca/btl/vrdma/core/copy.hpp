@@ -15,7 +15,7 @@ namespace vrdma {
 #endif
 }
 
-/// Two moves that overlap, for up to 64 bytes.
+/// Copies up to 64 bytes as two moves of a fixed size, which may overlap.
 template <std::size_t step = 32>
 [[gnu::always_inline]] inline void copy_short(std::byte* to, Bytes from) noexcept {
     if (from.size() >= step) {

@@ -12,7 +12,7 @@
 
 namespace vrdma {
 
-/// How the data of a get, a put or a long message travels. What is pushed comes in messages.
+/// How the data of a get, a put or a long message travels. Pushed data travels in messages.
 enum class TransferPath : std::uint8_t { direct, staged, ipc, gdr, pushed };
 
 struct Tally {
@@ -35,7 +35,7 @@ struct LaneCounters {
     }
 };
 
-/// Of the work requests that this rank posted on one port.
+/// Counts of the work requests that this rank posted on one port.
 struct RailCounters {
     std::string port;  // empty if there is no such rail
     Tally sends;

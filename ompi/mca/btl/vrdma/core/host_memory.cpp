@@ -35,7 +35,8 @@ bool HostMemory::is_watched(std::uint64_t address) noexcept {
         return false;
     }
     debt_ += answers_for_a_watch;
-    // Another thread may unmap a part of them before they are on the list, and map it again.
+    // Another thread may unmap part of these mappings, and map it again, before they are on the
+    // list.
     const std::uint64_t losses = losses_;
     const std::optional<AddressRange> found = watcher_->watch({address, address + 1});
     if (found) {

@@ -13,7 +13,7 @@ extern "C" void* __curbrk;  // NOLINT(bugprone-reserved-identifier): glibc's end
 
 namespace vrdma {
 
-/// Any thread may make any call, except where said.
+/// Any thread may make any call, unless its comment says otherwise.
 class HostMemory {
   public:
     /// Finds the stack, the variables and the heap. No other thread may be making calls.
@@ -22,7 +22,7 @@ class HostMemory {
     /// thread may be calling contains() or remember().
     void rely_on(const PageWatcher* watcher) noexcept;
 
-    /// False if the driver must be asked.
+    /// True if the address is known to be host memory. Otherwise the driver must be asked.
     [[nodiscard, gnu::always_inline]] bool contains(const void* address) const noexcept {
         const auto number = reinterpret_cast<std::uintptr_t>(address);
         const std::uint64_t page = number / page_size;
@@ -31,17 +31,19 @@ class HostMemory {
                 pages_[slot_of(page)].load(std::memory_order_relaxed) == ~page) ||
                stack_.contains(address) || variables_.contains(address);
     }
-    /// The driver has said that a buffer which is in use here is not a device's.
+    /// Notes that the driver has called this address host memory. The caller's buffer must be in
+    /// use.
     void remember(const void* address) noexcept;
-    /// These pages are going. It neither allocates nor waits, as munmap() calls it.
+    /// Forgets pages that are being unmapped. It neither allocates nor waits, as munmap() calls it.
     void forget(AddressRange range) noexcept;
 
   private:
-    /// The smallest that any processor has. A larger page is several of these.
+    /// The smallest page that any processor has. A larger page counts as several of these.
     static constexpr std::uint64_t page_size = 4096;
     static constexpr unsigned slot_bits = 11;
 
-    /// Buffers often lie a power of two apart, which the product spreads out.
+    /// Hashes a page number. Buffers often lie a power of two apart, and the multiplication spreads
+    /// them out.
     static std::size_t slot_of(std::uint64_t page) noexcept {
         return page * 0x9e3779b97f4a7c15U >> (64 - slot_bits);
     }
@@ -57,7 +59,7 @@ class HostMemory {
     const PageWatcher* watcher_ = nullptr;
     AddressRange stack_{};
     AddressRange variables_{};
-    /// Each has the complement of a page's number, so that 0 stands for none.
+    /// Each slot holds the complement of a page's number, so that 0 means that it is empty.
     std::array<std::atomic<std::uint64_t>, 1U << slot_bits> pages_{};
     std::atomic<bool> has_pages_ = false;
     std::atomic<std::uint64_t> losses_ = 0;  // calls to forget()

@@ -20,7 +20,7 @@ struct Section {
     std::vector<Record> records;
 };
 
-/// One object, with a list for each section and then the fields.
+/// Makes one JSON object, which has a list for each section and then the fields.
 std::string to_json(const std::vector<Section>& sections, const Record& fields);
 
 template <typename Items, typename Show>

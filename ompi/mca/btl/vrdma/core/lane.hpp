@@ -35,7 +35,8 @@ struct Peer {
     /// The ring to a shared-memory peer, which callers may write directly. Cleared when the peer is
     /// lost.
     RingWriter* ring = nullptr;
-    /// If set, its messages come through this, and may be taken from it outside of progress.
+    /// If set, the peer's messages come through this ring, and callers may read it outside of
+    /// progress.
     RingReader* inbound = nullptr;
     std::uint64_t bytes_to = 0;    // in messages, and written by us
     std::uint64_t bytes_from = 0;  // read by us
@@ -45,9 +46,9 @@ struct Peer {
     static constexpr std::uint32_t least_message = 256;  // the size that every rank accepts
     std::uint32_t max_message = least_message;           // the largest that both ranks accept
     bool is_chosen = false;  // this is the lane for that process's messages
-    /// Nothing more goes to it or comes from it. All that it had sent has been delivered.
+    /// No more messages go to this peer or come from it. All that it had sent has been delivered.
     bool lost = false;
-    /// It has finalized MPI, or may have. Its loss is then no error until something needs it.
+    /// The peer has finalized MPI, or may have. Its loss is then no error until a request needs it.
     bool left = false;
 };
 
@@ -75,7 +76,8 @@ struct Copy {
     bool peers_are_busy = false;  // reading our buffers, so shm offers them no half of it
     RailSet far_rails = 0;        // those too far from a `local` that is device memory
 
-    // For a lane that cuts it into pieces: the bytes still out, and the worst end that any has met.
+    // For a lane that cuts the copy into pieces: how many bytes are still in flight, and the worst
+    // result of any piece so far.
     std::size_t bytes_outstanding = 0;
     RailSet barred_rails = 0;  // the far ones, and those for which `pin` has no key
     Result worst_result = Result::done;
@@ -99,7 +101,7 @@ enum class Haste : std::uint8_t {
     queued,       // others are right behind it
 };
 
-/// Whom a lane tells what happened.
+/// The interface through which a lane reports events.
 class Listener {
   public:
     /// `message` is valid during the call. This is the one call that can re-enter the transport,
@@ -110,7 +112,7 @@ class Listener {
     /// The peer has left, is dead, or is out of reach for good. The lane must first deliver the
     /// messages that it has from that peer.
     virtual void lose(Peer& peer, Notice why) noexcept = 0;
-    /// Something has gone wrong for good that is no peer's fault.
+    /// Reports a permanent failure that is not the fault of any peer.
     virtual void fail(Notice why) noexcept = 0;
     virtual void warn(const Notice& notice) noexcept = 0;
     /// A line for btl_base_verbose.
@@ -133,9 +135,9 @@ struct Services {
     Listener& listener;
     Arena& arena;
     Alarm& alarm;
-    /// Whether it is the background thread that holds the lock.
+    /// Whether the background thread is the one that holds the lock.
     bool in_background = false;
-    /// Whether a lane waits for end_bursts(). It may be read without the lock.
+    /// Whether a lane is holding messages back until end_bursts(). It may be read without the lock.
     mutable std::atomic<bool> is_in_burst = false;
 };
 
@@ -157,11 +159,12 @@ class Lane {
     /// Room for one message, registered with CUDA, or null if there is none just now.
     /// After a success the next call on the lane must be commit().
     virtual std::byte* reserve(Peer& peer, std::size_t size) noexcept = 0;
-    /// Sends it. It will arrive once, and after all that was committed before it.
+    /// Sends the reserved message. It will arrive once, and after all that were committed before
+    /// it.
     virtual void commit(Peer& peer, Tag tag, std::size_t size) noexcept = 0;
 
-    /// reserve(), the copy and commit() in one call, for a peer with no ring. False if there is no
-    /// room.
+    /// Does reserve(), the copy and commit() in one call, for a peer with no ring. False if there
+    /// is no room.
     [[gnu::noinline]] virtual bool send(Peer& peer, Tag tag, Bytes head, Bytes body,
                                         Haste /*haste*/) noexcept {
         std::byte* room = reserve(peer, head.size() + body.size());
@@ -174,13 +177,14 @@ class Lane {
         return room != nullptr;
     }
 
-    /// Sends what has waited for company, and returns whether anything has. progress() does so too.
+    /// Sends the messages that were held back to share a packet, and returns whether there were
+    /// any. progress() does so too.
     virtual bool end_bursts() noexcept { return false; }
 
-    /// False if the peer has left MPI. Unlike a message to it, asking is no error.
+    /// False if the peer has left MPI. Asking is never an error, whereas sending to such a peer is.
     virtual bool is_present(Peer& peer) noexcept = 0;
 
-    /// Its connection, in words for the report.
+    /// Describes the connection to this peer, for the report.
     virtual std::string state_of(Peer& /*peer*/) { return "it is this rank"; }
 
     /// Whether start() is worth trying on the peer's host memory behind `handle`.
@@ -205,9 +209,11 @@ class Lane {
     /// The background thread is about to sleep. Adds descriptors that become readable when a
     /// message arrives, and with `wants_room` when there is room for one.
     virtual void listen(std::vector<int>& /*descriptors*/, bool /*wants_room*/) noexcept {}
-    /// We have been waiting for this peer: lose() it, in a later progress call, if it is gone.
+    /// Checks on a peer that we have been waiting for. If it is gone, a later progress call reports
+    /// that through lose().
     virtual void probe(Peer& peer) noexcept = 0;
-    /// Works toward the point where what was committed arrives even if we exit; true once there.
+    /// Call this until it returns true. All committed messages will then arrive even if this
+    /// process exits.
     virtual bool flush(Peer& peer) noexcept = 0;
 
     const char* const name;

@@ -20,14 +20,17 @@ class Layout {
              std::ptrdiff_t stride = 0);
     /// Appends `count` copies of `inner`, which start `stride` bytes apart.
     void add(Layout inner, std::size_t count, std::ptrdiff_t stride);
-    /// This one over and over, for any number of elements.
+    /// Returns a layout that repeats this one without end, so that it serves any number of
+    /// elements.
     Layout repeated(std::ptrdiff_t extent) &&;
 
     [[nodiscard]] std::size_t size() const noexcept { return size_; }
 
-    /// For the GPU's kernel, which is made on first use. Null if it would be too long for that.
+    /// The same runs in the form that the GPU's kernel reads, made on first use. Null if there are
+    /// too many.
     [[nodiscard]] std::shared_ptr<const cuda_reg::Table> table() const;
-    /// Whether a GPU's copy engine does as well, as its rows are wide and go many to a call.
+    /// Whether a GPU's copy engine is as fast as our kernel for this layout. It is if the rows are
+    /// wide and one call can copy many of them.
     [[nodiscard]] bool suits_copy_engine() const;
 
     /// Calls `take(address, width, height, stride)` for each group of equal rows that holds the
@@ -52,7 +55,7 @@ class Layout {
         std::ptrdiff_t stride;
         std::unique_ptr<Layout> inner{};
 
-        /// Takes in a block that continues it.
+        /// Adds a block to this run if it has the same size and stride. Returns whether it has.
         bool extend(std::ptrdiff_t next, std::size_t size) noexcept;
 
         /// Returns how many bytes it has taken, which is at most `most`.

@@ -16,10 +16,12 @@
 namespace vrdma {
 
 class Lock {
-    /// A seat never passes to another thread, as its own may be about to mark it.
+    /// One thread's state for the biased lock. A seat is never reused for another thread, because
+    /// its owner may be about to write to it.
     struct Seat {
         std::atomic<const void*> thread = nullptr;
-        /// How deep its thread is in the lock by the bias, under a count of its tries.
+        /// The low bits say how many times the thread holds the lock by its bias. The high bits
+        /// count its tries.
         std::atomic<std::uint64_t> mark = 0;
     };
 
@@ -45,7 +47,7 @@ class Lock {
         const bool holds_;
     };
 
-    /// Gives up for a while a lock that the calling thread holds exactly once.
+    /// While this lives, the calling thread gives up a lock that it holds exactly once.
     class Dropped {
       public:
         explicit Dropped(Lock& lock) noexcept : lock_(lock) { lock_.unlock(); }
@@ -65,7 +67,8 @@ class Lock {
             lock_plainly();
         }
     }
-    /// It waits for a guest, which may need this thread's core in order to leave.
+    /// If the background thread has the lock, this waits for it, because that thread may need our
+    /// core in order to leave.
     [[gnu::always_inline]] bool try_lock() noexcept { return enter() || try_lock_plainly(false); }
     /// As Biased, for a holder that may drop the lock for a while.
     [[gnu::always_inline]] bool try_lock_by_bias() noexcept { return enter(); }
@@ -79,7 +82,8 @@ class Lock {
         }
     }
 
-    /// For a thread that is not the program's. It never gets the bias, nor counts among the uses().
+    /// Locks for a guest, which is a thread that is not the program's. A guest never gets the bias,
+    /// and is not counted in uses().
     bool try_lock_as_guest() noexcept;
     /// Changes whenever one of the program's threads takes the lock, or wants to.
     [[nodiscard]] std::uint64_t uses() const noexcept {
@@ -118,7 +122,7 @@ class Lock {
     }
 
     void lock_plainly() noexcept;
-    /// Unless it `insists`, it leaves the bias to a thread that is inside.
+    /// Unless it `insists`, this fails if a thread holds the lock by its bias.
     bool try_lock_plainly(bool insists) noexcept;
     bool take(bool insists, bool is_guest) noexcept;
     void unlock_plainly() noexcept;
@@ -131,7 +135,7 @@ class Lock {
     std::atomic<const void*> holder_ = nullptr;  // of the plain lock
     std::atomic<std::uint64_t> plain_uses_ = 0;
     std::atomic<int> has_guest_ = 0;
-    // The rest are the holder's.
+    // Only the thread that holds the lock uses the members below.
     unsigned depth_ = 0;
     const void* last_holder_ = nullptr;
     unsigned streak_ = 0;  // of its uses

@@ -7,7 +7,7 @@
 
 namespace vrdma {
 
-/// From `start` up to `end`.
+/// The addresses from `start` up to, but not including, `end`.
 struct AddressRange {
     std::uint64_t start;
     std::uint64_t end;
@@ -37,7 +37,7 @@ std::optional<AddressRange> anonymous_extent(AddressRange range);
 /// memory can be taken by any process that has it open, and the loader unmaps a library by itself.
 bool is_private_memory(AddressRange range);
 
-/// What the main thread's stack has grown to so far, and the program's own variables.
+/// The part of the main thread's stack that exists so far, and the program's own variables.
 AddressRange main_stack();
 AddressRange program_data();
 /// Where the heap starts that brk() extends.

@@ -17,7 +17,7 @@ class PinCache {
         const cuda_reg::Pin* pin = nullptr;  // null if the range cannot be pinned
         void* token = nullptr;
     };
-    /// False for the buffer of a message that is better staged this time.
+    /// False if this message's buffer is better staged than registered this time.
     virtual bool is_worth_pinning(const void* /*base*/, std::size_t /*size*/) noexcept {
         return true;
     }
@@ -39,7 +39,8 @@ struct WithHandle {
     Handle handle{};
 };
 
-/// If it has gaps, an address in it is `base` plus a place in the packed data.
+/// A registered payload. If it has gaps, an address in it is `base` plus an offset in the packed
+/// data.
 struct Memory : WithHandle, Payload {
     PinCache::Entry pinned;
     std::shared_ptr<const DevicePin> device_pin;
@@ -69,7 +70,7 @@ class MemoryTable {
     /// Pins host memory for `rails`. Never fails: what cannot be pinned gets a handle without keys,
     /// and is staged. The Memory takes over the payload's event.
     Memory& add(const Payload& payload, Access access, RailSet rails) noexcept;
-    /// Removes it, if this was its last user.
+    /// Drops one user of the memory, and removes it if that was the last.
     void release(Memory& memory) noexcept;
 
     /// Null unless `id` is registered, holds the whole range and permits the peer's `direction`.

@@ -15,7 +15,7 @@ class MemoryChecker {
     /// Whether the program runs under any of Valgrind's tools.
     [[nodiscard]] bool is_valgrind() const noexcept { return is_valgrind_; }
 
-    /// These two have AddressSanitizer report the bytes if they are not the program's to use.
+    /// These two make AddressSanitizer report an error if the program may not use these bytes.
     void check_read(Bytes bytes) const noexcept { check(read_, bytes); }
     void check_write(Bytes bytes) const noexcept { check(write_, bytes); }
     /// To be called before something outside this process fills the bytes. It writes them itself,

@@ -36,8 +36,8 @@ class Outbox {
         return peer.backlog.empty() && write(peer, tag, size, fill);
     }
 
-    /// As send_now(), with no call at all, for what is no longer than a cache line. Otherwise
-    /// false.
+    /// As send_now(), but fully inlined. Returns false for a message that is longer than a cache
+    /// line.
     template <typename Fill>
     [[gnu::always_inline]] static bool send_short(Peer& peer, Tag tag, std::size_t size,
                                                   Fill fill) noexcept {
@@ -49,17 +49,20 @@ class Outbox {
         return true;
     }
 
-    /// Gives the fragment `size` bytes at `data`, pinned as long as the pools last.
+    /// Gives the fragment `size` bytes at `data`. They are pinned memory, unless the pools have run
+    /// out.
     void allocate_buffer(Fragment& fragment, std::size_t size) noexcept;
     static void release_buffer(Fragment& fragment) noexcept;
 
-    /// True if it has gone. Otherwise next_sent() yields it later.
+    /// True if the fragment has been sent. Otherwise it is queued, and next_sent() returns it
+    /// later.
     bool send(Fragment& fragment) noexcept;
     /// Writes `head`, and then `size` packed bytes of host memory from `offset` on, straight into
     /// the lane. False if there is no room just now.
     static bool write(Peer& peer, Tag tag, Bytes head, const Payload& body, std::size_t offset,
                       std::size_t size) noexcept;
-    /// These send one of the transport's own messages, through a copy if there is no room.
+    /// These send one of the transport's own messages. If the lane has no room, a copy of it is
+    /// queued.
     void post(Peer& peer, Tag tag, Bytes head, const Payload& body) noexcept;
     void post(Peer& peer, Tag tag, Bytes head, Bytes body) noexcept {
         post(peer, tag, head, Payload{const_cast<std::byte*>(body.data()), body.size()});
@@ -89,7 +92,7 @@ class Outbox {
         return true;
     }
     static bool write(Fragment& fragment) noexcept;
-    /// The first of its backlog, which may share a packet with the next.
+    /// Sends the first message of the peer's backlog, which may share a packet with the next.
     static bool write_first(Peer& peer) noexcept;
     void hold(Fragment& fragment) noexcept;
 

@@ -80,7 +80,8 @@ bool PageWatcher::add(AddressRange mappings) const noexcept {
     return ioctl(events_.number, UFFDIO_REGISTER, &request) == 0;
 }
 
-/// To register part of a mapping would split it, and mremap() takes no range that has been split.
+/// Watches whole mappings. Registering part of a mapping would split it, and mremap() refuses a
+/// range that has been split.
 std::optional<AddressRange> PageWatcher::watch(AddressRange range) const {
     const std::optional<AddressRange> mappings = anonymous_extent(range);
     return mappings && add(*mappings) ? mappings : std::nullopt;

@@ -27,7 +27,8 @@ class PageWatcher {
     /// Returns the whole mappings that are now watched. Empty if the kernel will not watch that
     /// memory, or others could take its pages unseen.
     [[nodiscard]] std::optional<AddressRange> watch(AddressRange range) const;
-    /// Raised before any thread that has unmapped pages goes on, until `on_loss` has been told.
+    /// True from before a thread that unmaps pages is released until `on_loss` has been called for
+    /// them.
     [[nodiscard]] const std::atomic<bool>& is_reading() const noexcept { return is_reading_; }
     /// Waits until `on_loss` has been told of all that has happened so far. False if other threads
     /// cause new events for too long. It usually costs one system call that does nothing.

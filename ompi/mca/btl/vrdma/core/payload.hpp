@@ -9,17 +9,19 @@
 namespace vrdma {
 
 struct Payload {
-    /// Its first byte, or with a layout the address from which that counts.
+    /// The buffer's first byte. If it has a layout, the address from which the layout's offsets
+    /// count.
     std::byte* base = nullptr;
     std::size_t size = 0;                    // when packed
     const Layout* layout = nullptr;          // null if it has no gaps
     cuda_reg::GpuContext* device = nullptr;  // null for host memory
-    /// Follows the kernels that were launched before the call. Null once they have run.
+    /// An event that ends when the kernels that were launched before the MPI call have run. Null
+    /// once they have.
     cuda_reg::GpuEvent* kernels = nullptr;
     bool broken = false;    // that event has failed, so the contents cannot be trusted
     std::size_t start = 0;  // the layout's packed bytes that come before it
 
-    /// So many of its packed bytes, from `offset` on. They follow no kernels.
+    /// A payload for `length` of the packed bytes, from `offset` on. It waits for no kernels.
     [[nodiscard]] Payload part(std::size_t offset, std::size_t length) const noexcept {
         assert(offset + length <= size);
         if (length == 0) {
@@ -32,7 +34,8 @@ struct Payload {
     /// Whether it is host memory without gaps.
     [[nodiscard]] bool is_plain() const noexcept { return layout == nullptr && device == nullptr; }
 
-    /// These two move the packed bytes from `offset` on, of host memory.
+    /// These two copy between a host payload and packed bytes, starting at `offset` in the packed
+    /// data.
     void pack(std::size_t offset, std::span<std::byte> packed) const noexcept {
         if (layout != nullptr) [[unlikely]] {
             move_rows<true>(offset, packed);
@@ -47,9 +50,10 @@ struct Payload {
             copy_bytes(base + offset, packed);
         }
     }
-    /// Adds the copies that a GPU's copy engine would make for either.
+    /// Adds the copies with which a GPU's copy engine would pack or unpack those bytes.
     void plan(Blocks& blocks, std::size_t offset, Bytes packed, bool packs) const;
-    /// The launch of our kernel that would do the same. Its layout, if any, must have a table.
+    /// Describes the launch of our kernel that would do the same. The layout, if any, must have a
+    /// table.
     [[nodiscard]] cuda_reg::Packing packing(std::size_t offset, Bytes packed, bool packs,
                                             bool packed_on_device) const {
         return {layout != nullptr ? layout->table() : nullptr,
@@ -60,7 +64,7 @@ struct Payload {
                 packs,
                 packed_on_device};
     }
-    /// Whether that would be faster.
+    /// Whether our kernel would be faster than the copy engine.
     [[nodiscard]] bool wants_kernel() const {
         return layout != nullptr && !layout->suits_copy_engine() && layout->table() != nullptr;
     }

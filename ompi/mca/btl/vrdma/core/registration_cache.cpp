@@ -11,9 +11,10 @@ namespace {
 
 // Up to this size, one more copy costs less than a registration that may never be used again.
 constexpr std::size_t longest_medium = std::size_t{128} << 10U;
-// Overlapping registrations become one of up to this size, or of four times the new one's.
+// Overlapping registrations are merged if the result is at most this size, or four times the size
+// of the new one.
 constexpr std::size_t usual_merger = std::size_t{2} << 20U;
-// Each takes one of the device's keys, which all ranks of the node share.
+// Each registration takes one of the device's keys, which all ranks of the node share.
 constexpr std::size_t most_idle_registrations = 4096;
 
 std::atomic<RegistrationCache*> emptied_before_forks = nullptr;
@@ -218,7 +219,7 @@ void RegistrationCache::invalidate(AddressRange pages) noexcept {
         stale_[stale_count_++] = pages;
         return;
     }
-    // With no room left, the note that has to grow least takes these pages in too.
+    // If the list of unmapped ranges is full, widen the entry that has to grow least.
     const auto joined = [pages](AddressRange note) {
         return AddressRange{std::min(note.start, pages.start), std::max(note.end, pages.end)};
     };

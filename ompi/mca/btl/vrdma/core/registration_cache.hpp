@@ -64,16 +64,17 @@ class RegistrationCache final : public PinCache {
         AddressRange range;
         bool will_be_heard_of;
     };
-    /// By start. None contains another, so their ends are in order too.
+    /// Registrations by their start address. None contains another, so their ends are in order too.
     using Index = std::map<std::uint64_t, Registration*>;
 
     Index& index_of(Access access) noexcept { return indexes_[static_cast<std::size_t>(access)]; }
     Registration* find(AddressRange pages, Access access) noexcept;
-    /// Whether we will hear when other pages come to lie there.
+    /// Whether we will be told if these pages are unmapped or replaced.
     bool will_hear_of(AddressRange bytes) noexcept;
     Mapping look_up(AddressRange bytes) noexcept;
     void forget_mappings(AddressRange range) noexcept;
-    /// Those pages and the kept registrations that overlap them, if that is not much more.
+    /// The range that covers these pages and the cached registrations that overlap them, unless
+    /// that would be much larger.
     AddressRange merged(AddressRange pages, Access access) noexcept;
     void keep(Registration& registration) noexcept;
     void drop(Registration& registration) noexcept;
@@ -91,7 +92,7 @@ class RegistrationCache final : public PinCache {
     std::string why_unwatched_;
     std::list<Registration> in_use_;
     std::list<Registration> idle_;  // the one that was used longest ago comes first
-    /// One for each kind of access, or a send buffer's key might allow writes.
+    /// There is one index for each kind of access, so that a send buffer's key never allows writes.
     std::array<Index, static_cast<std::size_t>(Access::all) + 1> indexes_;
 
     Lock stale_lock_;

@@ -19,12 +19,13 @@ namespace vrdma {
 /// Where a ring lies. Its memory starts out zeroed.
 class RingLayout {
   public:
-    /// Of the format. Where the processor's lines are longer, several of these share one.
+    /// The size of a line in the ring's format. A processor with longer cache lines has several of
+    /// these in one.
     static constexpr std::size_t line = 64;
     static constexpr std::size_t cell = line / 2;  // a record is a whole number of these
     static constexpr std::size_t word = sizeof(std::uint64_t);
-    /// For the reader's position: a pair of x86's lines, which are fetched together, or one of any
-    /// other processor's.
+    /// The space for the reader's position. It covers a pair of x86's cache lines, which are
+    /// fetched together, or one line of any other processor.
     static constexpr std::size_t control = 4 * line;
 
     /// `capacity` is a power of two. It may be less than `max_message`.

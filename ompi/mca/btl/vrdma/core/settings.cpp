@@ -152,13 +152,14 @@ constexpr std::array table{
         "that, each peer gets a connection at its first message",
         parsing::switch_values,
         [](Settings& s, Text text) { return store(s.datagrams, parsing::parse_switch(text)); }},
-    // A port gives up in about two seconds. Doing so too soon costs only a replay.
+    // With this default, a port gives up in about two seconds. Giving up too soon costs only a
+    // replay.
     Parameter{"ack_timeout", "16", 6,
               "How long a port waits for each acknowledgement: 4.096 microseconds times two to "
               "this power",
               "a power from 1 to 31",
               [](Settings& s, Text text) { return store(s.ack_timeout, parse_size(text, 1, 31)); }},
-    // Not 7, which Soft-RoCE takes to mean for ever.
+    // The default is not 7, because Soft-RoCE takes that to mean for ever.
     Parameter{"retry_count", "6", 6,
               "How often a port repeats a packet before traffic moves to another rail or a new "
               "connection",

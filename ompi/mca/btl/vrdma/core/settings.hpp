@@ -71,8 +71,8 @@ struct Settings {  // NOLINT(clang-analyzer-optin.performance.Padding): one a pr
     /// The largest message that Open MPI may hand over, from its standard parameters. The default
     /// lets 16 KiB and a header go at once; above that, a rendezvous and one copy are faster.
     std::size_t max_message = std::size_t{17} << 10U;
-    /// The largest that goes before its receive is known, header included: of host memory, and of
-    /// device memory.
+    /// The longest message, header included, that is sent before its receive is posted. The first
+    /// is for host memory, and the second for device memory.
     std::size_t eager_limit = max_message;
     std::size_t device_eager_limit = max_message;
     /// Whether a receiver may read a long message from the sender's host memory.
@@ -91,13 +91,14 @@ struct Settings {  // NOLINT(clang-analyzer-optin.performance.Padding): one a pr
     }
     /// Bounce slots in each direction of a lane: `depth` for each of a few peers at once.
     [[nodiscard]] std::size_t bounce_slots() const noexcept;
-    /// Those of a pool that no other process can hold on to.
+    /// The number of bounce slots in a pool that no other process can hold on to.
     [[nodiscard]] std::size_t local_slots() const noexcept { return 2 * depth; }
-    /// The copier gathers the device data of messages in a few buffers, each of which can take the
-    /// longest that comes unasked.
+    /// The copier gathers the device data of messages in this many buffers. Each can hold the
+    /// longest message that is pushed or eager.
     static constexpr std::size_t slabs = 4;
     static constexpr std::size_t longest_pushed = std::size_t{1} << 20U;
-    /// It has this many more for single short messages, whose copies may wait behind kernels.
+    /// The copier also has this many small buffers for single short messages, whose copies may wait
+    /// behind kernels.
     static constexpr std::size_t cells = 16;
     static constexpr std::size_t cell_size = std::size_t{64} << 10U;
     [[nodiscard]] std::size_t slab_size() const noexcept {

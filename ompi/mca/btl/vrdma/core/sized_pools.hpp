@@ -10,7 +10,7 @@ namespace vrdma {
 
 class SizedPools {
   public:
-    /// No more buffers than this are ever out.
+    /// The most buffers that can be in use at once.
     static constexpr std::size_t max_buffers = 64 * 64 + 128 * 8 + 256 * 2;
 
     SizedPools(cuda_reg::Registry& registry, std::size_t largest, cuda_reg::Access access)
@@ -18,12 +18,12 @@ class SizedPools {
                   {registry, {std::min<std::size_t>(4096 + 128, largest), 8, 128, access}},
                   {registry, {largest, 2, 256, access}}}} {}
 
-    /// What prime() takes.
+    /// The memory that prime() needs.
     [[nodiscard]] static std::size_t least_bytes(std::size_t largest) noexcept {
         return std::size_t{52 << 10} + cuda_reg::whole_pages(2 * largest + 128);
     }
 
-    /// Makes sure of some buffers of each size. Throws std::system_error.
+    /// Allocates some buffers of each size now. Throws std::system_error.
     void prime() {
         for (cuda_reg::Pool& pool : pools_) {
             pool.grow();

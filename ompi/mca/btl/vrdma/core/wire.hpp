@@ -69,7 +69,7 @@ inline constexpr Tag location = 0xfb;
 
 /// Several of the others in one packet of the verbs lane, which takes them apart.
 inline constexpr Tag bundle = 0xfc;
-/// All of the TCP lane's packets have this one in Open MPI's TCP BTL.
+/// The tag with which the TCP lane sends all of its packets through Open MPI's TCP BTL.
 inline constexpr Tag tcp = 0xfd;
 
 /// Whether it belongs to windows.
@@ -146,7 +146,8 @@ std::optional<T> decode_front(Bytes bytes) noexcept {
     return bytes.size() >= sizeof(T) ? decode<T>(bytes.first(sizeof(T))) : std::nullopt;
 }
 
-/// decode_front(), of enough bytes. An optional would go through memory, and stall a message.
+/// As decode_front(), for a caller that has checked the size. Returning an optional would go
+/// through memory, which slows a short message.
 template <WireFormat T>
 T load(Bytes bytes) noexcept {
     assert(bytes.size() >= sizeof(T));
@@ -163,7 +164,7 @@ inline std::byte* from_wire(std::uint64_t address) noexcept {
     return reinterpret_cast<std::byte*>(address);  // NOLINT(performance-no-int-to-ptr)
 }
 
-/// A number that only those who were told it can know. Never 0.
+/// A random number that cannot be guessed. It is never 0.
 inline std::uint64_t make_secret() {
     std::random_device random;
     return (std::uint64_t{random()} << 32U) | random() | 1U;

@@ -17,10 +17,11 @@ constexpr Micros longest_delay = 16ms;
 constexpr Micros glance = 30us;
 // A peer that is at work answers within this time, which is about what it costs to sleep and wake.
 constexpr Micros spin = 30us;
-// While it waits for a GPU or a timeout, the pauses grow from the first of these to the second.
+// While the thread waits for a GPU or a timeout, its pauses grow from the first of these to the
+// second.
 constexpr Micros shortest_pause = 50us;
 constexpr Micros longest_pause = 2ms;
-// With nothing under way, it still looks this often for peers that could not wake it.
+// With nothing under way, the thread still looks this often, for peers that could not wake it.
 constexpr Micros longest_sleep = 250ms;
 
 }  // namespace

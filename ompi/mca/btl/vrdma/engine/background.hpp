@@ -49,7 +49,8 @@ class Background {
     /// Returns whether a descriptor has woken it.
     bool sleep(Micros longest) noexcept;
     bool is_rank_in_mpi() noexcept;
-    /// Takes turns for as long as things happen, and returns their sum. Empty if the rank is back.
+    /// Makes progress for as long as things happen, and returns the total. Empty if the rank has
+    /// come back into MPI.
     std::optional<Turn> serve() noexcept;
 
     Work& work_;

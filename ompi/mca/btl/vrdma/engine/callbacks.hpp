@@ -28,7 +28,7 @@ class TransportCallbacks : public PinCache {
     /// The transport waits, and has found nothing to do.
     virtual void idle() noexcept { std::this_thread::yield(); }
 
-    // These may not.
+    // The callbacks below are called with the lock held, and may not call the transport.
 
     virtual void warn(const Notice& notice) noexcept = 0;
     virtual void log(const std::string& line) noexcept = 0;

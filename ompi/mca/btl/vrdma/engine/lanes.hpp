@@ -36,7 +36,7 @@ class Lanes {
     /// The peer on the first lane that reaches it, or null.
     /// Throws Error if the two ranks could not understand each other.
     Peer* choose(PeerId id, Bytes address);
-    /// Adds a peer of some other lane to peers().
+    /// Adds a peer of a lane that this class does not own, such as TCP, to peers().
     void adopt(Peer& peer) {
         peer.is_chosen = true;
         chosen_.push_back(&peer);

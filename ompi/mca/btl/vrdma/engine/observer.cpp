@@ -8,7 +8,8 @@ using namespace std::chrono_literals;
 constexpr Millis period = 20ms;
 // With no progress call for this long, the rank was outside MPI.
 constexpr Millis longest_gap = 1s;
-// To date what is pending, all of it must be walked. That takes at most this part of the time.
+// Dating the pending requests means walking all of them. That may take at most one part in so many
+// of the time.
 constexpr int walks_share = 100;
 
 }  // namespace

@@ -16,10 +16,10 @@ class Observer {
 
     explicit Observer(Transport& transport) : transport_(transport) {}
 
-    /// To be called from each progress call. Returns how long the rank has been in MPI with nothing
+    /// Call this from each progress call. Returns how long the rank has been in MPI with nothing
     /// sent or received.
     Millis sample(Millis time);
-    /// The oldest first.
+    /// The requests that are pending, the oldest first.
     std::vector<Entry> pending(Millis time);
     [[nodiscard]] Millis waited_for(PeerId peer) const;
 

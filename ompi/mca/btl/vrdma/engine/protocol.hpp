@@ -21,7 +21,7 @@ class Protocol {
   public:
     /// Takes a message with one of its tags. Returns false if it is malformed.
     virtual bool receive(Peer& from, Tag tag, Bytes message) noexcept = 0;
-    /// A transfer that it started, as its `protocol`, has ended.
+    /// A transfer that names this object as its `protocol` has ended.
     virtual void transferred(rma::Transfer& transfer) noexcept = 0;
     /// Called only while it is `busy`. Returns how many things happened.
     virtual int progress() noexcept = 0;

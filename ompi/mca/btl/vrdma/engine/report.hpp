@@ -18,7 +18,7 @@ struct Report {
         Millis waited;
     };
 
-    /// Takes all but the next group from the transport.
+    /// Reads everything from the transport, except for the fields below, which the caller fills in.
     Report(Transport& transport, Observer& observer);
 
     std::string host;

@@ -102,7 +102,8 @@ Memory& Transport::register_memory(Peer* peer, void* base, std::size_t size,
     if (size > 0 && (payload.device = services_.registry.locate(base)) != nullptr) {
         copier_.follow_kernels(payload);
     }
-    // A window's handle is given out once, and would say for ever that its owner must be asked.
+    // Wait for the kernels now. A window's handle is given out only once, so one that said "kernels
+    // pending" would make peers ask the owner before every access.
     while (access == Access::all && copier_.poll_kernels(payload) == Result::pending) {
         unlocked([] { std::this_thread::yield(); });
     }

@@ -30,9 +30,10 @@ class Transport final : Listener, Background::Work {
     Peer* add_peer(PeerId id, Bytes address);
     /// As Lanes::adopt(). The caller holds the lock.
     void adopt(Peer& peer) { lanes_.adopt(peer); }
-    /// Ends that thread for good. The caller may not hold the lock.
+    /// Stops the background thread for good. The caller may not hold the lock.
     void stop_background() noexcept;
-    /// Has a thread of the program's give a message to the user. The caller holds the lock.
+    /// Has one of the program's threads call `tell`, which shows a message to the user. The caller
+    /// holds the lock.
     void tell_user(std::function<void()> tell) noexcept;
     /// Waits until all that was sent to the peer will arrive even if this process exits.
     void flush(Peer& peer) noexcept;
@@ -55,7 +56,8 @@ class Transport final : Listener, Background::Work {
     /// Gives the fragment `size` bytes of room, until release_buffer().
     void allocate_buffer(Fragment& fragment, std::size_t size) noexcept;
     void release_buffer(Fragment& fragment) noexcept;
-    /// True if it has gone. Otherwise TransportCallbacks::sent() follows.
+    /// True if the fragment has been sent. Otherwise it is queued, and TransportCallbacks::sent()
+    /// follows.
     bool send(Fragment& fragment) noexcept;
     /// To be called before the program's side copies device memory to or from a fragment or a
     /// message. It waits, without the lock, until those are pinned.
@@ -77,7 +79,8 @@ class Transport final : Listener, Background::Work {
             callbacks_.idle();
         }
     }
-    /// The program is about to wait, so no message may wait for company any longer.
+    /// Sends the messages that were held back to share a packet. Call this before the program
+    /// waits.
     void end_bursts() noexcept {
         if (services_.is_in_burst.load(std::memory_order_relaxed)) [[unlikely]] {
             const std::scoped_lock guard(lock_);
@@ -97,18 +100,19 @@ class Transport final : Listener, Background::Work {
     [[nodiscard]] const Services& services() const noexcept { return services_; }
     Lock& lock() noexcept { return lock_; }
 
-    // The rest is for a Protocol, which holds the lock.
+    // The functions below are for a Protocol, which must hold the lock.
 
     Outbox& outbox() noexcept { return outbox_; }
     Copier& copier() noexcept { return copier_; }
     rma::Pipeline& pipeline() noexcept { return pipeline_; }
-    /// The Memory takes over the payload's event. Unless it is for `direct` copies, it is not
-    /// pinned.
+    /// The Memory takes over the payload's event. It is pinned only if it is for `direct` copies.
     Memory& register_payload(Peer* peer, Payload& payload, Access access, bool direct) noexcept;
-    /// For all kinds of access by the peers of this node, or else by those on the verbs lane.
+    /// Registers memory for all kinds of access: by peers on the verbs lane if `for_verbs`, and
+    /// otherwise by those of this node.
     Memory& expose(Payload payload, bool for_verbs) noexcept;
     void complete(Completion& completion) noexcept { completions_.push(completion); }
-    /// Something has failed for want of this peer. Has the user told why, unless that was done.
+    /// A request has failed because this peer is lost. Tells the user why, unless that has been
+    /// done.
     void report_loss(Peer& peer) noexcept;
     /// Runs pending callbacks. The caller must hold the lock exactly once.
     int run_completions() noexcept { return has_completions() ? run_queued_completions() : 0; }
@@ -187,7 +191,7 @@ class Transport final : Listener, Background::Work {
     Protocol* windows_ = nullptr;
     Queue<Completion> completions_;
     std::deque<Failure> failures_;
-    /// Why peers that have left are gone, until something needs one of them.
+    /// Why each peer that finalized is gone. The user is told only if a request needs that peer.
     std::unordered_map<const Peer*, Notice> unreported_;
     std::deque<std::function<void()>> postponed_;
     bool has_postponed_ = false;  // calls, or tellings

@@ -16,7 +16,7 @@ constexpr const char* name_of(Tag tag) {
     return names[tag - tag::cts];
 }
 
-/// What the sink would have its chunks come in.
+/// How the sink wants its chunks to be carried.
 enum class Carrier : std::uint32_t {
     messages,      // it copies each into host memory as it arrives, so the window has no end
     host_buffers,  // the source's bounce buffers
@@ -71,7 +71,7 @@ struct Refusal {
     std::uint64_t size;
 };
 
-/// Origin of a put to its target.
+/// From the origin of a put to its target: get this data from me.
 struct Pull {
     std::uint64_t request_id;  // the origin's number for it, never 0
     std::uint64_t target_memory;
@@ -81,7 +81,7 @@ struct Pull {
     Handle origin;
 };
 
-/// Origin of an atomic operation to the owner of its word.
+/// From the origin of an atomic operation to the owner of its word: run this for me.
 struct Execute {
     std::uint64_t request_id;
     std::uint64_t memory;
@@ -89,7 +89,7 @@ struct Execute {
     Atomic atomic;
 };
 
-/// Back to the origin of either.
+/// The result of a Pull or an Execute, sent back to its origin.
 struct Answer {
     std::uint64_t request_id;
     std::uint64_t succeeded;
@@ -104,14 +104,14 @@ struct Inquiry {
     std::uint64_t size;
 };
 
-/// The reply, once the kernels that came before the send have run.
+/// The reply to an Inquiry, sent once the kernels that came before the send have run.
 struct Grant {
     std::uint64_t number;
     std::uint64_t granted;  // or else ask for it to be staged
     Share share;            // for a sink on the same node
 };
 
-/// Source to sink: I have freed this allocation, which stays in being while you have it open.
+/// Source to sink: I have freed this allocation. Close it, or its memory stays allocated.
 struct Revocation {
     std::uint64_t allocation;
 };

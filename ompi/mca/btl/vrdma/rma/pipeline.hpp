@@ -24,20 +24,22 @@ class Pipeline {
         direct_.prepare(memory, for_node, for_verbs ? &loopback_->lane : nullptr);
     }
 
-    /// Never refuses. next_finished() yields the transfer when it is done or has failed.
+    /// Accepts any transfer. next_finished() returns it once it is done or has failed.
     void start(Transfer& transfer) noexcept;
-    /// The same, but no byte moves before the next progress call.
+    /// As start(), but no byte moves before the next progress call.
     void start_later(Transfer& transfer) noexcept { unstarted_.push(transfer); }
-    /// The same for a get that the peer is to send, in messages if both buffers are the host's.
+    /// As start(), for a get whose data the peer is to send as a stream. If both buffers are the
+    /// host's, the chunks come in messages.
     void ask_for(Transfer& transfer) noexcept;
-    /// The same for one of which the peer is pushing `size` bytes unasked.
+    /// As start(), for a get of which the peer is already pushing `size` bytes without a CTS.
     void expect(Transfer& transfer, std::size_t size) noexcept;
     [[nodiscard]] bool is_expecting(const Peer& peer) const noexcept {
         return sink_.pushed_by(peer) != nullptr;
     }
     /// As Source::push().
     void push(Peer& peer, const Payload& payload) const noexcept { source_.push(peer, payload); }
-    /// The peer has been told of this memory, and is about to get it.
+    /// The peer has been told of this memory and will soon ask for it, so its first chunks may be
+    /// staged now.
     void anticipate(Peer& peer, const Memory& memory) noexcept;
 
     [[nodiscard]] bool has_completed() const noexcept { return !completed_.empty(); }

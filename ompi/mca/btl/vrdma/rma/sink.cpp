@@ -84,7 +84,7 @@ bool Sink::on_chunk(Peer& peer, Bytes message) noexcept {
 
 void Sink::take(Transfer& transfer, std::size_t offset, Bytes bytes,
                 std::uint64_t ticket) noexcept {
-    // What was pushed to a receive that is too short ends beyond it.
+    // If the receive is too short, the pushed data runs past its end. Drop that part.
     const Bytes wanted =
         bytes.first(std::min(bytes.size(), transfer.size - std::min(offset, transfer.size)));
     const auto done = [this, &transfer, ticket, size = bytes.size()](Result result) {

@@ -60,7 +60,7 @@ class Sink {
         std::size_t slots = 0;  // at most `depth`
     };
 
-    /// Returns false while its kernels run.
+    /// Returns false while the kernels on the transfer's buffer are still running.
     bool begin(Transfer& transfer) noexcept;
     /// Null unless that stream awaits so many bytes.
     Transfer* claim(Peer& peer, std::uint64_t stream, std::size_t size) noexcept;

@@ -220,7 +220,8 @@ bool Source::lend(Peer& peer, Flow& flow, Cts& cts, const Memory& memory) noexce
         DeviceSlots& slots =
             device_slots_.try_emplace(memory.device, staging_.services, *memory.device)
                 .first->second;
-        // One that this peer has will soon be back, and is faster than a way through the host.
+        // A device slot that this peer holds will soon come back. Waiting for it is faster than
+        // staging through the host.
         if (slots.are_coming() ||
             (slots.free.empty() && std::ranges::any_of(flow.loans, &Loan::device_slots))) {
             flow.last_lent = now();

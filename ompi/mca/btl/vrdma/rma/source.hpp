@@ -30,14 +30,14 @@ class Source {
     int progress() noexcept;
 
   private:
-    /// A chunk that takes a place in the window.
+    /// A chunk that is staged or lent to the sink, and so takes a place in the window.
     struct Loan {
         enum class Stage : std::uint8_t { ahead, due, lent, over };
 
         ChunkReady ready{};
         Stage stage = Stage::due;
         Result filled = Result::pending;
-        // It lies in one of these three.
+        // The chunk lies in exactly one of these three.
         cuda_reg::Buffer* slot = nullptr;
         DeviceSlots* device_slots = nullptr;
         std::vector<std::byte> enclosed{};
@@ -48,23 +48,25 @@ class Source {
     struct Flow {
         std::list<Cts> in_messages;
         std::list<Cts> staged;
-        /// The Cts that we expect. What is staged for it gives way to any other use.
+        /// The CTS that we expect, for which chunks are staged in advance. Those are dropped if any
+        /// other stream needs their buffers.
         std::optional<Cts> ahead;
         std::list<Loan> loans;
         Millis last_lent = now();
     };
 
     static std::size_t piece_size(const Peer& peer, std::size_t stream_size) noexcept;
-    /// Returns false while its kernels run.
+    /// Returns false while the kernels on the requested buffer are still running.
     bool begin(Peer& peer, const Cts& cts) noexcept;
-    /// Null, once the sink has been told, if the memory is not there to be read.
+    /// Returns null if the memory is not registered for reading, after sending the sink a Refusal.
     Memory* find_or_refuse(Peer& peer, const Cts& cts) noexcept;
     /// Gives what was staged ahead to this stream if it suits, and otherwise drops it.
     static void settle_ahead(Flow& flow, Cts* cts) noexcept;
     int send_messages(Peer& peer, Flow& flow) noexcept;
     int stage_chunks(Peer& peer, Flow& flow) noexcept;
     bool lend(Peer& peer, Flow& flow, Cts& cts, const Memory& memory) noexcept;
-    /// For when peers that have stopped hold the whole pool: a chunk goes within its ChunkReady.
+    /// Sends a chunk inside its ChunkReady message. This is for when peers that have stopped hold
+    /// all of the bounce buffers.
     bool enclose(Peer& peer, Flow& flow, Cts& cts, const Memory& memory) noexcept;
     Loan& add_loan(Flow& flow, Cts& cts, std::size_t size) noexcept;
     /// Announces the chunks that are filled, and frees those that are over.

@@ -33,7 +33,7 @@ struct Transfer : Copy {
     Protocol* protocol = nullptr;  // which hears of its end, in place of the TransportCallbacks
     StreamState stream;
 
-    /// Where its byte of that number lies in the packed data of `memory`.
+    /// The offset in the packed data of `memory` at which this byte of the transfer lies.
     [[nodiscard]] std::size_t place_of(std::size_t byte) const noexcept {
         return memory->offset_of(to_wire(local)) + byte;
     }
@@ -48,7 +48,7 @@ class Staging {
     /// Null if there is none just now.
     cuda_reg::Buffer* take_slot(cuda_reg::Pool& pool) noexcept;
     void give_slot(cuda_reg::Buffer*& slot) noexcept;
-    /// For a stream of `size` bytes through the buffers of that pool.
+    /// The size of the chunks for a stream of `size` bytes through the buffers of that pool.
     [[nodiscard]] std::size_t chunk_size(std::size_t size,
                                          const cuda_reg::Pool& pool) const noexcept;
 

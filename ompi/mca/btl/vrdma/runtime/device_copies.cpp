@@ -108,13 +108,13 @@ void start(bool allowed) {
     }
     if (const std::string& missing = gpu->missing_calls(); !missing.empty()) {
         const Notice notice{"driver-incomplete", {missing}};
-        // Without this one, device memory would be taken for the host's.
+        // Without this call we cannot tell device memory from the host's.
         if (missing.find("cuPointerGetAttributes") != std::string::npos && is_wanted()) {
             stop_job(text_of(notice));
         }
         warn(notice);
     }
-    // On 4.1 these two BTLs bring functions of their own.
+    // On 4.1, the smcuda and openib BTLs install device functions of their own.
     if (allowed && (OPAL_MAJOR_VERSION >= 5 || (!is_open("smcuda") && !is_open("openib")))) {
         has_offered = ompi::offer_device_functions<is_on_device, copy, move>();
     }
@@ -149,8 +149,8 @@ void move(void* to, const void* from, std::size_t size) noexcept {
 }
 
 std::size_t pack(opal_convertor_t& convertor, std::byte* to, std::size_t size) noexcept {
-    // With another maker's device, or with blocks that may be the host's, each is a copy of its
-    // own.
+    // With another maker's device, or with blocks that may be in host memory, let Open MPI copy
+    // each block by itself.
     if (gpu == nullptr || convertor.pBaseBuf == nullptr) {
         return ompi::pack(convertor, to, size);
     }

@@ -11,7 +11,7 @@ namespace vrdma::mca::device_copies {
 
 /// Loads the driver, unless that has been done. False if there is none.
 bool load();
-/// The one that the whole process uses. Null unless load() has found it.
+/// The driver that the whole process uses. Null unless load() has found it.
 std::shared_ptr<cuda_reg::Gpu> driver();
 /// To be called at each start of the BTL. Leaves Open MPI's functions alone unless `allowed`.
 void start(bool allowed);

@@ -14,7 +14,8 @@
 namespace vrdma::mca::device_guard {
 namespace {
 
-// The driver's cuPointerGetAttribute, without cuda.h, as a build that lacks that needs this most.
+// The driver's cuPointerGetAttribute. It is declared here because a build without cuda.h needs this
+// guard too.
 int (*get_attribute)(void* value, int attribute, std::uintptr_t address) = nullptr;
 constexpr int memory_type_attribute = 2;
 constexpr unsigned device_memory_type = 2;
@@ -69,7 +70,8 @@ bool is_installed() {
 }  // namespace
 
 void start(bool cuda_copies) {
-    // If it is there from an earlier MPI Session, the program's own handler may be in front of it.
+    // Install the handler only once. After an earlier MPI Session, the program may have put its own
+    // in front of ours.
     void* driver = complaint == nullptr ? dlopen("libcuda.so.1", RTLD_LAZY | RTLD_LOCAL) : nullptr;
     void* function = driver != nullptr ? dlsym(driver, "cuPointerGetAttribute") : nullptr;
     if (function == nullptr) {

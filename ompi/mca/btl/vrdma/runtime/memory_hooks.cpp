@@ -31,7 +31,8 @@ long advise(void* start, std::size_t size, int advice) {
     return syscall(SYS_madvise, start, size, advice);
 }
 
-/// Puts `hook` in place of the one that is on that function, and returns that; or 0 if none is.
+/// Puts `hook` in place of Open MPI's hook on that function. Returns Open MPI's, or 0 if there was
+/// none.
 std::uintptr_t exchange(const char* function, std::uintptr_t hook) {
     const auto symbol = reinterpret_cast<std::uintptr_t>(dlsym(RTLD_NEXT, function));
     opal_list_t* patches = &opal_patcher->patch_list;
@@ -59,7 +60,8 @@ bool hears_of_unmapping(RegistrationCache& cache) {
     return cache.has_stale();
 }
 
-/// Other components turn the default of mpi_leave_pinned into 1, so its source is what tells.
+/// Whether the user set mpi_leave_pinned to 1. Other components change its default to 1, so the
+/// value alone does not tell.
 bool user_leaves_pinned() {
     mca_base_var_source_t source{};
     mca_base_var_get_value(mca_base_var_find("ompi", "mpi", nullptr, "leave_pinned"), nullptr,

@@ -15,7 +15,7 @@ namespace vrdma::mca {
 
 class MemoryHooks {
   public:
-    /// Has the cache and `host_memory` start keeping, if the hooks are allowed and work.
+    /// Turns on the registration cache and `host_memory`, if the hooks are allowed and work.
     MemoryHooks(RegistrationCache& cache, const Lanes& lanes);
     MemoryHooks(const MemoryHooks&) = delete;
     MemoryHooks& operator=(const MemoryHooks&) = delete;
@@ -24,7 +24,7 @@ class MemoryHooks {
   private:
     const Lanes& lanes_;
     bool opened_ = false;
-    // Open MPI's own, or 0.
+    // Open MPI's own hooks, which ours call, or 0.
     std::uintptr_t their_mremap_ = 0;
     std::uintptr_t their_madvise_ = 0;
 };

@@ -50,7 +50,7 @@ void print(const std::string& text) {
 }
 
 void stop_job(const std::string& text) {
-    // Every rank tends to have the same complaint. One a node is enough.
+    // All ranks tend to have the same complaint, so only the first of each node prints at once.
     if (opal_process_info.my_local_rank != 0) {
         sleep(seconds_to_let_first_speak);
     }

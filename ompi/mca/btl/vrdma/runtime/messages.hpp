@@ -12,7 +12,7 @@ namespace vrdma::mca {
 std::string text_of(const Notice& notice);
 Notice about(PeerId peer, Notice notice);
 
-/// Once for each node.
+/// Prints the notice, once for each node.
 void warn(const Notice& notice);
 void print(const std::string& text);
 /// Ends the job, which Open MPI would not do for a component that fails to start.

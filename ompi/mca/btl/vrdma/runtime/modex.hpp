@@ -16,7 +16,7 @@ inline opal_process_name_t name_of(PeerId id) {
     return {job_of(id), static_cast<opal_vpid_t>(id)};
 }
 
-/// To be called each time that Open MPI starts.
+/// Call this each time that Open MPI starts.
 void count_start();
 /// Throws std::runtime_error.
 void publish_address(Bytes address);

@@ -28,7 +28,8 @@ extern "C" {
 #include "opal/util/proc.h"
 #if OPAL_MAJOR_VERSION < 5
 #include "opal/mca/pmix/pmix.h"
-// 5.0 lacks these, and must get as far as our message.
+// Open MPI 5 lacks these symbols. They are weak so that the plugin still loads there, and can say
+// that it was built for another series.
 #pragma weak opal_pmix
 #pragma weak opal_value_t_class
 #if OPAL_CUDA_SUPPORT
@@ -36,7 +37,7 @@ extern "C" {
 #endif
 #else
 #include "opal/mca/accelerator/base/base.h"
-// And 4.1 these.
+// And Open MPI 4.1 lacks these.
 #pragma weak opal_accelerator
 #pragma weak opal_accelerator_base_selected_component
 #endif
@@ -45,7 +46,7 @@ extern "C" {
 namespace vrdma::ompi {
 
 inline constexpr bool is_cuda_aware = OPAL_CUDA_SUPPORT;
-/// Any 5.0 does, with vrdma as its accelerator.
+/// Whether Open MPI can take device buffers. From 5.0 any build can, with vrdma as its accelerator.
 inline constexpr bool passes_device_buffers = is_cuda_aware || OPAL_MAJOR_VERSION >= 5;
 
 /// `is_base` says that it is the base of a datatype, which may be MPI_BOTTOM.
@@ -101,7 +102,7 @@ inline bool has_accelerator() {
     return accelerator() != "null";
 }
 
-/// 5.0 has settled that as it chose its accelerator.
+/// From 5.0 there is nothing to do, as choosing the accelerator has settled this.
 inline void switch_cuda_on() {}
 
 inline bool is_on_device(const void* address) {

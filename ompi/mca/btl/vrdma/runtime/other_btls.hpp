@@ -7,8 +7,8 @@
 
 namespace vrdma::mca {
 
-/// The text of a parameter that its owner has yet to register. Null stands for no such part of its
-/// name.
+/// The text of a parameter that its owner has not registered yet. Pass null for a part that its
+/// name does not have.
 std::string peek(const char* project, const char* framework, const char* component,
                  const char* name, const char* usual);
 /// Sets the parameter by which Open MPI chooses among a framework's components.
@@ -17,15 +17,15 @@ void select_for(const mca_base_framework_t& framework, const std::string& choice
 /// Whether `--mca btl` names that one, or vrdma.
 bool is_named(const std::string& btl);
 bool asked_for_by_name();
-/// Whether that or `--mca pml` does.
+/// Whether `--mca btl` or `--mca pml` names vrdma.
 bool is_wanted();
 /// Whether the job is on one node, did not name vrdma, and has BTLs for all that it may need.
 bool is_needless();
 /// Whether `--mca btl` also names one that may be needed to reach some rank.
 bool other_btls_are_named();
-/// Whether it names one whose work no lane of pml/vrdma's can do.
+/// Whether `--mca btl` names a BTL that pml/vrdma can neither use nor replace.
 bool needs_ob1_for_its_btls();
-/// Those that the BTL of that name has started.
+/// The modules that the BTL of that name has started.
 std::vector<mca_btl_base_module_t*> modules_of(std::string_view btl);
 /// Whether Open MPI has opened this very copy of the vrdma BTL.
 bool is_loaded();
@@ -34,9 +34,9 @@ bool is_open(std::string_view btl);
 /// Whether some BTL has to be shown all processes at once.
 bool some_btl_needs_world();
 
-/// The PMLs that lose are closed.
+/// Whether that PML is still a candidate or has been chosen. Open MPI closes those that lose.
 bool pml_is_open(const char* name);
-/// Once Open MPI has chosen.
+/// The name of the PML in use. Call this only after Open MPI has chosen one.
 const char* chosen_pml();
 
 /// Says so once, if vrdma was asked for and Open MPI goes on to choose a PML that uses no BTL.

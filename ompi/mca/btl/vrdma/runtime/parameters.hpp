@@ -9,7 +9,7 @@ namespace vrdma::mca {
 /// Accepts any value, so that ompi_info works whatever is set.
 void register_parameters(mca_base_component_t& component, mca_btl_base_module_t& module);
 
-/// As the user gave it, for one of parameters().
+/// The text that the user gave for one of parameters().
 std::string text_of_parameter(std::string_view name);
 /// Also corrects the module's fields where Open MPI misread a value. Throws BadParameter.
 Settings read_parameters(const mca_btl_base_module_t& module);

@@ -11,7 +11,7 @@ void start(Transport& transport);
 void on_failure();
 /// At finalize.
 void stop();
-/// For a rank in which vrdma does not start.
+/// Reports why vrdma does not start in this rank.
 void on_standing_aside(const std::string& why);
 
 }  // namespace vrdma::mca::reporter

@@ -78,7 +78,7 @@ TcpLane& Runtime::open_tcp() {
     return *tcp_;
 }
 
-/// Only Open MPI's own progress moves its sockets.
+/// The TCP lane's sockets are served only by Open MPI's own progress.
 void Runtime::idle() noexcept {
     if (tcp() != nullptr) {
         opal_progress();

@@ -25,14 +25,14 @@ struct Line {
     std::string value;
 };
 
-/// They are read afresh, because Open MPI 5's mpirun hands them to the ranks as environment
-/// variables.
+/// Reads the parameter files again. Open MPI 5's mpirun hands their values to the ranks as
+/// environment variables, which do not say where they came from.
 std::vector<Line> lines_of_files() {
     const char* const* files = nullptr;
     mca_base_var_get_value(mca_base_var_find("opal", "mca", "base", "param_files"), &files, nullptr,
                            nullptr);
     std::string names = files != nullptr && *files != nullptr ? *files : "";
-    // With these two, that mpirun keeps the ranks from reading the files themselves.
+    // mpirun sets these two variables to keep the ranks from reading the files themselves.
     const char* home = std::getenv("HOME");
     if (std::getenv("OPAL_SYS_PARAMS_GIVEN") != nullptr) {
         names = std::string(opal_install_dirs.sysconfdir) + "/openmpi-mca-params.conf";
@@ -57,7 +57,8 @@ std::vector<Line> lines_of_files() {
     return found;
 }
 
-/// On the command line, in the environment or in a parameter file.
+/// The names of all parameters that are set on the command line, in the environment or in a
+/// parameter file.
 Names names_given() {
     Names names;
     constexpr std::string_view prefix = "OMPI_MCA_";
@@ -97,8 +98,8 @@ std::size_t edit_distance(std::string_view from, std::string_view to) {
     return row.back();
 }
 
-/// One that ends as the name does, such as pipeline_depth for depth, is as near as a slip of the
-/// pen.
+/// The known parameter that is most like `name`. One with the same ending, such as pipeline_depth
+/// for depth, counts as close as a small typing mistake.
 std::string nearest(const std::string& name, const Names& known) {
     return std::ranges::min(known, {}, [&](const std::string& other) {
         const bool ends_alike = other.ends_with(name.substr(ours.size() - 1));
@@ -106,7 +107,8 @@ std::string nearest(const std::string& name, const Names& known) {
     });
 }
 
-/// Empty if it has none. docs/openib.md has the same table.
+/// The vrdma parameter that replaces one of openib's, or empty if there is none. docs/openib.md has
+/// the same table.
 std::string counterpart_of(const std::string& name, const Names& known) {
     const std::map<std::string, std::string> renamed{
         {"ib_service_level", "service_level"}, {"ib_timeout", "ack_timeout"},

@@ -5,7 +5,7 @@
 
 namespace vrdma::mca {
 
-/// Names the nearest parameter for each, on the job's first rank.
+/// Warns of each unknown parameter on the job's first rank, and names the nearest real one.
 void warn_of_stray_parameters();
 
 /// A line that names the parameter file, if the complaint is about a value from one.

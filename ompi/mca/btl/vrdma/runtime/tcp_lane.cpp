@@ -7,7 +7,7 @@
 namespace vrdma::mca {
 namespace {
 
-// More wait in the backlog, so that a slow socket does not fill the BTL's pools.
+// Further messages wait in the backlog, so that a slow socket does not use up the BTL's pools.
 constexpr unsigned most_unsent = 64;
 // The BTL counts a put's bytes in 32 bits.
 constexpr std::size_t longest_put = std::size_t{1} << 30U;

@@ -41,11 +41,12 @@ class TcpLane final : public Lane {
     /// The caller holds the transport's lock. Throws std::system_error.
     explicit TcpLane(Transport& transport);
 
-    /// Null if TCP does not reach it either. The caller does not hold the lock.
+    /// Null if TCP does not reach that rank either. The caller does not hold the lock.
     Peer* peer(PeerId id, std::uint32_t max_message);
     /// Null unless peer() has returned it. The caller holds the lock.
     Peer* find(PeerId id) noexcept;
-    /// Its socket has closed or would not open. Any thread may call this, with or without the lock.
+    /// The peer's socket has closed or would not open. Any thread may call this, with or without
+    /// the lock.
     void on_failure(PeerId id) noexcept;
     /// Whether progress() has work. It needs no lock.
     [[nodiscard]] bool has_work() const noexcept {
@@ -78,7 +79,8 @@ class TcpLane final : public Lane {
         mca_btl_base_module_t* btl = nullptr;
         mca_btl_base_endpoint_t* route = nullptr;
         std::atomic<unsigned> unsent = 0;  // messages and puts that the socket has yet to take
-        /// Those that wait for their receipts, which come in order. The last few may be unstarted.
+        /// Copies that wait for their receipts, which come in order. The last few may not have
+        /// started.
         std::deque<Copy*> copies;
         std::size_t unstarted = 0;
     };

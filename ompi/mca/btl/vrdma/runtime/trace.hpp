@@ -6,10 +6,10 @@
 namespace vrdma::mca {
 
 bool wants_trace();
-/// `step` is followed by the peer.
+/// Prints `step`, followed by the peer's name.
 void trace(const Peer& peer, const std::string& step,
            std::chrono::system_clock::time_point when = std::chrono::system_clock::now());
-/// Of one of Open MPI's messages, of `size` bytes in all, that begins with `head`.
+/// Traces the sending of one of Open MPI's messages, which has `size` bytes and begins with `head`.
 void trace_send(const Peer& to, Tag tag, Bytes head, std::size_t size);
 void trace_arrival(const Peer& from, Tag tag, Bytes message);
 

@@ -6,11 +6,11 @@
 
 namespace vrdma::mca {
 
-/// Those of this process. They outlast each start of Open MPI, and are never destroyed.
+/// This process's counters. They last through each restart of Open MPI, and are never destroyed.
 Counters& counters();
 
 void register_variables(const mca_base_component_t& component);
-/// One line for btl_base_verbose, with those that are not 0.
+/// Logs one line for btl_base_verbose, with the counters that are not 0.
 void log_variables();
 
 }  // namespace vrdma::mca

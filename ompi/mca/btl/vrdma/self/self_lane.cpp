@@ -49,7 +49,7 @@ int SelfLane::deliver() noexcept {
         --unread_;
         listener_.receive(me_, tag, message);
     };
-    // Only what is there now: each message may bring forth another.
+    // Take only the messages that are there now, because handling one may send another.
     int count = 0;
     for (unsigned left = unread_; left > 0 && reader_.read(take); --left) {
         ++count;

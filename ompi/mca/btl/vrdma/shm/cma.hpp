@@ -17,9 +17,10 @@ class Cma {
 
     explicit Cma(const Services& services);
 
-    /// Tries it once for each peer.
+    /// Whether cross-memory attach reaches this peer. It is tried once for each.
     bool works(LocalPeer& peer) noexcept;
-    /// In one system call, as a rule. After a failure, any part may have been copied.
+    /// Copies the ranges, usually in one system call. After a failure, any part may have been
+    /// copied.
     bool move(LocalPeer& peer, Direction direction, std::span<const Range> ranges) noexcept;
 
   private:

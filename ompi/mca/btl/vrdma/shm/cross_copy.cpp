@@ -10,12 +10,12 @@ namespace {
 
 // Below this, a second system call costs more than half of the copy saves.
 constexpr std::size_t share_from = std::size_t{32} << 10U;
-// By this much, the system call's own cost has ceased to matter.
+// A batch of this many bytes is large enough that the system call's own cost no longer matters.
 constexpr std::size_t batch_bytes = std::size_t{512} << 10U;
 // Up to this, copying through the ring twice beats the kernel, which pins the pages of each write.
 constexpr std::size_t enclose_up_to = std::size_t{2} << 10U;
-// An owner that is polling deals with an offer well within this time. One that does not is left
-// alone for so many batches.
+// An owner that is polling answers an offer well within `patience`. One that does not gets no offer
+// for the next `backoff_batches` batches.
 constexpr std::chrono::microseconds patience(3);
 constexpr unsigned backoff_batches = 64;
 
@@ -191,7 +191,8 @@ bool CrossCopy::try_finish(Batch& batch) noexcept {
     } else {
         batch.word->store(unused, std::memory_order_relaxed);
     }
-    // Staging checks each copy against its window, and tells the one that was refused why.
+    // A copy that was refused is retried by staging, which checks it against its window and reports
+    // the error.
     finish(batch, batch.own_part_done && state != refused &&
                       (state == made || move(batch, batch.offered)));
     return true;

@@ -37,7 +37,7 @@ class CrossCopy {
         std::size_t count = 0;
         std::size_t bytes = 0;
         bool short_writes = true;  // and nothing else
-        // Once the owner has been offered a part:
+        // The members below are set once the owner has been offered a part.
         Part offered = Part::whole;
         std::atomic<std::uint64_t>* word = nullptr;
         Clock::time_point deadline{};
@@ -45,7 +45,7 @@ class CrossCopy {
     };
     using Ranges = std::array<Range, Cma::most_ranges>;
 
-    /// Whether the copy may be added to those being gathered, of which there are some.
+    /// Whether the copy may be added to the batch that is being gathered, which is not empty.
     [[nodiscard]] bool may_join(const LocalPeer& peer, const Copy& copy) const noexcept;
     static std::span<const Range> list(const Batch& batch, Part part, Ranges& ranges) noexcept;
     bool move(const Batch& batch, Part part) noexcept;

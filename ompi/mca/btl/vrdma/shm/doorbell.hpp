@@ -24,7 +24,7 @@ class Doorbell {
         }
     }
 
-    /// Rings that rank's bell, if its `flag` asks for that.
+    /// Wakes that rank's background thread, if its `flag` says that it wants to be woken.
     void ring(const Address& other, std::atomic<std::uint32_t>& flag) const noexcept {
         if (flag.exchange(0) != 0) {
             const sockaddr_un name = name_of(other);

@@ -44,7 +44,8 @@ struct LocalPeer : Peer {
 
     const Address address;
     Cma cma = Cma::untried;
-    /// Null until it is known to be gone. It is lost once its ring has been read to the end.
+    /// Why the peer is gone, or null if it is not known to be. It counts as lost only once its ring
+    /// has been read to the end.
     const char* why_gone = nullptr;
     // Batches left until the peer is offered work again.
     unsigned short_write_backoff = 0;

@@ -54,7 +54,7 @@ Rings lay_out(std::size_t count, std::size_t capacity, const Settings& settings)
     return {count, capacity, whole_pages(RingLayout::footprint(capacity, settings.max_message))};
 }
 
-/// So small that no sum or product of them overflows.
+/// Whether a peer's numbers are small enough that no sum or product of them overflows.
 bool could_fit(const Rings& rings, std::uint64_t segment_size) {
     return rings.count <= UINT16_MAX && rings.stride <= segment_size &&
            std::has_single_bit(rings.capacity) && rings.capacity < rings.stride;

@@ -79,7 +79,7 @@ class Segment {
 
     /// Makes this rank's own. Throws Error.
     explicit Segment(const Settings& settings);
-    /// Maps the header and the claims of a peer's, and no more. Throws std::system_error.
+    /// Maps only the header and the claims of a peer's segment. Throws std::system_error.
     explicit Segment(const Address& address);
 
     [[nodiscard]] const Address& address() const noexcept { return address_; }
@@ -96,14 +96,14 @@ class Segment {
     [[nodiscard]] std::size_t slots_size() const noexcept {
         return header().slot_count * header().slot_stride;
     }
-    /// Maps whole pages of a peer's, from where ring() or slots() has them start.
-    /// Throws std::system_error.
+    /// Maps whole pages of a peer's segment. `start` comes from ring() or slots(). Throws
+    /// std::system_error.
     [[nodiscard]] Mapping map(const std::byte* start, std::size_t size) const;
     /// Maps a ring's pages in one go. Page faults would double the latency of its first lap.
     static void populate(std::byte* ring, std::size_t capacity) noexcept;
     /// Frees a ring's memory and its claim, once its sender has gone.
     void vacate(std::size_t claim) const noexcept;
-    /// An address of the owner's as we see it.
+    /// Turns an address in the owner's process into the same place in our mapping.
     [[nodiscard]] std::byte* translate(std::uint64_t address) const noexcept {
         return from_wire(to_wire(base_.get()) + (address - address_.base));
     }

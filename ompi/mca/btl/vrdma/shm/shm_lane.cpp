@@ -6,7 +6,8 @@
 namespace vrdma::shm {
 namespace {
 
-// From one ring in one go, so that a flood from one peer does not keep the others waiting.
+// The most messages that are taken from one ring at a time, so that a flood from one peer does not
+// keep the others waiting.
 constexpr int burst = 64;
 
 LocalPeer& local_peer(Peer& peer) {
@@ -76,7 +77,7 @@ bool ShmLane::attach(LocalPeer& peer) noexcept {
             lose(peer, std::string("its shared memory is closed to us (") + error.what() + ")");
             return false;
         }
-        // Only a claim that it has left open would show that it did not finalize.
+        // The peer counts as having finalized, unless it has left a claim open.
         peer.left = std::ranges::none_of(segment_.claims(), [&](const RingClaim& claim) {
             return claim.state == RingClaim::open && claim.sender == peer.id;
         });
@@ -87,7 +88,8 @@ bool ShmLane::attach(LocalPeer& peer) noexcept {
 
 bool ShmLane::is_gone(LocalPeer& peer) noexcept {
     if (peer.why_gone == nullptr && attach(peer)) {
-        // In this order, or a peer that finalizes and exits in between would seem to have died.
+        // Look at the process before its segment. In the other order, a peer that finalizes and
+        // exits in between would seem to have died.
         const bool has_ended = peer.address.pid_space == address().pid_space &&
                                kill(peer.address.pid, 0) != 0 && errno == ESRCH;
         peer.left = peer.segment->header().closed != 0;

@@ -54,12 +54,13 @@ class ShmLane final : public Lane {
     bool open_ring(LocalPeer& peer) noexcept;
     [[gnu::noinline]] void accept_claims() noexcept;
     void release_peer(LocalPeer& peer) noexcept;
-    /// Looks whether the peer has finalized or died, and notes that in it.
+    /// Looks whether the peer has finalized or died, and records the answer in `peer`.
     bool is_gone(LocalPeer& peer) noexcept;
-    /// Has a coming progress call deliver what is in the peer's ring, and then lose it.
+    /// Arranges for a later progress call to deliver what is in the peer's ring, and then to report
+    /// the peer as lost.
     void lose_once_drained(LocalPeer& peer) noexcept;
     [[gnu::noinline]] int drain(LocalPeer& from) noexcept;
-    /// A message that is the lane's own business.
+    /// Handles a message that is meant for the lane itself.
     [[gnu::noinline]] void look_into(LocalPeer& peer, Bytes message) noexcept;
     void lose(LocalPeer& peer, const std::string& why) noexcept;
 

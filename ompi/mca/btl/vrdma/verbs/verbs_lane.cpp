@@ -60,8 +60,8 @@ Endpoint* VerbsLane::make_endpoint(Entry& entry) noexcept {
 }
 
 RailSet VerbsLane::prepare_rdma(Peer* peer) noexcept {
-    // With these, any message can move even when the program's buffers hold all other locked
-    // memory.
+    // Make the bounce buffers first. With them, any message can move even when the program's
+    // buffers hold all other locked memory.
     if (!std::exchange(has_bounce_buffers_, true)) {
         try {
             outbound_.grow();
@@ -330,7 +330,7 @@ void VerbsLane::tick() noexcept {
     });
 }
 
-/// The rail is given up. Its completions may never come, so the connection table makes them up.
+/// Gives the rail up. Its completions may never come, so the connection table invents failed ones.
 void VerbsLane::break_down(Rail& rail, const std::string& cause) noexcept {
     if (!rail.gone.exchange(true)) {
         cause_of_loss_ = cause;

@@ -22,7 +22,7 @@ class VerbsLane final : public Lane {
         const auto found = peers_.find(id);
         return found != peers_.end() ? &found->second : nullptr;
     }
-    /// To be called before the program's memory is registered for a peer, or with null for any.
+    /// Call this before the program's memory is registered for a peer, or with null for any peer.
     /// Returns the rails to register it on.
     RailSet prepare_rdma(Peer* peer) noexcept;
     /// For Handle::atomic_rail.
@@ -115,7 +115,8 @@ class VerbsLane final : public Lane {
     std::string cause_of_loss_ = "the device has failed or was removed";
     std::optional<Millis> crowded_until_;
     unsigned busy_calls_ = 0;
-    // An acknowledgement that finds no packet to ride on goes alone after about this long.
+    // An acknowledgement is sent by itself after about this long, if no other packet has carried
+    // it.
     Ticker ticker_{Millis(5)};
     Ticker check_ticker_{Millis(200)};
 };

@@ -40,7 +40,7 @@ void bcast(Plan& plan, const Topology& topology, int root, std::size_t size) {
     bcast_in_team(plan, node, node.index_of(leader), output, size);
 }
 
-/// The same backward.
+/// The reverse of bcast(): each node reduces to one rank, and those ranks reduce to the root.
 void reduce(Plan& plan, const Topology& topology, int root, Place in, Place out, std::size_t size,
             std::size_t element) {
     const Plan::Scope scope(plan);

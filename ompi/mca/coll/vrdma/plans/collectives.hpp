@@ -22,7 +22,7 @@ struct Shape {
     Kind kind = Kind::barrier;
     /// The input is in the output's buffer. That of a bcast always is.
     bool in_place = false;
-    /// A reduction's operand that is not in host memory goes through a copy that is.
+    /// An operand of a reduction that is not in host memory goes through a copy on the host.
     bool stages_input = false;
     bool stages_output = false;
     /// Each rank's block of an allgather's output is an operand of its own: see listed_block().
@@ -30,7 +30,7 @@ struct Shape {
     /// A reduction is cut for GPUs, and not for a CPU's cache. All ranks must agree on this.
     bool is_coarse = false;
     int root = 0;
-    /// Of all the data, or for the last three kinds of one rank's block.
+    /// The size of all the data. For the last three kinds, it is the size of one rank's block.
     std::size_t size = 0;
     std::size_t element = 1;
 

@@ -94,7 +94,7 @@ class Plan {
             add({Action::reduce, 0, into, from, size});
         }
     }
-    /// How much of its data a team reduces at a time, if `usual` suits the CPU.
+    /// How many bytes a team reduces at a time. `usual` is the size that suits the CPU.
     [[nodiscard]] std::size_t piece(std::size_t usual, std::size_t element) const noexcept {
         return (is_coarse ? std::size_t{64} << 20U : usual) / element * element;
     }

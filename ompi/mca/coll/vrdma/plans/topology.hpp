@@ -42,7 +42,7 @@ class Topology {
 
     [[nodiscard]] int size() const noexcept { return static_cast<int>(node_of_.size()); }
     [[nodiscard]] int me() const noexcept { return me_; }
-    /// No other topology of this process has had the same. Never 0.
+    /// A number that no other topology of this process has had. It is never 0.
     [[nodiscard]] std::uint64_t serial() const noexcept { return serial_; }
     [[nodiscard]] int nodes() const noexcept { return static_cast<int>(leaders_.size()); }
     /// Nodes are numbered in the order of their first ranks.
@@ -62,7 +62,8 @@ class Topology {
     [[nodiscard]] Team neighbours() const noexcept;
     /// One rank for each node: the first, or on its own node `root`.
     [[nodiscard]] Team leaders(int root) const noexcept;
-    /// The ranks that have this one's index in their nodes. Only an index that all nodes have.
+    /// The ranks that have the same index in their nodes as this rank has in its own. Call this
+    /// only for an index that all nodes have.
     [[nodiscard]] Team column() const noexcept;
 
   private:

@@ -12,7 +12,7 @@ namespace vrdma::coll {
 
 void bcast_by_tree(Plan& plan, const Team& team, int root, Place data, std::size_t size);
 
-/// `out` means nothing but at the root. `element` is the size of one.
+/// `out` is used only at the root. `element` is the size of one element.
 void reduce_by_tree(Plan& plan, const Team& team, int root, Place in, Place out, std::size_t size,
                     std::size_t element);
 

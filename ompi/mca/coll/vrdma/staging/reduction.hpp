@@ -29,7 +29,8 @@ struct Operands {
     [[nodiscard]] bool any_is_on_device() const noexcept {
         return in_is_on_device() || out_is_on_device();
     }
-    /// Those of `count` elements from `first` on, of an operation that treats each by itself.
+    /// The operands for `count` elements from `first` on, of an operation that treats each element
+    /// by itself.
     [[nodiscard]] Operands part(std::size_t first, std::size_t count) const noexcept;
 
   private:
@@ -43,7 +44,7 @@ class Reduction {
   public:
     explicit Reduction(const Operands& operands);
 
-    /// For the component below.
+    /// The buffers to give to the component below.
     [[nodiscard]] const void* in() const noexcept { return in_ ? in_->host() : operands_.in; }
     [[nodiscard]] void* out() const noexcept { return out_ ? out_->host() : operands_.out; }
 

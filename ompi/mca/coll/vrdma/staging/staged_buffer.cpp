@@ -6,7 +6,7 @@
 namespace vrdma::coll::staging {
 namespace {
 
-/// From the far end of the negative ones, which no collective reaches.
+/// These tags come from the far end of the negative numbers, which no collective reaches.
 int next_tag() {
     static std::atomic<std::uint32_t> count;
     return INT_MIN + 1 + static_cast<int>(count++ % (1U << 24U));

@@ -48,7 +48,8 @@ class StagedBuffer {
     [[nodiscard]] void* host() const noexcept { return host_; }
     /// Starts a copy of the first `count` elements from a device.
     void fetch(const void* device, std::size_t count, Requests& requests) const;
-    /// A copy the other way, in two steps. It waits only for the kernels before the first.
+    /// These two copy to a device. The copy waits only for the kernels that were launched before
+    /// expect().
     void expect(void* device, std::size_t count, Requests& requests);
     void deliver(std::size_t count, Requests& requests) const;
 

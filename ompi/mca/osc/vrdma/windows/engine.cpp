@@ -4,7 +4,8 @@
 namespace vrdma::windows {
 namespace {
 
-// With this many operations that have found no room, the next waits.
+// Once this many operations are waiting for room in the lane, the call that starts the next one
+// waits too.
 constexpr std::size_t most_unsent = 1024;
 
 const char* epoch_of(const Partner& partner) {

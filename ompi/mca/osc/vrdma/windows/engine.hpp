@@ -17,16 +17,16 @@ class Engine final : Protocol {
     Engine& operator=(const Engine&) = delete;
     ~Engine();
 
-    /// No peer may touch it before this has returned.
+    /// No peer may access the window before this has returned.
     Window& open(Host& host, std::uint64_t id, int my_rank, bool is_dynamic, std::size_t unit);
-    /// No peer has an access under way.
+    /// The caller has made sure that no peer has an access under way.
     void close(Window& window) noexcept;
     /// Device memory is attached once the kernels that came before have run.
     Error attach(Window& window, Payload memory) noexcept;
     Error detach(Window& window, const void* base) noexcept;
 
-    /// Has `describe(Operation&)` fill one in, and starts it. After an error no byte has changed,
-    /// and its attachment has been told.
+    /// Has `describe(Operation&)` fill in an operation, and starts it. After an error no byte has
+    /// changed, and the operation's attachment has been told.
     template <typename Describe>
     Error start(Window& window, int rank, Describe describe) noexcept {
         const std::scoped_lock guard(lock_);
@@ -42,7 +42,8 @@ class Engine final : Protocol {
     Error unlock(Window& window, int rank) noexcept;
     Error lock_all(Window& window, bool unchecked) noexcept;
     Error unlock_all(Window& window) noexcept;
-    /// Of all ranks if there is none. Unless it is `remote`, it only frees the origin's buffers.
+    /// Flushes that rank, or all if none is given. Unless it is `remote`, it waits only until the
+    /// origin's buffers are free.
     Error flush(Window& window, std::optional<int> rank, bool remote) noexcept;
     /// Completes all accesses, and calls `barrier`, which returns whether it has worked. The fence
     /// of MPI_Win_free is `last`, and takes a window in any state.
@@ -69,10 +70,11 @@ class Engine final : Protocol {
     Partner* partner_for(Window& window, int rank) noexcept;
     bool on_signal(Partner& from, Bytes message) noexcept;
     Error start(Window& window, int rank, Operation& operation) noexcept;
-    /// Sets its address, and returns the handle of its range if that is known.
+    /// Sets the operation's target address, and gives the handle of its range if that is known.
     Error place(Partner& to, Operation& operation, std::optional<Handle>& handle) noexcept;
     Error locate(Partner& partner, std::uint64_t address, std::uint64_t size) noexcept;
-    /// Checks that an epoch covers an access, and takes the lock that MPI_Win_lock_all has left.
+    /// Checks that an epoch covers an access. After MPI_Win_lock_all, it takes this peer's lock at
+    /// the first access.
     Error enter_epoch(Partner& to) noexcept;
     Error acquire(Partner& partner, LockKind kind) noexcept;
     void release(Partner& partner) noexcept;
@@ -98,7 +100,8 @@ class Engine final : Protocol {
         } while (!done());
         --partner.waiters;
     }
-    /// The same for what only the peer can bring about. It fails if that is lost.
+    /// As wait_until(), for something that only the peer can bring about. It fails if the peer is
+    /// lost.
     template <typename Done>
     Error wait_for_peer(Partner& partner, const char* step, Done done) noexcept {
         wait_until(partner, step, [&] { return done() || partner.peer.lost; });

@@ -3,9 +3,10 @@
 namespace vrdma::windows {
 namespace {
 
-// Rows of this length each pay for a transfer.
+// A row of at least this length is worth a transfer of its own.
 constexpr std::size_t long_row = std::size_t{16} << 10U;
-// What may be unanswered, with so much added for each message. A quarter of it asks for a reply.
+// The most bytes that may be unanswered, and what each message counts for beside its data. A reply
+// is asked for after each quarter of that.
 constexpr std::size_t most_unanswered = std::size_t{1} << 20U;
 constexpr std::size_t cost_of_message = 128;
 

@@ -15,16 +15,17 @@ class Origin {
   public:
     Origin(Transport& transport, Protocol& protocol) : transport_(transport), protocol_(protocol) {}
 
-    /// With its first group at the defaults.
+    /// Returns an operation whose caller-filled members have their defaults.
     Operation& make_operation() noexcept;
-    /// Takes back one that has not been started.
+    /// Takes back an operation that has not been started.
     void discard(Operation& operation) noexcept;
 
     /// Whether one message would hold all of it, and no transfer would be better.
     static bool is_one_message(const Operation& operation, const Peer& peer) noexcept;
-    /// Its address is set. `handle` covers its range, or else is null.
+    /// Starts an operation whose address is set. `handle` covers its range, or else is null.
     void start(Partner& to, Operation& operation, const Handle* handle) noexcept;
-    /// Sees to it that what has been started is complete at the target once it has ended here.
+    /// Asks for a reply if one is needed, so that the operations started so far are complete at the
+    /// target once they have ended here.
     void ask_for_receipt(Partner& to) noexcept;
     /// Operations have numbers below this one until another starts.
     [[nodiscard]] std::uint64_t next_number() const noexcept { return started_; }
@@ -48,16 +49,17 @@ class Origin {
     /// Returns how many messages have gone.
     int send_what_fits(Partner& to) noexcept;
     bool send_next_message(Partner& to, Operation& operation) noexcept;
-    /// Writes the next message's rows behind room for its AccessHead, and returns its size in data.
+    /// Writes the next message's rows, behind room for its AccessHead. Returns how many bytes of
+    /// data it will carry.
     std::size_t cut(const Operation& operation, const Peer& peer) noexcept;
     /// Empty while that much of a device's data is on its way to the host.
     std::optional<Payload> data_of(Operation& operation, std::size_t size) noexcept;
     void fail(Operation& operation, Error error) noexcept;
-    /// Drops one of its holds, and ends it if that was the last.
+    /// Drops one reference to the operation, and ends it if that was the last.
     void release(Operation& operation) noexcept;
     void retire(Operation& operation) noexcept;
 
-    /// It has the way back to us, for its notify().
+    /// An operation with a pointer back to this Origin, for its notify().
     struct Kept : Operation {
         Origin* owner = nullptr;
     };

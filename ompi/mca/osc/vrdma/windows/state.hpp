@@ -18,7 +18,7 @@ struct Partner;
 /// A put, a get or an accumulate, at its origin. It is in its partner's list of all that have not
 /// ended, and in a second one until its last message has gone.
 struct Operation : Completion, Link<0>, Link<1> {
-    /// What the glue must keep until the end, and do then.
+    /// What the glue must keep until the operation ends, and what it must do then.
     class Attachment {
       public:
         virtual ~Attachment() = default;
@@ -77,7 +77,7 @@ struct Partner : Link<0>, Link<1> {
     Window& window;
     Peer& peer;
 
-    // As its origin.
+    // This rank's state as the origin of accesses to the peer.
     std::optional<Location> location;  // in a dynamic window, the answer to the last question
     bool is_locating = false;
     List<Operation, 0> operations;
@@ -99,7 +99,7 @@ struct Partner : Link<0>, Link<1> {
     bool is_started = false;  // it is in the group of MPI_Win_start
     unsigned posts = 0;       // that it has made and no start has used up
 
-    // As its target.
+    // This rank's state as the target of the peer's accesses.
     LockKind holds = LockKind::none;
     LockKind wants = LockKind::none;
     bool was_refused = false;
@@ -129,7 +129,7 @@ class Host {
     /// applied to them. It may be called on the background thread.
     virtual bool reduce(std::uint8_t effect, std::uint16_t type, Bytes in,
                         std::byte* in_out) noexcept = 0;
-    /// The same reduction for the GPU's kernel, if that has it.
+    /// The same reduction in the terms of the GPU's kernel. Empty if the kernel lacks it.
     virtual std::optional<cuda_reg::Reduction> device_reduction(std::uint8_t /*effect*/,
                                                                 std::uint16_t /*type*/) noexcept {
         return std::nullopt;
@@ -183,14 +183,14 @@ struct Window {
     std::pair<int, Partner*> last_rank{-1, nullptr};
     List<Partner, 1> touched;  // since all were last flushed
 
-    // Its access epochs.
+    // The epochs in which this rank accesses others.
     bool is_fenced = false;
     bool has_used_fence = false;
     bool locks_all = false;
     bool skips_locks = false;  // of MPI_Win_lock_all, as the program has said that none is needed
     std::size_t locks = 0;
     std::optional<std::vector<Partner*>> started;
-    // Its exposure.
+    // The epochs in which others access this rank.
     std::optional<std::vector<Partner*>> exposed;
     std::size_t shared_holders = 0;
     bool has_exclusive_holder = false;

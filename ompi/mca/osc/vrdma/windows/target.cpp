@@ -11,7 +11,7 @@ Rows rows_at(Bytes message, std::size_t number) {
     return load<Rows>(message.subspan(sizeof(AccessHead) + number * sizeof(Rows)));
 }
 
-/// `longest` is that of any message, which bounds a reply too.
+/// `longest` is the size limit of any message, which also bounds a reply.
 bool is_well_formed(Bytes message, std::size_t longest) {
     if (message.size() < sizeof(AccessHead)) {
         return false;
@@ -157,7 +157,7 @@ void Target::apply_on_host(Partner& from, Bytes message, const Payload& target) 
         reply(from, access, target);
         return;
     }
-    // The reply comes last, as it tells the origin that all can see the change.
+    // The reply is sent last, because it tells the origin that the change is visible to all.
     const bool fetches = access.response == Response::old_data;
     gathered_.resize(std::max(gathered_.size(), 2 * target.size));
     const std::span old_data(gathered_.data(), target.size);

@@ -24,10 +24,10 @@ class Channel {
         }
         return has_gone;
     }
-    /// Sends them, through a copy in the backlog if there is no room.
+    /// Sends a header and a payload. If the lane has no room, a copy of them is queued.
     void post(Peer& peer, Tag tag, Bytes header, const Payload& payload = {}) const noexcept;
 
-    /// For the thread that has just handed over the request.
+    /// Call this on the thread that made the MPI call.
     void follow_kernels(Request& request) const noexcept {
         if (request.follows_kernels()) [[unlikely]] {
             transport.copier().follow_kernels(request.payload);
@@ -41,7 +41,7 @@ class Channel {
         }
         hand_back(request);
     }
-    /// finish(), for a request of host memory that has its outcome.
+    /// As finish(), for a request of host memory whose outcome is already set.
     [[gnu::always_inline]] void hand_back(Request& request) noexcept {
         if (request.task == nullptr) {
             transport.complete(request);
@@ -61,7 +61,7 @@ class Channel {
         transport.report_loss(peer);
         finish(request, Outcome::failed);
     }
-    /// Unmatched messages hold so much more memory, or less.
+    /// Adds `bytes`, which may be negative, to the memory that unmatched messages hold.
     void count_unmatched(std::int64_t bytes) noexcept {
         counters.unmatched_bytes += bytes;
         counters.unmatched_peak = std::max(counters.unmatched_peak, counters.unmatched_bytes);

@@ -56,7 +56,8 @@ class RankMap {
 
     /// Where the rank is, or else the vacant slot where it would go.
     [[nodiscard]] std::size_t place_of(int rank) const noexcept {
-        // Neighbours in a grid or a tree differ by powers of two, which the product spreads out.
+        // The multiplication spreads out ranks that differ by powers of two, as neighbours in a
+        // grid or a tree do.
         std::size_t place = static_cast<std::uint64_t>(rank) * 0x9e3779b97f4a7c15U >> 40U & mask_;
         while (slots_[place].rank != rank && slots_[place].endpoint != nullptr) {
             place = (place + 1) & mask_;
@@ -88,9 +89,11 @@ class Group {
     virtual ~Group() = default;
 };
 
-/// It exists from the moment that either this rank opens it or a message for it arrives.
+/// The matching state of a communicator. It is made when this rank opens the communicator, or when
+/// a message for it arrives, whichever is first.
 struct Context {
-    /// Of the messages that we send: our index for the communicator, perhaps with Alias::flag.
+    /// The id in the messages that we send: our index for the communicator, perhaps with
+    /// Alias::flag.
     std::uint32_t id = 0;
     int my_rank = 0;
     /// Once it is revoked these two stay empty, so that no call takes a fast path.

@@ -13,11 +13,12 @@ class Contexts {
   public:
     static constexpr std::uint32_t max_index = UINT16_MAX;
 
-    /// Null unless there is one with this index.
+    /// Null unless there is a context with this index.
     [[nodiscard]] Context* find(std::uint32_t index) const noexcept {
         return index < indexed_.size() ? indexed_[index].get() : nullptr;
     }
-    /// The one that a peer means, made if this rank has yet to open it. Null if it can mean none.
+    /// The context that a peer's id stands for. It is made if this rank has not opened it yet. Null
+    /// if the id is invalid.
     Context* find(const Endpoint& from, std::uint32_t id) {
         if (id <= max_index) {
             return &at(id);

@@ -65,7 +65,8 @@ void Credits::on_deferred_match(Endpoint& from, const Rts& rts) noexcept {
     if (from.owed > 0) {
         spend(from, from.owed, false);
     } else if (rts.size <= short_message && from.deferred.empty()) {
-        // Other messages hold all of the credit, and would slow this conversation for as long.
+        // Unmatched messages hold all of the sender's credit, and would slow this exchange until
+        // they are matched.
         lend(from, true);
     }
 }

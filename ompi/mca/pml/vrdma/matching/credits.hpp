@@ -19,10 +19,10 @@ class Credits {
   public:
     Credits(Channel& channel, Rendezvous& rendezvous, std::size_t job_ranks);
 
-    /// What a sender starts with.
+    /// The credit that a sender starts with.
     [[nodiscard]] std::int64_t window() const noexcept { return window_; }
 
-    /// A message that cost so much has been matched, or dropped.
+    /// Returns the credit of a message that has been matched or dropped.
     void give_back(Endpoint& from, std::int64_t cost) noexcept {
         from.owed += cost;
         if (from.owed >= batch_) [[unlikely]] {
@@ -33,7 +33,7 @@ class Credits {
     void on_deferred(Endpoint& from, Announcement& announcement) noexcept;
     /// Such a message has found its receive posted.
     void on_deferred_match(Endpoint& from, const Rts& rts) noexcept;
-    /// This rank can go no further until that peer does.
+    /// This rank is blocked until that peer does something.
     void on_blocked(Endpoint& peer) noexcept;
 
     [[nodiscard]] bool has_deferred() const noexcept { return !senders_.empty(); }
@@ -41,7 +41,8 @@ class Credits {
     void watch() noexcept;
 
   private:
-    /// Spends so much of the sender's credit on its deferred messages, and returns the rest to it.
+    /// Uses up to `budget` of the sender's credit to fetch its deferred messages, and gives the
+    /// rest back to the sender.
     [[gnu::noinline]] void spend(Endpoint& from, std::int64_t budget, bool short_only) noexcept;
     void lend(Endpoint& to, bool short_only) noexcept;
 

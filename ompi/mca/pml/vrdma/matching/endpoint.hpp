@@ -25,7 +25,8 @@ struct Deferred {
     List<Announcement> longer_ones;
     bool is_listed = false;
     bool stalled = false;  // the sender has said that it is blocked in one of them
-    /// How long the endpoint's `owed` has been as here, which is since its last match.
+    /// The endpoint's `owed` when it was last looked at. If that has not changed, no message has
+    /// been matched since.
     std::optional<std::int64_t> owed;
     Millis unmatched_since{};
     unsigned watches = 0;
@@ -43,23 +44,24 @@ struct Endpoint {
 
     Peer& peer;
 
-    // As its sender.
+    // This rank's state as the sender to the peer.
     std::int64_t credit;           // data may go with its envelope while this is above 0
     std::size_t no_request_limit;  // a send below this size may go with no request
     bool short_only = false;       // as the last CreditReturn said
     List<Request> pending_sends;   // sends that wait for room or for their data, in order
     Millis pending_since{};        // when the first of them came to the front
-    /// Whose kernels those wait for: a thread's, in a context. Null for a send of host memory.
+    /// The thread and the CUDA context whose kernels the last pending send waits for. The context
+    /// is null for host memory.
     std::pair<std::thread::id, cuda_reg::GpuContext*> last_stream;
     bool is_hurried = false;    // one of them need not wait for the kernels of those before it
     std::size_t outgoing = 0;   // how many sends to it have an Outgoing
     bool said_stalled = false;  // since it last answered a deferred send
     bool sending = false;       // it is on the Sender's list
     bool in_burst = false;      // a long message has gone to it since the last progress
-    /// By whether it is a task that sends, and by the bit width of the size.
+    /// A chooser for each kind of sender (a task or the program) and each bit width of the size.
     std::map<std::pair<bool, std::size_t>, PathChooser> choosers;
 
-    // As its receiver.
+    // This rank's state as the receiver from the peer.
     std::int64_t owed = 0;           // credit to return; below 0 after a loan
     std::size_t named_receives = 0;  // posted ones that name it
     bool probed = false;  // a probe for it has found nothing since the peers were last listed

@@ -46,7 +46,8 @@ void Matcher::close(Context& context) noexcept {
 Endpoint& Matcher::endpoint_for(Peer& peer) noexcept {
     if (peer.endpoint == nullptr) [[unlikely]] {
         has_lost_a_peer_ = has_lost_a_peer_ || peer.lost;
-        // A rank cannot outrun itself, and could not lend to itself while it sends.
+        // A rank needs no flow control toward itself, and could not give itself more credit while
+        // it sends.
         const bool is_self = peer.id == transport_.services().me;
         peer.endpoint = &endpoints_.emplace_back(peer, is_self ? INT64_MAX : credits_.window(),
                                                  sender_.no_request_limit());

@@ -29,7 +29,7 @@ class Matcher final : Protocol {
     /// All ranks know the communicator by `name` if it has one, and otherwise by `index`.
     Context& open(std::uint32_t index, const std::optional<GlobalName>& name, int my_rank,
                   std::unique_ptr<Group> group);
-    /// It has no request left. Its unmatched messages are dropped.
+    /// The context must have no request left. Its unmatched messages are dropped.
     void close(Context& context) noexcept;
     /// MPIX_Comm_revoke: on all of its ranks, ends the requests that have yet to be matched.
     void revoke(Context& context) noexcept;
@@ -50,7 +50,7 @@ class Matcher final : Protocol {
         Endpoint* to = guard ? context.destinations.find(rank) : nullptr;
         return to != nullptr && Sender::send_short(*to, {context.id, context.my_rank, tag}, data);
     }
-    /// That, or for a peer with no ring one call to its lane.
+    /// As send_short(). For a peer with no ring, it makes one call to the lane.
     [[gnu::always_inline]] bool send_short_anywhere(Context& context, int rank, int tag, Bytes data,
                                                     Haste haste) const noexcept {
         const Lock::Biased guard(lock_);
@@ -114,7 +114,8 @@ class Matcher final : Protocol {
     /// MPI_Mprobe: takes the message out of the queue.
     Message::Owner claim(Context& context, Pattern pattern) noexcept;
     void receive(Request& receive, Message::Owner message) noexcept;
-    /// How a probe of that rank ends when it has found nothing: as done if it may be tried again.
+    /// How a probe of that rank ends when it has found nothing. Outcome::done means that it may be
+    /// tried again.
     Outcome outcome_of_miss(Context& context, int rank, bool blocking) noexcept;
 
     /// While one lives, the report lists a blocking probe.
@@ -132,8 +133,8 @@ class Matcher final : Protocol {
 
     // These are for a Task, which holds the lock.
 
-    /// Connects to the ranks that it will name. Only one of the program's threads can, and it must
-    /// hold the lock just once.
+    /// Connects to the ranks that a task will send to and receive from. Only one of the program's
+    /// threads can do that, and it must hold the lock just once.
     void meet(Context& context, std::span<const int> destinations,
               std::span<const int> sources) noexcept {
         for (const int rank : destinations) {
@@ -165,7 +166,7 @@ class Matcher final : Protocol {
         return context.unexpected.find(pattern) == nullptr &&
                take_from_ring(context, pattern, room, spins, status) != nullptr;
     }
-    /// Has the next progress call advance it.
+    /// Has the next progress call advance the task.
     void resume(Task& task) noexcept { channel_.resume(task); }
     [[nodiscard]] Transport& transport() const noexcept { return transport_; }
 

@@ -48,8 +48,8 @@ struct Rts {
     Offering offering;
     Deferral deferral;
     std::uint64_t size;
-    /// For the Fin, which is due once the data has been taken. For a pushed message it is due at
-    /// the match, and with 0 not at all.
+    /// The id for the Fin, which is due once the data has been taken. For a pushed message the Fin
+    /// is due at the match, and with an id of 0 none is due.
     std::uint64_t send;
     std::uint64_t address;
     Handle handle;

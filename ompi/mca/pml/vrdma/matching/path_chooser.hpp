@@ -16,7 +16,7 @@ class PathChooser {
   public:
     using Time = std::chrono::steady_clock::time_point;
 
-    /// `size` is about that of its messages, and `lap` that of the ring.
+    /// `size` is the rough size of the messages, and `lap` is the ring's capacity.
     PathChooser(std::size_t size, std::size_t lap, ShmPath guess);
 
     /// To be called as each message starts.

@@ -14,7 +14,8 @@ constexpr Pattern widened(const Envelope& envelope, unsigned wildcards) {
             (wildcards & wild_tag) != 0 ? any_tag : envelope.tag};
 }
 
-/// The first entry of `recent` that matches. If the search is long, all before it go to `index`.
+/// Returns the first entry of `recent` that matches. If the search is long, all entries before that
+/// one move to `index`.
 template <typename T, typename Matches, typename Index>
 T* search_list(List<T>& recent, Matches matches, Index index) {
     T* found = recent.front();

@@ -40,7 +40,8 @@ class PostedQueue {
         recent_.push(receive);
     }
 
-    /// Null if there is none, or if it is in the index. It may be unlinked.
+    /// The oldest posted receive. Null if there is none, or if it is in the index. The caller may
+    /// unlink it.
     [[nodiscard]] Request* oldest() const noexcept {
         return index_.empty() ? recent_.front() : nullptr;
     }

@@ -14,7 +14,7 @@ class Receiver {
 
     /// Gives a message that has left its queue to a receive.
     void accept(Request& receive, Message::Owner message) noexcept;
-    /// Gives it to none. A sender that waits for its match is told, and goes on.
+    /// Discards a message. If its sender is waiting for the match, it is told, and goes on.
     void drop(Message::Owner message, bool revoked) noexcept;
     void drop_unmatched(Context& context) noexcept;
     /// This rank is finalizing, so a message that finds no receive never will.

@@ -42,12 +42,13 @@ class Rendezvous {
 
     /// Ends a receive with data that is here.
     void deliver(Request& receive, Bytes data, Debt debt) noexcept;
-    /// The same as Copier::write_after_kernels() does it. False if that cannot.
+    /// As deliver(), by Copier::write_after_kernels(). Returns false if that cannot be used.
     bool deliver_after_kernels(Request& receive, Bytes data, Debt debt) noexcept;
     /// With `may_wait`, a long copy within the node is left to a later progress call.
     void start(Request& receive, const Rts& rts, Debt debt, bool may_wait) noexcept;
     void prefetch(Endpoint& from, Announcement& announcement) noexcept;
-    /// Gives the data to a receive that has matched it, or with null to none, once it has come.
+    /// Once the data has come, gives it to the receive that has matched it. With a null receive,
+    /// discards it.
     void hand_over(Prefetch& prefetch, Request* receive, Debt debt) noexcept;
     void transferred(Transfer& transfer) noexcept;
 

@@ -23,7 +23,8 @@ struct Status {
 
 struct Context;
 
-/// The host's copy of a short send's device data. The copier may outlast the request with it.
+/// The host's copy of a short send's device data. It is shared, because the copier may hold it
+/// after the request has ended.
 struct Fetched {
     Result result = Result::pending;
     std::vector<std::byte> bytes;
@@ -33,15 +34,15 @@ struct Fetched {
 /// lock, on whichever thread makes progress. It is linked while it waits for its turn.
 class Task : public Link<0> {
   public:
-    /// Called once a request of its has ended, or it has asked to be resumed. Returns false if it
-    /// could do nothing.
+    /// Called once one of the task's requests has ended, or it has asked to be resumed. Returns
+    /// false if it could do nothing.
     virtual bool advance() noexcept = 0;
     /// For the report, such as "a broadcast".
     [[nodiscard]] virtual const char* name() const noexcept = 0;
 
     Queue<Completion> ended;  // its requests, for it to take
-    /// All of its long messages within the node take one path, which the first of them chooses by
-    /// the size of the whole.
+    /// The size of the whole task. All of its long messages within the node take one path, which is
+    /// chosen by this size.
     std::size_t bulk = 0;
     std::optional<ShmPath> path;
 
@@ -49,7 +50,8 @@ class Task : public Link<0> {
     ~Task() = default;
 };
 
-/// The caller fills in the first group and Completion::notify, and leaves it alone until notified.
+/// The caller fills in the first group of members and Completion::notify, and leaves the request
+/// alone until it is notified.
 struct Request : Completion, Link<0> {
     Context* context = nullptr;
     int rank = 0;
@@ -69,7 +71,7 @@ struct Request : Completion, Link<0> {
     std::uint32_t first_seen = 0;      // by the report's observer; 0 until then
     std::shared_ptr<Fetched> fetched;  // once that copy has begun
 
-    /// A task has waited for the kernels by itself.
+    /// A task's requests do not, as the task has waited for the kernels itself.
     [[nodiscard]] bool follows_kernels() const noexcept {
         return payload.device != nullptr && task == nullptr;
     }

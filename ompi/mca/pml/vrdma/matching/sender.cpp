@@ -229,7 +229,7 @@ void Sender::send_long(Endpoint& to, Request& send) noexcept {
         (!readable || choose_path(to, send) == ShmPath::ring)) {
         if (cost_with_rts(payload.size) <= to.credit && !to.short_only &&
             rma::Source::can_push(to.peer, payload.size)) {
-            // A task's peer is sure to receive, so no mistake is hidden if it does not wait.
+            // A collective's receive is sure to be posted, so its send need not wait for the match.
             push(to, envelope_of(send), payload, send.task != nullptr ? 0 : track(to, send).id);
             if (send.task != nullptr) {
                 channel_.finish(send, Outcome::done);
@@ -368,7 +368,7 @@ int Sender::start_pending(Endpoint& to) noexcept {
         to.pending_since = now();
         to.peer.lane.end_bursts();
     }
-    // Those behind a device send whose copy has begun join its batch.
+    // The sends behind a device send whose copy has begun join the same batch of copies.
     for (unsigned ahead = 0;
          ahead < most_fetched_ahead && send != nullptr && send->fetched != nullptr; ++ahead) {
         send = to.pending_sends.after(*send);

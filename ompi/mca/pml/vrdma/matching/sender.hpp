@@ -80,14 +80,15 @@ class Sender {
     /// These two return true if the send is finished or under way, and false if it must wait.
     bool advance(Endpoint& to, Request& send) noexcept;
     bool send_eager(Endpoint& to, Request& send) noexcept;
-    /// Has a short send's data copied right behind the kernels, or else notes which they are.
+    /// Has a short send's data copied to the host right behind the kernels. For any other send,
+    /// notes which kernels it must wait for.
     void follow_kernels(const Endpoint& to, Request& send) const noexcept;
     bool holds_rts(Endpoint& to, Request& send) const noexcept;
     /// Pending until a short send's device data is on the host.
     Result fetch(Request& send) const noexcept;
     /// Writes an eager message of host memory into the lane. False if there is no room just now.
     bool write(Endpoint& to, const Envelope& envelope, const Payload& payload) noexcept;
-    /// The same for one that may share a packet with those that are queued behind it.
+    /// As write(), for a message that may share a packet with those that are queued behind it.
     bool gather(Endpoint& to, const Envelope& envelope, const Payload& payload) const noexcept;
     void push(Endpoint& to, const Envelope& envelope, const Payload& payload,
               std::uint64_t send) noexcept;

@@ -21,8 +21,8 @@ class DeviceSlots {
     DeviceSlots(const Services& services, cuda_reg::GpuContext& context)
         : services_(services), context_(context) {}
 
-    /// Whether they are being made, and worth waiting for. While they cannot be made there are
-    /// none, which counts as a fallback.
+    /// Whether the slots are being allocated, and are worth waiting for. If they cannot be
+    /// allocated there are none, which counts as a fallback.
     bool are_coming() noexcept {
         if (share.allocation.size == 0 && !making_ && backoff_.is_over()) {
             making_.emplace([this] { return make(); });

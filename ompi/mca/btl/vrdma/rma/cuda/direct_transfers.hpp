@@ -40,7 +40,7 @@ class DirectTransfers {
     };
 
     [[nodiscard]] std::optional<TransferPath> way_for(const Transfer& transfer) const noexcept;
-    /// Returns whether it has ended, or is now the Copier's to end.
+    /// Returns true if the transfer has ended, or has been handed to the Copier.
     bool step(DirectTransfer& direct) noexcept;
     Result readiness(DirectTransfer& direct) noexcept;
     static void start_rdma(DirectTransfer& direct) noexcept;

@@ -13,7 +13,8 @@ namespace {
 
 constexpr std::size_t most_entries = 256;
 
-/// What to register for a buffer: the parts that it touches, each of up to 32 MiB.
+/// The range to register for a buffer: those parts of its allocation that it touches, each of up to
+/// 32 MiB.
 cuda_reg::Allocation part_for(const Memory& memory, const cuda_reg::Allocation& allocation,
                               std::size_t limit) {
     const std::size_t unit = std::min(std::size_t{32} << 20U, std::bit_floor(limit / 4));

@@ -16,11 +16,12 @@ class GdrCache {
     /// Gives `memory` a pin, and its handle the keys, or else tells why it will be staged.
     void pin(Lane& verbs, Memory& memory, const cuda_reg::Allocation& allocation) noexcept;
 
-    /// Lets go of what has been freed, which a dma-buf would keep in being.
+    /// Drops the registrations of memory that has been freed. A dma-buf would otherwise keep that
+    /// memory allocated.
     void sweep() noexcept;
 
   private:
-    /// One that failed is kept too, so that it is tried again only now and then.
+    /// A registration that failed is kept too, so that it is tried again only now and then.
     struct Entry : DevicePin {
         cuda_reg::Allocation allocation{};
         cuda_reg::Allocation part{};  // of that
@@ -29,7 +30,7 @@ class GdrCache {
         std::string trouble;
     };
 
-    /// Lets go of unused ones, the oldest first, until so much more is within the limit.
+    /// Drops unused registrations, the oldest first, until `size` more bytes are within the limit.
     bool make_room(std::size_t size) noexcept;
     /// Returns what went wrong, if anything.
     std::string try_to_pin(Lane& verbs, cuda_reg::GpuContext& context, Entry& entry) noexcept;

@@ -3,7 +3,7 @@
 namespace vrdma::rma {
 namespace {
 
-// So that a sweep stays short. The others have their turn in later ones.
+// This keeps a sweep short. The remaining allocations are checked in later sweeps.
 constexpr std::size_t most_in_a_sweep = 256;
 
 }  // namespace

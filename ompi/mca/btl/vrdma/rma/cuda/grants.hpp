@@ -26,7 +26,7 @@ class Grants {
         cuda_reg::Allocation allocation;
     };
 
-    /// False while it has to wait.
+    /// Returns false if the answer must wait for kernels.
     bool answer(Peer& peer, const Inquiry& inquiry) noexcept;
     bool share(Peer& peer, const Memory& memory, Grant& grant) noexcept;
 

@@ -70,7 +70,7 @@ std::shared_ptr<Import> IpcCache::open(const Peer& owner, cuda_reg::GpuContext& 
     if (auto known = find(owner, context, fresh.id)) {
         return known;
     }
-    // What lay at these addresses has been freed.
+    // The owner has reused these addresses, so whatever we had open there has been freed.
     drop_if([&](const Import& import) {
         const cuda_reg::Allocation& old = import.allocation;
         return &import.owner == &owner && old.id != fresh.id &&

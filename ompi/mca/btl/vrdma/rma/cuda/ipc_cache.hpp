@@ -12,7 +12,8 @@
 
 namespace vrdma::rma {
 
-/// Closes itself. One that would not open is kept too, so that it is tried again only now and then.
+/// A peer's allocation that we have opened. Its destructor closes it. A failure to open is kept
+/// too, so that it is tried again only now and then.
 class Import {
   public:
     Import(const Services& services, const Peer& its_owner, cuda_reg::GpuContext& its_context,
@@ -52,15 +53,17 @@ class IpcCache {
     /// As find(), but opens it if need be.
     std::shared_ptr<Import> open(const Peer& owner, cuda_reg::GpuContext& context,
                                  const Share& share) noexcept;
-    /// False while others are being closed so that this one can open. After that it may be viewed.
+    /// False while other imports are being closed so that this one can open. Once it is true,
+    /// view() may be called.
     bool settle(Import& import) noexcept;
     bool on_revocation(Peer& owner, const Revocation& revocation) noexcept;
 
-    /// Has another thread close those that are no longer wanted, nor in use.
+    /// Has another thread close the imports that are neither wanted nor in use.
     void sweep() noexcept;
 
   private:
-    /// A transfer keeps its own open, whatever happens here.
+    /// Each transfer holds a reference to its import, which stays open even if it is dropped from
+    /// this list.
     using List = std::list<std::shared_ptr<Import>>;
     using Key = std::tuple<const Peer*, std::uint64_t, const cuda_reg::GpuContext*>;
 

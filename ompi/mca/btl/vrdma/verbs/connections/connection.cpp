@@ -12,7 +12,7 @@ namespace {
 constexpr std::uint8_t receiver_not_ready_retries = 7;
 constexpr std::uint8_t receiver_not_ready_pause = 12;  // 0.64 ms
 constexpr std::uint32_t packet_number_mask = 0xffffff;
-// Not 7, which Soft-RoCE takes to mean for ever.
+// This is not 7, because Soft-RoCE takes that to mean for ever.
 constexpr std::uint8_t atomic_retries = 6;
 
 /// The ack timeout with which those retries outlast btl_vrdma_peer_timeout.
@@ -87,7 +87,8 @@ void Connection::to_rts(const PortAddress& address, const ConnectionEnd& other) 
 void Connection::kill() noexcept {
     ibv_qp_attr attributes{};
     attributes.qp_state = IBV_QPS_ERR;
-    // Any state may go to this one. It fails only with the device gone, which lands nothing either.
+    // Any state may go to the error state. That fails only if the device is gone, and then no data
+    // lands either.
     ibv_modify_qp(qp_.get(), &attributes, IBV_QP_STATE);
 }
 

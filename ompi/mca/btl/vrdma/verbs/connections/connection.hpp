@@ -44,7 +44,8 @@ class Connection {
     [[nodiscard]] std::uint32_t number() const noexcept { return qp_->qp_num; }
     /// Makes it ready to receive and to send.
     void to_rts(const PortAddress& address, const ConnectionEnd& other);
-    /// Once this returns, nothing more lands through it, and what it holds completes with an error.
+    /// Moves the queue pair to the error state. No more data then lands through it, and its pending
+    /// requests complete with an error.
     void kill() noexcept;
 
     /// Bars RDMA from it, so that it can be closed while the data path is elsewhere. False if some
@@ -56,7 +57,8 @@ class Connection {
     bool occupy() noexcept { return pass(Gate::open, Gate::occupied); }
     void vacate() noexcept { pass(Gate::occupied, Gate::open); }
 
-    /// False if the device refuses, which ends the connection's use: nothing may overtake it.
+    /// Returns false if the device refuses the request. The connection may not be used after that,
+    /// as a later request would overtake this one.
     bool post(ibv_send_wr& request) noexcept {
         ibv_send_wr* refused = nullptr;
         post_errno = ibv_post_send(qp_.get(), &request, &refused);
@@ -104,7 +106,8 @@ class Connection {
 
   private:
     enum class Gate : std::uint8_t { open, occupied, sealed };
-    /// The lane's registry is not the control thread's to use.
+    /// A connection's own receive buffers have a registry of their own, because the control thread
+    /// may not use the lane's.
     struct OwnReceives {
         OwnReceives(const Rail& rail, ibv_qp* qp);
         cuda_reg::Registry registry;

@@ -10,11 +10,13 @@ namespace {
 
 using namespace std::chrono_literals;
 
-// With no room for a queue pair, timers wait this long and fire together. Messages still wake it.
+// While there is no room for a queue pair, timers wait this long and fire together. A message still
+// wakes the thread.
 constexpr Millis crowded_pause = 100ms;
-// Finding a port that is not there takes long. After this, what has arrived comes first.
+// Looking for a port that is not there takes long. After this time, the thread breaks off to read
+// what has arrived.
 constexpr Millis longest_turn = 100ms;
-// A turn that comes later than this was kept from running, as in a job that is suspended.
+// If the thread wakes this much too late, it was kept from running, as in a job that is suspended.
 constexpr Millis longest_delay = 2s;
 
 }  // namespace

@@ -25,7 +25,7 @@ class Connector {
 
     [[nodiscard]] const Address& first_address() const noexcept { return first_address_; }
 
-    /// These have the thread call `task`.
+    /// These two have the control thread call `task`.
     void submit(PeerId peer, const Address& address, std::function<void(Handshake&)> task) noexcept;
     void submit(std::function<void(PortMonitor&)> task) noexcept;
 
@@ -56,7 +56,7 @@ class Connector {
     FileDescriptor alarm_;  // an eventfd
     Alarm& background_;
 
-    // The thread's alone.
+    // Only the control thread uses the members below.
     ControlContext context_;
     PortMonitor ports_;
     std::unordered_map<PeerId, Handshake> handshakes_;

@@ -77,7 +77,7 @@ struct PortFound {
 struct Crowded {
     bool out_of_memory;
 };
-/// The control thread has no more use for it.
+/// The control thread has finished with this connection, so the data path may destroy it.
 struct Discarded {
     std::shared_ptr<Connection> connection;
 };

@@ -11,7 +11,7 @@ using namespace std::chrono_literals;
 // After so many tries with no answer, a route's pair of ports is in doubt.
 constexpr unsigned tries_in_good_faith = 3;
 constexpr unsigned max_young_requests = 32;
-// Nobody answers a goodbye, so it is said more than once.
+// A goodbye is not acknowledged, so it is sent more than once.
 constexpr int goodbyes = 2;
 
 PortPair mirrored(PortPair pair) {
@@ -130,8 +130,8 @@ void Handshake::give_up(RouteKey key, std::uint32_t epoch, RouteEvent event) {
     }
 }
 
-/// A quarter of the room is kept for peers' requests, or ranks could all fill theirs with their
-/// own.
+/// A quarter of the queue pairs are kept for peers' requests. Otherwise every rank could use all of
+/// its own for outgoing requests, and none could accept.
 bool Handshake::make_connection(Route& route, std::uint32_t epoch, bool incoming) {
     Rail& rail = context_.ports[route.key.ports.mine]->rail();
     std::size_t in_all = 0;
@@ -289,7 +289,8 @@ void Handshake::on_timer(Route& route, Millis time) {
                                   Kind::reset};
     const Kind kind =
         repeated.at(static_cast<int>(route.state) - static_cast<int>(RouteState::requesting));
-    // The route's own pair may be the reason for its end.
+    // The route's own pair of ports may be the one that has failed, so send on a pair that has
+    // answered too.
     if (!is_connecting(route.state) && last_answer_ && *last_answer_ != route.key.ports) {
         send(kind, *last_answer_, &route);
     }
@@ -321,7 +322,8 @@ Millis Handshake::service(Millis time) {
     }
     Millis due = probe_ ? probe_->retry.due : Millis::max();
     for (const Route& route : routes_) {
-        // One that waits for its turn gets it when another's answer wakes the thread.
+        // A route that is waiting for its turn gets it when the answer to another route wakes the
+        // thread.
         const bool held = route.state == RouteState::queued && route.retry.due <= time;
         due = waits(route) ? std::min(due, held ? time + first_pause() : route.retry.due) : due;
     }

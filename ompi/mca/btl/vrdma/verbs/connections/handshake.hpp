@@ -24,7 +24,8 @@ struct ControlContext {
 
     Address address{};
     std::array<ControlPort*, max_rails> ports{};
-    /// Requests that are likely to be answered soon. More would only be dropped, and sent again.
+    /// The number of connection requests that are likely to be answered soon. It is limited, as
+    /// more would only be dropped and sent again.
     unsigned young_requests = 0;
     Millis round_trip{};        // smoothed
     bool said_crowded = false;  // in this turn
@@ -38,27 +39,28 @@ class Handshake {
     void need(RouteKey key);
     /// The data path has released that connection, or found fault with it.
     void give_up(RouteKey key, std::uint32_t epoch, RouteEvent event);
-    /// For datagrams of the data path, which must not wait for the kernel's search.
+    /// Finds the address handle for the data path's datagrams. The kernel's search can be slow, so
+    /// the control thread does it.
     void find_path(PortPair pair);
     /// Finds out which of these pairs work. With `or_lose`, the peer is lost if none ever does.
     void probe(PairSet pairs, bool or_lose);
-    /// Data has got through since, which is as good as an answer.
+    /// Data has got through since the probe was sent, which is as good as an answer.
     void on_sign_of_life() noexcept { unanswered_since_.reset(); }
     /// Asks once on pairs that were silent, and tells only of those that answer.
     void retest(PairSet pairs);
     /// Our address has changed. Connections of the `moved` ports are no good any more.
     void on_own_change(RailSet moved);
-    /// The peer's, if it is newer than the one that we have.
+    /// Takes this as the peer's address, if it is newer than the one that we have.
     void take_address(const Address& address);
     void on_message(const ControlMessage& message);
     /// Kills the connections, and makes no more.
     void end();
     void say_goodbye();
 
-    /// Sends what is due. Returns when it is next due, which is never once it waits for nothing.
+    /// Sends what is due. Returns when to call it again, or the maximum time if nothing is pending.
     Millis service(Millis time);
     [[nodiscard]] unsigned young_requests() const noexcept;
-    /// Time in which we could neither ask nor listen is not held against the peer.
+    /// Extends the peer's deadline by a time in which this thread could neither ask nor listen.
     void excuse(Millis absence);
 
     bool listed = false;  // among those that need service()

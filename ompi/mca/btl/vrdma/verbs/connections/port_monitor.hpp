@@ -12,9 +12,9 @@ class PortMonitor {
 
     /// Puts a rail's port on the address. Throws std::system_error.
     void add(ControlPort& port);
-    /// No peer has seen the address yet.
+    /// Forgets changes to the address. This is for before any peer has seen it.
     void forget_changes() noexcept { moved_.reset(); }
-    /// The GPU at that PCI address is the one that distances are from.
+    /// Measures the ports' distances from the GPU at that PCI address.
     void follow_gpu(const std::string& gpu);
 
     /// Acts on the devices' events. If the address has changed, returns the rails that have moved.

@@ -94,7 +94,8 @@ void Handshake::finish_probe() {
                 [silent](PortPair pair) { return silent.has(pair); });
 }
 
-/// A connection for atomic operations is left to its retries while either end has one in flight.
+/// Ends the routes on pairs that are dead or down. A connection for atomic operations is left to
+/// its retries while either end has one in flight.
 void Handshake::drop_routes(const std::function<bool(PortPair)>& is_dead,
                             const std::function<bool(PortPair)>& is_down) {
     for (Route& route : routes_) {

@@ -11,9 +11,9 @@ struct BundleRecord {
     std::uint32_t tag;
 };
 
-/// One that is being filled.
+/// A packet that is being filled with several short messages.
 struct Bundle {
-    /// A longer wait for company would save next to nothing.
+    /// Putting more messages than this in one packet would save next to nothing.
     static constexpr std::size_t most_messages = 32;
 
     static constexpr std::size_t room_for(std::size_t message) {

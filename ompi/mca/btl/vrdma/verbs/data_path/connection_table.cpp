@@ -7,7 +7,8 @@
 namespace vrdma::verbs {
 namespace {
 
-// For a device that does not say when it has taken its last receive. It has long since by then.
+// How long to wait for a device that does not report its last receive on a dead queue pair. By then
+// it has surely finished.
 constexpr Millis grace(1000);
 // A new connection is left alone for so long, so that whoever asked for it gets to use it.
 constexpr Millis least_idle_time(8);
@@ -51,7 +52,7 @@ bool ConnectionTable::is_drained(Retired& retired) noexcept {
                               ? connection.in_flight.empty() || !connection.awaits_signal()
                               : connection.last_wqe_reached || now() - retired.since >= grace ||
                                     connection.has_all_receives_back();
-    // Until the control thread has let go of it, that may not have killed it.
+    // While the control thread still holds a reference, it may not have killed the connection yet.
     if (!is_quiet || retired.connection.use_count() > 1 || connection.receives_in_use > 0) {
         return false;
     }

@@ -16,9 +16,9 @@ class ConnectionTable {
     ConnectionTable& operator=(const ConnectionTable&) = delete;
     ~ConnectionTable() { counters_.queue_pairs = 0; }
 
-    /// From now on its rail's completions find it.
+    /// Adds a connection, so that its rail's completions find it.
     Connection& add(std::shared_ptr<Connection> connection, Endpoint& endpoint) noexcept;
-    /// It is dead, or about to be.
+    /// Takes out a connection that is dead, or about to be.
     void retire(Connection& connection) noexcept;
     /// Destroys the retired connections of which no completion is left to take.
     void destroy_drained() noexcept;
@@ -32,7 +32,8 @@ class ConnectionTable {
     struct Retired {
         std::shared_ptr<Connection> connection;
         Millis since;
-        /// Its rail's times_empty, when the device had written its last completion.
+        /// The value of its rail's times_empty when the device had written the connection's last
+        /// completion.
         std::optional<std::uint64_t> quiet_at{};
     };
 

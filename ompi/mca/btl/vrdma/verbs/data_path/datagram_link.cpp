@@ -3,7 +3,7 @@
 namespace vrdma::verbs {
 namespace {
 
-// A peer's share of the datagrams is judged after each so many of its own.
+// After each so many messages to or from a peer, we judge whether it has earned a connection.
 constexpr std::uint32_t messages_in_a_round = 16;
 // A rank with more equally busy peers than this connects to none of them.
 constexpr std::size_t most_frequent_peers = 32;

@@ -47,9 +47,9 @@ class DatagramLink {
     /// is new. Returns false if no datagram can go there.
     bool aim(Routes& routes, PortPair pair) noexcept;
     void on_event(const events::PathFound& event) noexcept;
-    /// An address has changed, so the next aim() asks again.
+    /// Forgets the path after an address has changed, so that the next aim() looks it up again.
     void forget_path() noexcept;
-    /// The one that it is aimed at, if any.
+    /// The pair of ports that datagrams go by, if there is one.
     [[nodiscard]] PairSet pairs() const noexcept { return pair_ ? *pair_ : PairSet{}; }
 
     /// Whether a packet of this size is short enough, as far as is known before aim().
@@ -57,17 +57,18 @@ class DatagramLink {
     [[nodiscard]] bool can_post(std::size_t size) const noexcept {
         return path_ != nullptr && fits(size) && rail().datagrams->has_room();
     }
-    /// The packets that may be unacknowledged. It can post.
+    /// How many datagrams may be unacknowledged. Call this only if the link can post.
     [[nodiscard]] unsigned window() const noexcept { return rail().caps.datagram_window; }
     void post(Bytes packet, std::uint32_t immediate) noexcept;
 
-    /// A repeat shows that our answers may be getting lost, so they then go the way that it came.
+    /// A repeated datagram shows that our acknowledgements may be getting lost, so they then go
+    /// back on the pair of ports that it came by.
     void on_datagram(const DatagramHeader& header, bool is_repeat) noexcept;
     /// A message has gone or come for the first time.
     void count_message() noexcept;
     [[nodiscard]] bool has_heard() const noexcept { return has_heard_; }
     [[nodiscard]] bool has_earned_connection() const noexcept { return wants_ && peer_wants_; }
-    /// If that connection is closed, another must be earned.
+    /// Resets the count, so that if this connection is closed, the peer must earn another.
     void on_connection() noexcept {
         wants_ = peer_wants_ = false;
         messages_ = 0;

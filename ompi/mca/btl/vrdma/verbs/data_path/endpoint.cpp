@@ -244,7 +244,8 @@ void Endpoint::choose_message_route() noexcept {
     }
 }
 
-/// Datagrams go meanwhile even if not. A rank that leaves cannot wait for a busy peer to answer.
+/// Whether datagrams are enough for this peer. If not, they are still used until the connection is
+/// ready. A rank that finalizes connects, because it cannot wait for a busy peer to acknowledge.
 bool Endpoint::can_do_without_connection(PortPair pair) noexcept {
     return link_.aim(routes_, pair) && demand_ != Demand::connection &&
            !link_.has_earned_connection() &&
@@ -278,7 +279,8 @@ bool Endpoint::tick(bool checking) noexcept {
     }
     reroute();
     if (checking) {
-        // By a whole check after the last acknowledgement, no replay is reading it either.
+        // Free the spare buffer only a whole check after the last acknowledgement, when no replay
+        // can be reading it.
         if (!messages_.awaits_acknowledgement() && progress_at_check_ == progress_count()) {
             spare_.reset();
         }

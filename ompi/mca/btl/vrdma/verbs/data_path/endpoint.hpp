@@ -40,7 +40,8 @@ class Endpoint {
         messages_.send(buffer, tag, size);
         watch();
     }
-    /// Those two and the copy in one, if the connection has room. Returns whether it had.
+    /// Does reserve(), the copy and send() in one call, if the connection has room. Returns whether
+    /// it had.
     [[gnu::always_inline]] bool send_now(Tag tag, Bytes head, Bytes body) noexcept {
         const std::size_t size = head.size() + body.size();
         cuda_reg::Buffer* buffer = bundle_.buffer == nullptr && messages_.has_room()
@@ -98,7 +99,8 @@ class Endpoint {
     void on_event(const events::Lost& event) noexcept;
     void on_rail_down(Rail& rail, const std::string& cause) noexcept;
 
-    /// For each tick of a clock, with `checking` five times a second. False once it needs no more.
+    /// Called at each tick of the lane's clock, with `checking` set five times a second. Returns
+    /// false once the endpoint needs no more ticks.
     bool tick(bool checking) noexcept;
     /// Starts to close the connection, if nothing depends on it.
     bool try_to_close(Connection& connection) noexcept;
@@ -111,10 +113,11 @@ class Endpoint {
     RemotePeer& peer;
 
   private:
-    /// So many nonblocking sends in a row go at once, as a halo exchange's do.
+    /// This many nonblocking sends in a row each go at once, as those of a halo exchange should.
+    /// Later ones share packets.
     static constexpr unsigned sent_singly = 4;
 
-    /// Whether a way for messages is wanted, beyond what the queue itself shows.
+    /// Why a way for messages is wanted, apart from the packets that are already in the queue.
     enum class Demand : std::uint8_t {
         none,
         datagram,    // a short message is waiting for any

@@ -6,7 +6,8 @@
 namespace vrdma::verbs {
 namespace {
 
-// With fewer, a long wait may be ours: time passes outside MPI, too.
+// With fewer failures than this, a long time without progress may only mean that this rank was
+// outside MPI.
 constexpr unsigned failures_to_give_up = 6;
 // A connection that lasted this long is not held against its route.
 constexpr Millis ripe_age(30'000);

@@ -146,8 +146,8 @@ bool MessageQueue::tick() noexcept {
     if (owes_acknowledgement() && std::exchange(owed_at_tick_, true)) {
         acknowledge();
     }
-    // A loan ends once the peer has sent nothing for a tick, and none of its packets can be
-    // waiting.
+    // Take back lent credit once the peer has sent nothing for a tick, and none of its packets can
+    // still be waiting.
     const bool heard = std::exchange(received_at_tick_, received_) != received_;
     if (lender_ != nullptr && heard) {
         lender_empty_at_tick_ = lender_->times_empty;
@@ -159,7 +159,8 @@ bool MessageQueue::tick() noexcept {
         return true;
     }
     credit_ = window_;
-    // Unsignalled sends stay in the rail's count, and idle peers must not keep it crowded.
+    // Unsignalled sends count against the rail's limit until a later one completes, so an idle peer
+    // must signal one.
     if (connection_ != nullptr && connection_->signalled != connection_->requests &&
         4 * connection_->rail.sends_in_flight >= connection_->rail.caps.max_sends) {
         acknowledge();
@@ -174,7 +175,8 @@ bool MessageQueue::flush() noexcept {
     if (!awaits_acknowledgement()) {
         return true;
     }
-    // The peer may have left MPI and acknowledge nothing more. Its device still does.
+    // The peer may have left MPI and send no more acknowledgements. Its device still completes a
+    // signalled send.
     if (unposted_ == nullptr && can_post() && connection_->signalled != connection_->requests) {
         acknowledge();
     }

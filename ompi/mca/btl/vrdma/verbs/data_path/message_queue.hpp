@@ -66,7 +66,7 @@ class MessageQueue {
     [[nodiscard]] bool has_room() const noexcept {
         return unposted_ == nullptr && next_ - acknowledged_ < credit_ && can_post();
     }
-    /// The same for a message of this size, with no connection.
+    /// As has_room(), for a message of this size that is to go as a datagram.
     [[nodiscard]] bool has_room_for_datagram(std::size_t size) const noexcept {
         return unposted_ == nullptr && can_post_datagram(sizeof(PacketHeader) + size);
     }
@@ -80,7 +80,7 @@ class MessageQueue {
     }
     /// Takes over `buffer`, which holds a message of `size` bytes.
     void send(cuda_reg::Buffer& buffer, Tag tag, std::size_t size) noexcept;
-    /// The same, right after has_room() has held.
+    /// As send(), for a caller that has just seen has_room() return true.
     [[gnu::always_inline]] void send_now(cuda_reg::Buffer& buffer, Tag tag,
                                          std::size_t size) noexcept {
         post(append(buffer, tag, size), posted_++);
@@ -95,7 +95,7 @@ class MessageQueue {
                                              Bytes packet) noexcept;
     Arrival on_datagram(Rail& rail, std::uint32_t immediate, Bytes packet) noexcept;
     [[nodiscard]] bool owes_acknowledgement() const noexcept { return owed_ > 0; }
-    /// For each tick of a clock. Returns whether there is more to do at the next.
+    /// Called at each tick of the lane's clock. Returns whether there is more to do at the next.
     bool tick() noexcept;
     /// Sends all that is unacknowledged, as there is a new path. Returns how many go again.
     std::uint32_t start_datagrams() noexcept;
@@ -104,16 +104,17 @@ class MessageQueue {
 
     [[nodiscard]] bool awaits_acknowledgement() const noexcept { return next_ != acknowledged_; }
     [[nodiscard]] std::uint32_t acknowledged() const noexcept { return acknowledged_; }
-    /// Works toward the peer's device having every packet; true once it has.
+    /// Call this until it returns true. The peer's device then has every packet.
     bool flush() noexcept;
-    /// The same for the acknowledgements that we owe, too.
+    /// As flush(), and also for the acknowledgements that we owe.
     bool flush_all() noexcept;
 
   private:
-    /// So many bytes are acknowledged at once, however few packets they are.
+    /// Once this many bytes have come, they are acknowledged at once, however few packets they are.
     static constexpr std::size_t owed_limit = std::size_t{128} << 10U;
 
-    /// Once the rail has half of its sends out, each connection may have one, which is signalled.
+    /// Once half of the rail's sends are in flight, each connection may have only one, which is
+    /// signalled.
     [[nodiscard]] static bool is_crowded(const Rail& rail) noexcept {
         return 2 * rail.sends_in_flight >= rail.caps.max_sends;
     }

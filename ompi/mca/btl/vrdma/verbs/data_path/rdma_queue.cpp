@@ -13,9 +13,11 @@ namespace {
 constexpr std::size_t stripe_from = std::size_t{64} << 10U;
 // Stripes are whole packets. A page may be 64 KiB, which would leave short pieces uncut.
 constexpr std::size_t largest_mtu = 4096;
-// So long does an atomic operation wait for its route, before the owner is asked over another.
+// An atomic operation waits this long for its route. After that the owner is asked to run it, over
+// another route.
 constexpr Millis atomic_patience(3000);
-// Behind so many requests, only one in `most_unsignalled` short writes asks for a completion.
+// Once this many requests are in flight, only one in `most_unsignalled` short writes asks for a
+// completion.
 constexpr std::uint32_t least_burst = 4;
 constexpr std::uint32_t most_unsignalled = 16;
 
@@ -24,7 +26,8 @@ void enqueue(Route& route, Piece& piece) {
     route.waiting.push(piece);
 }
 
-/// Those of the pairs that have keys for the copy's memory at both ends, and are near enough to it.
+/// Those of `pairs` on which the copy's memory is registered at both ends, and which are near
+/// enough to it.
 PairSet open_to(const Copy& copy, PairSet pairs) {
     for (const PortPair pair : pairs) {
         if (((copy.barred_rails >> pair.mine | copy.handle.barred_rails >> pair.theirs) & 1) != 0) {
@@ -140,7 +143,8 @@ void RdmaQueue::place_atomic(Piece& piece) noexcept {
         const PairSet chosen = pairs & routes_.chosen();
         routes_.need({routes_.best(chosen.empty() ? pairs : chosen), RouteKey::atomics});
     }
-    // The owner has nobody to turn to, so it waits for its own port as it would for a peer.
+    // The window's owner cannot ask anyone else, so it waits for its own port as long as it would
+    // for a peer.
     const bool is_owner = peer_.id == stock_.services.me;
     const Millis patience = is_owner        ? stock_.services.settings.peer_timeout
                             : pairs.empty() ? Millis(0)

@@ -29,10 +29,11 @@ class RdmaQueue {
         : routes_(routes), peer_(peer), stock_(stock) {}
 
     void add(Copy& copy) noexcept;
-    /// Finds a place for what waits on routes that have gone down, or has none, and posts as much
+    /// Gives a route to each piece that has none, or whose route has gone down. Then posts as many
     /// as there is room for.
     void reroute() noexcept;
-    /// Whether a write has been posted that no completion will tell of, until end_burst().
+    /// Whether an unsignalled write has been posted, whose completion will be asked for only at
+    /// end_burst().
     [[nodiscard]] bool is_in_burst() const noexcept { return is_in_burst_; }
     void end_burst() noexcept;
     /// The request of that number has ended, and those before it have succeeded. If it failed, the

@@ -143,7 +143,8 @@ Routes::Cost Routes::cost(PortPair pair) const noexcept {
 
 PortPair Routes::best(PairSet among) const noexcept {
     assert(!among.empty());
-    // Both ends list the equals in one order, and take the same one. Other peers take others.
+    // Both ends list the equally good pairs in the same order, and so take the same one. Different
+    // peers take different ones.
     std::array<PortPair, max_rails * max_rails> equals{};
     std::size_t count = 0;
     for (const PortPair pair : among) {

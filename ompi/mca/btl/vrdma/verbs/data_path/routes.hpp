@@ -7,7 +7,8 @@
 
 namespace vrdma::verbs {
 
-/// Its state follows the control thread's, but for the events that start here.
+/// The data path's view of a route. Its state follows the control thread's, except after an event
+/// that the data path itself has caused.
 struct Route {
     explicit Route(RouteKey its_key) : key(its_key) {}
 
@@ -56,7 +57,7 @@ class PairHistory {
     std::array<std::uint64_t, max_rails> silent_{};
 };
 
-/// A peer over verbs. Until its first use, it has only this.
+/// A peer over verbs. It gets an endpoint only at its first use.
 struct RemotePeer : Peer {
     RemotePeer(Lane& its_lane, PeerId its_id, const Address& its_address)
         : Peer(its_lane, its_id), address(its_address) {

@@ -27,7 +27,7 @@ struct PortAddress {
     std::uint8_t down;
 
     bool operator==(const PortAddress&) const = default;
-    /// Whether connections to the one would reach the other.
+    /// Whether a connection to this address would also reach `other`.
     [[nodiscard]] bool is_at(const PortAddress& other) const noexcept {
         return gid == other.gid && lid == other.lid && control_qp == other.control_qp;
     }

@@ -94,7 +94,8 @@ bool Budget::is_tight() const noexcept {
 }
 
 std::size_t Budget::connections_of(std::size_t bytes) const noexcept {
-    // A quarter of the memory, unless the job is too small to need that. Other jobs may join it.
+    // Queue pairs get a quarter of the memory, unless the job is too small to need that. Some room
+    // is left for other jobs that may connect.
     const std::size_t needed = (settings_.job_ranks + 3) * (RouteKey::first_rdma + rails_);
     return std::max(least_connections, std::clamp(needed, total_ / 16 / bytes, total_ / 4 / bytes));
 }

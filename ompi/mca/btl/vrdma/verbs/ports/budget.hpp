@@ -16,12 +16,12 @@ class Budget {
     /// `ports` is not empty.
     Budget(const Settings& settings, const std::vector<Port>& ports);
 
-    /// That of a receive buffer.
+    /// The size of a receive buffer.
     [[nodiscard]] std::size_t packet_size() const noexcept;
     /// Receive buffers for each rail.
     [[nodiscard]] std::size_t first_receives() const noexcept;
     [[nodiscard]] std::size_t max_receives() const noexcept;
-    /// Those for messages that come as datagrams, or 0 if none are to.
+    /// Receive buffers for datagrams, or 0 if messages are not to go that way.
     [[nodiscard]] std::size_t datagram_receives() const noexcept;
     /// As bounce_shape(), with smaller buffers where memory is short.
     [[nodiscard]] std::size_t bounce_buffer_size() const noexcept;
@@ -37,14 +37,14 @@ class Budget {
     [[nodiscard]] std::size_t registration_limit() const noexcept;
     /// The registrations without which some message could not move.
     [[nodiscard]] std::size_t least_registered() const noexcept;
-    /// Those, and the queues.
+    /// The least locked memory that the lane can work in: those registrations, and the queues.
     [[nodiscard]] std::size_t need() const noexcept;
     [[nodiscard]] bool is_enough() const noexcept { return least_registered() <= total_; }
 
     [[nodiscard]] const std::string& port_names() const noexcept { return port_names_; }
     /// Throws the Error for a lane that has too little pinned memory to open.
     [[noreturn]] void refuse() const;
-    /// The same as a notice, for any cause.
+    /// The same text as a notice, for any shortage of locked memory.
     [[nodiscard]] Notice shortage() const;
 
   private:

@@ -32,7 +32,8 @@ Capabilities::Capabilities(const ibv_device_attr& limits, const Budget& budget,
       has_atomics(limits.atomic_cap != IBV_ATOMIC_NONE),
       reads_served(at_most(limits.max_qp_rd_atom, 16)),
       reads_issued(at_most(limits.max_qp_init_rd_atom, 16)),
-      // On ConnectX each is 16 KiB, with as much inline data as it is asked for.
+      // On ConnectX, a send queue of this depth takes 16 KiB with all the inline data that we ask
+      // for.
       message_depth(at_most(limits.max_qp_wr, 32)),
       rdma_depth(at_most(limits.max_qp_wr, 64)),
       packet_size(budget.packet_size()),
@@ -49,7 +50,7 @@ Capabilities::Capabilities(const ibv_device_attr& limits, const Budget& budget,
         datagram_window = std::clamp<std::size_t>(
             message_datagrams.receives / 2 / settings.remote_ranks(), least_window, 16);
     }
-    // Half of the buffers are shared out for good, as if all peers could send at once.
+    // Half of the buffers are shared out permanently, so that all peers can send at once.
     const std::size_t peers = std::max<std::size_t>(settings.job_ranks, 2) - 1;
     const std::size_t each_peer =
         std::max<std::size_t>(budget.max_receives() / 2 / peers, least_window);

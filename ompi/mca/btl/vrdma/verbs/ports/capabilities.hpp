@@ -9,7 +9,8 @@ class Budget;
 
 /// The size of a UD queue pair.
 struct DatagramShape {
-    /// A control message fits the smallest MTU. The other takes 1 KiB with all of its headers.
+    /// A control message fits the smallest MTU. A datagram with a message takes 1 KiB with all of
+    /// its headers.
     static constexpr std::size_t longest_control = 256;
     static constexpr std::size_t longest_message = 1280;
 
@@ -38,7 +39,7 @@ struct Capabilities {
         return std::min(inline_size, 60U);
     }
 
-    /// With none, each connection for messages has receive buffers of its own.
+    /// Without a shared receive queue, each connection for messages has receive buffers of its own.
     bool has_srq;
     bool has_atomics;
     std::uint8_t reads_served;
@@ -59,7 +60,7 @@ struct Capabilities {
     std::size_t packet_size;
     unsigned first_receives;
     unsigned max_receives;
-    /// The packets that any peer may have out to this rail, before it is lent more.
+    /// The packets that any peer may have in flight to this rail, before it is given more credit.
     unsigned window;
 
     // For all peers together. The completion queue has room for the receives and these requests.

@@ -26,13 +26,14 @@ class ControlPort {
     /// Passes on what has arrived, up to one full queue, so that a flood leaves time for other
     /// work. Returns whether there may be more. `take` may send.
     bool receive(const std::function<void(Bytes)>& take);
-    /// If so, receive() tries to mend it.
+    /// If the port is broken, receive() tries to mend it.
     [[nodiscard]] bool is_broken() const noexcept { return datagrams_.is_broken(); }
     /// Waits a moment for all datagrams to leave.
     void linger() noexcept { datagrams_.linger(0); }
 
   private:
-    /// Finding a RoCE port can hold the thread up for a second, so neither outcome is sought often.
+    /// The cached path to a far port, or the failure to find one. A search for a RoCE port can
+    /// block the thread for a second, so it is seldom repeated.
     struct Destination {
         Path path;
         int error = EHOSTUNREACH;
@@ -42,7 +43,8 @@ class ControlPort {
     Rail& rail_;
     DatagramPort datagrams_;
     std::map<std::pair<Gid, std::uint16_t>, Destination> destinations_;
-    /// By the ordinal of the far port: after a slow failure, no new one is sought until then.
+    /// For each far port's ordinal: after a search has failed slowly, no new one starts until this
+    /// time.
     std::map<std::uint8_t, Millis> held_until_;
 };
 

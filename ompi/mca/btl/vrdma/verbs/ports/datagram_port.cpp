@@ -65,7 +65,8 @@ void DatagramPort::check_state() noexcept {
               attributes.qp_state != IBV_QPS_RTS;
 }
 
-/// Peers have the queue pair's number, so it is kept where the device allows that. irdma does not.
+/// Peers know the queue pair's number, so the same queue pair is restarted where the device allows
+/// that. On irdma a new one is made.
 void DatagramPort::mend() noexcept {
     if (!broken_ || readers_ > 0 || now() < next_mending_) {
         return;

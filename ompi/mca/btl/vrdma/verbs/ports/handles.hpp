@@ -21,7 +21,8 @@ struct Destroyer {
 template <typename T, auto destroy>
 using Owner = std::unique_ptr<T, Destroyer<destroy>>;
 
-/// The library's own is static, and so would be another function in each file.
+/// A wrapper, because the library's own function is static and so would have a different address in
+/// each file.
 inline int free_thread_domain(ibv_td* domain) {
     return ibv_dealloc_td(domain);
 }

@@ -101,7 +101,8 @@ PairSet choose_pairs(const Address& mine, const Address& theirs, PairSet allowed
                           i_am_first ? j : i);
     });
 
-    // The others are spares. Beside a faster network, they are mostly there for management.
+    // The pairs that are not kept here become spares. A slow network beside a faster one is mostly
+    // there for management.
     if (!candidates.empty()) {
         const std::uint8_t ethernet = mine.ports[candidates.front().pair.mine].ethernet;
         std::erase_if(candidates, [&](const Candidate& each) {

@@ -76,8 +76,8 @@ std::vector<FoundPort> find_ports(const DeviceList& devices) {
     return candidates;
 }
 
-/// One list may serve a cluster whose nodes differ, so a single match is enough. A host with
-/// no device at all needs none.
+/// Checks that btl_vrdma_if_include names at least one port of this host. One match is enough,
+/// because the same list may serve nodes that differ. A host with no device needs no match.
 void require_one(const PortList& include, const std::vector<FoundPort>& candidates) {
     std::string present;
     for (const FoundPort& candidate : candidates) {
@@ -101,13 +101,15 @@ std::string hex(std::size_t number) {
 /// Returns what is wrong with the port, if anything.
 std::string join_partition(Port& port, std::optional<std::size_t> wanted) {
     constexpr std::size_t partition = 0x7fff;  // the top bit marks a full member
-    // Two limited members cannot talk. Tables differ in order, so the key decides among the rest.
+    // Prefer full membership, as two limited members cannot talk. Nodes' tables differ in order, so
+    // the lowest key decides among the rest.
     const auto cost = [](std::size_t key) {
         return std::tuple(key <= partition, key != 0xffff, key);
     };
     std::string present;
     std::optional<std::size_t> found;
-    // Each entry may be a query to the firmware, so the search ends at one that none can beat.
+    // Reading each entry may be a query to the firmware, so the search stops at an entry that no
+    // other can beat.
     const std::size_t best = wanted.value_or(0xffff) | 0x8000U;
     for (std::uint16_t index = 0; index < port.attributes.pkey_tbl_len && found != best; ++index) {
         __be16 entry = 0;
@@ -163,7 +165,7 @@ std::vector<std::size_t> choose_rails(const std::vector<Port>& ports, std::size_
     std::vector<std::size_t> order(ports.size());
     std::iota(order.begin(), order.end(), 0);
     std::ranges::stable_sort(order, {}, cost);
-    // Among equals, each rank of the node starts at another.
+    // Among equally good ports, each rank of the node starts at a different one.
     for (auto first = order.begin(); first != order.end();) {
         const auto last = std::ranges::upper_bound(order, cost(*first), {}, cost);
         std::rotate(first, first + local_rank % (last - first), last);

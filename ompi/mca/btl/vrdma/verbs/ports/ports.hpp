@@ -33,7 +33,7 @@ struct Port {
     /// Reads the port's state, address and partition. Returns what is wrong with it, if anything.
     /// Throws BadParameter.
     std::string refresh(const Settings& settings);
-    /// All of it but the queue pairs.
+    /// The port's address, without the numbers of its queue pairs.
     [[nodiscard]] PortAddress address() const noexcept;
     /// Gigabits a second.
     [[nodiscard]] std::uint16_t speed() const noexcept;

@@ -161,14 +161,15 @@ unsigned Rail::lend(unsigned held, unsigned used) noexcept {
     }
     take_back(held);
     const unsigned wanted = largest_window - caps.window;
-    // The rest are for the peers' own windows, acknowledgements, and the batch to be posted.
+    // Not all buffers can be lent. Some are needed for the peers' permanent windows, for
+    // acknowledgements, and for the batch that has yet to be posted.
     const auto lendable = [this] { return static_cast<unsigned>(receives->size() * 3 / 8); };
     if (lendable() < lent_ + wanted) {
         add_receives(caps.first_receives);
     }
     assert(lent_ <= lendable());
     const unsigned fair = std::min({wanted, lendable() / (borrowers_ + 1), lendable() - lent_});
-    // What the sender has been told it may send cannot be taken back.
+    // Credit that the sender has been told of cannot be taken back.
     const unsigned granted = std::max(fair, held - std::min(held, used));
     lent_ += granted;
     borrowers_ += granted > 0 ? 1 : 0;

@@ -27,7 +27,7 @@ class Rail {
     [[nodiscard]] Qp make_queue_pair(bool for_messages, void* owner) const;
     /// Sets `size` to what the provider has granted.
     [[nodiscard]] Qp make_queue_pair(ibv_qp_cap& size, bool shares_receives, void* owner) const;
-    /// Takes a new one through its states, until it is ready to send.
+    /// Takes a new queue pair through its states, until it is ready to send.
     void connect(const Qp& qp, ibv_qp_attr attributes) const;
 
     /// Takes completions from the queue. The rail keeps the batch, so that a nested call goes on
@@ -71,14 +71,16 @@ class Rail {
     /// Posts up to so many more shared receive buffers, as far as memory allows.
     void add_receives(std::size_t count) noexcept;
 
-    /// Its address and attributes are the control thread's, once that knows of the rail.
+    /// Once the control thread knows of the rail, only that thread may use the port's address and
+    /// attributes.
     Port port;
     const std::uint8_t index;  // also that of `pd` in the registry
     const Settings& settings;
     RailCounters& counters;
     Capabilities caps;
     const Pd pd;
-    /// Peers read this to learn that their writes have landed, and our such reads land in it.
+    /// A peer reads this page to learn that its writes have landed. Our own reads for that purpose
+    /// land here too.
     std::optional<cuda_reg::Region> flush_page;
     std::optional<ReceiveQueue> receives;  // if they are shared
     DatagramPort* datagrams = nullptr;     // for messages, if any go that way

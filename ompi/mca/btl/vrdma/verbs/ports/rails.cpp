@@ -8,7 +8,8 @@ namespace vrdma::verbs {
 
 Rails::Rails(const Services& services, std::vector<Port> ports, const Budget& budget)
     : services_(services), budget_(budget), registry_(&services.registry) {
-    // Before Linux 5.12, a fork takes pinned pages from under the device unless it skips them.
+    // Before Linux 5.12, a fork would move pinned pages from under the device, unless they are
+    // marked to be left out of the child.
     if (ibv_is_fork_initialized() == IBV_FORK_DISABLED) {
         ibv_fork_init();
     }

@@ -34,7 +34,8 @@ class Rails {
     const Services& services_;
     const Budget& budget_;
     std::unique_ptr<cuda_reg::Registry, Withdraw> registry_;
-    /// One that is gone stays here, as registrations may still name its protection domain.
+    /// A rail that is gone stays in this list, as registrations may still use its protection
+    /// domain.
     std::list<Rail> all_;
     std::list<DatagramPort> message_ports_;
     std::list<ControlPort> control_ports_;

@@ -25,7 +25,7 @@ class ReceiveQueue {
     void grow(std::size_t count);
     [[nodiscard]] std::size_t size() const noexcept { return slots_.size(); }
 
-    /// Those that wait for their batch to fill.
+    /// The number of buffers that are waiting to be posted with the next batch.
     [[nodiscard]] std::size_t unposted() const noexcept { return batched_; }
 
     [[nodiscard]] static Bytes packet(const ibv_wc& completion) noexcept {
@@ -40,7 +40,7 @@ class ReceiveQueue {
     }
 
   private:
-    /// Its address is its work request's id.
+    /// A receive buffer. The address of its Slot is the id of its work request.
     struct Slot {
         ibv_recv_wr request;
         ibv_sge piece;
