@@ -40,7 +40,7 @@ struct Rows {
 
 /// A datatype's layout, as the kernel reads it.
 struct Table {
-    /// The device has room for no longer one.
+    /// The device has room for no more runs than this.
     static constexpr std::size_t most_runs = std::size_t{1} << 18U;
 
     std::vector<kernel::Run> runs;

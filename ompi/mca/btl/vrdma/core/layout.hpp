@@ -1,5 +1,6 @@
 // Where the bytes of a datatype with gaps lie, by their place in the packed message. It names no
-// buffer, so one serves all messages of its datatype, and it is no longer than that's description.
+// buffer, so one layout serves all messages of its datatype. It takes no more memory than Open
+// MPI's own description of the datatype.
 #pragma once
 
 #include <algorithm>

@@ -10,9 +10,6 @@ namespace vrdma {
 
 class SizedPools {
   public:
-    /// The most buffers that can be in use at once.
-    static constexpr std::size_t max_buffers = 64 * 64 + 128 * 8 + 256 * 2;
-
     SizedPools(cuda_reg::Registry& registry, std::size_t largest, cuda_reg::Access access)
         : pools_{{{registry, {std::min<std::size_t>(256, largest), 64, 64, access}},
                   {registry, {std::min<std::size_t>(4096 + 128, largest), 8, 128, access}},
