@@ -1,4 +1,5 @@
 // What vrdma's GPU kernel does: packing, reductions and accumulates, against the CPU's results.
+#include <algorithm>
 #include <random>
 
 #include "mpi/gpu.hpp"

@@ -47,8 +47,9 @@ Capabilities::Capabilities(const ibv_device_attr& limits, const Budget& budget,
     if (const std::size_t receives = budget.datagram_receives(); receives > 0) {
         message_datagrams = {DatagramShape::longest_message, at_most(depth, receives),
                              at_most(depth, std::min<std::size_t>(receives / 2, 127))};
-        datagram_window = std::clamp<std::size_t>(
-            message_datagrams.receives / 2 / settings.remote_ranks(), least_window, 16);
+        const std::size_t senders = std::max<std::size_t>(settings.remote_ranks(), 1);
+        datagram_window =
+            std::clamp<std::size_t>(message_datagrams.receives / 2 / senders, least_window, 16);
     }
     // Half of the buffers are shared out permanently, so that all peers can send at once.
     const std::size_t peers = std::max<std::size_t>(settings.job_ranks, 2) - 1;
