@@ -101,7 +101,7 @@ int run_all(const Options& options, int& rank) {
     // Before MPI_Init, which other transports than vrdma need.
     if (options.places.at(rank % 2) == Place::device) {
         cuda::select_gpu(options.gpu.value_or(rank % std::max(cuda::gpu_count(), 1)));
-    } else if (any_device && options.gpu) {
+    } else if (options.gpu) {
         try {
             cuda::select_gpu(*options.gpu);  // smcuda starts only in a rank that has a context
         } catch (const std::runtime_error&) {
