@@ -399,6 +399,41 @@ TEST(Collectives, OneElementMayBeBothInputAndOutputAsOpenMpiAllows) {
     EXPECT_EQ(word, ranks() * (ranks() + 1) / 2);
 }
 
+TEST(Collectives, ACallThatIsRepeatedUsesItsOwnBuffersAndCommunicator) {
+    MPI_Comm copy = MPI_COMM_NULL;
+    MPI_Comm_dup(MPI_COMM_WORLD, &copy);
+    std::deque<std::array<int, 2>> buffers;
+    for (int round = 0; round < 96; ++round) {
+        auto& [in, out] = buffers.emplace_back();
+        const bool in_place = round / 3 % 2 == 1;
+        const bool is_sum = round / 6 % 2 == 0;
+        (in_place ? out : in) = round + rank();
+        if (round % 17 == 16 && rank() == 0) {  // so that the others cannot end it in one pass
+            std::this_thread::sleep_for(std::chrono::milliseconds(2));
+        }
+        MPI_Allreduce(in_place ? MPI_IN_PLACE : &in, &out, 1, MPI_INT, is_sum ? MPI_SUM : MPI_MIN,
+                      round % 2 == 0 ? MPI_COMM_WORLD : copy);
+        EXPECT_EQ(out, is_sum ? ranks() * round + ranks() * (ranks() - 1) / 2 : round) << round;
+        if (round % 8 == 7) {
+            MPI_Comm_free(&copy);
+            MPI_Comm_dup(MPI_COMM_WORLD, &copy);
+        }
+    }
+    MPI_Comm_free(&copy);
+}
+
+TEST(Collectives, ANewDatatypeIsNotTakenForAFreedOneAtTheSameAddress) {
+    for (int count = 1; count < 20; ++count) {
+        MPI_Datatype type = MPI_DATATYPE_NULL;
+        MPI_Type_contiguous(count, MPI_INT32_T, &type);
+        MPI_Type_commit(&type);
+        Words words(count, rank() == 0 ? count : unwritten);
+        MPI_Bcast(words.data(), 1, type, 0, MPI_COMM_WORLD);
+        EXPECT_EQ(words, Words(count, count));
+        MPI_Type_free(&type);
+    }
+}
+
 TEST(Collectives, BlockingOnesMayRunWhileACommunicatorIsBeingDuplicated) {
     for (int round = 0; round < 10; ++round) {
         MPI_Comm copy = MPI_COMM_NULL;

@@ -134,6 +134,16 @@ TEST_F(DeviceReductions, EachWorksInEveryFormAndInPlace) {
     }
 }
 
+TEST_F(DeviceReductions, ACallThatWasMadeOnHostBuffersMayBeRepeatedOnTheDevice) {
+    Buffer on_host(Place::host, sizeof(long));
+    Buffer on_device(device, sizeof(long));
+    for (Buffer* buffer : {&on_host, &on_host, &on_host, &on_device, &on_host}) {
+        write(*buffer, rank() + 1);
+        MPI_Allreduce(MPI_IN_PLACE, buffer->data(), 1, MPI_LONG, MPI_SUM, MPI_COMM_WORLD);
+        EXPECT_EQ(read(*buffer, 1)[0], ranks() * (ranks() + 1) / 2);
+    }
+}
+
 using HugeDevice = Device;
 
 TEST_F(HugeDevice, LongReductionsGoInSteps) {

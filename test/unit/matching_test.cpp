@@ -108,6 +108,22 @@ TEST(ShmPath, TheParameterForcesEitherAndAutoTriesBoth) {
     }
 }
 
+TEST(ShmPath, ARankThatHasFallenBehindGetsToPostItsNextReceiveBeforeThatMessageIsCopied) {
+    constexpr std::size_t size = 40 * kib;
+    Settings settings = settings_for("shm");
+    settings.shm_path = ShmPath::ring;
+    World world(2, settings);
+    world.flush(0, 1);
+    world[0].send(1, 0, size, 0);
+    world[0].send(1, 0, size, 1);
+    for (const int seed : {0, 1}) {
+        const Post& receive = world[1].receive({0, 0}, size);
+        ASSERT_TRUE(run({&world[1].rank}, [&] { return receive.ended.load(); }));
+        EXPECT_TRUE(receive.holds(size, seed));
+    }
+    EXPECT_LT(world[1].rank.counters.unmatched_peak, size);
+}
+
 TEST(ShmPath, AReceiveEndsWhileTheSenderOfALongMessageComputes) {
     World world(2, settings_for("shm"));
     world.flush(0, 1);

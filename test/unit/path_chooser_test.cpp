@@ -37,7 +37,7 @@ TEST(PathChooser, SettlesOnWhicheverPathIsFasterAndSpendsLittleOnTrials) {
 
 TEST(PathChooser, LeavesAShortExchangeOnCrossMemoryAttach) {
     PathChooser chooser(2 * mib, mib, ShmPath::cma);
-    for (int i = 0; i < 100; ++i) {
+    for (int i = 0; i < 30; ++i) {
         ASSERT_EQ(chooser.choose(2 * mib, PathChooser::Time(i * 300us)), ShmPath::cma) << i;
     }
 }

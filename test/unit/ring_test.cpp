@@ -53,16 +53,17 @@ TEST(Ring, TakesAtOnceAnyMessageThatFitsOneLineAndNoOthers) {
     EXPECT_EQ(count, 4 * kib / RingLayout::cell) << "a full ring takes no more";
 }
 
-TEST(Ring, CopiesAreRightWhereverTheTargetLiesInAPage) {
-    constexpr std::size_t size = 5000;
+TEST(Ring, CopiesOfAnySizeAreRightWhereverTheTargetLiesInALine) {
     std::vector<std::byte> memory(16 * kib);
-    for (std::size_t shift = 0; shift <= 40; ++shift) {
-        bench::fill_pattern(std::span(memory).first(size), shift);
-        const auto target = std::span(memory).subspan(8 * kib + shift);
-        target[size] = std::byte{7};
-        copy_bytes(target.data(), std::span(memory).first(size));
-        ASSERT_TRUE(is_message(target.first(size), size, shift));
-        ASSERT_EQ(target[size], std::byte{7});
+    for (std::size_t size = 0; size <= 5000; size += size < 300 ? 1 : 940) {
+        for (std::size_t shift = 0; shift <= 64; ++shift) {
+            bench::fill_pattern(std::span(memory).first(size), shift);
+            std::byte* target = &memory[8 * kib + shift];
+            target[-1] = target[size] = std::byte{7};
+            copy_bytes(target, std::span(memory).first(size));
+            ASSERT_TRUE(is_message({target, size}, size, shift));
+            ASSERT_TRUE(target[-1] == std::byte{7} && target[size] == std::byte{7});
+        }
     }
 }
 

@@ -49,12 +49,12 @@ class Halo final : public Workload {
 
     void run(std::size_t rounds) override {
         for (std::size_t round = 0; round < rounds; ++round) {
-            for (std::size_t row = 0; touches_ && row < rows_; ++row) {
-                rewrite(out_.data() + row * stride_, width_);
+            if (touches_) {
+                rewrite(out_.data(), width_, rows_, stride_);
             }
             swap();
-            for (std::size_t row = 0; touches_ && row < rows_; ++row) {
-                read(in_.data() + row * stride_, width_);
+            if (touches_) {
+                read(in_.data(), width_, rows_, stride_);
             }
         }
     }

@@ -41,19 +41,34 @@ class Workload {
         }
     }
 
-    /// These two are what --touch does.
-    void rewrite(std::byte* data, std::size_t size) {
-        if (size == sizeof sum_) {  // a call would take longer than a column's message
-            std::memcpy(data, &++sum_, sizeof sum_);
-        } else {
-            std::memset(data, static_cast<int>(++sum_), size);
+    /// These two are what --touch does, to rows of `width` bytes whose starts lie `stride` apart.
+    /// Their loops are as tight as a program's, or they would take longer than a column's message.
+    void rewrite(std::byte* data, std::size_t width, std::size_t rows = 1, std::size_t stride = 0) {
+        const std::uint64_t value = ++sum_;
+        if (width == sizeof value) {
+            for (std::size_t row = 0; row < rows; ++row) {
+                std::memcpy(data + row * stride, &value, sizeof value);
+            }
+        } else if (width > 0) {
+            for (std::size_t row = 0; row < rows; ++row) {
+                std::memset(data + row * stride, static_cast<int>(value), width);
+            }
         }
     }
-    void read(const std::byte* data, std::size_t size) {
+    void read(const std::byte* data, std::size_t width, std::size_t rows = 1,
+              std::size_t stride = 0) {
         constexpr std::size_t cache_line = 64;
         std::uint64_t sum = 0;
-        for (std::size_t i = 0; i < size; i += cache_line) {
-            sum += std::to_integer<unsigned>(data[i]);
+        if (width == sizeof sum) {
+            for (std::size_t row = 0; row < rows; ++row) {
+                sum += std::to_integer<unsigned>(data[row * stride]);
+            }
+        } else {
+            for (std::size_t row = 0; row < rows; ++row) {
+                for (std::size_t column = 0; column < width; column += cache_line) {
+                    sum += std::to_integer<unsigned>(data[row * stride + column]);
+                }
+            }
         }
         sum_ += sum;
     }

@@ -9,6 +9,7 @@ transport_files = \
     %D%/core/clock.hpp \
     %D%/core/copier.cpp \
     %D%/core/copier.hpp \
+    %D%/core/copy.cpp \
     %D%/core/copy.hpp \
     %D%/core/counters.hpp \
     %D%/core/device_scratch.hpp \

@@ -8,6 +8,7 @@ plugin_files += \
     %D%/ompi.hpp \
     %D%/request.cpp \
     %D%/request.hpp \
+    %D%/signature.hpp \
     %D%/staging/calls.hpp \
     %D%/staging/reduction.cpp \
     %D%/staging/reduction.hpp \

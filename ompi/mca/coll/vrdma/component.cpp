@@ -36,10 +36,37 @@ struct Forms<call> {
         return module.topology != nullptr ? call(module, arguments...) : nullptr;
     }
 
+    [[gnu::always_inline]] static Signature sign(const Module& module, Signature::Buffers& buffers,
+                                                 Arguments... arguments) {
+        return {reinterpret_cast<std::uintptr_t>(call), module.topology->serial(), buffers,
+                arguments...};
+    }
+
+    template <auto otherwise>
+    [[gnu::noinline]] static int block_anew(Arguments... arguments, ompi_communicator_t* comm,
+                                            Base* base) noexcept {
+        Request* request = describe(base, arguments...);
+        if (request == nullptr) {
+            return otherwise(arguments..., comm, base);
+        }
+        if constexpr (Signature::exists_for<Arguments...>) {
+            Signature::Buffers buffers;
+            request->sign(sign(*static_cast<Module*>(base), buffers, arguments...));
+        }
+        return request->run();
+    }
     template <auto otherwise>
     static int block(Arguments... arguments, ompi_communicator_t* comm, Base* base) noexcept {
-        Request* request = describe(base, arguments...);
-        return request != nullptr ? request->run() : otherwise(arguments..., comm, base);
+        if constexpr (Signature::exists_for<Arguments...>) {
+            if (auto& module = *static_cast<Module*>(base); module.topology != nullptr) {
+                Signature::Buffers buffers;
+                const Signature signature = sign(module, buffers, arguments...);
+                if (const auto error = Request::repeat(module, signature, buffers)) [[likely]] {
+                    return *error;
+                }
+            }
+        }
+        return block_anew<otherwise>(arguments..., comm, base);
     }
     template <auto otherwise>
     static int start(Arguments... arguments, ompi_communicator_t* comm, ompi_request_t** handle,

@@ -7,8 +7,6 @@ using matching::Outcome;
 
 // After copying or reducing this much, an operation lets go of the lock and of its caller.
 constexpr std::size_t bytes_in_a_turn = std::size_t{256} << 10U;
-// About the longest message that goes through a ring in one piece.
-constexpr std::size_t longest_direct_step = std::size_t{16} << 10U;
 
 /// Between host buffers, of which both may have gaps.
 void copy_on_host(const Payload& to, const Payload& from) {
@@ -58,16 +56,10 @@ void Operation::prepare_for_progress() noexcept {
     }
 }
 
-bool Operation::start(unsigned spins) noexcept {
-    assert(under_way_.empty() && !operands.empty());
-    use(*plan);
-    outcome = is_mismatched ? Outcome::truncated : Outcome::done;
-
+bool Operation::go_on(unsigned spins) noexcept {
     Transport& transport = matcher_.transport();
     const std::scoped_lock guard(transport.lock());
-    if (!is_mismatched && has_plain_operands && choice == nullptr && run_directly(spins))
-        [[likely]] {
-        ++transport.services().counters.collectives;
+    if (outcome == Outcome::done && is_direct() && run_directly(spins)) [[likely]] {
         return true;
     }
     prepare_for_progress();
@@ -81,37 +73,40 @@ bool Operation::start(unsigned spins) noexcept {
     return has_ended;
 }
 
-inline bool Operation::run_directly(unsigned spins) noexcept {
-    if (running_->longest_step > longest_direct_step) {
-        return false;
-    }
-    const auto bytes_at = [this](Place place, std::size_t size) {
-        const Payload& operand = operands[place.operand];
-        return Payload{operand.base + place.offset, size};
+bool Operation::run_directly(unsigned spins) noexcept {
+    // A store to a ring could alias any member, so the loop has its own copies.
+    const Payload* const bases = operands.data();
+    const Step* const first = running_->steps.data();
+    const Step* const end = first + running_->steps.size();
+    const auto address_of = [bases](Place place) {
+        return bases[place.operand].base + place.offset;
     };
-    for (const Step& step : running_->steps) {
-        const Payload here = bytes_at(step.place, step.size);
-        matching::Status status;
-        if (step.action == Action::send) {
-            if (!matcher_.send_directly(*context, step.peer, tag, here, running_->is_exchange)) {
-                return false;
-            }
-        } else if (step.action == Action::receive) {
-            if (!matcher_.receive_next(*context, {step.peer, tag}, here, spins, status)) {
-                return false;
-            }
-            if (status.size == 0 && step.size > 0) [[unlikely]] {
+    for (const Step* step = first + next_; step != end; ++step) {
+        bool has_ended = true;
+        if (step->action == Action::send) {
+            has_ended = matcher_.send_directly(*context, step->peer, tag,
+                                               {address_of(step->place), step->size},
+                                               running_->sends_whole);
+        } else if (step->action == Action::receive) {
+            matching::Status status;
+            has_ended = matcher_.receive_next(*context, {step->peer, tag},
+                                              {address_of(step->place), step->size}, spins, status);
+            if (has_ended && status.size == 0 && step->size > 0) [[unlikely]] {
                 outcome = Outcome::failed;
-                ++next_;
+                next_ = step + 1 - first;
                 return false;
             }
-        } else if (step.action == Action::copy) {
-            copy_bytes(here.base, {bytes_at(step.source, 0).base, step.size});
-        } else if (step.action == Action::reduce) {
-            combine(bytes_at(step.source, 0).base, here.base, step.size);
+        } else if (step->action == Action::reduce) {
+            combine(address_of(step->source), address_of(step->place), step->size);
+        } else if (step->action == Action::copy) {
+            copy_bytes(address_of(step->place), {address_of(step->source), step->size});
         }
-        ++next_;
+        if (!has_ended) [[unlikely]] {
+            next_ = step - first;
+            return false;
+        }
     }
+    ++matcher_.transport().services().counters.collectives;
     return true;
 }
 
@@ -173,11 +168,14 @@ void Operation::reduce(const Step& step) noexcept {
 
 bool Operation::run_plan(unsigned spins) noexcept {
     for (std::size_t worked = 0; next_ < running_->steps.size(); next_ += copied_ == 0 ? 1 : 0) {
-        if (worked >= bytes_in_a_turn) {
+        const Step& step = running_->steps[next_];
+        // A turn does not end just before a receive is posted. Its message would be taken from the
+        // ring in the meantime, and copied twice.
+        if (worked >= bytes_in_a_turn && step.action != Action::send &&
+            step.action != Action::receive && step.action != Action::reduce) {
             matcher_.resume(*this);
             return false;
         }
-        const Step& step = running_->steps[next_];
         // A plan takes a copy or a reduction to have ended before its next step.
         if (host_scratch_ && (step.action == Action::copy || step.action == Action::reduce)) {
             work_on_device(step);
@@ -253,7 +251,7 @@ void Operation::send(const Step& step) noexcept {
     const Payload payload = outcome == Outcome::done ? payload_at(step.place, step.size)
                                                      : Payload{&filler, step.size == 0 ? 1U : 0U};
     if (payload.device != nullptr ||
-        !matcher_.send_directly(*context, step.peer, tag, payload, running_->is_exchange)) {
+        !matcher_.send_whole(*context, step.peer, tag, payload, running_->sends_whole)) {
         matcher_.start_send(make_part(step.peer, payload, false));
     }
 }

@@ -27,9 +27,27 @@ class Operation : public Completion, matching::Task {
     Operation(const Operation&) = delete;
     Operation& operator=(const Operation&) = delete;
 
-    /// Returns true if it has ended already. Otherwise it is notified when it has. Up to `spins`
-    /// times, it looks for a short message before it leaves that to progress.
-    bool start(unsigned spins) noexcept;
+    /// Goes back to the first step of the plan.
+    void rewind() noexcept {
+        assert(under_way_.empty() && !operands.empty());
+        use(*plan);
+        outcome = is_mismatched ? matching::Outcome::truncated : matching::Outcome::done;
+    }
+    /// Starts it, after rewind() or start_directly(). Returns true if it has ended already.
+    /// Otherwise it is notified when it has. Up to `spins` times, it looks for a short message
+    /// before it leaves that to progress.
+    bool go_on(unsigned spins) noexcept;
+    /// Whether it may end with no request for any message, if each of them comes in time.
+    [[nodiscard]] bool is_direct() const noexcept {
+        return has_plain_operands && choice == nullptr && plan->longest_step <= longest_direct_step;
+    }
+    /// Runs such an operation again, after a run that has succeeded. Returns false if steps are
+    /// left for go_on(). The caller holds the lock.
+    bool start_directly(unsigned spins) noexcept {
+        assert(is_direct() && running_ == plan && outcome == matching::Outcome::done);
+        next_ = 0;
+        return run_directly(spins);
+    }
     /// The oldest send or receive that is under way, or null. The caller holds the lock.
     [[nodiscard]] matching::Request* blocked_on() const noexcept { return under_way_.front(); }
 
@@ -38,7 +56,7 @@ class Operation : public Completion, matching::Task {
 
     const Plan* plan = nullptr;
     const Choice* choice = nullptr;  // which may put another in its place
-    /// The operands, by their numbers in the plan. The first is the scratch memory, which start()
+    /// The operands, by their numbers in the plan. The first is the scratch memory, which rewind()
     /// sets.
     std::vector<Payload> operands{output.operand + 1};
     bool has_plain_operands = true;  // all are host memory without gaps
@@ -58,6 +76,9 @@ class Operation : public Completion, matching::Task {
     virtual void combine(const std::byte* in, std::byte* in_out, std::size_t size) noexcept = 0;
 
   private:
+    /// About the longest message that goes through a ring in one piece.
+    static constexpr std::size_t longest_direct_step = std::size_t{16} << 10U;
+
     /// A send or a receive. Copies that involve a device are messages from this rank to itself.
     struct Part : matching::Request, Link<1> {
         bool is_copy = false;
@@ -76,7 +97,7 @@ class Operation : public Completion, matching::Task {
         }
     }
     /// The short path: takes steps for as long as each ends at once. True if those were all.
-    [[gnu::always_inline]] bool run_directly(unsigned spins) noexcept;
+    bool run_directly(unsigned spins) noexcept;
     /// Does the set-up that only a program's thread can do, because the background thread may take
     /// the later steps.
     [[gnu::noinline]] void prepare_for_progress() noexcept;

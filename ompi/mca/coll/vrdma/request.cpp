@@ -21,6 +21,8 @@ constexpr int first_persistent_tag = first_nonblocking_tag + tags_in_a_range;
 // long operation more than its messages do.
 constexpr std::size_t most_kept = std::size_t{64} << 20U;
 constexpr std::size_t most_spares = 128;
+// The most that each request may have which is kept for a repeat of its call.
+constexpr std::size_t most_kept_for_repeat = std::size_t{128} << 10U;
 
 // From this size on, a reduction's ballot takes next to none of its time.
 constexpr std::size_t long_reduction = std::size_t{512} << 10U;
@@ -59,7 +61,23 @@ Request* Request::take_spare() noexcept {
     return std::exchange(spares_, spares_->next_spare_);
 }
 
-inline void Request::recycle() noexcept {
+void Request::retire() noexcept {
+    const std::size_t needed = plan->scratch_size + plan->steps.size() * sizeof(Step);
+    if (!signature_ || !is_repeatable_ || !is_direct() || outcome != matching::Outcome::done ||
+        needed > most_kept_for_repeat / 4) {
+        recycle();
+    } else if (footprint() > most_kept_for_repeat) {
+        shed_memory();  // which earlier operations have left, so that the next call can keep it
+        recycle();
+    } else {
+        const std::scoped_lock guard(lock());
+        if (Request* old = std::exchange(repeatable_.at(signature_->hash(repeatable_bits)), this)) {
+            old->recycle();
+        }
+    }
+}
+
+void Request::recycle() noexcept {
     if (!has_plain_operands || !sizes.empty()) [[unlikely]] {
         has_plain_operands = true;
         leased_.clear();
@@ -85,13 +103,20 @@ void Request::trim_spares() noexcept {
         delete std::exchange(spares_, spares_->next_spare_);
     }
     if (kept_bytes_ + footprint() > most_kept) {
-        free_scratch();
-        plans_ = {};
-        plans_bytes_ = 0;
+        shed_memory();
     }
 }
 
+void Request::shed_memory() noexcept {
+    free_scratch();
+    plans_ = {};
+    plans_bytes_ = 0;
+}
+
 void Request::free_spares() noexcept {
+    for (Request*& request : repeatable_) {
+        delete std::exchange(request, nullptr);
+    }
     while (spares_ != nullptr) {
         delete std::exchange(spares_, spares_->next_spare_);
     }
@@ -99,6 +124,7 @@ void Request::free_spares() noexcept {
 }
 
 bool Request::lease_operand(Place place, const pml::Buffer& buffer, Use use) noexcept {
+    is_repeatable_ = false;
     operands.resize(std::max<std::size_t>(operands.size(), place.operand + 1));
     if (buffer.size() == 0) {
         operands[place.operand] = {};
@@ -187,18 +213,23 @@ void Request::replan(KeptPlan& kept) noexcept {
 
 int Request::run() noexcept {
     prepare(blocking_tag, true);
+    rewind();
+    return run_to_end();
+}
+
+int Request::run_to_end() noexcept {
     req_complete = REQUEST_PENDING;
     req_complete_cb = nullptr;
     req_mpi_object.comm = module_->comm;
     int error = OMPI_SUCCESS;
-    if (Operation::start(pml::ring_spins())) {
+    if (go_on(pml::ring_spins())) {
         error = close_operands();
         pml::progress_now_and_then();
     } else {
         pml::await(*this);
         error = req_status.MPI_ERROR;
     }
-    recycle();
+    retire();
     return error;
 }
 
@@ -230,7 +261,8 @@ void Request::launch() noexcept {
     req_state = OMPI_REQUEST_ACTIVE;
     req_complete = REQUEST_PENDING;
     req_status.MPI_ERROR = MPI_SUCCESS;
-    if (Operation::start(1)) {
+    rewind();
+    if (go_on(1)) {
         finish();
     }
 }

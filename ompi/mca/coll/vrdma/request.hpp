@@ -5,6 +5,8 @@
 #include "ompi/mca/coll/vrdma/module.hpp"
 #include "ompi/mca/coll/vrdma/operation.hpp"
 #include "ompi/mca/coll/vrdma/plans/collectives.hpp"
+#include "ompi/mca/coll/vrdma/signature.hpp"
+#include "ompi/mca/pml/vrdma/module.hpp"
 #include "ompi/mca/pml/vrdma/payload.hpp"
 
 namespace vrdma::coll {
@@ -20,6 +22,8 @@ class Request final : public ompi::CollectiveRequest, Operation {
         request->module_ = &module;
         request->shape = {kind};
         request->is_mismatched = false;
+        request->is_repeatable_ = true;
+        request->signature_.reset();
         return *request;
     }
     static void free_spares() noexcept;
@@ -32,6 +36,7 @@ class Request final : public ompi::CollectiveRequest, Operation {
         }
         Payload& operand = operands[place.operand];
         assert(operand.is_plain());
+        is_repeatable_ = is_repeatable_ && ompi_datatype_is_predefined(buffer.type) != 0;
         operand.base = buffer.bytes().data();
         operand.size = buffer.size();
         return true;
@@ -42,6 +47,14 @@ class Request final : public ompi::CollectiveRequest, Operation {
         shape.element = type->super.size;
     }
 
+    /// With a signature, run() may keep the request for repeat().
+    void sign(const Signature& signature) noexcept { signature_ = signature; }
+
+    /// The short path of a blocking call: runs the request that its like has left, on these
+    /// buffers. Returns one of Open MPI's error codes, or nothing if there is no such request.
+    [[gnu::always_inline]] static std::optional<int> repeat(Module& module,
+                                                            const Signature& signature,
+                                                            Signature::Buffers buffers) noexcept;
     /// These return one of Open MPI's error codes.
     int run() noexcept;
     int start(ompi_request_t** handle) noexcept;
@@ -72,6 +85,8 @@ class Request final : public ompi::CollectiveRequest, Operation {
         Plan plan;
     };
 
+    static constexpr unsigned repeatable_bits = 6;
+
     static Request* take_spare() noexcept;
     Request();
     ~Request();
@@ -91,14 +106,23 @@ class Request final : public ompi::CollectiveRequest, Operation {
     void hand_out(bool is_persistent) noexcept;
     void launch() noexcept;
     void finish() noexcept;
-    [[gnu::always_inline]] void recycle() noexcept;
+    /// Takes the rest of a blocking call's steps, and gives the request up.
+    [[gnu::noinline]] int run_to_end() noexcept;
+    /// Keeps it for repeat() if it suits that, and otherwise as a spare.
+    void retire() noexcept;
+    void recycle() noexcept;
+    void shed_memory() noexcept;
     void combine(const std::byte* in, std::byte* in_out, std::size_t size) noexcept override;
     static int restart(std::size_t count, ompi_request_t** requests) noexcept;
 
     static inline Request* spares_ = nullptr;
     static inline std::size_t spare_count_ = 0;
     static inline std::size_t kept_bytes_ = 0;  // by those
+    /// Requests of short blocking calls, ready to run again, by the hashes of their signatures.
+    static inline std::array<Request*, 1U << repeatable_bits> repeatable_{};
 
+    std::optional<Signature> signature_;
+    bool is_repeatable_ = false;  // its operands are host memory, of predefined datatypes
     Module* module_ = nullptr;
     Request* next_spare_ = nullptr;
     ompi_op_t* op_ = nullptr;
@@ -108,5 +132,36 @@ class Request final : public ompi::CollectiveRequest, Operation {
     std::size_t plans_bytes_ = 0;
     Choice choice_;
 };
+
+inline std::optional<int> Request::repeat(Module& module, const Signature& signature,
+                                          Signature::Buffers buffers) noexcept {
+    Request* unfinished = nullptr;
+    {
+        const Lock::Biased guard(pml::matcher->transport().lock());
+        Request*& kept = repeatable_.at(signature.hash(repeatable_bits));
+        if (!guard || kept == nullptr || !(*kept->signature_ == signature)) {
+            return std::nullopt;
+        }
+        const auto point = [&](Place place, const void* address) {
+            Payload& operand = kept->operands[place.operand];
+            operand.base = from_wire(to_wire(address));
+            return !pml::Buffer::needs_care || address == nullptr || operand.size == 0 ||
+                   host_memory.contains(address);
+        };
+        if (!point(input, buffers.in) || !point(output, buffers.out)) {
+            return std::nullopt;
+        }
+        kept->context = &pml::context_of(module.comm);
+        if (!kept->start_directly(pml::ring_spins())) [[unlikely]] {
+            unfinished = std::exchange(kept, nullptr);
+        }
+    }
+    if (unfinished != nullptr) [[unlikely]] {
+        unfinished->module_ = &module;
+        return unfinished->run_to_end();
+    }
+    pml::progress_now_and_then();
+    return OMPI_SUCCESS;
+}
 
 }  // namespace vrdma::coll

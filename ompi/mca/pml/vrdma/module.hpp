@@ -23,7 +23,7 @@ inline matching::Context& context_of(const ompi_communicator_t* comm) {
 
 /// How often a blocked rank looks at one sender's ring before it lets all else make progress.
 inline unsigned ring_spins() {
-    return opal_progress_yield_when_idle ? 1 : 1024;
+    return opal_progress_yield_when_idle ? 1 : 4096;
 }
 
 /// To be called for an operation that needed no progress, so that a long row of those does not

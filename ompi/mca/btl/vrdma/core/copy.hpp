@@ -1,4 +1,4 @@
-// Copies to and from the lanes' buffers, without the two slow cases of a plain memcpy().
+// Copies to and from the lanes' buffers, without the slow cases of a plain memcpy().
 #pragma once
 
 #include <algorithm>
@@ -6,6 +6,9 @@
 #include "core/wire.hpp"
 
 namespace vrdma {
+
+/// Whether the processor is one of AMD's, on which other ways of copying are the fastest.
+extern const bool is_amd;
 
 [[gnu::always_inline]] inline void prefetch_to_write(const std::byte* address) noexcept {
 #ifdef __x86_64__
@@ -26,17 +29,8 @@ template <std::size_t step = 32>
     }
 }
 
-[[gnu::noinline]] inline void copy_long(std::byte* to, Bytes from) noexcept {
-    // For long copies glibc uses "rep movsb", which on some processors takes 17 times as long if
-    // the target lies just after the source modulo 4 KiB. Sooner or later, a ring's records do.
-    constexpr std::size_t span = 4096;
-    constexpr std::size_t short_of_that = 2048;
-    const bool is_aliased = (to_wire(to) - to_wire(from.data()) - 1) % span < 31;
-    const std::size_t step = is_aliased ? short_of_that : from.size();
-    for (std::size_t done = 0; done < from.size(); done += step) {
-        std::memcpy(to + done, from.data() + done, std::min(step, from.size() - done));
-    }
-}
+/// Copies more than 64 bytes.
+void copy_long(std::byte* to, Bytes from) noexcept;
 
 /// With no bytes, the pointers may be null.
 [[gnu::always_inline]] inline void copy_bytes(std::byte* to, Bytes from) noexcept {

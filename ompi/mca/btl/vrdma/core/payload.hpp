@@ -43,7 +43,7 @@ struct Payload {
             copy_bytes(packed.data(), {base + offset, packed.size()});
         }
     }
-    void unpack(std::size_t offset, Bytes packed) const noexcept {
+    [[gnu::always_inline]] void unpack(std::size_t offset, Bytes packed) const noexcept {
         if (layout != nullptr) [[unlikely]] {
             move_rows<false>(offset, {const_cast<std::byte*>(packed.data()), packed.size()});
         } else {

@@ -112,6 +112,10 @@ class RingWriter : RingLayout {
         publish(after(start, size), tag, size);
         // The reader's cache has the lines from their last lap. Taking them back now, for another
         // record like this one, keeps that out of the next message's latency.
+        // On AMD's processors, many such claims hold up the reader, which is fetching this record.
+        if (size > 8 * line && is_amd) {
+            return;
+        }
         const std::uint64_t end = std::min(head_ + (head_ - start) + lead, limit_);
         for (std::uint64_t position = head_ + lead; position < end; position += line) {
             claim(position);
@@ -209,6 +213,21 @@ class RingReader : RingLayout {
     [[nodiscard]] bool has_message() const noexcept {
         return static_cast<std::uint32_t>(header(tail_).load(std::memory_order_acquire)) ==
                stamp(tail_);
+    }
+    /// Looks for a message up to so many times.
+    [[nodiscard]] bool await_message(unsigned looks) const noexcept {
+        const auto next = header(tail_);
+        const std::uint32_t wanted = stamp(tail_);
+        while (static_cast<std::uint32_t>(next.load(std::memory_order_acquire)) != wanted) {
+            if (--looks == 0) {
+                return false;
+            }
+        }
+        return true;
+    }
+    /// Call this only if there is a message.
+    [[nodiscard]] Tag next_tag() const noexcept {
+        return static_cast<Tag>(header(tail_).load(std::memory_order_relaxed) >> 32U);
     }
     /// Whether this is called from within read().
     [[nodiscard]] bool is_reading() const noexcept { return lent_ > 0; }

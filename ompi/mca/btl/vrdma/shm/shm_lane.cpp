@@ -257,7 +257,9 @@ void ShmLane::look_into(LocalPeer& peer, Bytes message) noexcept {
 }
 
 int ShmLane::drain(LocalPeer& from) noexcept {
+    bool has_had_chunks = false;
     const auto take = [&](Tag tag, Bytes message) {
+        has_had_chunks = has_had_chunks || tag == tag::chunk;
         if (message.size() <= largest_ && tag != tag::offer) [[likely]] {
             listener_.receive(from, tag, message);
         } else {
@@ -267,6 +269,12 @@ int ShmLane::drain(LocalPeer& from) noexcept {
     int count = 0;
     while (count < burst && from.in && from.in->end.read(take)) {
         ++count;
+        // Those chunks may have ended a receive. The program gets to post its next one first, or a
+        // rank that has fallen behind would copy each long message twice, and so stay behind.
+        if (has_had_chunks && from.in && from.in->end.has_message() &&
+            from.in->end.next_tag() == tag::rts) {
+            break;
+        }
     }
     return count;
 }

@@ -92,7 +92,7 @@ void reduce_scatter_blocks(Plan& plan, const Team& team, const Partition& blocks
     }
     for (int round = 0; round < rounds_of(team); ++round) {
         pass_on_and_reduce(plan, team, blocks, round, round == 0 ? in : work, work,
-                           plan.piece(team.piece, element));
+                           plan.piece(team.pieces.usual, element));
     }
 }
 
@@ -108,14 +108,14 @@ void allgather_blocks(Plan& plan, const Team& team, const Partition& blocks, Pla
                           range.size);
             }
         }
-        if (takes_own) {  // while that travels
-            plan.copy(data + blocks.start_of(team.me), *own, blocks.size_of(team.me));
-        }
-        for (const Range& range : ranges_of(team, blocks, distance, held)) {
-            if (range.size > 0 && team.me != full) {
-                plan.receive(team[team.me + distance], data + range.start, range.size);
+        const std::size_t own_size = takes_own ? blocks.size_of(team.me) : 0;
+        plan.copy_meanwhile(data + blocks.start_of(team.me), own.value_or(data), own_size, [&] {
+            for (const Range& range : ranges_of(team, blocks, distance, held)) {
+                if (range.size > 0 && team.me != full) {
+                    plan.receive(team[team.me + distance], data + range.start, range.size);
+                }
             }
-        }
+        });
         takes_own ? plan.join() : plan.wait();
     }
 }

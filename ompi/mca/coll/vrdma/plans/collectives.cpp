@@ -296,16 +296,16 @@ void alltoall(Plan& plan, const Topology& topology, std::size_t size,
                 plan.send(to, place, length);
             }
         }
-        if (first == 1) {
-            plan.copy(block(output, me).first, block(input, me).first,
-                      std::min(block(input, me).second, block(output, me).second));
-        }
-        for (int distance = first; distance < end; ++distance) {
-            const int from = (me + ranks - distance) % ranks;
-            if (const auto [place, length] = block(output, from); length > 0) {
-                plan.receive(from, place, length);
+        const std::size_t own_size =
+            first == 1 ? std::min(block(input, me).second, block(output, me).second) : 0;
+        plan.copy_meanwhile(block(output, me).first, block(input, me).first, own_size, [&] {
+            for (int distance = first; distance < end; ++distance) {
+                const int from = (me + ranks - distance) % ranks;
+                if (const auto [place, length] = block(output, from); length > 0) {
+                    plan.receive(from, place, length);
+                }
             }
-        }
+        });
         plan.wait();
     }
 }
@@ -314,7 +314,7 @@ void alltoall(Plan& plan, const Topology& topology, std::size_t size,
 
 void make_ballot(Plan& plan, const Topology& topology) {
     plan.clear();
-    plan.is_exchange = true;
+    plan.sends_whole = true;
     const Place vote = plan.reserve(1);
     allreduce(plan, topology, vote, vote, 1, 1);
 }
@@ -323,7 +323,8 @@ void make_plan(Plan& plan, const Topology& topology, const Shape& shape,
                std::span<const std::size_t> sizes) {
     plan.clear();
     plan.is_coarse = shape.is_coarse;
-    plan.is_exchange = shape.kind != Kind::bcast && shape.kind != Kind::reduce;
+    plan.sends_whole = shape.kind == Kind::reduce ? shape.size > topology.node().pieces.fine
+                                                  : shape.kind != Kind::bcast;
     if (shape.kind != Kind::barrier && shape.size == 0 && sizes.empty()) {
         return;
     }

@@ -94,6 +94,16 @@ class Plan {
             add({Action::reduce, 0, into, from, size});
         }
     }
+    /// A copy that fills the time in which messages travel, with the steps that `receive()` adds.
+    /// A short copy comes first, so that those find their messages there. A long one comes last, so
+    /// that their messages find them.
+    template <typename Receive>
+    void copy_meanwhile(Place to, Place from, std::size_t size, Receive receive) {
+        const bool is_short = size <= std::size_t{128} << 10U;
+        copy(to, from, is_short ? size : 0);
+        receive();
+        copy(to, from, is_short ? 0 : size);
+    }
     /// How many bytes a team reduces at a time. `usual` is the size that suits the CPU.
     [[nodiscard]] std::size_t piece(std::size_t usual, std::size_t element) const noexcept {
         return (is_coarse ? std::size_t{64} << 20U : usual) / element * element;
@@ -110,8 +120,9 @@ class Plan {
     std::size_t scratch_size = 0;
     std::size_t longest_step = 0;
     std::size_t bytes_sent = 0;
-    /// Whether the ranks that get a message are sending one at the same time.
-    bool is_exchange = false;
+    /// Whether an eager message goes in one piece. Pieces let its receiver copy while its sender
+    /// does, but that gains nothing if the receiver is busy with another message.
+    bool sends_whole = false;
     bool is_coarse = false;  // as in its Shape
 
   private:

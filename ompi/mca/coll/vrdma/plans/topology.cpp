@@ -10,8 +10,9 @@ namespace {
 
 // Within a node, a piece is reduced while it is still in the cache. Between nodes it is long enough
 // to be striped over the rails, and for its rendezvous not to matter.
-constexpr std::size_t piece_within_node = std::size_t{128} << 10U;
-constexpr std::size_t piece_between_nodes = std::size_t{2} << 20U;
+// A fine piece within a node is one eager message.
+constexpr Team::Pieces pieces_within_node{std::size_t{128} << 10U, std::size_t{16} << 10U};
+constexpr Team::Pieces pieces_between_nodes{std::size_t{2} << 20U, std::size_t{2} << 20U};
 
 }  // namespace
 
@@ -49,20 +50,20 @@ Topology::Topology(std::span<const Site> sites, int me) : me_(me), by_node_(site
 Team Topology::node() const noexcept {
     const int number = node_of(me_);
     return {by_node().subspan(starts_[number], starts_[number + 1] - starts_[number]),
-            index_in_node_, piece_within_node};
+            index_in_node_, pieces_within_node};
 }
 
 Team Topology::neighbours() const noexcept {
-    return {neighbours_, index_among_neighbours_, piece_within_node};
+    return {neighbours_, index_among_neighbours_, pieces_within_node};
 }
 
 Team Topology::leaders(int root) const noexcept {
-    return {leaders_, node_of(me_), piece_between_nodes, node_of(root), root};
+    return {leaders_, node_of(me_), pieces_between_nodes, node_of(root), root};
 }
 
 Team Topology::column() const noexcept {
     assert(!column_.empty());
-    return {column_, node_of(me_), piece_between_nodes};
+    return {column_, node_of(me_), pieces_between_nodes};
 }
 
 }  // namespace vrdma::coll

@@ -12,8 +12,12 @@ namespace vrdma::coll {
 struct Team {
     std::span<const int> ranks;
     int me;
-    /// Long data is reduced in pieces of this size.
-    std::size_t piece;
+    /// Long data is reduced in pieces. Up a tree, data of no more than one such piece goes in fine
+    /// ones, so that each is reduced while the next is sent.
+    struct Pieces {
+        std::size_t usual;
+        std::size_t fine;
+    } pieces;
     /// This rank takes the place of the one at that index.
     int substitute_index = -1;
     int substitute = 0;

@@ -46,7 +46,8 @@ void reduce_by_tree(Plan& plan, const Team& team, int root, Place in, Place out,
                     std::size_t element) {
     const Branch branch(team, root);
     const Plan::Scope scope(plan);
-    const std::size_t piece = std::min(size, plan.piece(team.piece, element));
+    const auto [usual, fine] = team.pieces;
+    const std::size_t piece = std::min(size, plan.piece(size <= usual ? fine : usual, element));
     const Place spare = plan.reserve(branch.limit > 1 ? piece : 0);
     const Place partial = plan.reserve(branch.limit > 1 && branch.number != 0 ? piece : 0);
     std::size_t done = 0;

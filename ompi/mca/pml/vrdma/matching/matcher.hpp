@@ -148,15 +148,22 @@ class Matcher final : Protocol {
             }
         }
     }
-    /// send_now(), with the short path inlined.
-    [[gnu::always_inline]] bool send_directly(Context& context, int rank, int tag,
-                                              const Payload& payload, bool is_exchange) noexcept {
+    /// send_now(), for a caller that holds the lock.
+    bool send_whole(Context& context, int rank, int tag, const Payload& payload,
+                    bool is_exchange) noexcept {
         Endpoint* to = context.destinations.find(rank);
-        const Envelope envelope{context.id, context.my_rank, tag};
         return to != nullptr &&
-               ((payload.layout == nullptr &&
-                 Sender::send_short(*to, envelope, {payload.base, payload.size})) ||
-                sender_.send_now(*to, envelope, payload, is_exchange));
+               sender_.send_now(*to, {context.id, context.my_rank, tag}, payload, is_exchange);
+    }
+    /// The same for data with no gaps, with the short path inlined.
+    [[gnu::always_inline]] bool send_directly(Context& context, int rank, int tag,
+                                              std::span<std::byte> data,
+                                              bool is_exchange) noexcept {
+        Endpoint* to = context.destinations.find(rank);
+        return to != nullptr &&
+               (Sender::send_short(*to, {context.id, context.my_rank, tag}, data) ||
+                sender_.send_now(*to, {context.id, context.my_rank, tag},
+                                 {data.data(), data.size()}, is_exchange));
     }
     void start_send(Request& send) noexcept;
     void start_receive(Request& receive) noexcept;
@@ -257,12 +264,7 @@ inline Endpoint* Matcher::await_message(const Context& context, int rank,
     if (ring == nullptr || context.has_alias() || context.revoked || channel_.settings.trace) {
         return nullptr;
     }
-    for (unsigned left = busy ? 1 : spins; !ring->has_message();) {
-        if (--left == 0) {
-            return nullptr;
-        }
-    }
-    return from;
+    return ring->await_message(busy ? 1 : spins) ? from : nullptr;
 }
 
 inline Endpoint* Matcher::take_from_ring(Context& context, Pattern pattern, const Payload& room,

@@ -6,9 +6,9 @@ namespace vrdma::matching {
 namespace {
 
 // The ring can be four times as slow, so a guess of it is soon tried. Cross-memory attach is never
-// far behind, and an early trial would cost a short program more than it could gain.
+// as far behind, so its first trial can wait a little longer.
 constexpr unsigned first_rounds_on_ring = 2;
-constexpr unsigned first_rounds_on_cma = 32;
+constexpr unsigned first_rounds_on_cma = 8;
 // Trials are so far apart that they cost about this share of the time.
 constexpr double trials_share = 0.01;
 constexpr double fewest_rounds = 8;

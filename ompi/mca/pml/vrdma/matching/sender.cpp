@@ -203,8 +203,8 @@ ShmPath Sender::choose_path(Endpoint& to, const Request& send) noexcept {
     };
     if (Task* task = send.task) {
         if (!task->path) {
-            task->path =
-                choose(task->bulk, task->bulk <= fits_in_cache / 4 ? ShmPath::ring : ShmPath::cma);
+            const bool stays_in_cache = send.payload.size <= fits_in_cache / 4;
+            task->path = choose(task->bulk, stays_in_cache ? ShmPath::ring : ShmPath::cma);
         }
         return *task->path;
     }

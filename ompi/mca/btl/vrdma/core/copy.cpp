@@ -1,0 +1,64 @@
+#include "core/copy.hpp"
+
+#include "core/memory_checker.hpp"
+
+#ifdef __x86_64__
+#include <immintrin.h>
+#endif
+
+namespace vrdma {
+
+#ifdef __x86_64__
+
+const bool is_amd = (__builtin_cpu_init(), __builtin_cpu_is("amd"));
+
+namespace {
+
+constexpr std::size_t cache_line = 64;
+
+// From about 2 KiB on, glibc copies with "rep movsb". On AMD's processors that takes a third longer
+// unless both ends are aligned alike, which data behind a record's header is not. It takes 17 times
+// as long if the target lies just after the source modulo 4 KiB, as some of a ring's records do.
+const bool has_own_loop =
+    is_amd && __builtin_cpu_supports("avx2") && !MemoryChecker::get().is_present();
+
+[[gnu::target("avx2")]] void copy_line(std::byte* to, const std::byte* from) noexcept {
+    const __m256i low = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from));
+    const __m256i high = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from) + 1);
+    _mm256_storeu_si256(reinterpret_cast<__m256i*>(to), low);
+    asm volatile("" ::: "memory");  // stores that the compiler has swapped are slower
+    _mm256_storeu_si256(reinterpret_cast<__m256i*>(to) + 1, high);
+}
+
+/// The first and the last copy may overlap the others, which fill whole lines of the target.
+[[gnu::target("avx2")]] void copy_by_lines(std::byte* to, Bytes from) noexcept {
+    const std::size_t last = from.size() - cache_line;
+    copy_line(to, from.data());
+    for (std::size_t done = cache_line - to_wire(to) % cache_line; done < last;
+         done += cache_line) {
+        copy_line(to + done, from.data() + done);
+    }
+    copy_line(to + last, from.data() + last);
+}
+
+}  // namespace
+
+void copy_long(std::byte* to, Bytes from) noexcept {
+    if (has_own_loop) {
+        copy_by_lines(to, from);
+    } else {
+        std::memcpy(to, from.data(), from.size());
+    }
+}
+
+#else
+
+const bool is_amd = false;
+
+void copy_long(std::byte* to, Bytes from) noexcept {
+    std::memcpy(to, from.data(), from.size());
+}
+
+#endif
+
+}  // namespace vrdma
