@@ -21,15 +21,17 @@ constexpr int memory_type_attribute = 2;
 constexpr unsigned device_memory_type = 2;
 
 struct sigaction earlier {};
-AddressRange mpi_code{};
+/// The code of Open MPI's core and of its bindings, which are two libraries from 6.0 on.
+std::array<AddressRange, 2> mpi_code{};
 /// Made in advance, since a signal handler may not allocate.
 const std::string* complaint = nullptr;
 
 bool is_in_mpi() {
     std::array<void*, 64> frames{};
     const int depth = backtrace(frames.data(), frames.size());
-    return std::ranges::any_of(std::span(frames).first(depth),
-                               [](const void* frame) { return mpi_code.contains(frame); });
+    return std::ranges::any_of(std::span(frames).first(depth), [](const void* frame) {
+        return mpi_code[0].contains(frame) || mpi_code[1].contains(frame);
+    });
 }
 
 void on_fault(int number, siginfo_t* fault, void* context) {
@@ -78,7 +80,8 @@ void start(bool cuda_copies) {
         return;
     }
     get_attribute = reinterpret_cast<decltype(get_attribute)>(function);
-    mpi_code = code_around(reinterpret_cast<const void*>(ompi_comm_free));
+    mpi_code = {code_around(reinterpret_cast<const void*>(ompi_comm_free)),
+                code_around(dlsym(RTLD_DEFAULT, "PMPI_Init"))};
     complaint = new std::string(text_of({likely_cause(cuda_copies), {}}));
     sigaction(SIGSEGV, nullptr, &earlier);
     struct sigaction action = earlier;
