@@ -109,6 +109,17 @@ TEST_P(OwnWindow, PairsWithPaddingAndUnalignedElementsAreAccumulated) {
     EXPECT_EQ(sum, 1);
 }
 
+TEST_P(OwnWindow, AFetchFromARanksOwnHostMemoryWritesNothingAfterItsCall) {
+    const int one = 1;
+    std::array<int, 2> old{};
+    MPI_Win_fence(0, window);
+    MPI_Fetch_and_op(&one, old.data(), MPI_INT, target(), at(target(), 0), MPI_SUM, window);
+    MPI_Fetch_and_op(&one, &old[1], MPI_INT, rank(), at(rank(), 8), MPI_SUM, window);
+    old[1] = place() == Place::host ? -1 : 0;
+    MPI_Win_fence(0, window);
+    EXPECT_EQ(old[1], place() == Place::host ? -1 : 0);
+}
+
 TEST_P(OwnWindow, ARequestEndsWhenItsBufferIsFreeOrFilled) {
     MPI_Win_lock_all(0, window);
     for (const auto& [offset, size] : blocks) {
