@@ -6,6 +6,18 @@
 #include "parsing/text.hpp"
 
 namespace cuda_reg {
+namespace {
+
+/// If its errand is over, this takes the result, which ends that thread.
+bool is_under_way(Preparation& preparation) {
+    if (preparation.errand && preparation.errand->is_over()) {
+        preparation.trouble = std::exchange(preparation.errand, std::nullopt)->take();
+        preparation.works = preparation.trouble.empty();
+    }
+    return preparation.errand.has_value();
+}
+
+}  // namespace
 
 std::unique_ptr<Gpu> Gpu::load() {
     const auto driver = Driver::load();
@@ -33,11 +45,7 @@ Gpu::State CudaGpu::prepare(GpuContext& context, Facility facility) noexcept {
             return facility == Facility::flags ? map_flags(context) : load_kernel(context);
         });
     }
-    if (preparation.errand && preparation.errand->is_over()) {
-        preparation.trouble = std::exchange(preparation.errand, std::nullopt)->take();
-        preparation.works = preparation.trouble.empty();
-    }
-    if (preparation.errand && !preparation.errand->is_overdue()) {
+    if (is_under_way(preparation) && !preparation.errand->is_overdue()) {
         return State::pending;
     }
     return preparation.works ? State::done : State::failed;
@@ -49,11 +57,8 @@ std::string CudaGpu::trouble_with(GpuContext& context, Facility facility) const 
 }
 
 void CudaGpu::await_preparations() noexcept {
-    const auto is_under_way = [](const Preparation& preparation) {
-        return preparation.errand && !preparation.errand->is_over();
-    };
     std::unique_lock guard(mutex_);
-    while (std::ranges::any_of(contexts_, [&](const GpuContext& context) {
+    while (std::ranges::any_of(contexts_, [](GpuContext& context) {
         return std::ranges::any_of(context.facilities, is_under_way);
     })) {
         guard.unlock();
