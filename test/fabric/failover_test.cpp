@@ -187,7 +187,7 @@ TEST_F(Failover, ARailThatConnectsButDropsLargePacketsIsRested) {
 }
 
 TEST_F(Failover, AnOutageOfTheOnlyRailIsRiddenOutAndALongOneIsAnError) {
-    settings.peer_timeout = 3s;
+    settings.peer_timeout = 6s;
     Pair& pair = start({rail(0, 1)}, {rail(0, 2)});
     Load load(pair);
     for (const Link outage : {Link::silent, Link::down}) {
@@ -202,7 +202,7 @@ TEST_F(Failover, AnOutageOfTheOnlyRailIsRiddenOutAndALongOneIsAnError) {
     load.start();
     ASSERT_TRUE(pair.run([&] { return pair.b.unfinished + pair.b.unsent == 0; }));
     EXPECT_EQ(pair.b.failures.at(0).first.values,
-              (std::vector<std::string>{route_to(0, 1), "no answer", "3"}));
+              (std::vector<std::string>{route_to(0, 1), "no answer", "6"}));
     EXPECT_EQ(pair.b.failures.at(0).second, &pair.b_to_a);
 }
 

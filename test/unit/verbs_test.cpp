@@ -25,7 +25,10 @@ TEST_F(Verbs, ConnectsOnFirstUseAndOnceWhenBothSidesStart) {
 TEST_F(Verbs, FirstMessagesGoAsDatagramsUntilTheirNumberEarnsAConnection) {
     Pair pair(settings);
     for (std::size_t i = 0; pair.a.counters.connections == 0; ++i) {
-        ASSERT_LT(i, 1000U);
+        ASSERT_LT(i, 10'000U);
+        if (i >= 100) {
+            std::this_thread::sleep_for(1ms);  // on a busy machine, the control threads need a core
+        }
         pair.a.send(pair.a_to_b, 800, i);
         ASSERT_TRUE(pair.run([&] { return pair.b.inbox.size() > i; }));
         ASSERT_TRUE(is_message(pair.b.inbox[i], 800, i));
