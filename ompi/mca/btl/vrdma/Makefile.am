@@ -13,6 +13,8 @@ transport_files = \
     %D%/core/copy.hpp \
     %D%/core/counters.hpp \
     %D%/core/device_scratch.hpp \
+    %D%/core/distance_gauge.cpp \
+    %D%/core/distance_gauge.hpp \
     %D%/core/host_memory.cpp \
     %D%/core/host_memory.hpp \
     %D%/core/json.cpp \

@@ -125,8 +125,8 @@ int send(mca_btl_base_module_t* /*module*/, mca_btl_base_endpoint_t* endpoint,
     }
     const auto fill = [&](std::byte* room) {
         if (plain) {
-            RingWriter::fill(room, {static_cast<std::byte*>(header), header_size},
-                             payload(convertor, payload_size));
+            Outbox::fill(peer_of(endpoint), room, {static_cast<std::byte*>(header), header_size},
+                         payload(convertor, payload_size));
         } else {
             std::memcpy(room, header, header_size);
             ompi::pack(*convertor, room + header_size, payload_size);

@@ -251,7 +251,7 @@ void Operation::send(const Step& step) noexcept {
     const Payload payload = outcome == Outcome::done ? payload_at(step.place, step.size)
                                                      : Payload{&filler, step.size == 0 ? 1U : 0U};
     if (payload.device != nullptr ||
-        !matcher_.send_whole(*context, step.peer, tag, payload, running_->sends_whole)) {
+        !matcher_.send_directly(*context, step.peer, tag, payload, running_->sends_whole)) {
         matcher_.start_send(make_part(step.peer, payload, false));
     }
 }

@@ -22,7 +22,6 @@ class Signature {
     template <typename... Arguments>
     static constexpr bool exists_for = (!std::is_same_v<Arguments, ompi::Counts> && ...);
 
-    Signature() = default;
     /// `function` tells the operations apart, and `topology` is the serial number of one.
     template <typename... Arguments>
     [[gnu::always_inline]] Signature(std::uintptr_t function, std::uint64_t topology,

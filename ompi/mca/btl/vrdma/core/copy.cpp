@@ -31,14 +31,41 @@ const bool has_own_loop =
 }
 
 /// The first and the last copy may overlap the others, which fill whole lines of the target.
+///
+/// One end is usually in another core's cache, and the processor does not look far enough ahead
+/// for that by itself. Nothing past either end is fetched, as a peer may be using it.
 [[gnu::target("avx2")]] void copy_by_lines(std::byte* to, Bytes from) noexcept {
+    constexpr std::size_t lead = 1024;
     const std::size_t last = from.size() - cache_line;
+    for (std::size_t next = cache_line; next < std::min(from.size(), lead); next += cache_line) {
+        __builtin_prefetch(from.data() + next);
+    }
     copy_line(to, from.data());
-    for (std::size_t done = cache_line - to_wire(to) % cache_line; done < last;
-         done += cache_line) {
+    std::size_t done = cache_line - to_wire(to) % cache_line;
+    for (; done + lead < from.size(); done += cache_line) {
+        __builtin_prefetch(from.data() + done + lead);
+        prefetch_to_write(to + done + lead);
+        copy_line(to + done, from.data() + done);
+    }
+    for (; done < last; done += cache_line) {
         copy_line(to + done, from.data() + done);
     }
     copy_line(to + last, from.data() + last);
+}
+
+/// Only whole lines can bypass the caches. The parts of lines at both ends are stored last, so that
+/// the rest does not queue behind them.
+[[gnu::target("avx2")]] void stream_lines(std::byte* to, Bytes from) noexcept {
+    const std::size_t first = -to_wire(to) % cache_line;
+    const std::size_t end = from.size() - (from.size() - first) % cache_line;
+    prefetch_to_write(to + from.size() - 1);
+    for (std::size_t done = first; done < end; done += sizeof(__m256i)) {
+        _mm256_stream_si256(reinterpret_cast<__m256i*>(to + done),
+                            _mm256_loadu_si256(reinterpret_cast<const __m256i*>(&from[done])));
+    }
+    copy_short(to, from.first(first));
+    copy_short(to + end, from.subspan(end));
+    _mm_sfence();
 }
 
 }  // namespace
@@ -51,12 +78,24 @@ void copy_long(std::byte* to, Bytes from) noexcept {
     }
 }
 
+void copy_past_caches(std::byte* to, Bytes from) noexcept {
+    if (has_own_loop) {
+        stream_lines(to, from);
+    } else {
+        std::memcpy(to, from.data(), from.size());
+    }
+}
+
 #else
 
 const bool is_amd = false;
 
 void copy_long(std::byte* to, Bytes from) noexcept {
     std::memcpy(to, from.data(), from.size());
+}
+
+void copy_past_caches(std::byte* to, Bytes from) noexcept {
+    copy_long(to, from);
 }
 
 #endif

@@ -32,6 +32,10 @@ template <std::size_t step = 32>
 /// Copies more than 64 bytes.
 void copy_long(std::byte* to, Bytes from) noexcept;
 
+/// As copy_long(), but on AMD's processors the bytes go to memory and into no cache. They are there
+/// before any later store is seen.
+void copy_past_caches(std::byte* to, Bytes from) noexcept;
+
 /// With no bytes, the pointers may be null.
 [[gnu::always_inline]] inline void copy_bytes(std::byte* to, Bytes from) noexcept {
     if (from.size() <= 64) {

@@ -33,7 +33,7 @@ void Outbox::release_buffer(Fragment& fragment) noexcept {
 bool Outbox::write(Fragment& fragment) noexcept {
     const std::size_t size = fragment.size + fragment.tail.size();
     fragment.delivered = write(*fragment.peer, fragment.tag, size, [&](std::byte* room) {
-        RingWriter::fill(room, {fragment.data, fragment.size}, fragment.tail);
+        fill(*fragment.peer, room, {fragment.data, fragment.size}, fragment.tail);
     });
     return fragment.delivered;
 }
@@ -67,7 +67,7 @@ bool Outbox::write(Peer& peer, Tag tag, Bytes head, const Payload& body, std::si
                    std::size_t size) noexcept {
     return send_now(peer, tag, head.size() + size, [&](std::byte* room) {
         if (body.layout == nullptr) {
-            RingWriter::fill(room, head, {body.base + offset, size});
+            fill(peer, room, head, {body.base + offset, size});
         } else {
             body.pack(offset, {room + head.size(), size});
             copy_bytes(room, head);

@@ -30,23 +30,34 @@ class Outbox {
   public:
     explicit Outbox(const Services& services);
 
-    /// Has `fill(std::byte*)` write a message straight into the lane, unless it would have to wait.
-    template <typename Fill>
-    static bool send_now(Peer& peer, Tag tag, std::size_t size, Fill fill) noexcept {
-        return peer.backlog.empty() && write(peer, tag, size, fill);
+    /// Has `compose(std::byte*)` write a message straight into the lane, unless it would have to
+    /// wait.
+    template <typename Compose>
+    static bool send_now(Peer& peer, Tag tag, std::size_t size, Compose compose) noexcept {
+        return peer.backlog.empty() && write(peer, tag, size, compose);
     }
 
     /// As send_now(), but fully inlined. Returns false for a message that is longer than a cache
     /// line.
-    template <typename Fill>
+    template <typename Compose>
     [[gnu::always_inline]] static bool send_short(Peer& peer, Tag tag, std::size_t size,
-                                                  Fill fill) noexcept {
+                                                  Compose compose) noexcept {
         RingWriter* ring = peer.backlog.empty() ? peer.ring : nullptr;
-        if (ring == nullptr || !ring->write_short(tag, size, fill)) {
+        if (ring == nullptr || !ring->write_short(tag, size, compose)) {
             return false;
         }
         peer.count_message(size);
         return true;
+    }
+
+    /// Copies `head`, then `body`, to the room that send_now() has passed on.
+    static void fill(Peer& peer, std::byte* room, Bytes head, Bytes body) noexcept {
+        if (peer.ring != nullptr) {
+            peer.ring->fill(room, head, body);
+        } else {
+            copy_bytes(room, head);
+            copy_bytes(room + head.size(), body);
+        }
     }
 
     /// Gives the fragment `size` bytes at `data`. They are pinned memory, unless the pools have run
@@ -76,8 +87,8 @@ class Outbox {
     [[nodiscard]] const std::vector<Peer*>& blocked() const noexcept { return blocked_; }
 
   private:
-    template <typename Fill>
-    static bool write(Peer& peer, Tag tag, std::size_t size, Fill fill) noexcept {
+    template <typename Compose>
+    static bool write(Peer& peer, Tag tag, std::size_t size, Compose compose) noexcept {
         if (peer.lost) {
             return false;
         }
@@ -86,7 +97,7 @@ class Outbox {
         if (room == nullptr) {
             return false;
         }
-        fill(room);
+        compose(room);
         peer.ring != nullptr ? peer.ring->commit(tag, size) : peer.lane.commit(peer, tag, size);
         peer.count_message(size);
         return true;

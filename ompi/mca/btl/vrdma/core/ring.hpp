@@ -13,6 +13,7 @@
 #include <utility>
 
 #include "core/copy.hpp"
+#include "core/distance_gauge.hpp"
 
 namespace vrdma {
 
@@ -86,23 +87,42 @@ class RingWriter : RingLayout {
         return consumed().load(std::memory_order_relaxed) == head_;
     }
 
+    /// Whether the reader is on another of an AMD processor's chiplets. The caller is about to send
+    /// `size` bytes, which count toward the next measurement.
+    bool is_reader_far(std::size_t size) noexcept {
+        if (is_amd && gauge_.wants_sample(size)) [[unlikely]] {
+            const DistanceGauge::Sample sample = DistanceGauge::time_load(consumed());
+            const std::uint64_t limit = sample.word + capacity();
+            const bool is_new = std::exchange(limit_, limit) != limit;
+            gauge_.note(is_new ? std::optional(sample.time) : std::nullopt);
+        }
+        return gauge_.is_far();
+    }
+
+    /// Copies data to room that was reserved, in the way that gets it to the reader soonest.
+    [[gnu::always_inline]] void copy_in(std::byte* room, Bytes data) noexcept {
+        if (data.size() >= shortest_past_caches && is_reader_far(data.size())) {
+            copy_past_caches(room, data);
+        } else {
+            copy_bytes(room, data);
+        }
+    }
+
     /// Copies `head`, then `body`, to room that was reserved. The first line is written last, or
     /// the reader, which polls it, would take it back before commit() has stamped it.
-    static void fill(std::byte* room, Bytes head, Bytes body) noexcept {
+    void fill(std::byte* room, Bytes head, Bytes body) noexcept {
         const std::size_t left_in_line = line - word - std::min(line - word, head.size());
         const Bytes in_line = body.first(std::min(body.size(), left_in_line));
-        const Bytes rest = body.subspan(in_line.size());
-        copy_bytes(room + head.size() + in_line.size(), rest);
+        copy_in(room + head.size() + in_line.size(), body.subspan(in_line.size()));
         copy_bytes(room, head);
         copy_short(room + head.size(), in_line);
     }
 
     /// The same for a head of a known size, and a body that reaches past the first line.
     template <WireFormat Head>
-    [[gnu::always_inline]] static void fill_long(std::byte* room, const Head& head,
-                                                 Bytes body) noexcept {
+    [[gnu::always_inline]] void fill_long(std::byte* room, const Head& head, Bytes body) noexcept {
         constexpr std::size_t in_line = line - word - sizeof head;
-        copy_bytes(room + line - word, body.subspan(in_line));
+        copy_in(room + line - word, body.subspan(in_line));
         std::memcpy(room + sizeof head, body.data(), in_line);
         std::memcpy(room, &head, sizeof head);
     }
@@ -140,6 +160,8 @@ class RingWriter : RingLayout {
   private:
     /// The reader is polling the next line, and fetches the one beside it too.
     static constexpr std::size_t lead = 2 * line;
+    /// For less data, the wait until it has reached memory costs more than that way saves.
+    static constexpr std::size_t shortest_past_caches = 14 * line;
 
     [[gnu::always_inline]] void publish(std::uint64_t end, Tag tag, std::size_t size) noexcept {
         const std::uint64_t start = std::exchange(head_, end);
@@ -159,6 +181,7 @@ class RingWriter : RingLayout {
 
     std::uint64_t head_ = 0;
     std::uint64_t limit_ = 0;
+    DistanceGauge gauge_;
 };
 
 class RingReader : RingLayout {
@@ -216,9 +239,7 @@ class RingReader : RingLayout {
     }
     /// Looks for a message up to so many times.
     [[nodiscard]] bool await_message(unsigned looks) const noexcept {
-        const auto next = header(tail_);
-        const std::uint32_t wanted = stamp(tail_);
-        while (static_cast<std::uint32_t>(next.load(std::memory_order_acquire)) != wanted) {
+        while (!has_message()) {
             if (--looks == 0) {
                 return false;
             }

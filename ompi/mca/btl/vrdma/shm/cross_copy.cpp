@@ -143,8 +143,9 @@ bool CrossCopy::offer(Batch& batch, Part part) noexcept {
         const Range turned{range.remote, range.local, range.size};
         room = std::copy_n(encode(turned).data(), sizeof turned, room);
     }
-    for (const Range& range : ranges) {
-        room = std::copy_n(from_wire(range.local), encloses ? range.size : 0, room);
+    for (const Range& range : ranges.first(encloses ? ranges.size() : 0)) {
+        ring.end.copy_in(std::exchange(room, room + range.size),
+                         {from_wire(range.local), range.size});
     }
     ring.end.commit(tag::offer, size);
     batch.offered = part;
@@ -253,7 +254,7 @@ bool CrossCopy::consider(LocalPeer& peer, Bytes message) noexcept {
     bool done = true;
     if (unpacks) {
         for (const Range& range : ranges) {
-            std::memcpy(from_wire(range.local), data.data(), range.size);
+            copy_bytes(from_wire(range.local), data.first(range.size));
             data = data.subspan(range.size);
         }
     } else {

@@ -145,17 +145,17 @@ Error Engine::start(Window& window, int rank, Operation& operation) noexcept {
         error = place(*to, operation, handle);
     }
     if (error == Error::none && operation.size > 0) {
-        const bool fetches_from_self =
-            operation.result.size > 0 && to->peer.id == transport_.services().me;
+        // On Open MPI's own windows a rank has the result of a fetch from itself at once, and some
+        // programs free its buffer before the epoch ends. So this call waits for it, unless it or
+        // an earlier operation may be waiting for a kernel.
+        const bool waits = operation.result.size > 0 && to->peer.id == transport_.services().me &&
+                           operation.result.device == nullptr &&
+                           operation.origin.device == nullptr && to->operations.empty();
         origin_.start(*to, operation, handle ? &*handle : nullptr);
         transport_.services().alarm.set();
         transport_.run_completions();
-        // On Open MPI's own windows a rank has such a result at once, and some programs free its
-        // buffer before the epoch ends. One round serves the request, and the next its Reply.
-        if (fetches_from_self) [[unlikely]] {
-            const Lock::Dropped dropped(lock_);
-            transport_.progress();
-            transport_.progress();
+        if (waits) [[unlikely]] {
+            await_operations(*to, origin_.next_number(), 0);
         }
         return Error::none;
     }

@@ -79,6 +79,9 @@ class Engine final : Protocol {
     Error acquire(Partner& partner, LockKind kind) noexcept;
     void release(Partner& partner) noexcept;
     void signal(Partner& to, Verb verb) noexcept;
+    /// Waits until the operations with numbers below `later` have ended, and so many replies have
+    /// come in all.
+    void await_operations(Partner& partner, std::uint64_t later, std::uint64_t replies) noexcept;
     /// Waits for the operations that have been started, and returns their first error.
     Error finish(std::span<Partner* const> partners, bool remote) noexcept;
     Error finish_all(Window& window, bool remote) noexcept;

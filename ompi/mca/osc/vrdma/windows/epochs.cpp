@@ -53,6 +53,14 @@ Error Engine::enter_epoch(Partner& to) noexcept {
     return window.is_fenced ? Error::none : Error::epoch;
 }
 
+void Engine::await_operations(Partner& partner, std::uint64_t later,
+                              std::uint64_t replies) noexcept {
+    wait_until(partner, "window, waiting for accesses to complete", [&] {
+        return partner.replies >= replies &&
+               (partner.operations.empty() || partner.operations.front()->number >= later);
+    });
+}
+
 Error Engine::finish(std::span<Partner* const> partners, bool remote) noexcept {
     for (Partner* partner : partners.first(remote ? partners.size() : 0)) {
         origin_.ask_for_receipt(*partner);
@@ -60,11 +68,7 @@ Error Engine::finish(std::span<Partner* const> partners, bool remote) noexcept {
     const std::uint64_t later = origin_.next_number();
     Error error = Error::none;
     for (Partner* partner : partners) {
-        const std::uint64_t all_replies = remote ? partner->replies + partner->replies_due() : 0;
-        wait_until(*partner, "window, waiting for accesses to complete", [&] {
-            return partner->replies >= all_replies &&
-                   (partner->operations.empty() || partner->operations.front()->number >= later);
-        });
+        await_operations(*partner, later, remote ? partner->replies + partner->replies_due() : 0);
         if (remote && partner->peer.lost && partner->needs_receipt) [[unlikely]] {
             transport_.report_loss(partner->peer);
             error = first_of(error, Error::lost);

@@ -148,22 +148,15 @@ class Matcher final : Protocol {
             }
         }
     }
-    /// send_now(), for a caller that holds the lock.
-    bool send_whole(Context& context, int rank, int tag, const Payload& payload,
-                    bool is_exchange) noexcept {
-        Endpoint* to = context.destinations.find(rank);
-        return to != nullptr &&
-               sender_.send_now(*to, {context.id, context.my_rank, tag}, payload, is_exchange);
-    }
-    /// The same for data with no gaps, with the short path inlined.
+    /// send_now(), with the short path inlined.
     [[gnu::always_inline]] bool send_directly(Context& context, int rank, int tag,
-                                              std::span<std::byte> data,
-                                              bool is_exchange) noexcept {
+                                              const Payload& payload, bool is_exchange) noexcept {
         Endpoint* to = context.destinations.find(rank);
+        const Envelope envelope{context.id, context.my_rank, tag};
         return to != nullptr &&
-               (Sender::send_short(*to, {context.id, context.my_rank, tag}, data) ||
-                sender_.send_now(*to, {context.id, context.my_rank, tag},
-                                 {data.data(), data.size()}, is_exchange));
+               ((payload.layout == nullptr &&
+                 Sender::send_short(*to, envelope, {payload.base, payload.size})) ||
+                sender_.send_now(*to, envelope, payload, is_exchange));
     }
     void start_send(Request& send) noexcept;
     void start_receive(Request& receive) noexcept;

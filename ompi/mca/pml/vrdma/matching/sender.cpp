@@ -51,7 +51,7 @@ Sender::Sender(Channel& channel)
         if (room == nullptr) {
             return false;
         }
-        RingWriter::fill_long(room, envelope, data);
+        peer.ring->fill_long(room, envelope, data);
         peer.ring->commit(tag::eager, size);
         peer.count_message(size);
     } else {
