@@ -3,7 +3,7 @@ ACLOCAL_AMFLAGS = -I config/aux -I config
 AM_CPPFLAGS = -I$(srcdir)/ompi/mca/btl/vrdma -I$(srcdir)/ompi/mca/pml/vrdma -I$(srcdir)/ompi/mca/common \
     -I$(srcdir)/tools -I$(srcdir)/test $(ASSERT_CPPFLAGS)
 # Fields that were stored one by one and are loaded as a vector stall a short message for 15 cycles.
-AM_CXXFLAGS = -Wall -Wextra -pthread -fno-tree-slp-vectorize
+AM_CXXFLAGS = -Wall -Wextra -pthread -fno-tree-slp-vectorize $(TUNING_CXXFLAGS)
 
 noinst_LTLIBRARIES =
 component_LTLIBRARIES =

@@ -15,6 +15,7 @@ AC_DEFINE([VRDMA_RELEASE_VERSION], [vrdma_release], [The third part of the versi
 AC_PROG_CXX
 AC_LANG([C++])
 VRDMA_CHECK_CXX
+VRDMA_CHECK_TUNING
 AM_PROG_AR
 LT_INIT([disable-static])
 

@@ -14,6 +14,19 @@ AC_DEFUN([VRDMA_CHECK_CXX], [
 On RHEL 8 and its kin, install gcc-toolset-12 and load it: source /opt/rh/gcc-toolset-12/enable])])
 ])
 
+# On x86, GCC clears and copies structures with "rep" instructions. One of those takes as long to
+# start as a tenth of a short put does in all.
+AC_DEFUN([VRDMA_CHECK_TUNING], [
+  AC_MSG_CHECKING([whether $CXX takes -mstringop-strategy])
+  saved_CXXFLAGS=$CXXFLAGS
+  CXXFLAGS="$CXXFLAGS -Werror -mstringop-strategy=libcall"
+  AC_COMPILE_IFELSE([AC_LANG_PROGRAM()],
+    [AC_MSG_RESULT([yes])
+     AC_SUBST([TUNING_CXXFLAGS], [-mstringop-strategy=libcall])],
+    [AC_MSG_RESULT([no])])
+  CXXFLAGS=$saved_CXXFLAGS
+])
+
 AC_DEFUN([VRDMA_CHECK_VERBS], [
   AC_CHECK_DECL([ibv_is_fork_initialized], [], [AC_MSG_ERROR([found no verbs headers of rdma-core 35 or later.
 Install the package libibverbs-dev (rdma-core-devel on RPM systems). No RDMA device is needed.])],

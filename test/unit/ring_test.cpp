@@ -68,12 +68,13 @@ TEST(Ring, CopiesOfAnySizeAreRightWhereverTheTargetLiesInALine) {
 }
 
 TEST(Ring, JoinsAHeadAndABodyWhereverTheFirstLineEnds) {
+    Ring ring(4 * kib, 0);
     for (std::size_t size = 0; size < 3 * RingLayout::line; ++size) {
         for (std::size_t head = 0; head <= size; ++head) {
             std::vector<std::byte> message(size);
             std::vector<std::byte> room(size);
             bench::fill_pattern(message, head);
-            RingWriter::fill(room.data(), Bytes(message).first(head), Bytes(message).subspan(head));
+            ring.writer.fill(room.data(), Bytes(message).first(head), Bytes(message).subspan(head));
             ASSERT_EQ(room, message) << head << " of " << size;
         }
     }

@@ -56,7 +56,9 @@ struct Call {
     Type element = nullptr;  // null unless it is atomic
 };
 
-const Buffer no_buffer{nullptr, 0, &ompi_mpi_byte.dt};
+Buffer no_buffer() {
+    return {nullptr, 0, &ompi_mpi_byte.dt};
+}
 
 Buffer buffer_of(const void* base, ompi::Count count, Type type) {
     return {base, static_cast<std::size_t>(count), type};
@@ -111,12 +113,13 @@ void aim(Operation& operation, const Buffer& target, std::ptrdiff_t displacement
                                        : type.true_lb + static_cast<std::int64_t>(size);
 }
 
-/// With a null `handle` there is no request.
-int start(const Call& call, int rank, std::ptrdiff_t displacement, ompi_win_t* win,
-          ompi_request_t** handle) {
+/// With a null `handle` there is no request. Each caller has its own copy of this function, from
+/// which the compiler drops the buffers that the call lacks.
+[[gnu::always_inline]] inline int start(const Call& call, int rank, std::ptrdiff_t displacement,
+                                        ompi_win_t* win, ompi_request_t** handle) {
     // As with a message, the side that is read may be shorter than the side that is written.
     const std::size_t size = call.effect != effect::none ? call.origin.size() : call.target.size();
-    const bool fetches = call.result.base != no_buffer.base || call.result.count > 0;
+    const bool fetches = call.result.base != nullptr || call.result.count > 0;
     if (size > call.target.size() || (fetches && size > call.result.size())) {
         return MPI_ERR_TRUNCATE;
     }
@@ -130,12 +133,15 @@ int start(const Call& call, int rank, std::ptrdiff_t displacement, ompi_win_t* w
         !is_plain(call.result)) {
         leases = std::make_unique<Leases>(call, request);
     }
-    const Payload origin = leases ? leases->origin : call.origin.host_payload();
-    const Payload result = leases ? leases->result : call.result.host_payload();
     const windows::Error error =
         engine->start(*Module::of(win).window, rank, [&](Operation& operation) {
-            operation.origin = origin;
-            operation.result = result.part(0, fetches ? size : 0);
+            if (call.effect != effect::none) {
+                operation.origin = leases ? leases->origin : call.origin.host_payload();
+            }
+            if (fetches) {
+                operation.result =
+                    (leases ? leases->result : call.result.host_payload()).part(0, size);
+            }
             operation.effect = call.effect;
             operation.type = call.element != nullptr ? call.element->id : 0;
             operation.element = call.element != nullptr ? call.element->super.size : 0;
@@ -154,7 +160,7 @@ int start(const Call& call, int rank, std::ptrdiff_t displacement, ompi_win_t* w
 int rput(const void* origin, ompi::Count origin_count, Type origin_type, int rank,
          std::ptrdiff_t displacement, ompi::Count count, Type type, ompi_win_t* win,
          ompi_request_t** handle) noexcept {
-    return start({buffer_of(origin, origin_count, origin_type), no_buffer,
+    return start({buffer_of(origin, origin_count, origin_type), no_buffer(),
                   buffer_of(nullptr, count, type), effect::replace},
                  rank, displacement, win, handle);
 }
@@ -165,7 +171,7 @@ int rget(void* result, ompi::Count result_count, Type result_type, int rank,
     const Buffer into = buffer_of(result, result_count, result_type);
     // MPI's bindings take a get into no bytes for one of none.
     return start(
-        {no_buffer, into, buffer_of(nullptr, into.size() > 0 ? count : 0, type), effect::none},
+        {no_buffer(), into, buffer_of(nullptr, into.size() > 0 ? count : 0, type), effect::none},
         rank, displacement, win, handle);
 }
 
@@ -184,7 +190,7 @@ int rget_accumulate(const void* origin, ompi::Count origin_count, Type origin_ty
         return MPI_ERR_OP;
     }
     return start(
-        {*its_effect != effect::none ? buffer_of(origin, origin_count, origin_type) : no_buffer,
+        {*its_effect != effect::none ? buffer_of(origin, origin_count, origin_type) : no_buffer(),
          buffer_of(result, result_count, result_type), target, *its_effect, element},
         rank, displacement, win, handle);
 }
@@ -192,7 +198,7 @@ int rget_accumulate(const void* origin, ompi::Count origin_count, Type origin_ty
 int raccumulate(const void* origin, ompi::Count origin_count, Type origin_type, int rank,
                 std::ptrdiff_t displacement, ompi::Count count, Type type, ompi_op_t* op,
                 ompi_win_t* win, ompi_request_t** handle) noexcept {
-    return rget_accumulate(origin, origin_count, origin_type, nullptr, 0, no_buffer.type, rank,
+    return rget_accumulate(origin, origin_count, origin_type, nullptr, 0, &ompi_mpi_byte.dt, rank,
                            displacement, count, type, op, win, handle);
 }
 
@@ -206,7 +212,7 @@ int compare_and_swap(const void* value, const void* expected, void* result, Type
                      std::ptrdiff_t displacement, ompi_win_t* win) noexcept {
     const std::size_t size = type->super.size;
     const Call call{
-        no_buffer, {result, 1, type}, {nullptr, 1, type}, effect::compare_and_swap, type};
+        no_buffer(), {result, 1, type}, {nullptr, 1, type}, effect::compare_and_swap, type};
     decltype(Operation::operands) operands{};
     if (2 * size > operands.size() || call.target.has_gaps()) {
         return MPI_ERR_TYPE;

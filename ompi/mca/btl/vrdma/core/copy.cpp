@@ -32,19 +32,22 @@ const bool has_own_loop =
 
 /// The first and the last copy may overlap the others, which fill whole lines of the target.
 ///
-/// One end is usually in another core's cache, and the processor does not look far enough ahead
-/// for that by itself. Nothing past either end is fetched, as a peer may be using it.
+/// The processor does not fetch far enough ahead for lines that another core has. So this does, at
+/// the one end that may have such lines. It fetches nothing past that end, which may be in use.
+template <bool fetches_target>
 [[gnu::target("avx2")]] void copy_by_lines(std::byte* to, Bytes from) noexcept {
     constexpr std::size_t lead = 1024;
+    const auto fetch = [&](std::size_t offset) {
+        fetches_target ? prefetch_to_write(to + offset) : __builtin_prefetch(&from[offset]);
+    };
     const std::size_t last = from.size() - cache_line;
     for (std::size_t next = cache_line; next < std::min(from.size(), lead); next += cache_line) {
-        __builtin_prefetch(from.data() + next);
+        fetch(next);
     }
     copy_line(to, from.data());
     std::size_t done = cache_line - to_wire(to) % cache_line;
     for (; done + lead < from.size(); done += cache_line) {
-        __builtin_prefetch(from.data() + done + lead);
-        prefetch_to_write(to + done + lead);
+        fetch(done + lead);
         copy_line(to + done, from.data() + done);
     }
     for (; done < last; done += cache_line) {
@@ -72,17 +75,19 @@ const bool has_own_loop =
 
 void copy_long(std::byte* to, Bytes from) noexcept {
     if (has_own_loop) {
-        copy_by_lines(to, from);
+        copy_by_lines<false>(to, from);
     } else {
         std::memcpy(to, from.data(), from.size());
     }
 }
 
-void copy_past_caches(std::byte* to, Bytes from) noexcept {
-    if (has_own_loop) {
+void copy_for_peer(std::byte* to, Bytes from, bool is_far) noexcept {
+    if (!has_own_loop) {
+        std::memcpy(to, from.data(), from.size());
+    } else if (is_far) {
         stream_lines(to, from);
     } else {
-        std::memcpy(to, from.data(), from.size());
+        copy_by_lines<true>(to, from);
     }
 }
 
@@ -94,7 +99,7 @@ void copy_long(std::byte* to, Bytes from) noexcept {
     std::memcpy(to, from.data(), from.size());
 }
 
-void copy_past_caches(std::byte* to, Bytes from) noexcept {
+void copy_for_peer(std::byte* to, Bytes from, bool /*is_far*/) noexcept {
     copy_long(to, from);
 }
 

@@ -32,9 +32,9 @@ template <std::size_t step = 32>
 /// Copies more than 64 bytes.
 void copy_long(std::byte* to, Bytes from) noexcept;
 
-/// As copy_long(), but on AMD's processors the bytes go to memory and into no cache. They are there
-/// before any later store is seen.
-void copy_past_caches(std::byte* to, Bytes from) noexcept;
+/// As copy_long(), to memory that another core has read before and will read next. If that core
+/// `is_far`, the bytes bypass the caches. Either way they are there before any later store is seen.
+void copy_for_peer(std::byte* to, Bytes from, bool is_far) noexcept;
 
 /// With no bytes, the pointers may be null.
 [[gnu::always_inline]] inline void copy_bytes(std::byte* to, Bytes from) noexcept {

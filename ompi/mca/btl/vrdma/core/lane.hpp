@@ -206,6 +206,8 @@ class Lane {
 
     /// Returns how many things happened.
     virtual int progress() noexcept = 0;
+    /// Delivers just the next message of the peer's `inbound` ring, which must have one.
+    virtual void deliver_next(Peer& /*peer*/) noexcept {}
     /// The background thread is about to sleep. Adds descriptors that become readable when a
     /// message arrives, and with `wants_room` when there is room for one.
     virtual void listen(std::vector<int>& /*descriptors*/, bool /*wants_room*/) noexcept {}

@@ -87,24 +87,13 @@ class RingWriter : RingLayout {
         return consumed().load(std::memory_order_relaxed) == head_;
     }
 
-    /// Whether the reader is on another of an AMD processor's chiplets. The caller is about to send
-    /// `size` bytes, which count toward the next measurement.
-    bool is_reader_far(std::size_t size) noexcept {
-        if (is_amd && gauge_.wants_sample(size)) [[unlikely]] {
-            const DistanceGauge::Sample sample = DistanceGauge::time_load(consumed());
-            const std::uint64_t limit = sample.word + capacity();
-            const bool is_new = std::exchange(limit_, limit) != limit;
-            gauge_.note(is_new ? std::optional(sample.time) : std::nullopt);
-        }
-        return gauge_.is_far();
-    }
-
     /// Copies data to room that was reserved, in the way that gets it to the reader soonest.
     [[gnu::always_inline]] void copy_in(std::byte* room, Bytes data) noexcept {
-        if (data.size() >= shortest_past_caches && is_reader_far(data.size())) {
-            copy_past_caches(room, data);
+        if (data.size() <= line) {
+            copy_short(room, data);
         } else {
-            copy_bytes(room, data);
+            copy_for_peer(room, data,
+                          data.size() >= shortest_past_caches && is_reader_far(data.size()));
         }
     }
 
@@ -162,6 +151,18 @@ class RingWriter : RingLayout {
     static constexpr std::size_t lead = 2 * line;
     /// For less data, the wait until it has reached memory costs more than that way saves.
     static constexpr std::size_t shortest_past_caches = 14 * line;
+
+    /// Whether the reader is on another of an AMD processor's chiplets. The caller is about to send
+    /// `size` bytes, which count toward the next measurement.
+    bool is_reader_far(std::size_t size) noexcept {
+        if (is_amd && gauge_.wants_sample(size)) [[unlikely]] {
+            const DistanceGauge::Sample sample = DistanceGauge::time_load(consumed());
+            const std::uint64_t limit = sample.word + capacity();
+            const bool is_new = std::exchange(limit_, limit) != limit;
+            gauge_.note(is_new ? std::optional(sample.time) : std::nullopt);
+        }
+        return gauge_.is_far();
+    }
 
     [[gnu::always_inline]] void publish(std::uint64_t end, Tag tag, std::size_t size) noexcept {
         const std::uint64_t start = std::exchange(head_, end);

@@ -77,6 +77,11 @@ constexpr bool is_one_sided(Tag tag) {
     return tag >= access && tag <= location;
 }
 
+/// Whether its receiver has only to serve the sender, which needs no callback and no request.
+constexpr bool is_passive(Tag tag) {
+    return tag == offer || tag == access;
+}
+
 /// Whether it belongs to the matching layer.
 constexpr bool is_matching(Tag tag) {
     return tag >= eager && tag <= revoke;

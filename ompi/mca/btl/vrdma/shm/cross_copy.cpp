@@ -17,6 +17,7 @@ constexpr std::size_t enclose_up_to = std::size_t{2} << 10U;
 // An owner that is polling answers an offer well within `patience`. One that does not gets no offer
 // for the next `backoff_batches` batches.
 constexpr std::chrono::microseconds patience(3);
+constexpr unsigned looks_before_patience = 16;
 constexpr unsigned backoff_batches = 64;
 
 // An offer's word holds one of these, or else the number of an offer that is still open.
@@ -163,10 +164,9 @@ void CrossCopy::start_batch() noexcept {
     LocalPeer& peer = *batch.peer;
     const bool backs_off = batch.short_writes && peer.short_write_backoff > 0;
     peer.short_write_backoff -= backs_off ? 1 : 0;
-    if (batch.short_writes && !backs_off && offer(batch, Part::whole)) {
-        batch.deadline = Clock::now() + patience * (offered_.size() + 1);
-    } else if (batch.bytes >= share_from && has_time(peer, *batch.copies.front()) &&
-               offer(batch, Part::second_halves)) {
+    const bool is_enclosed = batch.short_writes && !backs_off && offer(batch, Part::whole);
+    if (!is_enclosed && batch.bytes >= share_from && has_time(peer, *batch.copies.front()) &&
+        offer(batch, Part::second_halves)) {
         batch.own_part_done = move(batch, Part::first_halves);
     }
     if (batch.word == nullptr) {
@@ -176,11 +176,23 @@ void CrossCopy::start_batch() noexcept {
     }
 }
 
+/// Reading the clock would delay most answers, which come within a few looks.
+bool CrossCopy::is_overdue(Batch& batch) const noexcept {
+    if (++batch.looks < looks_before_patience) {
+        return false;
+    }
+    const Clock::time_point time = Clock::now();
+    if (batch.looks == looks_before_patience) {
+        batch.deadline = time + patience * offered_.size();
+    }
+    return time >= batch.deadline;
+}
+
 bool CrossCopy::try_finish(Batch& batch) noexcept {
     std::uint64_t state = batch.word->load(std::memory_order_acquire);
     if (state >= first_number) {
         const bool may_wait = batch.offered == Part::whole;
-        if ((may_wait && Clock::now() < batch.deadline) ||
+        if ((may_wait && !is_overdue(batch)) ||
             !batch.word->compare_exchange_strong(state, unused)) {
             return false;
         }
@@ -210,7 +222,8 @@ int CrossCopy::progress() noexcept {
     if (launched != 0) {
         start_batch();
     }
-    if (!offered_.empty() && probe_ticker_.due()) {  // an owner may die with its part half done
+    // An owner may die with its part half done.
+    if (++polls_ == 0 && probe_ticker_.due()) [[unlikely]] {
         for (const Batch& batch : offered_) {
             batch.peer->lane.probe(*batch.peer);
         }
@@ -236,19 +249,18 @@ bool CrossCopy::consider(LocalPeer& peer, Bytes message) noexcept {
         return false;
     }
     std::atomic<std::uint64_t>& word = peer.in->claim.offers[offer->word];
+    prefetch_to_write(reinterpret_cast<const std::byte*>(&word));
     // The background thread would take the time from a program that computes. Memcheck would
     // complain of any padding in the data that we wrote to the peer.
     const bool declines =
         in_background_ || (offer->task == Task::write && MemoryChecker::get().is_valgrind());
-    if (declines || !(unpacks || works(peer)) ||
-        !word.compare_exchange_strong(offer->number, taken)) {
-        return true;
-    }
-    const auto is_writable = [this](const Range& range) {
+    // This check comes before the word is taken, so that the sender has little time to fetch the
+    // word's line back before the answer is in it.
+    const bool is_allowed = !unpacks || std::ranges::all_of(ranges, [this](const Range& range) {
         return listener_.is_writable(range.local, range.size);
-    };
-    if (unpacks && !std::ranges::all_of(ranges, is_writable)) {
-        word.store(refused, std::memory_order_release);
+    });
+    if (declines || !(unpacks || works(peer)) ||
+        !word.compare_exchange_strong(offer->number, is_allowed ? taken : refused) || !is_allowed) {
         return true;
     }
     bool done = true;

@@ -40,6 +40,7 @@ class CrossCopy {
         // The members below are set once the owner has been offered a part.
         Part offered = Part::whole;
         std::atomic<std::uint64_t>* word = nullptr;
+        unsigned looks = 0;  // at a word that was still open
         Clock::time_point deadline{};
         bool own_part_done = true;
     };
@@ -51,6 +52,7 @@ class CrossCopy {
     bool move(const Batch& batch, Part part) noexcept;
     bool offer(Batch& batch, Part part) noexcept;
     void start_batch() noexcept;
+    bool is_overdue(Batch& batch) const noexcept;
     /// Returns whether the batch has ended.
     bool try_finish(Batch& batch) noexcept;
     std::size_t finish_offers() noexcept;
@@ -61,6 +63,7 @@ class CrossCopy {
     Cma cma_;
     const std::size_t most_copies_;
     bool busy_ = false;  // since the last progress call, or still
+    std::uint8_t polls_ = 0;
     std::uint64_t offers_made_ = 0;
     Batch gathering_;
     std::vector<Batch> offered_;

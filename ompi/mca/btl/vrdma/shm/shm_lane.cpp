@@ -256,15 +256,23 @@ void ShmLane::look_into(LocalPeer& peer, Bytes message) noexcept {
     }
 }
 
+inline void ShmLane::deliver(LocalPeer& from, Tag tag, Bytes message) noexcept {
+    if (message.size() <= largest_ && tag != tag::offer) [[likely]] {
+        listener_.receive(from, tag, message);
+    } else {
+        look_into(from, message);
+    }
+}
+
+void ShmLane::deliver_next(Peer& peer) noexcept {
+    peer.inbound->read([&](Tag tag, Bytes message) { deliver(local_peer(peer), tag, message); });
+}
+
 int ShmLane::drain(LocalPeer& from) noexcept {
     bool has_had_chunks = false;
     const auto take = [&](Tag tag, Bytes message) {
         has_had_chunks = has_had_chunks || tag == tag::chunk;
-        if (message.size() <= largest_ && tag != tag::offer) [[likely]] {
-            listener_.receive(from, tag, message);
-        } else {
-            look_into(from, message);
-        }
+        deliver(from, tag, message);
     };
     int count = 0;
     while (count < burst && from.in && from.in->end.read(take)) {

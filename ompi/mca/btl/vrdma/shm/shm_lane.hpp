@@ -36,6 +36,7 @@ class ShmLane final : public Lane {
     cuda_reg::Pool& inbound() noexcept override { return inbound_; }
     const std::byte* view(Peer& peer, std::uint64_t address, std::size_t size) noexcept override;
     int progress() noexcept override;
+    void deliver_next(Peer& peer) noexcept override;
     void listen(std::vector<int>& descriptors, bool wants_room) noexcept override;
     /// Wakes the sleeping threads of peers for which there is a message, or the room that they
     /// want.
@@ -60,6 +61,7 @@ class ShmLane final : public Lane {
     /// the peer as lost.
     void lose_once_drained(LocalPeer& peer) noexcept;
     [[gnu::noinline]] int drain(LocalPeer& from) noexcept;
+    [[gnu::always_inline]] void deliver(LocalPeer& from, Tag tag, Bytes message) noexcept;
     /// Handles a message that is meant for the lane itself.
     [[gnu::noinline]] void look_into(LocalPeer& peer, Bytes message) noexcept;
     void lose(LocalPeer& peer, const std::string& why) noexcept;

@@ -205,6 +205,20 @@ bool Matcher::receive(Peer& from, Tag tag, Bytes message) noexcept {
     return true;
 }
 
+bool Matcher::serve(Peer& peer, unsigned spins) noexcept {
+    constexpr int most_served = 16;  // before all else has its turn
+    for (int served = 0; served < most_served; ++served) {
+        peer.lane.deliver_next(peer);
+        if (peer.inbound == nullptr || !peer.inbound->await_message(spins)) {
+            return false;
+        }
+        if (!tag::is_passive(peer.inbound->next_tag())) {
+            return true;
+        }
+    }
+    return false;
+}
+
 [[gnu::flatten]] bool Matcher::watch_ring(const Request& receive, unsigned spins) noexcept {
     const bool is_posted = !receive.is_send && receive.is_linked();
     Endpoint* from = is_posted ? await_message(*receive.context, receive.rank, spins) : nullptr;

@@ -160,11 +160,13 @@ class Matcher final : Protocol {
     }
     void start_send(Request& send) noexcept;
     void start_receive(Request& receive) noexcept;
-    /// receive_now(), for a pattern that the caller knows no posted receive to share.
+    /// receive_now(), for a pattern that the caller knows no posted receive to share. It also takes
+    /// a short message that has come early.
     [[gnu::always_inline]] bool receive_next(Context& context, Pattern pattern, const Payload& room,
                                              unsigned spins, Status& status) noexcept {
-        return context.unexpected.find(pattern) == nullptr &&
-               take_from_ring(context, pattern, room, spins, status) != nullptr;
+        Message* early = context.unexpected.find(pattern);
+        return early != nullptr ? receiver_.take_whole(context, *early, room, status)
+                                : take_from_ring(context, pattern, room, spins, status) != nullptr;
     }
     /// Has the next progress call advance the task.
     void resume(Task& task) noexcept { channel_.resume(task); }
@@ -209,6 +211,9 @@ class Matcher final : Protocol {
     /// Null unless that rank has a ring to this one, and a message turns up in it.
     [[gnu::always_inline]] Endpoint* await_message(const Context& context, int rank,
                                                    unsigned spins) const noexcept;
+    /// Serves the accesses to windows that are next in the peer's ring, as they are in a fence.
+    /// Returns whether another kind of message has turned up behind them.
+    [[gnu::noinline]] static bool serve(Peer& peer, unsigned spins) noexcept;
     void lock_and_post(Request& receive) noexcept;
     /// The peer that has sent all of the last few messages, or null. A wildcard looks there first.
     [[nodiscard]] Endpoint* usual_sender() const noexcept {
@@ -257,7 +262,10 @@ inline Endpoint* Matcher::await_message(const Context& context, int rank,
     if (ring == nullptr || context.has_alias() || context.revoked || channel_.settings.trace) {
         return nullptr;
     }
-    return ring->await_message(busy ? 1 : spins) ? from : nullptr;
+    if (!ring->await_message(busy ? 1 : spins)) {
+        return nullptr;
+    }
+    return !tag::is_passive(ring->next_tag()) || serve(from->peer, spins) ? from : nullptr;
 }
 
 inline Endpoint* Matcher::take_from_ring(Context& context, Pattern pattern, const Payload& room,

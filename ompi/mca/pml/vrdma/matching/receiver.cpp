@@ -77,6 +77,17 @@ void Receiver::accept(Request& receive, Message::Owner message) noexcept {
     }
 }
 
+bool Receiver::take_whole(Context& context, Message& message, const Payload& room,
+                          Status& status) noexcept {
+    if (message.kind != tag::eager || message.size > room.size) {
+        return false;
+    }
+    status = message.status();
+    room.unpack(0, message.bytes());
+    drop(context.unexpected.take(message), false);
+    return true;
+}
+
 void Receiver::acknowledge(Endpoint& from, std::uint64_t send, bool revoked) noexcept {
     if (send != 0) {
         channel_.post(from.peer, tag::fin, encode(Fin{send, revoked ? 1U : 0U}));

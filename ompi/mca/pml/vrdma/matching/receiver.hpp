@@ -14,6 +14,10 @@ class Receiver {
 
     /// Gives a message that has left its queue to a receive.
     void accept(Request& receive, Message::Owner message) noexcept;
+    /// Takes an unmatched message into host memory with no request, if all of its data is here and
+    /// fits. Otherwise it returns false, and has done nothing.
+    bool take_whole(Context& context, Message& message, const Payload& room,
+                    Status& status) noexcept;
     /// Discards a message. If its sender is waiting for the match, it is told, and goes on.
     void drop(Message::Owner message, bool revoked) noexcept;
     void drop_unmatched(Context& context) noexcept;

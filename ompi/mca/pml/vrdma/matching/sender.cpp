@@ -196,15 +196,16 @@ ShmPath Sender::choose_path(Endpoint& to, const Request& send) noexcept {
     if (channel_.settings.shm_path) {
         return *channel_.settings.shm_path;
     }
-    const auto choose = [&](std::size_t size, ShmPath guess) {
+    const auto choose = [&](std::size_t size, bool stays_in_cache) {
+        // On AMD's processors our own copy loops keep the ring ahead at any size.
+        const ShmPath guess = stays_in_cache || is_amd ? ShmPath::ring : ShmPath::cma;
         const auto key = std::pair(send.task != nullptr, std::bit_width(size));
         return to.choosers.try_emplace(key, size, to.peer.ring->capacity(), guess)
             .first->second.choose(size, std::chrono::steady_clock::now());
     };
     if (Task* task = send.task) {
         if (!task->path) {
-            const bool stays_in_cache = send.payload.size <= fits_in_cache / 4;
-            task->path = choose(task->bulk, stays_in_cache ? ShmPath::ring : ShmPath::cma);
+            task->path = choose(task->bulk, send.payload.size <= fits_in_cache / 4);
         }
         return *task->path;
     }
@@ -218,7 +219,7 @@ ShmPath Sender::choose_path(Endpoint& to, const Request& send) noexcept {
     const std::size_t size = send.payload.size;
     // The ring's two copies overlap only if one rank sends. Otherwise they must share the cache.
     const std::size_t longest = send.context->posted.empty() ? fits_in_cache : fits_in_cache / 8;
-    return choose(size, size <= longest ? ShmPath::ring : ShmPath::cma);
+    return choose(size, size <= longest);
 }
 
 void Sender::send_long(Endpoint& to, Request& send) noexcept {
