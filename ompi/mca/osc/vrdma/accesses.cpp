@@ -124,13 +124,10 @@ void aim(Operation& operation, const Buffer& target, std::ptrdiff_t displacement
         return MPI_ERR_TRUNCATE;
     }
     const Layout* layout = call.target.has_gaps() ? &pml::layout_of(*call.target.type) : nullptr;
-    const auto is_plain = [](const Buffer& buffer) {
-        return buffer.size() == 0 || buffer.is_plain();
-    };
     Request* request = handle != nullptr ? new Request(win) : nullptr;
     std::unique_ptr<Leases> leases;
-    if (request != nullptr || layout != nullptr || !is_plain(call.origin) ||
-        !is_plain(call.result)) {
+    if (request != nullptr || layout != nullptr || !call.origin.is_plain() ||
+        (fetches && !call.result.is_plain())) {
         leases = std::make_unique<Leases>(call, request);
     }
     const windows::Error error =

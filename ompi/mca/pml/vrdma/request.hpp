@@ -44,9 +44,9 @@ class Request final : public ompi_request_t, public matching::Request {
     void post(matching::Message::Owner message) noexcept;
     /// Ends a plain receive whose message is the next in its sender's ring. The calling thread
     /// waits for it, and holds the lock.
-    [[gnu::always_inline]] bool receive_directly() noexcept {
+    [[gnu::always_inline]] bool receive_directly(unsigned spins) noexcept {
         if (notify != finish_plain_receive || req_complete_cb != nullptr ||
-            !matcher->receive_posted(*this, ring_spins())) {
+            !matcher->receive_posted(*this, spins)) {
             return false;
         }
         req_status = {status.source, status.tag, MPI_SUCCESS, 0, status.size};

@@ -7,6 +7,9 @@ namespace {
 
 using Requests = std::span<ompi_request_t* const>;
 
+// A wait with this many requests left is in a stream, whose rate matters more than its latency.
+constexpr std::size_t long_run = 12;
+
 ompi_request_fns_t usual;
 
 /// If so, all that the thread which ended it has written can be read.
@@ -56,9 +59,15 @@ class Waiting {
         return false;
     }
     const std::scoped_lock guard(std::adopt_lock, lock);
-    if (left.front()->req_type == OMPI_REQUEST_PML &&
-        static_cast<Request*>(left.front())->receive_directly()) {
-        return true;
+    if (left.front()->req_type == OMPI_REQUEST_PML) {
+        auto& request = static_cast<Request&>(*left.front());
+        const bool is_in_stream = left.size() >= long_run;
+        if (request.receive_directly(is_in_stream ? 1 : ring_spins())) {
+            return true;
+        }
+        if (is_in_stream && !opal_progress_yield_when_idle) {
+            matching::Matcher::let_sender_gain(request);
+        }
     }
     const matching::Request* receive = first_of_ours(left);
     return receive != nullptr && matcher->watch_ring(*receive, ring_spins());

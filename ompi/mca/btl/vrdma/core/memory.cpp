@@ -1,6 +1,7 @@
 #include "core/memory.hpp"
 
 #include <algorithm>
+#include <memory>
 
 namespace vrdma {
 
@@ -67,7 +68,8 @@ void MemoryTable::release(Memory& memory) noexcept {
     }
     copier_.forget_kernels(memory);
     const std::uint64_t next_id = memory.handle.id + (std::uint64_t{1} << 32U);
-    memory = {};
+    std::destroy_at(&memory);
+    std::construct_at(&memory);
     memory.handle.id = next_id;
     free_.push_back(&memory);
 }

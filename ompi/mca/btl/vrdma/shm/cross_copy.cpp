@@ -102,7 +102,7 @@ void CrossCopy::start(LocalPeer& peer, Copy& copy) noexcept {
     }
 }
 
-std::span<const Range> CrossCopy::list(const Batch& batch, Part part, Ranges& ranges) noexcept {
+std::span<Range> CrossCopy::list(const Batch& batch, Part part, Ranges& ranges) noexcept {
     std::size_t count = 0;
     for (const Copy* copy = batch.copies.front(); copy != nullptr; copy = copy->next) {
         const std::size_t begin = part == Part::second_halves ? first_half(*copy) : 0;
@@ -138,16 +138,18 @@ bool CrossCopy::offer(Batch& batch, Part part) noexcept {
     if (room == nullptr) {
         return false;
     }
+    // The owner polls the record's first line, so that is written last, and with no pause.
+    for (Range& range : ranges) {
+        std::swap(range.local, range.remote);
+    }
     word.store(offer.number, std::memory_order_relaxed);
-    room = std::copy_n(encode(offer).data(), sizeof offer, room);
-    for (const Range& range : ranges) {
-        const Range turned{range.remote, range.local, range.size};
-        room = std::copy_n(encode(turned).data(), sizeof turned, room);
-    }
+    std::byte* data = room + offer_size(ranges.size(), 0);
     for (const Range& range : ranges.first(encloses ? ranges.size() : 0)) {
-        ring.end.copy_in(std::exchange(room, room + range.size),
-                         {from_wire(range.local), range.size});
+        ring.end.copy_in(std::exchange(data, data + range.size),
+                         {from_wire(range.remote), range.size});
     }
+    copy_bytes(room + sizeof offer, std::as_bytes(ranges));
+    std::memcpy(room, &offer, sizeof offer);
     ring.end.commit(tag::offer, size);
     batch.offered = part;
     batch.word = &word;
@@ -155,7 +157,9 @@ bool CrossCopy::offer(Batch& batch, Part part) noexcept {
 }
 
 std::size_t CrossCopy::finish_offers() noexcept {
-    return std::erase_if(offered_, [this](Batch& batch) { return try_finish(batch); });
+    return offered_.empty()
+               ? 0
+               : std::erase_if(offered_, [this](Batch& batch) { return try_finish(batch); });
 }
 
 void CrossCopy::start_batch() noexcept {
@@ -242,7 +246,8 @@ bool CrossCopy::consider(LocalPeer& peer, Bytes message) noexcept {
     }
     Ranges storage;
     const std::span ranges = std::span(storage).first(offer->count);
-    std::memcpy(ranges.data(), message.data() + sizeof(Offer), ranges.size_bytes());
+    copy_bytes(std::as_writable_bytes(ranges).data(),
+               message.subspan(sizeof(Offer), ranges.size_bytes()));
     Bytes data = message.subspan(offer_size(ranges.size(), 0));
     const bool unpacks = offer->task == Task::unpack;
     if (unpacks && !add_up_to(ranges, data.size())) {

@@ -48,7 +48,7 @@ class CrossCopy {
 
     /// Whether the copy may be added to the batch that is being gathered, which is not empty.
     [[nodiscard]] bool may_join(const LocalPeer& peer, const Copy& copy) const noexcept;
-    static std::span<const Range> list(const Batch& batch, Part part, Ranges& ranges) noexcept;
+    static std::span<Range> list(const Batch& batch, Part part, Ranges& ranges) noexcept;
     bool move(const Batch& batch, Part part) noexcept;
     bool offer(Batch& batch, Part part) noexcept;
     void start_batch() noexcept;

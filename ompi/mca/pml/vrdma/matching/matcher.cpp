@@ -205,6 +205,16 @@ bool Matcher::receive(Peer& from, Tag tag, Bytes message) noexcept {
     return true;
 }
 
+void Matcher::let_sender_gain(const Request& receive) noexcept {
+    const bool names_sender = !receive.is_send && receive.is_linked() && receive.rank != any_source;
+    const Endpoint* from = names_sender ? receive.context->sources.find(receive.rank) : nullptr;
+    if (from != nullptr && from->peer.inbound != nullptr && !from->peer.inbound->has_message()) {
+        const auto end = std::chrono::steady_clock::now() + std::chrono::microseconds(1);
+        while (std::chrono::steady_clock::now() < end) {
+        }
+    }
+}
+
 bool Matcher::serve(Peer& peer, unsigned spins) noexcept {
     constexpr int most_served = 16;  // before all else has its turn
     for (int served = 0; served < most_served; ++served) {

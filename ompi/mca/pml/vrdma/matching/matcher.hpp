@@ -93,6 +93,10 @@ class Matcher final : Protocol {
     /// and ends the receives that the messages there are for. False if that has come to nothing.
     /// The caller holds the lock just once.
     bool watch_ring(const Request& receive, unsigned spins) noexcept;
+    /// For a thread that waits for this receive and many more. If the sender's ring is empty, it
+    /// leaves that alone for a microsecond. A reader that has caught up takes the line that the
+    /// writer is filling from under it, for each message.
+    static void let_sender_gain(const Request& receive) noexcept;
     [[gnu::always_inline]] void receive(Request& receive) noexcept {
         Context& context = *receive.context;
         if (const Lock::Biased guard(lock_);
