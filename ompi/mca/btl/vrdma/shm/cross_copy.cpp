@@ -15,10 +15,10 @@ constexpr std::size_t batch_bytes = std::size_t{512} << 10U;
 // Up to this, copying through the ring twice beats the kernel, which pins the pages of each write.
 constexpr std::size_t enclose_up_to = std::size_t{2} << 10U;
 // An owner that is polling answers an offer well within `patience`. One that does not gets no offer
-// for the next `backoff_batches` batches.
+// for some batches. Their number doubles with each miss in a row, as one may be just an interrupt.
 constexpr std::chrono::microseconds patience(3);
 constexpr unsigned looks_before_patience = 16;
-constexpr unsigned backoff_batches = 64;
+constexpr unsigned most_misses_counted = 6;
 
 // An offer's word holds one of these, or else the number of an offer that is still open.
 enum Word : std::uint64_t { unused, taken, made, not_made, refused, first_number };
@@ -201,12 +201,15 @@ bool CrossCopy::try_finish(Batch& batch) noexcept {
             return false;
         }
         if (may_wait) {
-            batch.peer->short_write_backoff = backoff_batches;
+            unsigned& misses = batch.peer->offers_missed;
+            misses = std::min(misses + 1, most_misses_counted);
+            batch.peer->short_write_backoff = 1U << misses;
         }
     } else if (state == taken && !batch.peer->lost) {
         return false;
     } else {
         batch.word->store(unused, std::memory_order_relaxed);
+        batch.peer->offers_missed = 0;
     }
     // A copy that was refused is retried by staging, which checks it against its window and reports
     // the error.
