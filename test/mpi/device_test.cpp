@@ -182,6 +182,7 @@ TEST_F(CountedStaging, ALargeMessageOverlapsItsStagesInPinnedChunksWithoutWaitin
     reset();
     MPI_Request request = MPI_REQUEST_NULL;
     if (rank() == 0) {
+        await_copies((depth + 1) / 2);
         MPI_Isend(buffer.data(), size, MPI_BYTE, 1, 0, MPI_COMM_WORLD, &request);
         receive(nullptr, 0, 1, 1);
         EXPECT_LT(counts().copies_to_host, size / chunk)

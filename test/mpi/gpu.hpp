@@ -30,6 +30,10 @@ class Counted : public Device {
     static StandinCounts counts() {
         return reinterpret_cast<decltype(&standin_counts)>(cuda::find("standin_counts"))();
     }
+    static void await_copies(std::uint64_t count) {
+        reinterpret_cast<decltype(&standin_await_copies)>(cuda::find("standin_await_copies"))(
+            count);
+    }
     static void reset() {
         reinterpret_cast<decltype(&standin_reset)>(cuda::find("standin_reset"))();
     }

@@ -253,6 +253,7 @@ TEST_F(CountedStreams, AWindowOfShortMessagesMakesNoBlockingWait) {
     }
     pass(buffers.front().data(), kib);
     reset();
+    await_copies(rank() == 0 ? 2 : 0);
     std::vector<MPI_Request> requests;
     std::ranges::transform(buffers, std::back_inserter(requests), start_pass);
     MPI_Waitall(window, requests.data(), MPI_STATUSES_IGNORE);

@@ -35,6 +35,18 @@ TEST(PathChooser, SettlesOnWhicheverPathIsFasterAndSpendsLittleOnTrials) {
     }
 }
 
+TEST(PathChooser, KeepsItsGuessAgainstAGainThatMayBeChance) {
+    PathChooser chooser(mib, mib, ShmPath::ring);
+    PathChooser::Time time;
+    int on_ring = 0;
+    for (int i = 0; i < 1000; ++i) {
+        const bool takes_ring = chooser.choose(mib, time) == ShmPath::ring;
+        time += takes_ring ? 100us : 95us;
+        on_ring += takes_ring ? 1 : 0;
+    }
+    EXPECT_GT(on_ring, 800);
+}
+
 TEST(PathChooser, LeavesAShortExchangeOnCrossMemoryAttach) {
     PathChooser chooser(2 * mib, mib, ShmPath::cma);
     for (int i = 0; i < 30; ++i) {

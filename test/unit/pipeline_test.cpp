@@ -17,11 +17,12 @@ class Pipeline : public EveryLane {
 
     /// Moves a pattern, and returns what the driver saw of it.
     static StandinCounts move(Pair& pair, Direction direction, Place from_place, Place to_place,
-                              std::size_t size) {
+                              std::size_t size, std::size_t copies_at_once = 0) {
         Buffer from(from_place, size);
         Buffer to(to_place, size);
         from.fill(0, size, size);
         standin_reset();
+        standin_await_copies(copies_at_once);
         EXPECT_EQ(pair.move(direction, from, to), Result::done);
         const StandinCounts counts = standin_counts();
         EXPECT_EQ(to.check(0, size, size), std::nullopt)
@@ -53,7 +54,7 @@ TEST_P(Pipeline, FollowsItsDepthAndChunkSize) {
         settings.chunk_size = chunk;
         Pair pair(settings);
         const StandinCounts counts =
-            move(pair, Direction::read, Place::device, Place::host, 10 * chunk);
+            move(pair, Direction::read, Place::device, Place::host, 10 * chunk, depth);
         EXPECT_EQ(counts.copies_to_host, 10U);
         EXPECT_EQ(counts.largest_copy, chunk);
         EXPECT_EQ(counts.most_in_flight, depth);

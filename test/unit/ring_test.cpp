@@ -54,16 +54,50 @@ TEST(Ring, TakesAtOnceAnyMessageThatFitsOneLineAndNoOthers) {
 }
 
 TEST(Ring, CopiesOfAnySizeAreRightWhereverTheTargetLiesInALine) {
+    enum class Reader { self, near, far };
     std::vector<std::byte> memory(16 * kib);
-    for (std::size_t size = 0; size <= 5000; size += size < 300 ? 1 : 940) {
-        for (std::size_t shift = 0; shift <= 64; ++shift) {
-            bench::fill_pattern(std::span(memory).first(size), shift);
-            std::byte* target = &memory[8 * kib + shift];
-            target[-1] = target[size] = std::byte{7};
-            copy_bytes(target, std::span(memory).first(size));
-            ASSERT_TRUE(is_message({target, size}, size, shift));
-            ASSERT_TRUE(target[-1] == std::byte{7} && target[size] == std::byte{7});
+    for (const Reader reader : {Reader::self, Reader::near, Reader::far}) {
+        for (std::size_t size = reader == Reader::self ? 0 : RingLayout::line + 1; size <= 5000;
+             size += size < 300 ? 1 : 470) {
+            for (std::size_t shift = 0; shift <= 64; ++shift) {
+                const std::span source = std::span(memory).first(size);
+                bench::fill_pattern(source, shift);
+                std::byte* target = &memory[8 * kib + shift];
+                target[-1] = target[size] = std::byte{7};
+                reader == Reader::self ? copy_bytes(target, source)
+                                       : copy_for_peer(target, source, reader == Reader::far);
+                ASSERT_TRUE(is_message({target, size}, size, shift));
+                ASSERT_TRUE(target[-1] == std::byte{7} && target[size] == std::byte{7});
+            }
         }
+    }
+}
+
+TEST(DistanceGauge, NeedsThreeSlowSamplesInARowToSayFarAndOneFastOneToSayNear) {
+    const auto is_far_after = [](std::initializer_list<int> samples) {
+        DistanceGauge gauge;
+        for (const int time : samples) {
+            gauge.note(time > 0 ? std::optional(std::chrono::nanoseconds(time)) : std::nullopt);
+        }
+        return gauge.is_far();
+    };
+    EXPECT_FALSE(is_far_after({}));
+    EXPECT_FALSE(is_far_after({9000, 9000, 30, 9000, 9000}));
+    EXPECT_TRUE(is_far_after({115, 115, 0, 115, 115, 0}));
+    EXPECT_FALSE(is_far_after({115, 115, 115, 30}));
+}
+
+TEST(DistanceGauge, SamplesSeldomOnceItIsSure) {
+    for (const int time : {30, 115}) {
+        DistanceGauge gauge;
+        int samples = 0;
+        for (std::size_t sent = 0; sent < 16 * mib; sent += kib) {
+            if (gauge.wants_sample(kib)) {
+                gauge.note(std::chrono::nanoseconds(time));
+                ++samples;
+            }
+        }
+        EXPECT_NEAR(samples, 33, 2) << time;
     }
 }
 

@@ -8,7 +8,7 @@
 #include <thread>
 
 #include "doubles/forbid.hpp"
-#include "unit/rank.hpp"
+#include "unit/world.hpp"
 
 namespace vrdma::test {
 namespace {
@@ -279,6 +279,50 @@ TEST(Shm, AShortPutThatWasWithdrawnIsNotMadeAgainByItsOwner) {
     to.fill(0, 8, 2);
     EXPECT_GT(pair.a.transport.progress(), 0) << "the offer is still in the ring";
     EXPECT_EQ(to.check(0, 8, 2), std::nullopt);
+}
+
+TEST(Shm, ABlockedReceiveMakesThePutThatIsAheadOfItsMessage) {
+    World world(2, settings_for("shm"));
+    World::Member& origin = world[0];
+    World::Member& target = world[1];
+    origin.send(1, 0, 8, 0);
+    ASSERT_TRUE(world.finish(target.receive({0, 0}, 8)));
+    Peer& to_target = origin.contexts[0]->destinations.find(1)->peer;
+    Peer& to_origin = target.contexts[0]->sources.find(0)->peer;
+    Buffer from(Place::host, 8);
+    Buffer to(Place::host, 8);
+    Buffer room(Place::host, 8);
+    from.fill(0, 8, 1);
+    origin.rank.start(Direction::write, to_target,
+                      origin.rank.expose(to_target, from, Access::local_read),
+                      target.rank.expose(to_origin, to, Access::all));
+    origin.send(1, 0, 8, 2);
+    matching::Status status;
+    EXPECT_TRUE(
+        target.matcher.receive_now(*target.contexts[0], {0, 0}, {room.data(), 8}, 1, status));
+    EXPECT_EQ(to.check(0, 8, 1), std::nullopt);
+    EXPECT_EQ(room.check(0, 8, 2), std::nullopt);
+    EXPECT_TRUE(world.run([&] { return origin.rank.unfinished == 0; }));
+}
+
+TEST(Shm, ACollectiveTakesAnEarlyMessageWithNoRequestIfItFits) {
+    World world(2, settings_for("shm"));
+    const Post& send = world[0].send(1, 5, 100, 1, {.synchronous = true});
+    world.flush(0, 1);
+    Buffer room(Place::host, 100);
+    matching::Status status;
+    const auto take = [&](std::size_t size) {
+        const std::scoped_lock guard(world[1].rank.transport.lock());
+        return world[1].matcher.receive_next(*world[1].contexts[0], {0, 5}, {room.data(), size}, 1,
+                                             status);
+    };
+    EXPECT_FALSE(take(99));
+    ASSERT_TRUE(take(100));
+    EXPECT_EQ(status.size, 100U);
+    EXPECT_EQ(room.check(0, 100, 1), std::nullopt);
+    EXPECT_FALSE(take(100));
+    EXPECT_EQ(world[1].rank.counters.unmatched_bytes, 0);
+    EXPECT_TRUE(world.finish(send));
 }
 
 TEST(Shm, AnOfferThatIsShorterThanItSaysLosesItsSender) {

@@ -130,6 +130,8 @@ struct Machine {
     Ranges ranges;
     unsigned long long ids = 0;
     std::uint64_t in_flight = 0;
+    std::uint64_t copies_awaited = 0;
+    std::chrono::steady_clock::time_point copies_awaited_until;
     std::uint64_t flags_due = 0;
     bool has_clock_thread = false;
     std::uint64_t calls_ever = 0;

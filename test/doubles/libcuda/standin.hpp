@@ -39,6 +39,9 @@ struct StandinCounts {
 extern "C" {
 StandinCounts standin_counts();
 void standin_reset();
+/// Lets no time pass on the GPU until so many copies have been in flight at once, or for ten
+/// seconds. A test of that number then does not depend on how its threads are scheduled.
+void standin_await_copies(std::uint64_t count);
 /// From its `nth` call on, `function` fails; 0 mends it. The variable VRDMA_STANDIN_FAIL=FUNCTION
 /// does so from the start. As a name, "kernels" has launches succeed and do nothing.
 void standin_fail(const char* function, unsigned nth);

@@ -36,6 +36,15 @@ bool Origin::is_one_message(const Operation& operation, const Peer& peer) noexce
            (operation.element > 0 || operation.size < long_row);
 }
 
+/// Between fences nothing is gained by doing without the target, which must come to the next one.
+/// On its node, one message then costs less than a transfer.
+bool Origin::is_better_as_message(const Partner& to, const Operation& operation,
+                                  const Handle& handle) noexcept {
+    return to.window.is_fenced && to.peer.ring != nullptr && is_one_message(operation, to.peer) &&
+           handle.on_device == 0 && operation.origin.device == nullptr &&
+           operation.result.device == nullptr;
+}
+
 bool Origin::suits_transfers(const Operation& operation) noexcept {
     bool suits = operation.element == 0 && operation.size > 0 &&
                  operation.origin.layout == nullptr && operation.result.layout == nullptr;
@@ -67,7 +76,8 @@ void Origin::start(Partner& to, Operation& operation, const Handle* handle) noex
     if (to.peer.lost) {
         fail(operation, Error::lost);
         release(operation);
-    } else if (handle != nullptr && suits_transfers(operation)) {
+    } else if (handle != nullptr && !is_better_as_message(to, operation, *handle) &&
+               suits_transfers(operation)) {
         start_transfers(operation, *handle);
     } else {
         to.peer.lane.counters.one_sided += operation.size > 0 ? 1 : 0;

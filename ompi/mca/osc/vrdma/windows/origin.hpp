@@ -44,6 +44,8 @@ class Origin {
         Operation* operation = nullptr;
     };
 
+    static bool is_better_as_message(const Partner& to, const Operation& operation,
+                                     const Handle& handle) noexcept;
     static bool suits_transfers(const Operation& operation) noexcept;
     void start_transfers(Operation& operation, const Handle& handle) noexcept;
     /// Returns how many messages have gone.

@@ -13,6 +13,8 @@ constexpr unsigned first_rounds_on_cma = 8;
 constexpr double trials_share = 0.01;
 constexpr double fewest_rounds = 8;
 constexpr double most_rounds = 512;
+// Rounds on one path differ by this share, so a smaller gain does not overturn the guess.
+constexpr double chance = 0.1;
 // If the pace stays this far from what it was, the program or the cores' places have changed.
 constexpr double change = 1.3;
 constexpr unsigned rounds_to_believe = 3;
@@ -25,6 +27,7 @@ ShmPath other(ShmPath path) {
 
 PathChooser::PathChooser(std::size_t size, std::size_t lap, ShmPath guess)
     : half_(2 * (lap / (2 * size + 1) + 1)),
+      guess_(guess),
       best_(guess),
       rounds_to_trial_(guess == ShmPath::ring ? first_rounds_on_ring : first_rounds_on_cma) {}
 
@@ -55,7 +58,7 @@ void PathChooser::end_round(double cost) noexcept {
     // loses by such chance, its next trial comes soon.
     const double to_beat = std::ranges::min(costs_);
     const double loss = cost / to_beat - 1;
-    best_ = loss < 0 ? other(best_) : best_;
+    best_ = loss < (best_ == guess_ ? -chance : 0) ? other(best_) : best_;
     cost_at_trial_ = std::min(cost, to_beat);
     rounds_to_trial_ =
         static_cast<unsigned>(std::clamp(loss / trials_share, fewest_rounds, most_rounds));

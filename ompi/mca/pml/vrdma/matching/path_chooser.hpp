@@ -29,6 +29,7 @@ class PathChooser {
     /// A round has twice this many messages. Its first half is not timed: after a change of path,
     /// that brings the ring and the buffers into the caches.
     const std::size_t half_;
+    const ShmPath guess_;
     ShmPath best_;
     bool in_trial_ = false;
     std::size_t sent_ = 0;  // in this round
