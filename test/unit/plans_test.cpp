@@ -278,10 +278,10 @@ class Trial {
     Data total_;
 };
 
-Sites full_nodes(std::uint32_t nodes, std::uint32_t ranks_each) {
+Sites full_nodes(std::uint32_t nodes, std::uint32_t ranks_each, bool share_cores = false) {
     Sites sites;
     for (std::uint32_t rank = 0; rank < nodes * ranks_each; ++rank) {
-        sites.push_back({rank / ranks_each, 0});
+        sites.push_back({rank / ranks_each, 0, share_cores});
     }
     return sites;
 }
@@ -296,10 +296,11 @@ TEST(Plans, GiveTheRightResultOnAnyNumberOfRanksAndNodes) {
         const std::size_t ranks = 2 + random() % (is_long ? 8 : 63);
         const std::size_t nodes = random() % 3 == 0 ? 1 : 1 + random() % ranks;
         const bool are_dealt_out = random() % 2 == 0;
+        const bool share_cores = random() % 2 == 0;
         Sites sites;
         for (std::size_t rank = 0; rank < ranks; ++rank) {
             const std::size_t node = are_dealt_out ? random() % nodes : rank * nodes / ranks;
-            sites.push_back({static_cast<std::uint32_t>(node), random() % 3});
+            sites.push_back({static_cast<std::uint32_t>(node), random() % 3, share_cores});
         }
         const Kind kind = kinds_with_data.at(random() % kinds_with_data.size());
         const bool is_in_blocks = kind >= Kind::reduce_scatter;
@@ -310,9 +311,27 @@ TEST(Plans, GiveTheRightResultOnAnyNumberOfRanksAndNodes) {
     }
 }
 
+TEST(Plans, TakeTwoRoundsAtMostOnlyIfAllRanksShareCores) {
+    std::mt19937_64 random = seeded_random();
+    for (std::uint32_t ranks = 5; ranks <= 16; ++ranks) {
+        for (const bool all_share : {true, false}) {
+            Sites sites = full_nodes(1, ranks, true);
+            sites.at(random() % ranks).shares_cores = all_share;
+            for (const Kind kind : {Kind::allreduce, Kind::allgather}) {
+                const bool is_uneven = all_share && kind == Kind::allgather && ranks % 2 == 0;
+                const Trial trial(sites, kind, 1 + random() % 100, is_uneven, random);
+                const auto depth =
+                    std::ranges::max(trial.model.members, {}, &Model::Member::depth).depth;
+                EXPECT_EQ(depth <= 2, all_share) << ranks;
+            }
+        }
+    }
+}
+
 TEST(Plans, NoRankLeavesABarrierBeforeAllHaveComeToIt) {
     std::mt19937_64 random = seeded_random();
-    for (const Sites& sites : {full_nodes(1, 7), full_nodes(3, 3), full_nodes(5, 1)}) {
+    for (const Sites& sites : {full_nodes(1, 7), full_nodes(1, 7, true), full_nodes(1, 4, true),
+                               full_nodes(3, 3), full_nodes(5, 1)}) {
         for (std::size_t late = 0; late < sites.size(); ++late) {
             // Whatever a rank sends depends on what it has received by then.
             std::vector<coll::Plan> plans(sites.size());

@@ -1,5 +1,6 @@
 // What a short message on one node may not do. This program counts allocations, so it is built
 // apart from those that run under sanitizers.
+#include <linux/filter.h>
 #include <linux/seccomp.h>
 #include <sys/prctl.h>
 #include <sys/resource.h>
@@ -28,6 +29,21 @@ std::atomic<std::size_t> allocations = 0;
 namespace vrdma::test {
 namespace {
 
+/// From now on, a system call kills the process, unless it is to exit or to read the clock. Most
+/// machines need no call for the clock, but the kernel's strict mode would forbid their way too.
+bool forbid_system_calls() {
+    std::array<sock_filter, 5> filter{{
+        BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(seccomp_data, nr)),
+        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_exit, 2, 0),
+        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_clock_gettime, 1, 0),
+        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_KILL_PROCESS),
+        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
+    }};
+    const sock_fprog program{filter.size(), filter.data()};
+    return prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) == 0 &&
+           prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &program) == 0;
+}
+
 /// Exits with 0 if nothing was allocated. A system call gets it killed.
 [[noreturn]] void exchange_under_watch() {
     Pair pair(settings_for("shm"), {.load_cuda = false, .warn = nullptr});
@@ -38,7 +54,7 @@ namespace {
     constexpr int rounds = 10'000;
 
     allocations = 0;
-    const bool watched = prctl(PR_SET_SECCOMP, SECCOMP_MODE_STRICT) == 0;
+    const bool watched = forbid_system_calls();
     for (int round = 0; round < rounds; ++round) {
         if (!pair.a.transport.send_short(pair.a_to_b, user_tag, message, {})) {
             pair.a.send(pair.a_to_b, message.size(), 0);
@@ -66,7 +82,7 @@ TEST(ShortPath, MakesNoAllocationAndNoSystemCall) {
     constexpr int rounds = 10'000;  // enough for credit to be returned
 
     allocations = 0;
-    bool right = prctl(PR_SET_SECCOMP, SECCOMP_MODE_STRICT) == 0;
+    bool right = forbid_system_calls();
     for (int round = 0; round < rounds; ++round) {
         const Bytes data = Bytes(message).first(round % message.size());
         world[1].matcher.receive(post);

@@ -29,6 +29,8 @@ transport_files += \
     %D%/plans/collectives.cpp \
     %D%/plans/collectives.hpp \
     %D%/plans/plan.hpp \
+    %D%/plans/stars.cpp \
+    %D%/plans/stars.hpp \
     %D%/plans/topology.cpp \
     %D%/plans/topology.hpp \
     %D%/plans/trees.cpp \

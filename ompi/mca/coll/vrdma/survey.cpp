@@ -18,6 +18,7 @@ struct Findings {
     /// By rank in this job.
     std::unordered_map<std::uint32_t, std::optional<std::uint32_t>> nodes;
     std::unordered_map<std::uint32_t, std::uint64_t> caches;
+    std::unordered_map<std::uint32_t, bool> sharers_of_cores;
 };
 
 Findings& findings() {
@@ -29,6 +30,11 @@ template <typename Map, typename LookUp>
 auto look_up_once(Map& known, opal_process_name_t name, LookUp look_up) {
     const auto found = known.find(name.vpid);
     return (found != known.end() ? found : known.emplace(name.vpid, look_up(name)).first)->second;
+}
+
+bool shares_cores(opal_process_name_t name) {
+    const auto address = decode<Address>(mca::look_up_address(name));
+    return address && address->shares_cores != 0;
 }
 
 /// Empty if the ranks are not all of this job.
@@ -48,12 +54,18 @@ std::vector<Topology::Site> sites_of(ompi_group_t& group) {
         }
     }
     const std::uint32_t here = sites[group.grp_my_rank].node;
+    const bool may_be_crowded =
+        settings.shares_cores &&
+        std::ranges::count(sites, here, &Topology::Site::node) <= Topology::most_in_crowd;
     for (int rank = 0; rank < group.grp_proc_count; ++rank) {
         if (!knows_nodes) {
             sites[rank].node = rank;
         } else if (sites[rank].node == here && sites.size() > 2) {
-            sites[rank].cache = look_up_once(
-                findings().caches, ompi_group_get_proc_name(&group, rank), mca::look_up_cache);
+            const opal_process_name_t name = ompi_group_get_proc_name(&group, rank);
+            sites[rank].cache = look_up_once(findings().caches, name, mca::look_up_cache);
+            sites[rank].shares_cores =
+                may_be_crowded && (rank == group.grp_my_rank ||
+                                   look_up_once(findings().sharers_of_cores, name, shares_cores));
         }
     }
     return sites;

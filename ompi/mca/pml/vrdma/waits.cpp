@@ -39,15 +39,25 @@ matching::Request* first_of_ours(Requests requests) {
 class Waiting {
   public:
     explicit Waiting(Requests requests) noexcept
-        : left(requests), outer_(std::exchange(innermost, this)) {}
+        : left(requests), outer_(std::exchange(innermost, this)) {
+        tell_thread(true);
+    }
     Waiting(const Waiting&) = delete;
     Waiting& operator=(const Waiting&) = delete;
-    ~Waiting() { innermost = outer_; }
+    ~Waiting() {
+        innermost = outer_;
+        tell_thread(outer_ != nullptr);
+    }
 
     static inline thread_local Waiting* innermost = nullptr;
     Requests left;
 
   private:
+    static void tell_thread(bool is_waiting) noexcept {
+        matcher->transport().services().alarm.is_rank_waiting.store(is_waiting,
+                                                                    std::memory_order_relaxed);
+    }
+
     Waiting* const outer_;
 };
 

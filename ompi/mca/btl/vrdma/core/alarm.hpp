@@ -44,6 +44,9 @@ class Alarm {
         }
     }
 
+    /// Set while the rank is in a wait that makes progress. That tells the thread to keep out even
+    /// if the rank has lost its core. With several threads in waits, it may be false too early.
+    std::atomic<bool> is_rank_waiting = false;
     std::atomic<Micros> delay{Micros(100)};  // less than a second
 
   private:

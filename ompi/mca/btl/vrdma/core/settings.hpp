@@ -84,6 +84,9 @@ struct Settings {  // NOLINT(clang-analyzer-optin.performance.Padding): one a pr
     std::size_t job_ranks = 1;
     /// Whether btl_base_verbose asks for each step of each protocol.
     bool trace = false;
+    /// Whether this rank yields its core in waits, as it does if the node has more ranks than
+    /// cores.
+    bool shares_cores = false;
 
     /// The ranks of this job that only the verbs lane reaches.
     [[nodiscard]] std::size_t remote_ranks() const noexcept {

@@ -16,7 +16,7 @@
 
 namespace vrdma {
 
-inline constexpr std::uint32_t wire_version = 10;
+inline constexpr std::uint32_t wire_version = 11;
 inline constexpr std::size_t max_rails = cuda_reg::max_domains;
 
 using cuda_reg::Access;
@@ -75,11 +75,6 @@ inline constexpr Tag tcp = 0xfd;
 /// Whether it belongs to windows.
 constexpr bool is_one_sided(Tag tag) {
     return tag >= access && tag <= location;
-}
-
-/// Whether its receiver has only to serve the sender, which needs no callback and no request.
-constexpr bool is_passive(Tag tag) {
-    return tag == offer || tag == access;
 }
 
 /// Whether it belongs to the matching layer.

@@ -57,7 +57,7 @@ bool Background::is_rank_in_mpi() noexcept {
         const std::uint64_t uses = lock_.uses();
         return std::exchange(uses_, uses) != uses;
     };
-    if (lock_.is_held()) {
+    if (alarm_.is_rank_waiting || lock_.is_held()) {
         return true;
     }
     if (!has_used_lock()) {

@@ -59,7 +59,8 @@ void Lanes::listen(std::vector<int>& descriptors, bool wants_room) noexcept {
 Address Lanes::address() const noexcept {
     return {wire_version,
             static_cast<std::uint32_t>(services_.settings.max_message),
-            has_protocol ? 1U : 0U,
+            static_cast<std::uint16_t>(services_.settings.shares_cores),
+            static_cast<std::uint16_t>(has_protocol),
             services_.settings.collectives ? 1U : 0U,
             shm_ ? shm_->address() : shm::Address{},
             verbs_ ? verbs_->address() : verbs::Address{}};

@@ -59,6 +59,7 @@ class CrossCopy {
     static void finish(Batch& batch, bool done) noexcept;
 
     Listener& listener_;
+    const Settings& settings_;
     const bool& in_background_;
     Cma cma_;
     const std::size_t most_copies_;

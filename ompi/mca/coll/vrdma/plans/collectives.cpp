@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "ompi/mca/coll/vrdma/plans/blocks.hpp"
+#include "ompi/mca/coll/vrdma/plans/stars.hpp"
 #include "ompi/mca/coll/vrdma/plans/trees.hpp"
 
 namespace vrdma::coll {
@@ -37,7 +38,8 @@ void bcast(Plan& plan, const Topology& topology, int root, std::size_t size) {
         bcast_in_team(plan, topology.leaders(root), topology.node_of(root), output, size);
     }
     const Team node = topology.neighbours();
-    bcast_in_team(plan, node, node.index_of(leader), output, size);
+    (node.is_crowded ? bcast_in_crowd : bcast_in_team)(plan, node, node.index_of(leader), output,
+                                                       size);
 }
 
 /// The reverse of bcast(): each node reduces to one rank, and those ranks reduce to the root.
@@ -62,7 +64,7 @@ void allreduce_in_team(Plan& plan, const Team& team, Place in, Place out, std::s
                        std::size_t element) {
     // In doubling each rank works out the result, and a GPU's NaN need not have a CPU's bits.
     if (!plan.is_coarse && is_doubled(team.size(), size)) {
-        allreduce_by_doubling(plan, team, in, out, size);
+        (team.is_crowded ? allreduce_in_crowd : allreduce_by_doubling)(plan, team, in, out, size);
     } else {
         const Partition blocks(size, element, team.size());
         reduce_scatter_blocks(plan, team, blocks, in, out, element);
@@ -267,7 +269,9 @@ void allgather(Plan& plan, const Topology& topology, const Shape& shape, const R
     const bool is_direct = !shape.lists_blocks && topology.is_in_rank_order();
     const Place work = is_direct ? output : plan.reserve(of_ranks.size());
     const Place own = shape.in_place ? place_of(topology.me()) : input;
-    if (topology.nodes() == 1) {
+    if (topology.nodes() == 1 && topology.node().is_crowded) {
+        allgather_directly(plan, topology.node(), of_ranks, work, own);
+    } else if (topology.nodes() == 1) {
         allgather_blocks(plan, topology.node(), of_ranks, work, own);
     } else {
         allgather_across_nodes(plan, topology, blocks, own, work);

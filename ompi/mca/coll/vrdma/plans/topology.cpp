@@ -39,6 +39,9 @@ Topology::Topology(std::span<const Site> sites, int me) : me_(me), by_node_(site
     is_in_rank_order_ = std::ranges::is_sorted(by_node_);
 
     index_in_node_ = node().index_of(me);
+    is_crowded_ =
+        node().size() > 2 && node().size() <= most_in_crowd &&
+        std::ranges::all_of(node().ranks, [&](int rank) { return sites[rank].shares_cores; });
     neighbours_.assign(node().ranks.begin(), node().ranks.end());
     std::ranges::stable_sort(neighbours_, {}, [&](int rank) { return sites[rank].cache; });
     index_among_neighbours_ = neighbours().index_of(me);
@@ -50,15 +53,15 @@ Topology::Topology(std::span<const Site> sites, int me) : me_(me), by_node_(site
 Team Topology::node() const noexcept {
     const int number = node_of(me_);
     return {by_node().subspan(starts_[number], starts_[number + 1] - starts_[number]),
-            index_in_node_, pieces_within_node};
+            index_in_node_, pieces_within_node, is_crowded_};
 }
 
 Team Topology::neighbours() const noexcept {
-    return {neighbours_, index_among_neighbours_, pieces_within_node};
+    return {neighbours_, index_among_neighbours_, pieces_within_node, is_crowded_};
 }
 
 Team Topology::leaders(int root) const noexcept {
-    return {leaders_, node_of(me_), pieces_between_nodes, node_of(root), root};
+    return {leaders_, node_of(me_), pieces_between_nodes, false, node_of(root), root};
 }
 
 Team Topology::column() const noexcept {

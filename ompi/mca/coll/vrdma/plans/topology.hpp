@@ -18,6 +18,9 @@ struct Team {
         std::size_t usual;
         std::size_t fine;
     } pieces;
+    /// Its ranks take turns on their cores, so each round of a pattern waits for the scheduler. The
+    /// patterns with the fewest rounds are then the fastest.
+    bool is_crowded = false;
     /// This rank takes the place of the one at that index.
     int substitute_index = -1;
     int substitute = 0;
@@ -40,7 +43,12 @@ class Topology {
     struct Site {
         std::uint32_t node;
         std::uint64_t cache;
+        bool shares_cores = false;
     };
+
+    /// A node with more ranks than this never counts as crowded, as the patterns for that case have
+    /// a rank talk to all others.
+    static constexpr int most_in_crowd = 16;
 
     Topology(std::span<const Site> sites, int me);
 
@@ -79,6 +87,7 @@ class Topology {
     int index_among_neighbours_ = 0;
     int smallest_node_;
     bool is_in_rank_order_;
+    bool is_crowded_ = false;
     std::vector<int> node_of_;
     std::vector<int> by_node_;
     std::vector<int> starts_;

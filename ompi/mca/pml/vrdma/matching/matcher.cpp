@@ -222,7 +222,7 @@ bool Matcher::serve(Peer& peer, unsigned spins) noexcept {
         if (peer.inbound == nullptr || !peer.inbound->await_message(spins)) {
             return false;
         }
-        if (!tag::is_passive(peer.inbound->next_tag())) {
+        if (!needs_only_serving(peer.inbound->next_tag())) {
             return true;
         }
     }

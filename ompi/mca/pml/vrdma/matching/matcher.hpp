@@ -215,6 +215,10 @@ class Matcher final : Protocol {
     /// Null unless that rank has a ring to this one, and a message turns up in it.
     [[gnu::always_inline]] Endpoint* await_message(const Context& context, int rank,
                                                    unsigned spins) const noexcept;
+    /// Whether the message is one that needs no callback and no request of its receiver.
+    static bool needs_only_serving(Tag tag) noexcept {
+        return tag == tag::offer || tag == tag::access;
+    }
     /// Serves the accesses to windows that are next in the peer's ring, as they are in a fence.
     /// Returns whether another kind of message has turned up behind them.
     [[gnu::noinline]] static bool serve(Peer& peer, unsigned spins) noexcept;
@@ -269,7 +273,7 @@ inline Endpoint* Matcher::await_message(const Context& context, int rank,
     if (!ring->await_message(busy ? 1 : spins)) {
         return nullptr;
     }
-    return !tag::is_passive(ring->next_tag()) || serve(from->peer, spins) ? from : nullptr;
+    return !needs_only_serving(ring->next_tag()) || serve(from->peer, spins) ? from : nullptr;
 }
 
 inline Endpoint* Matcher::take_from_ring(Context& context, Pattern pattern, const Payload& room,

@@ -196,16 +196,20 @@ ShmPath Sender::choose_path(Endpoint& to, const Request& send) noexcept {
     if (channel_.settings.shm_path) {
         return *channel_.settings.shm_path;
     }
-    const auto choose = [&](std::size_t size, bool stays_in_cache) {
-        // On AMD's processors our own copy loops keep the ring ahead at any size.
-        const ShmPath guess = stays_in_cache || is_amd ? ShmPath::ring : ShmPath::cma;
+    // Ranks that take turns on a core cannot overlap the ring's two copies, and their pace says
+    // more of the scheduler than of the path.
+    if (channel_.settings.shares_cores) {
+        return ShmPath::cma;
+    }
+    const auto choose = [&](std::size_t size, std::size_t longest_on_ring) {
+        const ShmPath guess = send.payload.size <= longest_on_ring ? ShmPath::ring : ShmPath::cma;
         const auto key = std::pair(send.task != nullptr, std::bit_width(size));
         return to.choosers.try_emplace(key, size, to.peer.ring->capacity(), guess)
             .first->second.choose(size, std::chrono::steady_clock::now());
     };
     if (Task* task = send.task) {
         if (!task->path) {
-            task->path = choose(task->bulk, send.payload.size <= fits_in_cache / 4);
+            task->path = choose(task->bulk, is_amd ? SIZE_MAX : fits_in_cache / 4);
         }
         return *task->path;
     }
@@ -216,10 +220,10 @@ ShmPath Sender::choose_path(Endpoint& to, const Request& send) noexcept {
             return ShmPath::cma;
         }
     }
-    const std::size_t size = send.payload.size;
-    // The ring's two copies overlap only if one rank sends. Otherwise they must share the cache.
-    const std::size_t longest = send.context->posted.empty() ? fits_in_cache : fits_in_cache / 8;
-    return choose(size, size <= longest);
+    // The ring's two copies overlap only if one rank sends. Otherwise they must share the cache,
+    // except with our own copy loops for AMD's processors.
+    return choose(send.payload.size,
+                  send.context->posted.empty() || is_amd ? fits_in_cache : fits_in_cache / 8);
 }
 
 void Sender::send_long(Endpoint& to, Request& send) noexcept {
