@@ -74,6 +74,21 @@ TEST_P(BackgroundThreads, SendWhatWaitsForAConnectionOrForRoomAndKeepOpenMpisMes
     EXPECT_TRUE(run({&pair.b}, [&] { return arrived == count; }));
 }
 
+TEST_P(BackgroundThreads, KeepOutWhileTheirRankWaitsThoughItHasLostItsCore) {
+    Pair pair(settings);
+    pair.connect();
+    Alarm& alarm = pair.b.transport.services().alarm;
+    alarm.is_rank_waiting = true;
+    std::this_thread::sleep_for(Millis(20));
+    const std::uint64_t before = pair.b.transport.activity();
+    pair.a.send(pair.a_to_b, 8, 0);
+    alarm.ring();
+    std::this_thread::sleep_for(Millis(50));
+    EXPECT_EQ(pair.b.transport.activity(), before);
+    alarm.is_rank_waiting = false;
+    EXPECT_TRUE(comes_about(pair.b, [&] { return pair.b.counters.background_steps > 0; }));
+}
+
 TEST_P(BackgroundThreads, HoldOnlySoMuchOfOpenMpisMessages) {
     Pair pair(settings);
     constexpr std::size_t count = 600;

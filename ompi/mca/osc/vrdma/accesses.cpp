@@ -29,6 +29,14 @@ class Request final : public ompi_request_t {
         };
     }
 
+    /// The program gets the null request if the operation has not started.
+    void hand_out(ompi_request_t** handle, bool has_started) noexcept {
+        *handle = this;
+        if (!has_started) {
+            req_free(handle);
+        }
+    }
+
     void complete(int error) noexcept {
         req_status.MPI_ERROR = error;
         ompi_request_complete(this, true);
@@ -145,11 +153,8 @@ void aim(Operation& operation, const Buffer& target, std::ptrdiff_t displacement
             aim(operation, call.target, displacement, size, layout);
             operation.attachment = std::move(leases);
         });
-    if (handle != nullptr) {
-        *handle = request;
-        if (error != windows::Error::none) {
-            request->req_free(handle);
-        }
+    if (request != nullptr) {
+        request->hand_out(handle, error == windows::Error::none);
     }
     return code_of(error);
 }
