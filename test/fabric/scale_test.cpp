@@ -321,6 +321,7 @@ class Crowd {
         return {wire_version,
                 static_cast<std::uint32_t>(bare_.rail.settings.max_message),
                 0,
+                0,
                 1,
                 {},
                 {id, 0, 1, {bare_.port.address()}}};

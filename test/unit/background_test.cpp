@@ -86,7 +86,7 @@ TEST_P(BackgroundThreads, KeepOutWhileTheirRankWaitsThoughItHasLostItsCore) {
     std::this_thread::sleep_for(Millis(50));
     EXPECT_EQ(pair.b.transport.activity(), before);
     alarm.is_rank_waiting = false;
-    EXPECT_TRUE(comes_about(pair.b, [&] { return pair.b.counters.background_steps > 0; }));
+    EXPECT_TRUE(comes_about(pair.b, [&] { return pair.b.transport.activity() != before; }));
 }
 
 TEST_P(BackgroundThreads, HoldOnlySoMuchOfOpenMpisMessages) {
