@@ -9,21 +9,19 @@ namespace {
 constexpr int most_in_one_round = 5;
 
 /// Reduces the data of all ranks in the order of the team, which gives the same bits on any rank.
+/// All receives start before the wait, because this rank's own sends may need those of its peers.
 void gather_and_reduce(Plan& plan, const Team& team, Place in, Place out, std::size_t size) {
     const Plan::Scope scope(plan);
-    const Place sum = plan.reserve(size);
-    const Place spare = plan.reserve(size);
+    std::vector<Place> places;
     for (int index = 0; index < team.size(); ++index) {
-        const Place to = index == 0 ? sum : spare;
-        if (index == team.me) {
-            plan.copy(to, in, size);
-        } else {
-            plan.receive(team[index], to, size);
-            plan.wait();
-        }
-        plan.reduce(sum, spare, index > 0 ? size : 0);
+        const Place place = places.emplace_back(plan.reserve(size));
+        index == team.me ? plan.copy(place, in, size) : plan.receive(team[index], place, size);
     }
-    plan.copy(out, sum, size);
+    plan.wait();
+    for (const Place place : std::span(places).subspan(1)) {
+        plan.reduce(places.front(), place, size);
+    }
+    plan.copy(out, places.front(), size);
 }
 
 void send_to_all(Plan& plan, const Team& team, Place data, std::size_t size) {
