@@ -40,32 +40,37 @@ start() {
     : >"$scratch/output"
 }
 
+# With --near, vrdma-bench ends each line with a word for the cores' distance. This rule of awk's takes
+# that off, for the table's name.
+# shellcheck disable=SC2016
+split_by_cores='{ cores = "" } $NF ~ /^(near|far)$/ { cores = ", " $NF " cores"; $0 = substr($0, 1, length - length($NF)) }'
+
 # figures TABLE [KIND]: from output like OSU's. Unless it is a curve's, only the ten points are kept.
 figures() {
-    awk -v OFS='\t' -v table="$1" -v kind="${2:-}" -v transport="$transport" '
+    awk -v OFS='\t' -v table="$1" -v kind="${2:-}" -v transport="$transport" "$split_by_cores"'
         /Test/ { rate = /Bandwidth|Rate/; name = kind != "" ? kind : /Put/ ? (rate ? "put stream" : "put") : rate ? "stream" : "ping-pong" }
         !/^[0-9]/ || $1 == 0 { next }
         { time = !rate ? $2 : NF == 3 ? 1e6 / $3 : $1 / $2 }
         table == "curve" { print table, name " " $1, transport, time; next }
         (name == "ping-pong" ? " 8 256 2048 16384 131072 1048576 " : " 8 2048 65536 1048576 ") ~ " " $1 " " {
-            print table, name " " ($1 >= 2^20 ? $1 / 2^20 " MiB" : $1 >= 1024 ? $1 / 1024 " KiB" : $1 " B"), transport, time
+            print table cores, name " " ($1 >= 2^20 ? $1 / 2^20 " MiB" : $1 >= 1024 ? $1 / 1024 " KiB" : $1 " B"), transport, time
         }' "$scratch/output"
 }
 
 # bench TABLE [ARGUMENT OF vrdma-bench...]
 bench() {
     start "$prefix/bin/vrdma-bench" --sizes 8,256,2k,16k,64k,128k,1M --seconds "$seconds" \
-        ${distance:+--distance "$distance"} "${@:2}"
+        ${distance:+--distance "$distance"} ${near:+--near "$near"} "${@:2}"
     [[ $transport != vrdma ]] || grep -q "^# Lane: $lane" "$scratch/output" || die "vrdma took another lane than $lane"
     figures "$1"
 }
 
 # points TABLE [ARGUMENT OF vrdma-bench...]: every point of tests that print times.
 points() {
-    start "$prefix/bin/vrdma-bench" --seconds "$seconds" ${distance:+--distance "$distance"} "${@:2}"
-    awk -v OFS='\t' -v table="$1" -v transport="$transport" '
+    start "$prefix/bin/vrdma-bench" --seconds "$seconds" ${distance:+--distance "$distance"} ${near:+--near "$near"} "${@:2}"
+    awk -v OFS='\t' -v table="$1" -v transport="$transport" "$split_by_cores"'
         /Test/ { name = tolower($3) }
-        /^[0-9]/ { print table, name " " ($1 >= 2^20 ? $1 / 2^20 " MiB" : $1 >= 1024 ? $1 / 1024 " KiB" : $1 " B"), transport, $2 }' \
+        /^[0-9]/ { print table cores, name " " ($1 >= 2^20 ? $1 / 2^20 " MiB" : $1 >= 1024 ? $1 / 1024 " KiB" : $1 " B"), transport, $2 }' \
         "$scratch/output"
 }
 
@@ -134,7 +139,7 @@ shm_collectives() {
 }
 
 shm_crowded() {
-    local ranks where=(--oversubscribe --bind-to none)
+    local ranks distance='' near='' where=(--oversubscribe --bind-to none)
     for transport in vrdma btl/sm; do
         points 'A dup, an allreduce and a free, µs' dup --sizes 8
         for ranks in 4 8; do

@@ -6,7 +6,7 @@ function cell(text) { printf " %10s |", text }
 function figure(value) { cell(sprintf(value >= 100 ? "%.0f" : "%.3g", value)) }
 
 function ratio(c, value) {
-    cell(value > 0 ? sprintf("%.2f", value) : "failed")
+    cell(value > 0 ? sprintf("%.2f", value) : "no figure")
     logs[c] += value > 0 ? log(value) : 0
     ratios[c] += value > 0
 }
@@ -22,6 +22,7 @@ function show(table,    r, c, last, compared, width, best, theirs) {
     printf "\n|---|"
     for (c = 1; c <= width; c++) printf "---:|"
     for (r = 1; r <= row_count[table]; r++) {
+        if (compared && median(table, r, 1) == 0) continue
         printf "\n| %-24s |", rows[table, r]
         best = 0
         for (c = 1; c <= last; c++) {

@@ -19,7 +19,7 @@ MPI_Win share_a_word(int rank) {
     MPI_Comm_split_type(MPI_COMM_WORLD, MPI_COMM_TYPE_SHARED, rank, MPI_INFO_NULL, &node);
     MPI_Comm_size(node, &ranks);
     if (ranks != 2) {
-        throw std::runtime_error("--distance needs both ranks on one node");
+        throw std::runtime_error("--distance and --near need both ranks on one node");
     }
     MPI_Win window = MPI_WIN_NULL;
     int* word = nullptr;
@@ -55,30 +55,35 @@ double nanoseconds_to_cross(MPI_Win window, int rank) {
 
 }  // namespace
 
-double at_distance(Interval wanted, double seconds, int rank,
-                   const std::function<double()>& measure) {
+Figure at_distance(const Options& options, int rank, const std::function<double()>& measure) {
+    constexpr double patience = 1000;  // times what a measurement should take
     MPI_Win window = share_a_word(rank);
-    double found = 0;
-    const auto as_wanted = [&] {
-        found = nanoseconds_to_cross(window, rank);
-        return found >= static_cast<double>(wanted.min) && found <= static_cast<double>(wanted.max);
+    const Interval wanted = options.distance.value_or(Interval{0, SIZE_MAX});
+    std::size_t found = 0;
+    const auto look = [&]() -> std::optional<std::string_view> {
+        found = std::lround(nanoseconds_to_cross(window, rank));
+        if (found < wanted.min || found > wanted.max) {
+            return std::nullopt;
+        }
+        return !options.near ? "" : found <= *options.near ? "near" : "far";
     };
-    const double deadline = MPI_Wtime() + seconds;
+    const double deadline = MPI_Wtime() + patience * options.seconds;
     for (;;) {
-        if (as_wanted()) {
-            const double result = measure();
-            if (as_wanted()) {
+        // A host places a core afresh when it wakes.
+        std::this_thread::sleep_for(std::chrono::milliseconds(10));
+        if (const auto cores = look()) {
+            const double seconds = measure();
+            if (look() == cores) {
                 MPI_Win_free(&window);
-                return result;
+                return {seconds, cores->data()};
             }
         }
         if (rank == 0 && MPI_Wtime() > deadline) {
             throw std::runtime_error(
-                "a cache line takes " + std::to_string(std::lround(found)) +
-                " ns from rank to rank; widen --distance, or bind the ranks to other cores");
+                "a cache line takes " + std::to_string(found) + " ns from rank to rank; " +
+                (options.distance ? "widen --distance" : "give --near another time") +
+                ", or bind the ranks to other cores");
         }
-        // A host places a core afresh when it wakes.
-        std::this_thread::sleep_for(std::chrono::milliseconds(10));
     }
 }
 

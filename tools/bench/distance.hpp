@@ -8,10 +8,15 @@
 
 namespace vrdma::bench {
 
-/// Calls `measure` until a cache line takes the `wanted` nanoseconds from rank to rank both before
-/// and after it, and returns that result. Both ranks call this. Throws std::runtime_error after
-/// `seconds`, or if they are on different nodes.
-double at_distance(Interval wanted, double seconds, int rank,
-                   const std::function<double()>& measure);
+struct Figure {
+    double seconds = 0;
+    /// With --near, "near" or "far". Otherwise it is empty.
+    const char* cores = "";
+};
+
+/// Calls `measure` until the ranks' distance is the same before and after it, as far as --near
+/// tells, and within --distance. Both ranks call this. Throws std::runtime_error if that takes too
+/// long, or if they are on different nodes.
+Figure at_distance(const Options& options, int rank, const std::function<double()>& measure);
 
 }  // namespace vrdma::bench

@@ -64,14 +64,14 @@ void run(const Options& options, Test test, int rank) {
     const bool in_time = test == Test::latency || test == Test::put_latency || test >= Test::face;
     if (rank == 0) {
         print_title(options, test);
-        std::printf("%-10s%20s%s%s\n", "# Size", in_time ? "Latency (us)" : "Bandwidth (MB/s)",
+        std::printf("%-10s%20s%s%s%s\n", "# Size", in_time ? "Latency (us)" : "Bandwidth (MB/s)",
                     test == Test::rate ? "          Messages/s" : "",
-                    options.verify ? "          Validation" : "");
+                    options.verify ? "          Validation" : "", options.near ? "   Cores" : "");
     }
     for (const std::size_t size : test == Test::barrier     ? std::vector{0UL}
                                   : test == Test::fetch_add ? std::vector{8UL}
                                                             : options.sizes) {
-        const double seconds = measure(options, test, size, rank);
+        const auto [seconds, cores] = measure(options, test, size, rank);
         MPI_Barrier(MPI_COMM_WORLD);  // rank 1 has found nothing wrong either
         if (rank != 0) {
             continue;
@@ -81,7 +81,8 @@ void run(const Options& options, Test test, int rank) {
         if (test == Test::rate) {
             std::printf("%20.2f", 1 / seconds);
         }
-        std::printf("%s\n", options.verify ? "                Pass" : "");
+        std::printf("%s%*s\n", options.verify ? "                Pass" : "", options.near ? 8 : 0,
+                    cores);
         std::fflush(stdout);
     }
 }
@@ -116,7 +117,7 @@ int run_all(const Options& options, int& rank) {
     MPI_T_init_thread(threads, &threads);
     MPI_Comm_rank(MPI_COMM_WORLD, &rank);
     MPI_Comm_size(MPI_COMM_WORLD, &ranks);
-    const bool can_run = ranks == 2 || (ranks > 2 && !options.distance &&
+    const bool can_run = ranks == 2 || (ranks > 2 && !options.distance && !options.near &&
                                         std::ranges::all_of(options.tests, is_collective));
     if (can_run) {
         if (any_device && !takes_device_buffers()) {

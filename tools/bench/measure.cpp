@@ -2,7 +2,6 @@
 
 #include <mpi.h>
 
-#include "bench/distance.hpp"
 #include "bench/workload.hpp"
 
 namespace vrdma::bench {
@@ -54,7 +53,7 @@ MakeWorkload& maker_of(Test test) {
 
 }  // namespace
 
-double measure(const Options& options, Test test, std::size_t size, int rank) {
+Figure measure(const Options& options, Test test, std::size_t size, int rank) {
     const auto work = maker_of(test)(options, test, size, rank);
     repeat(*work, 1, options.verify);  // connects, registers and touches pages
     const auto once = [&] {
@@ -63,9 +62,7 @@ double measure(const Options& options, Test test, std::size_t size, int rank) {
         return repeat(*work, rounds, options.verify) /
                static_cast<double>(rounds * work->messages());
     };
-    constexpr double patience = 1000;  // times what a measurement should take
-    return options.distance ? at_distance(*options.distance, patience * options.seconds, rank, once)
-                            : once();
+    return options.distance || options.near ? at_distance(options, rank, once) : Figure{once()};
 }
 
 }  // namespace vrdma::bench

@@ -61,6 +61,8 @@ Options
   --thread-multiple  asks for MPI_THREAD_MULTIPLE even with one thread, as mpi4py does
   --distance MIN:MAX on one node, repeat each measurement until a cache line takes so many
                      nanoseconds from rank to rank, before and after it
+  --near NS          on one node, say after each figure whether the cores were near or far. They
+                     are near if a cache line takes up to so many nanoseconds from rank to rank
   --verify           check every byte of every message, outside the timed part. After puts, get
                      them back and check an atomic addition too
   --help, --version
@@ -268,6 +270,8 @@ Options parse_options(std::span<char*> arguments) {
             options.window = options.burst = count(word, next(word), 1);
         } else if (word == "--distance") {
             options.distance = distance(next(word));
+        } else if (word == "--near") {
+            options.near = count(word, next(word), 1);
         } else if (word == "--threads") {
             options.threads = count(word, next(word), 1);
         } else {

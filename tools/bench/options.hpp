@@ -67,6 +67,7 @@ struct Options {
     std::optional<int> gpu;
     std::size_t threads = 1;
     std::optional<Interval> distance;  // nanoseconds
+    std::optional<std::size_t> near;   // likewise
     bool thread_multiple = false;
     bool both_ways = false;
     bool touch = false;
