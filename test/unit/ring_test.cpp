@@ -8,9 +8,9 @@ namespace vrdma::test {
 namespace {
 
 struct Ring {
-    Ring(std::size_t capacity, std::size_t max_message)
+    Ring(std::size_t capacity, std::size_t max_message, bool leaves_gaps = true)
         : memory(RingLayout::footprint(capacity, max_message)),
-          writer(memory.data(), capacity),
+          writer(memory.data(), capacity, leaves_gaps),
           reader(memory.data(), capacity) {}
 
     bool write(std::size_t size, std::uint64_t seed) {
@@ -116,8 +116,10 @@ TEST(Ring, JoinsAHeadAndABodyWhereverTheFirstLineEnds) {
 
 TEST(Ring, ActsAsAQueueUnderAnyMixOfSizesAndTurns) {
     auto random = seeded_random();
-    for (const std::size_t max_message : {100UL, 3000UL, 10'000UL}) {  // the last is over capacity
-        Ring ring(4 * kib, max_message);
+    // The third has messages over its capacity, and the last has room for gaps.
+    for (const auto& [capacity, max_message] :
+         {std::pair(4 * kib, 100UL), {4 * kib, 3000}, {4 * kib, 10'000}, {64 * kib, 3000}}) {
+        Ring ring(capacity, max_message);
         std::deque<std::size_t> sizes;
         std::uint64_t read = 0;
         for (int turn = 0; turn < 20'000; ++turn) {
@@ -135,6 +137,38 @@ TEST(Ring, ActsAsAQueueUnderAnyMixOfSizesAndTurns) {
             }
         }
     }
+}
+
+TEST(Ring, LeavesGapsOnlyWhileHalfOfItIsFreeAndNeverBetweenChunks) {
+    constexpr std::size_t size = kib - RingLayout::word;
+    const auto burst = [](bool leaves_gaps, Tag tag) {
+        Ring ring(64 * kib, size, leaves_gaps);
+        int count = 0;
+        while (ring.write(size, tag)) {
+            ++count;
+        }
+        while (ring.read(size, tag)) {
+        }
+        EXPECT_TRUE(ring.writer.is_drained());
+        return count;
+    };
+    EXPECT_EQ(burst(false, tag::eager), 64);
+    EXPECT_EQ(burst(true, tag::chunk), 64);
+    EXPECT_EQ(burst(true, tag::eager), 45)
+        << "ten with gaps of nearly 2 KiB, and the rest with none";
+}
+
+TEST(Ring, WhatAScoutHasReadStaysUntilTheReaderCatchesUp) {
+    Ring ring(4 * kib, 100);
+    ASSERT_TRUE(ring.write(100, 1) && ring.write(100, 2));
+    RingReader scout = ring.reader.scout();
+    const auto any = [](Tag, Bytes) { return true; };
+    ASSERT_TRUE(scout.read_if(any) && scout.read_if(any));
+    EXPECT_FALSE(ring.writer.is_drained());
+    EXPECT_TRUE(ring.read(100, 1));
+    ring.reader.catch_up_with(scout);
+    EXPECT_TRUE(ring.writer.is_drained());
+    EXPECT_FALSE(ring.reader.await_message(100, 100));
 }
 
 TEST(Ring, NeverTakesOldPayloadForAHeader) {

@@ -325,6 +325,87 @@ TEST(Shm, ACollectiveTakesAnEarlyMessageWithNoRequestIfItFits) {
     EXPECT_TRUE(world.finish(send));
 }
 
+/// Rank 0 has sent to rank 1 before, so their ring is open.
+class ShmPush : public testing::Test {
+  protected:
+    static constexpr std::size_t size = 8 * kib;
+
+    void SetUp() override {
+        world[0].send(1, 0, 8, 0);
+        ASSERT_TRUE(world.finish(world[1].receive({0, 0}, 8)));
+    }
+    Peer& to_receiver() { return world[0].contexts[0]->destinations.find(1)->peer; }
+    /// Whether rank 1 gets a message with no request and no progress.
+    bool take(Pattern pattern, std::size_t most) {
+        const std::scoped_lock guard(world[1].rank.transport.lock());
+        return world[1].matcher.receive_next(*world[1].contexts[0], pattern, {room.data(), most},
+                                             100, status);
+    }
+
+    World world{2, settings_for("shm")};
+    Buffer room{Place::host, size};
+    matching::Status status;
+};
+
+TEST_F(ShmPush, IsTakenWithNoRequestByAReceiveThatMatchesAndHasRoom) {
+    world[0].send(1, 5, size, 1);
+    EXPECT_FALSE(take({0, 6}, size));
+    EXPECT_FALSE(take({0, 5}, size - 1));
+    ASSERT_TRUE(take({0, matching::any_tag}, size));
+    EXPECT_EQ(std::tuple(status.source, status.tag, status.size), std::tuple(0, 5, size));
+    EXPECT_EQ(room.check(0, size, 1), std::nullopt);
+    EXPECT_TRUE(to_receiver().ring->is_drained());
+}
+
+TEST_F(ShmPush, IsLeftInTheRingIfAnotherMessageCouldEndThatReceive) {
+    for (int i = 0; i < 10; ++i) {  // after which a wildcard looks in this ring first
+        world[0].send(1, 0, 8, 0);
+        ASSERT_TRUE(world.finish(world[1].receive({0, 0}, 8)));
+    }
+    world[0].send(1, 5, size, 1);
+    EXPECT_FALSE(take({matching::any_source, 5}, size));
+    world[1].threaded = true;
+    EXPECT_FALSE(take({0, 5}, size));
+    world[1].threaded = false;
+    EXPECT_TRUE(take({0, 5}, size));
+}
+
+TEST_F(ShmPush, IsLeftInTheRingWhileAChunkIsMissing) {
+    Buffer data(Place::host, size);
+    data.fill(0, size, 1);
+    const auto send_half = [&](std::size_t offset) {
+        return Outbox::write(to_receiver(), tag::chunk, encode(rma::Chunk{0, offset}),
+                             {data.data(), size}, offset, size / 2);
+    };
+    const matching::Rts rts{
+        {world[0].contexts[0]->id, 0, 5}, matching::Offering::pushed, {}, size, 0, 0, {}};
+    ASSERT_TRUE(Outbox::write(to_receiver(), tag::rts, encode(rts), {}, 0, 0) && send_half(0));
+    EXPECT_FALSE(take({0, 5}, size));
+    const Post& receive = world[1].receive({0, 5}, size);
+    ASSERT_TRUE(send_half(size / 2) && world.finish(receive));
+    EXPECT_TRUE(receive.holds(size, 1));
+}
+
+TEST_F(ShmPush, GivesItsCreditBack) {
+    for (std::size_t sent = 0; sent < 40 * mib; sent += size) {
+        ASSERT_TRUE(world[0].send(1, 5, size, 1).ended && take({0, 5}, size)) << sent;
+        world[0].rank.transport.progress();
+        world[0].posts.clear();
+    }
+}
+
+TEST_F(ShmPush, OfRowsIsRightWhenItBypassesTheCaches) {
+    for (const std::size_t packed : {1000UL, 4 * kib, 17 * kib - 30, 100 * kib}) {
+        for (int sample = 0; sample < 3; ++sample) {
+            to_receiver().ring->gauge().note(std::chrono::microseconds(1));
+        }
+        const Post& receive = world[1].receive({0, 5}, packed);
+        world[0].send(1, 5, packed, packed, {.packed = true});
+        ASSERT_TRUE(to_receiver().ring->gauge().is_far() && world.finish(receive));
+        EXPECT_TRUE(receive.holds(packed, packed));
+    }
+}
+
 TEST(Shm, AnOfferThatIsShorterThanItSaysLosesItsSender) {
     constexpr std::uint64_t one_range_to_unpack = std::uint64_t{0x2'0001} << 32U;
     const std::array<std::uint64_t, 6> offer{4, one_range_to_unpack, 0, 0, 9, 0};  // with 8 bytes

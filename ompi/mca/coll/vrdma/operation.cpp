@@ -7,6 +7,8 @@ using matching::Outcome;
 
 // After copying or reducing this much, an operation lets go of the lock and of its caller.
 constexpr std::size_t bytes_in_a_turn = std::size_t{256} << 10U;
+// A turn is longer if the program's only thread in MPI is waiting for the operation anyway.
+constexpr std::size_t bytes_in_a_long_turn = std::size_t{4} << 20U;
 
 /// Between host buffers, of which both may have gaps.
 void copy_on_host(const Payload& to, const Payload& from) {
@@ -110,8 +112,8 @@ bool Operation::run_directly(unsigned spins) noexcept {
     return true;
 }
 
-bool Operation::advance() noexcept {
-    if (run(1)) {
+bool Operation::advance(unsigned spins) noexcept {
+    if (run(spins)) {
         matcher_.transport().complete(*this);
     }
     return !follows_kernels_ && !(is_voting() && is_linked());
@@ -167,12 +169,14 @@ void Operation::reduce(const Step& step) noexcept {
 }
 
 bool Operation::run_plan(unsigned spins) noexcept {
+    const std::size_t turn =
+        spins > 1 && !matcher_.is_threaded() ? bytes_in_a_long_turn : bytes_in_a_turn;
     for (std::size_t worked = 0; next_ < running_->steps.size(); next_ += copied_ == 0 ? 1 : 0) {
         const Step& step = running_->steps[next_];
         // A turn does not end just before a receive is posted. Its message would be taken from the
         // ring in the meantime, and copied twice.
-        if (worked >= bytes_in_a_turn && step.action != Action::send &&
-            step.action != Action::receive && step.action != Action::reduce) {
+        if (worked >= turn && step.action != Action::send && step.action != Action::receive &&
+            step.action != Action::reduce) {
             matcher_.resume(*this);
             return false;
         }
@@ -251,7 +255,8 @@ void Operation::send(const Step& step) noexcept {
     const Payload payload = outcome == Outcome::done ? payload_at(step.place, step.size)
                                                      : Payload{&filler, step.size == 0 ? 1U : 0U};
     if (payload.device != nullptr ||
-        !matcher_.send_directly(*context, step.peer, tag, payload, running_->sends_whole)) {
+        (!matcher_.send_directly(*context, step.peer, tag, payload, running_->sends_whole) &&
+         !matcher_.push_directly(*context, step.peer, tag, payload, *this))) {
         matcher_.start_send(make_part(step.peer, payload, false));
     }
 }

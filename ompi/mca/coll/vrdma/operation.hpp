@@ -101,7 +101,7 @@ class Operation : public Completion, matching::Task {
     /// Does the set-up that only a program's thread can do, because the background thread may take
     /// the later steps.
     [[gnu::noinline]] void prepare_for_progress() noexcept;
-    bool advance() noexcept override;
+    bool advance(unsigned spins) noexcept override;
     /// Takes as many steps as it can, and returns whether it has ended.
     bool run(unsigned spins) noexcept;
     /// Returns whether all of the running plan's steps have ended.

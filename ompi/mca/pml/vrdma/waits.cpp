@@ -79,7 +79,7 @@ class Waiting {
             matching::Matcher::let_sender_gain(request);
         }
     }
-    const matching::Request* receive = first_of_ours(left);
+    matching::Request* receive = first_of_ours(left);
     return receive != nullptr && matcher->watch_ring(*receive, ring_spins());
 }
 

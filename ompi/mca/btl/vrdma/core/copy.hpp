@@ -18,6 +18,13 @@ extern const bool is_amd;
 #endif
 }
 
+/// For a loop that polls memory.
+[[gnu::always_inline]] inline void pause_briefly() noexcept {
+#ifdef __x86_64__
+    __builtin_ia32_pause();
+#endif
+}
+
 /// Copies up to 64 bytes as two moves of a fixed size, which may overlap.
 template <std::size_t step = 32>
 [[gnu::always_inline]] inline void copy_short(std::byte* to, Bytes from) noexcept {

@@ -3,6 +3,20 @@
 #include <algorithm>
 
 namespace vrdma {
+namespace {
+
+/// Only whole cache lines can bypass the caches, so rows are first packed side by side.
+[[gnu::noinline]] void pack_and_copy_in(RingWriter& ring, const Payload& body, std::size_t offset,
+                                        std::span<std::byte> room) {
+    std::array<std::byte, std::size_t{17} << 10U> between;  // NOLINT: written before it is read
+    for (std::size_t done = 0; done < room.size(); done += between.size()) {
+        const auto part = std::span(between).first(std::min(between.size(), room.size() - done));
+        body.pack(offset + done, part);
+        ring.copy_in(&room[done], part);
+    }
+}
+
+}  // namespace
 
 Outbox::Outbox(const Services& services)
     : counters_(services.counters),
@@ -68,10 +82,14 @@ bool Outbox::write(Peer& peer, Tag tag, Bytes head, const Payload& body, std::si
     return send_now(peer, tag, head.size() + size, [&](std::byte* room) {
         if (body.layout == nullptr) {
             fill(peer, room, head, {body.base + offset, size});
+            return;
+        }
+        if (peer.ring != nullptr && peer.ring->bypasses_caches(size)) {
+            pack_and_copy_in(*peer.ring, body, offset, {room + head.size(), size});
         } else {
             body.pack(offset, {room + head.size(), size});
-            copy_bytes(room, head);
         }
+        copy_bytes(room, head);
     });
 }
 

@@ -3,6 +3,9 @@
 // A record starts on half a cache line with one word that holds its size, its tag and a stamp made
 // from its position, so two short messages share a line and the reader polls that line alone. A
 // record never wraps: it runs on into slack behind the ring, and the next one starts the next lap.
+//
+// The writer may leave a gap after a record. An AMD processor that copies a record goes on to fetch
+// the lines behind it, and the writer would have to take those back to write the next one there.
 #pragma once
 
 #include <algorithm>
@@ -38,6 +41,11 @@ class RingLayout {
     }
 
   protected:
+    /// The fields of a record's first word, whose low half is the stamp.
+    static constexpr unsigned tag_shift = 32;
+    static constexpr std::uint64_t gap_flag = std::uint64_t{1} << 40U;
+    static constexpr unsigned size_shift = 41;
+
     [[nodiscard]] std::byte* at(std::uint64_t position) const noexcept {
         return records_ + (position & (capacity_ - 1));
     }
@@ -47,12 +55,22 @@ class RingLayout {
     [[nodiscard]] auto consumed() const noexcept {
         return std::atomic_ref(*reinterpret_cast<std::uint64_t*>(records_ - control));
     }
-    [[nodiscard]] std::uint64_t after(std::uint64_t position, std::size_t size) const noexcept {
+    static std::size_t size_in(std::uint64_t header) noexcept { return header >> size_shift; }
+    static Tag tag_in(std::uint64_t header) noexcept {
+        return static_cast<Tag>(header >> tag_shift);
+    }
+    /// How far the processor fetches beyond a record grows with the record's size.
+    static std::size_t gap_after(std::size_t size) noexcept {
+        return std::min(2 * size, 32 * line) / line * line;
+    }
+    [[nodiscard]] std::uint64_t after(std::uint64_t position, std::size_t size,
+                                      bool has_gap = false) const noexcept {
         const std::uint64_t next_lap = (position | (capacity_ - 1)) + 1;
         // A longer record ends with a line, so that the next of its kind shares none with it.
         return std::min(next_lap, word + size <= cell
                                       ? position + cell
-                                      : (position + word + size + line - 1) / line * line);
+                                      : (position + word + size + line - 1) / line * line +
+                                            (has_gap ? gap_after(size) : 0));
     }
     static std::uint32_t stamp(std::uint64_t position) noexcept {
         return static_cast<std::uint32_t>(position / cell + 1);
@@ -67,7 +85,9 @@ class RingLayout {
 class RingWriter : RingLayout {
   public:
     using RingLayout::capacity;
-    using RingLayout::RingLayout;
+
+    RingWriter(std::byte* memory, std::size_t capacity, bool leaves_gaps = is_amd)
+        : RingLayout(memory, capacity), leaves_gaps_(leaves_gaps) {}
 
     /// Null while the ring is too full.
     std::byte* reserve(std::size_t size) noexcept {
@@ -92,10 +112,15 @@ class RingWriter : RingLayout {
         if (data.size() <= line) {
             copy_short(room, data);
         } else {
-            copy_for_peer(room, data,
-                          data.size() >= shortest_past_caches && is_reader_far(data.size()));
+            copy_for_peer(room, data, bypasses_caches(data.size()));
         }
     }
+    /// Whether copy_in() takes so much data past the caches.
+    [[gnu::always_inline]] bool bypasses_caches(std::size_t size) noexcept {
+        return size >= shortest_past_caches && is_reader_far(size);
+    }
+
+    [[nodiscard]] DistanceGauge& gauge() noexcept { return gauge_; }
 
     /// Copies `head`, then `body`, to room that was reserved. The first line is written last, or
     /// the reader, which polls it, would take it back before commit() has stamped it.
@@ -118,11 +143,14 @@ class RingWriter : RingLayout {
 
     void commit(Tag tag, std::size_t size) noexcept {
         const std::uint64_t start = head_;
-        publish(after(start, size), tag, size);
+        // Room for a stream's chunks is counted before the first is written, so they take no more.
+        const bool has_gap = leaves_gaps_ && size > longest_claimed && tag != tag::chunk &&
+                             has_spare_room(after(start, size, true) - start);
+        publish(after(start, size, has_gap), tag, size, has_gap);
         // The reader's cache has the lines from their last lap. Taking them back now, for another
         // record like this one, keeps that out of the next message's latency.
         // On AMD's processors, many such claims hold up the reader, which is fetching this record.
-        if (size > 8 * line && is_amd) {
+        if (size > longest_claimed && is_amd) {
             return;
         }
         const std::uint64_t end = std::min(head_ + (head_ - start) + lead, limit_);
@@ -141,7 +169,7 @@ class RingWriter : RingLayout {
         }
         const std::uint64_t end = after(start, size);
         fill(at(start) + word);
-        publish(end, tag, size);
+        publish(end, tag, size, false);
         claim(end + lead);
         return true;
     }
@@ -149,8 +177,21 @@ class RingWriter : RingLayout {
   private:
     /// The reader is polling the next line, and fetches the one beside it too.
     static constexpr std::size_t lead = 2 * line;
+    /// On AMD's processors, a longer record is followed by a gap, and by no claims.
+    static constexpr std::size_t longest_claimed = 8 * line;
     /// For less data, the wait until it has reached memory costs more than that way saves.
     static constexpr std::size_t shortest_past_caches = 14 * line;
+
+    /// Whether half of the ring would still be free. That half is kept for a burst of messages.
+    /// While it is in use, this seldom asks the reader, as that takes a cache line from it.
+    bool has_spare_room(std::size_t size) noexcept {
+        size += capacity() / 2;
+        if (head_ + size > limit_ && head_ >= next_look_) {
+            next_look_ = head_ + capacity() / 8;
+            return has_room(size);
+        }
+        return head_ + size <= limit_;
+    }
 
     /// Whether the reader is on another of an AMD processor's chiplets. The caller is about to send
     /// `size` bytes, which count toward the next measurement.
@@ -164,7 +205,9 @@ class RingWriter : RingLayout {
         return gauge_.is_far();
     }
 
-    [[gnu::always_inline]] void publish(std::uint64_t end, Tag tag, std::size_t size) noexcept {
+    [[gnu::always_inline]] void publish(std::uint64_t end, Tag tag, std::size_t size,
+                                        bool has_gap) noexcept {
+        assert(size_in(std::uint64_t{size} << size_shift) == size);
         const std::uint64_t start = std::exchange(head_, end);
         const auto mine = header(start);
         const auto next = header(end);
@@ -174,7 +217,8 @@ class RingWriter : RingLayout {
         if (static_cast<std::uint32_t>(stale) == stamp(end)) [[unlikely]] {
             next.store(~stale, std::memory_order_relaxed);
         }
-        mine.store(stamp(start) | std::uint64_t{tag} << 32U | std::uint64_t{size} << 40U,
+        mine.store(stamp(start) | std::uint64_t{tag} << tag_shift | (has_gap ? gap_flag : 0) |
+                       std::uint64_t{size} << size_shift,
                    std::memory_order_release);
     }
 
@@ -182,6 +226,8 @@ class RingWriter : RingLayout {
 
     std::uint64_t head_ = 0;
     std::uint64_t limit_ = 0;
+    std::uint64_t next_look_ = 0;  // the position from which has_spare_room() looks again
+    bool leaves_gaps_;
     DistanceGauge gauge_;
 };
 
@@ -198,8 +244,8 @@ class RingReader : RingLayout {
         if (static_cast<std::uint32_t>(found) != stamp(position)) {
             return false;
         }
-        const std::size_t size = found >> 40U;
-        tail_ = after(position, size);
+        const std::size_t size = size_in(found);
+        tail_ = after(position, size, (found & gap_flag) != 0);
         // These come from the writer's cache while the message is matched: the rest of it,
         // and the next header, which is looked at before the program gets to answer.
         for (std::size_t offset = line; offset < std::min(word + size, 16 * line); offset += line) {
@@ -207,7 +253,7 @@ class RingReader : RingLayout {
         }
         __builtin_prefetch(at(tail_));
         ++lent_;
-        take(static_cast<Tag>(found >> 32U), Bytes(at(position) + word, size));
+        take(tag_in(found), Bytes(at(position) + word, size));
         if (--lent_ == 0) {
             consumed().store(tail_, std::memory_order_release);
         }
@@ -219,16 +265,30 @@ class RingReader : RingLayout {
     template <typename Take>
     [[gnu::always_inline]] bool read_if(Take take) noexcept {
         const std::uint64_t found = header(tail_).load(std::memory_order_acquire);
-        const std::size_t size = found >> 40U;
+        const std::size_t size = size_in(found);
         if (static_cast<std::uint32_t>(found) != stamp(tail_) ||
-            !take(static_cast<Tag>(found >> 32U), Bytes(at(tail_) + word, size))) {
+            !take(tag_in(found), Bytes(at(tail_) + word, size))) {
             return false;
         }
-        tail_ = after(tail_, size);
+        tail_ = after(tail_, size, (found & gap_flag) != 0);
         if (lent_ == 0) {
             consumed().store(tail_, std::memory_order_release);
         }
         return true;
+    }
+
+    /// A second reader, which starts where this one is. What it reads stays in the ring, and will
+    /// be read again unless this one catches up with it.
+    [[nodiscard]] RingReader scout() const noexcept {
+        RingReader scout = *this;
+        ++scout.lent_;
+        return scout;
+    }
+    void catch_up_with(const RingReader& scout) noexcept {
+        tail_ = scout.tail_;
+        if (lent_ == 0) {
+            consumed().store(tail_, std::memory_order_release);
+        }
     }
 
     /// For a reader that has fallen behind: starts to fetch the records after the next few.
@@ -238,18 +298,34 @@ class RingReader : RingLayout {
         return static_cast<std::uint32_t>(header(tail_).load(std::memory_order_acquire)) ==
                stamp(tail_);
     }
-    /// Looks for a message up to so many times.
-    [[nodiscard]] bool await_message(unsigned looks) const noexcept {
-        while (!has_message()) {
-            if (--looks == 0) {
-                return false;
+    /// Looks for a message, for about as long as so many loads from the cache take.
+    ///
+    /// On AMD's processors it pauses between looks, so as not to take the line from a writer that
+    /// is filling it. It also fetches the first `likely_size` bytes at each look. Those then arrive
+    /// together with the first line, and not after it.
+    [[nodiscard, gnu::always_inline]] bool await_message(
+        unsigned looks, std::size_t likely_size = 0) const noexcept {
+        if (!is_amd) {
+            while (!has_message()) {
+                if (--looks == 0) {
+                    return false;
+                }
+            }
+            return true;
+        }
+        for (;; looks -= looks_in_a_pause, pause_briefly()) {
+            const bool has_come = has_message();
+            for (std::size_t offset = line; offset < word + likely_size; offset += line) {
+                __builtin_prefetch(at(tail_) + offset);
+            }
+            if (has_come || looks <= looks_in_a_pause) {
+                return has_come;
             }
         }
-        return true;
     }
     /// Call this only if there is a message.
     [[nodiscard]] Tag next_tag() const noexcept {
-        return static_cast<Tag>(header(tail_).load(std::memory_order_relaxed) >> 32U);
+        return tag_in(header(tail_).load(std::memory_order_relaxed));
     }
     /// Whether this is called from within read().
     [[nodiscard]] bool is_reading() const noexcept { return lent_ > 0; }
@@ -257,6 +333,8 @@ class RingReader : RingLayout {
     [[nodiscard]] bool idle() const noexcept { return lent_ == 0 && !has_message(); }
 
   private:
+    static constexpr unsigned looks_in_a_pause = 16;
+
     std::uint64_t tail_ = 0;
     unsigned lent_ = 0;  // messages still in use, which the writer must not overwrite
 };

@@ -33,6 +33,10 @@ class Pipeline {
     void ask_for(Transfer& transfer) noexcept;
     /// As start(), for a get of which the peer is already pushing `size` bytes without a CTS.
     void expect(Transfer& transfer, std::size_t size) noexcept;
+    /// Copies all that the peer is pushing from `ring` to host memory, with no transfer. Returns
+    /// false if a chunk has not come after so many looks.
+    bool take_pushed(Peer& peer, RingReader& ring, const Payload& room,
+                     unsigned spins) const noexcept;
     [[nodiscard]] bool is_expecting(const Peer& peer) const noexcept {
         return sink_.pushed_by(peer) != nullptr;
     }

@@ -11,7 +11,7 @@ namespace {
 // Within a node, a piece is reduced while it is still in the cache. Between nodes it is long enough
 // to be striped over the rails, and for its rendezvous not to matter.
 // A fine piece within a node is one eager message.
-constexpr Team::Pieces pieces_within_node{std::size_t{128} << 10U, std::size_t{16} << 10U};
+constexpr Team::Pieces pieces_within_node{std::size_t{128} << 10U, std::size_t{8} << 10U};
 constexpr Team::Pieces pieces_between_nodes{std::size_t{2} << 20U, std::size_t{2} << 20U};
 
 }  // namespace

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <map>
+#include <string_view>
 #include <thread>
 #include <unordered_map>
 
@@ -58,8 +59,9 @@ struct Endpoint {
     bool said_stalled = false;  // since it last answered a deferred send
     bool sending = false;       // it is on the Sender's list
     bool in_burst = false;      // a long message has gone to it since the last progress
-    /// A chooser for each kind of sender (a task or the program) and each bit width of the size.
-    std::map<std::pair<bool, std::size_t>, PathChooser> choosers;
+    /// A chooser for each bit width of the size, and each Task::name(). The program's own sends
+    /// have an empty name.
+    std::map<std::pair<std::string_view, std::size_t>, PathChooser> choosers;
 
     // This rank's state as the receiver from the peer.
     std::int64_t owed = 0;           // credit to return; below 0 after a loan

@@ -229,16 +229,25 @@ bool Matcher::serve(Peer& peer, unsigned spins) noexcept {
     return false;
 }
 
-[[gnu::flatten]] bool Matcher::watch_ring(const Request& receive, unsigned spins) noexcept {
+[[gnu::flatten]] bool Matcher::watch_ring(Request& receive, unsigned spins) noexcept {
     const bool is_posted = !receive.is_send && receive.is_linked();
-    Endpoint* from = is_posted ? await_message(*receive.context, receive.rank, spins) : nullptr;
+    Endpoint* from =
+        is_posted ? await_message(*receive.context, receive.rank, spins, receive.payload.size)
+                  : nullptr;
+    if (from == nullptr) {
+        return false;
+    }
     const auto take = [&](Tag tag, Bytes message) __attribute__((always_inline)) {
         return try_eager(*from, tag, message);
     };
-    if (from == nullptr || !from->peer.inbound->read_if(take)) {
+    Task* task = receive.task;
+    if (task != nullptr && receive.payload.device == nullptr && receive_posted(receive, spins)) {
+        receive.outcome = Outcome::done;
+        task->ended.push(receive);
+        task->advance(spins);
+    } else if (!from->peer.inbound->read_if(take)) {
         return false;
-    }
-    if (receive.task != nullptr) {
+    } else if (task != nullptr) {
         progress();
     } else if (!receive.context->posted.empty() && from->peer.inbound->has_message()) {
         receive_run(*from, *from->peer.inbound);
@@ -329,7 +338,7 @@ int Matcher::progress() noexcept {
         Task* task = channel_.ready_tasks.front();
         last = task != last ? last : nullptr;
         task->unlink();
-        count += task->advance() ? 1 : 0;
+        count += task->advance(1) ? 1 : 0;
     }
     busy = !lost_.empty() || !sender_.idle() || !channel_.ready_tasks.empty();
     return count;

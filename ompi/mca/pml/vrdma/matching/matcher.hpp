@@ -92,7 +92,7 @@ class Matcher final : Protocol {
     /// For a thread that waits for this receive. Looks up to `spins` times at its sender's ring,
     /// and ends the receives that the messages there are for. False if that has come to nothing.
     /// The caller holds the lock just once.
-    bool watch_ring(const Request& receive, unsigned spins) noexcept;
+    bool watch_ring(Request& receive, unsigned spins) noexcept;
     /// For a thread that waits for this receive and many more. If the sender's ring is empty, it
     /// leaves that alone for a microsecond. A reader that has caught up takes the line that the
     /// writer is filling from under it, for each message.
@@ -162,6 +162,13 @@ class Matcher final : Protocol {
                  Sender::send_short(*to, envelope, {payload.base, payload.size})) ||
                 sender_.send_now(*to, envelope, payload, is_exchange));
     }
+    /// As Sender::push_now().
+    bool push_directly(Context& context, int rank, int tag, const Payload& payload,
+                       Task& task) noexcept {
+        Endpoint* to = context.destinations.find(rank);
+        return to != nullptr &&
+               sender_.push_now(*to, {context.id, context.my_rank, tag}, payload, task);
+    }
     void start_send(Request& send) noexcept;
     void start_receive(Request& receive) noexcept;
     /// receive_now(), for a pattern that the caller knows no posted receive to share. It also takes
@@ -174,6 +181,7 @@ class Matcher final : Protocol {
     }
     /// Has the next progress call advance the task.
     void resume(Task& task) noexcept { channel_.resume(task); }
+    [[nodiscard]] bool is_threaded() const noexcept { return threaded_; }
     [[nodiscard]] Transport& transport() const noexcept { return transport_; }
 
     /// Whether the job may go on without that peer. It may not if the peer is in communicators that
@@ -212,15 +220,23 @@ class Matcher final : Protocol {
     [[gnu::always_inline]] Endpoint* take_from_ring(Context& context, Pattern pattern,
                                                     const Payload& room, unsigned spins,
                                                     Status& status) noexcept;
+    /// How much of the next record to fetch while a receive with so much room waits for it. A
+    /// longer record would be taken from under its writer, unless that writes past the caches.
+    [[gnu::always_inline]] static std::size_t worth_fetching(const Peer& from,
+                                                             std::size_t room) noexcept {
+        const bool is_worth =
+            room <= 512 || (room <= 2048 && from.ring != nullptr && from.ring->gauge().is_far());
+        return is_worth ? sizeof(Envelope) + room : 0;
+    }
     /// Null unless that rank has a ring to this one, and a message turns up in it.
-    [[gnu::always_inline]] Endpoint* await_message(const Context& context, int rank,
-                                                   unsigned spins) const noexcept;
+    [[gnu::always_inline]] Endpoint* await_message(const Context& context, int rank, unsigned spins,
+                                                   std::size_t room) const noexcept;
     /// Whether the message is one that needs no callback and no request of its receiver.
     static bool needs_only_serving(Tag tag) noexcept {
-        return tag == tag::offer || tag == tag::access;
+        return tag == tag::offer || tag == tag::access || tag == tag::credit_return;
     }
-    /// Serves the accesses to windows that are next in the peer's ring, as they are in a fence.
-    /// Returns whether another kind of message has turned up behind them.
+    /// Serves such messages that are next in the peer's ring, as accesses to windows are in a
+    /// fence. Returns whether another kind of message has turned up behind them.
     [[gnu::noinline]] static bool serve(Peer& peer, unsigned spins) noexcept;
     void lock_and_post(Request& receive) noexcept;
     /// The peer that has sent all of the last few messages, or null. A wildcard looks there first.
@@ -263,14 +279,14 @@ class Matcher final : Protocol {
     std::vector<Peer*> lost_;  // whose requests have yet to be failed
 };
 
-inline Endpoint* Matcher::await_message(const Context& context, int rank,
-                                        unsigned spins) const noexcept {
+inline Endpoint* Matcher::await_message(const Context& context, int rank, unsigned spins,
+                                        std::size_t room) const noexcept {
     Endpoint* from = rank != any_source ? context.sources.find(rank) : usual_sender();
     const RingReader* ring = from != nullptr ? from->peer.inbound : nullptr;
     if (ring == nullptr || context.has_alias() || context.revoked || channel_.settings.trace) {
         return nullptr;
     }
-    if (!ring->await_message(busy ? 1 : spins)) {
+    if (!ring->await_message(busy ? 1 : spins, worth_fetching(from->peer, room))) {
         return nullptr;
     }
     return !needs_only_serving(ring->next_tag()) || serve(from->peer, spins) ? from : nullptr;
@@ -278,7 +294,7 @@ inline Endpoint* Matcher::await_message(const Context& context, int rank,
 
 inline Endpoint* Matcher::take_from_ring(Context& context, Pattern pattern, const Payload& room,
                                          unsigned spins, Status& status) noexcept {
-    Endpoint* from = await_message(context, pattern.source, spins);
+    Endpoint* from = await_message(context, pattern.source, spins, room.size);
     if (from == nullptr) {
         return nullptr;
     }
@@ -297,8 +313,15 @@ inline Endpoint* Matcher::take_from_ring(Context& context, Pattern pattern, cons
     });
     if (taken) {
         credits_.give_back(*from, cost_of(status.size));
+        return from;
     }
-    return taken ? from : nullptr;
+    // If only a part of a pushed message is copied, no other message may end this receive. The
+    // negative tags, which belong to collectives, are never received by two threads.
+    const bool is_sure_of_it =
+        pattern.source != any_source && (!threaded_ || pattern.tag < any_tag);
+    return is_sure_of_it && receiver_.take_pushed(*from, context, pattern, room, spins, status)
+               ? from
+               : nullptr;
 }
 
 }  // namespace vrdma::matching

@@ -88,6 +88,30 @@ bool Receiver::take_whole(Context& context, Message& message, const Payload& roo
     return true;
 }
 
+bool Receiver::take_pushed(Endpoint& from, const Context& context, Pattern pattern,
+                           const Payload& room, unsigned spins, Status& status) noexcept {
+    Rts rts{};
+    const auto suits = [&](Tag tag, Bytes message) {
+        if (tag != tag::rts || message.size() != sizeof rts) {
+            return false;
+        }
+        rts = load<Rts>(message);
+        return rts.offering == Offering::pushed && rts.send == 0 && rts.size > 0 &&
+               rts.size <= room.size && rts.envelope.context == context.id &&
+               rts.envelope.source >= 0 && pattern.matches(rts.envelope);
+    };
+    RingReader scout = from.peer.inbound->scout();
+    if (spins == 1 || !scout.read_if(suits) ||
+        !channel_.transport.pipeline().take_pushed(from.peer, scout, room.part(0, rts.size),
+                                                   spins)) {
+        return false;
+    }
+    from.peer.inbound->catch_up_with(scout);
+    status = {rts.envelope.source, rts.envelope.tag, rts.size};
+    credits_.give_back(from, cost_with_rts(rts.size));
+    return true;
+}
+
 void Receiver::acknowledge(Endpoint& from, std::uint64_t send, bool revoked) noexcept {
     if (send != 0) {
         channel_.post(from.peer, tag::fin, encode(Fin{send, revoked ? 1U : 0U}));

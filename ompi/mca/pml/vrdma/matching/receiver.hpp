@@ -18,6 +18,11 @@ class Receiver {
     /// fits. Otherwise it returns false, and has done nothing.
     bool take_whole(Context& context, Message& message, const Payload& room,
                     Status& status) noexcept;
+    /// The same for a pushed message that is the next in its sender's ring, and whose sender does
+    /// not wait for the match. It looks up to `spins` times for each chunk. If it returns false,
+    /// the message is still in the ring, though some of its data may be in `room` too.
+    bool take_pushed(Endpoint& from, const Context& context, Pattern pattern, const Payload& room,
+                     unsigned spins, Status& status) noexcept;
     /// Discards a message. If its sender is waiting for the match, it is told, and goes on.
     void drop(Message::Owner message, bool revoked) noexcept;
     void drop_unmatched(Context& context) noexcept;

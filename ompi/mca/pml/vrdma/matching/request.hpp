@@ -35,8 +35,8 @@ struct Fetched {
 class Task : public Link<0> {
   public:
     /// Called once one of the task's requests has ended, or it has asked to be resumed. Returns
-    /// false if it could do nothing.
-    virtual bool advance() noexcept = 0;
+    /// false if it could do nothing. It may look for each further message up to `spins` times.
+    virtual bool advance(unsigned spins) noexcept = 0;
     /// For the report, such as "a broadcast".
     [[nodiscard]] virtual const char* name() const noexcept = 0;
 

@@ -17,6 +17,18 @@ Envelope envelope_of(const Request& send) {
     return {send.context->id, send.context->my_rank, send.tag};
 }
 
+bool fits_ring(const Endpoint& to, std::size_t size) {
+    return size < std::min(to.peer.ring->capacity(), Settings::longest_pushed);
+}
+
+/// `size` is that of the message, or of the whole task.
+ShmPath ask_chooser(Endpoint& to, std::string_view name, std::size_t size, bool guesses_ring) {
+    const auto key = std::pair(name, std::bit_width(size));
+    const ShmPath guess = guesses_ring ? ShmPath::ring : ShmPath::cma;
+    return to.choosers.try_emplace(key, size, to.peer.ring->capacity(), guess)
+        .first->second.choose(size, std::chrono::steady_clock::now());
+}
+
 Copier::Take keep_in(const std::shared_ptr<Fetched>& fetched) {
     return [fetched](Result result, Bytes bytes) {
         *fetched = {result, {bytes.begin(), bytes.end()}};
@@ -192,26 +204,35 @@ bool Sender::is_eager(const Endpoint& to, const Payload& payload) const noexcept
     return fits_eager_limit(payload) && payload.size + sizeof(Synchronous) <= to.peer.max_message;
 }
 
-ShmPath Sender::choose_path(Endpoint& to, const Request& send) noexcept {
-    if (channel_.settings.shm_path) {
-        return *channel_.settings.shm_path;
-    }
+bool Sender::may_push(Endpoint& to, std::size_t size) noexcept {
+    return cost_with_rts(size) <= to.credit && !to.short_only &&
+           rma::Source::can_push(to.peer, size);
+}
+
+std::optional<ShmPath> Sender::fixed_path() const noexcept {
     // Ranks that take turns on a core cannot overlap the ring's two copies, and their pace says
     // more of the scheduler than of the path.
-    if (channel_.settings.shares_cores) {
-        return ShmPath::cma;
+    const Settings& settings = channel_.settings;
+    return settings.shares_cores && !settings.shm_path ? ShmPath::cma : settings.shm_path;
+}
+
+ShmPath Sender::choose_path(Endpoint& to, Task& task, std::size_t size) const noexcept {
+    if (!task.path) {
+        task.path = fixed_path();
     }
-    const auto choose = [&](std::size_t size, std::size_t longest_on_ring) {
-        const ShmPath guess = send.payload.size <= longest_on_ring ? ShmPath::ring : ShmPath::cma;
-        const auto key = std::pair(send.task != nullptr, std::bit_width(size));
-        return to.choosers.try_emplace(key, size, to.peer.ring->capacity(), guess)
-            .first->second.choose(size, std::chrono::steady_clock::now());
-    };
-    if (Task* task = send.task) {
-        if (!task->path) {
-            task->path = choose(task->bulk, is_amd ? SIZE_MAX : fits_in_cache / 4);
-        }
-        return *task->path;
+    if (!task.path) {
+        task.path = ask_chooser(to, task.name(), task.bulk, is_amd || size <= fits_in_cache / 4);
+    }
+    return *task.path;
+}
+
+ShmPath Sender::choose_path(Endpoint& to, const Request& send) noexcept {
+    const std::size_t size = send.payload.size;
+    if (send.task != nullptr) {
+        return choose_path(to, *send.task, size);
+    }
+    if (const auto path = fixed_path()) {
+        return *path;
     }
     // In a burst the copies of different messages overlap, and one copy of each is the least work.
     if (!send.blocking) {
@@ -222,8 +243,21 @@ ShmPath Sender::choose_path(Endpoint& to, const Request& send) noexcept {
     }
     // The ring's two copies overlap only if one rank sends. Otherwise they must share the cache,
     // except with our own copy loops for AMD's processors.
-    return choose(send.payload.size,
-                  send.context->posted.empty() || is_amd ? fits_in_cache : fits_in_cache / 8);
+    const bool is_one_way = send.context->posted.empty();
+    const bool suits_cache = size <= fits_in_cache / (is_one_way || is_amd ? 1 : 8);
+    return ask_chooser(to, {}, size, suits_cache && (send.blocking || fits_ring(to, size)));
+}
+
+bool Sender::push_now(Endpoint& to, const Envelope& envelope, const Payload& payload,
+                      Task& task) noexcept {
+    if (to.peer.ring == nullptr || !to.pending_sends.empty() || is_eager(to, payload) ||
+        (payload.layout == nullptr && channel_.settings.gets &&
+         choose_path(to, task, payload.size) != ShmPath::ring) ||
+        !may_push(to, payload.size)) {
+        return false;
+    }
+    push(to, envelope, payload, 0);
+    return true;
 }
 
 void Sender::send_long(Endpoint& to, Request& send) noexcept {
@@ -232,8 +266,7 @@ void Sender::send_long(Endpoint& to, Request& send) noexcept {
     bool readable = payload.device != nullptr || (payload.layout == nullptr && settings.gets);
     if (payload.device == nullptr && to.peer.ring != nullptr &&
         (!readable || choose_path(to, send) == ShmPath::ring)) {
-        if (cost_with_rts(payload.size) <= to.credit && !to.short_only &&
-            rma::Source::can_push(to.peer, payload.size)) {
+        if (may_push(to, payload.size)) {
             // A collective's receive is sure to be posted, so its send need not wait for the match.
             push(to, envelope_of(send), payload, send.task != nullptr ? 0 : track(to, send).id);
             if (send.task != nullptr) {
@@ -242,7 +275,9 @@ void Sender::send_long(Endpoint& to, Request& send) noexcept {
             return;
         }
         // A nonblocking send stays readable, so that it takes no time from a sender that computes.
-        readable = readable && !send.blocking && !settings.shm_path;
+        // If it is too long ever to be pushed, the background thread may stream it instead.
+        const bool may_stream = settings.background_progress && !fits_ring(to, payload.size);
+        readable = readable && !send.blocking && !may_stream && !settings.shm_path;
     }
     send_rts(to, send, readable, Deferral::none);
 }

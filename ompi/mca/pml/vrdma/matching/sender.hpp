@@ -45,6 +45,12 @@ class Sender {
         return true;
     }
 
+    /// Pushes a task's long message of host memory with no request, if the ring is the path for it
+    /// and has room. A task's receive is sure to be posted, so its send need not wait for the
+    /// match.
+    bool push_now(Endpoint& to, const Envelope& envelope, const Payload& payload,
+                  Task& task) noexcept;
+
     void start(Endpoint& to, Request& send) noexcept;
     [[nodiscard]] bool fits_eager_limit(const Payload& payload) const noexcept;
 
@@ -95,7 +101,11 @@ class Sender {
     void send_long(Endpoint& to, Request& send) noexcept;
     void defer(Endpoint& to, Request& send, Deferral deferral) noexcept;
     void send_rts(Endpoint& to, Request& send, bool readable, Deferral deferral) noexcept;
+    static bool may_push(Endpoint& to, std::size_t size) noexcept;
+    /// The path that the settings leave no choice about, if any.
+    [[nodiscard]] std::optional<ShmPath> fixed_path() const noexcept;
     ShmPath choose_path(Endpoint& to, const Request& send) noexcept;
+    ShmPath choose_path(Endpoint& to, Task& task, std::size_t size) const noexcept;
     void watch(Endpoint& endpoint) noexcept;
     int start_pending(Endpoint& to) noexcept;
     Outgoing& track(Endpoint& to, Request& send) noexcept;
