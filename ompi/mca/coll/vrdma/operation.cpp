@@ -48,6 +48,7 @@ void Operation::prepare_for_progress() noexcept {
     }
     matcher_.meet(*context, running_->destinations, running_->sources);
     bulk = plan->bytes_sent;
+    is_reduction = plan->is_reduction;
     path.reset();
     for (Payload& operand : operands) {
         if (operand.device != nullptr) {

@@ -159,6 +159,14 @@ class RingWriter : RingLayout {
         }
     }
 
+    /// For a caller that is likely to write a short message at once. Starts to take its line from
+    /// the reader, so that the line travels while the message is made.
+    [[gnu::always_inline]] void expect_short() const noexcept {
+        if (is_amd) {
+            claim(head_);
+        }
+    }
+
     /// Has `fill(std::byte*)` write all of a message at once. False if it is longer than a line, or
     /// the ring may be full.
     template <typename Fill>

@@ -123,6 +123,7 @@ class Plan {
     /// Whether an eager message goes in one piece. Pieces let its receiver copy while its sender
     /// does, but that gains nothing if the receiver is busy with another message.
     bool sends_whole = false;
+    bool is_reduction = false;
     bool is_coarse = false;  // as in its Shape
 
   private:

@@ -289,6 +289,11 @@ inline Endpoint* Matcher::await_message(const Context& context, int rank, unsign
     if (!ring->await_message(busy ? 1 : spins, worth_fetching(from->peer, room))) {
         return nullptr;
     }
+    // A short message is often answered by another.
+    if (room <= RingLayout::line - RingLayout::word - sizeof(Envelope) &&
+        from->peer.ring != nullptr) {
+        from->peer.ring->expect_short();
+    }
     return !needs_only_serving(ring->next_tag()) || serve(from->peer, spins) ? from : nullptr;
 }
 

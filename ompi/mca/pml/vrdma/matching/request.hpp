@@ -45,6 +45,7 @@ class Task : public Link<0> {
     /// chosen by this size.
     std::size_t bulk = 0;
     std::optional<ShmPath> path;
+    bool is_reduction = false;
 
   protected:
     ~Task() = default;

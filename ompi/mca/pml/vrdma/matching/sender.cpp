@@ -220,8 +220,11 @@ ShmPath Sender::choose_path(Endpoint& to, Task& task, std::size_t size) const no
     if (!task.path) {
         task.path = fixed_path();
     }
+    // On AMD's processors the ring is the faster path for a reduction, and trials would only cost.
     if (!task.path) {
-        task.path = ask_chooser(to, task.name(), task.bulk, is_amd || size <= fits_in_cache / 4);
+        task.path = is_amd && task.is_reduction ? ShmPath::ring
+                                                : ask_chooser(to, task.name(), task.bulk,
+                                                              is_amd || size <= fits_in_cache / 4);
     }
     return *task.path;
 }
