@@ -52,6 +52,29 @@ void run_overlap(const Options& options, Test test, int rank) {
     }
 }
 
+bool shows_time(Test test) {
+    return test == Test::latency || test == Test::put_latency || test >= Test::face;
+}
+
+void print_columns(const Options& options, Test test) {
+    std::printf("%-10s%20s%s%s%s\n", "# Size",
+                shows_time(test) ? "Latency (us)" : "Bandwidth (MB/s)",
+                test == Test::rate ? "          Messages/s" : "",
+                options.verify ? "          Validation" : "", options.near ? "   Cores" : "");
+}
+
+void print_figure(const Options& options, Test test, std::size_t size, const Figure& figure) {
+    const double seconds = figure.seconds;
+    std::printf("%-10zu%20.3f", size,
+                shows_time(test) ? seconds * 1e6 : static_cast<double>(size) / seconds / 1e6);
+    if (test == Test::rate) {
+        std::printf("%20.2f", 1 / seconds);
+    }
+    std::printf("%s%*s\n", options.verify ? "                Pass" : "", options.near ? 8 : 0,
+                figure.cores);
+    std::fflush(stdout);
+}
+
 void run(const Options& options, Test test, int rank) {
     if (test == Test::driver_calls) {
         if (rank == 0) {
@@ -61,29 +84,18 @@ void run(const Options& options, Test test, int rank) {
         time_driver_calls(options, rank);
         return;
     }
-    const bool in_time = test == Test::latency || test == Test::put_latency || test >= Test::face;
     if (rank == 0) {
         print_title(options, test);
-        std::printf("%-10s%20s%s%s%s\n", "# Size", in_time ? "Latency (us)" : "Bandwidth (MB/s)",
-                    test == Test::rate ? "          Messages/s" : "",
-                    options.verify ? "          Validation" : "", options.near ? "   Cores" : "");
+        print_columns(options, test);
     }
     for (const std::size_t size : test == Test::barrier     ? std::vector{0UL}
                                   : test == Test::fetch_add ? std::vector{8UL}
                                                             : options.sizes) {
-        const auto [seconds, cores] = measure(options, test, size, rank);
+        const Figure figure = measure(options, test, size, rank);
         MPI_Barrier(MPI_COMM_WORLD);  // rank 1 has found nothing wrong either
-        if (rank != 0) {
-            continue;
+        if (rank == 0) {
+            print_figure(options, test, size, figure);
         }
-        std::printf("%-10zu%20.3f", size,
-                    in_time ? seconds * 1e6 : static_cast<double>(size) / seconds / 1e6);
-        if (test == Test::rate) {
-            std::printf("%20.2f", 1 / seconds);
-        }
-        std::printf("%s%*s\n", options.verify ? "                Pass" : "", options.near ? 8 : 0,
-                    cores);
-        std::fflush(stdout);
     }
 }
 
