@@ -2,7 +2,7 @@
 AC_DEFUN([VRDMA_TRY_MCA_HEADERS], [
   vrdma_saved=$CPPFLAGS
   CPPFLAGS="$CPPFLAGS $OMPI_CPPFLAGS -I$srcdir -I$srcdir/ompi/mca/common -I$srcdir/ompi/mca/btl/vrdma -I$srcdir/ompi/mca/pml/vrdma"
-  AC_COMPILE_IFELSE([AC_LANG_PROGRAM([[#include "ompi/mca/pml/vrdma/ompi.hpp"]], [$3])], [$1], [$2])
+  AC_COMPILE_IFELSE([AC_LANG_PROGRAM([[#include "openmpi/mpi.hpp"]], [$3])], [$1], [$2])
   CPPFLAGS=$vrdma_saved
 ])
 

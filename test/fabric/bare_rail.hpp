@@ -1,7 +1,7 @@
 // A rail with no lane on it, for tests that play a peer's part by hand.
 #pragma once
 
-#include "verbs/ports/rails.hpp"
+#include "lanes/verbs/ports/rails.hpp"
 
 namespace vrdma::test {
 

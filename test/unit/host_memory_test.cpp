@@ -1,4 +1,4 @@
-#include "core/host_memory.hpp"
+#include "memory/host_memory.hpp"
 
 #include <sys/mman.h>
 #include <sys/syscall.h>

@@ -1,5 +1,5 @@
 // What the kernel tells of pages that raw system calls take away.
-#include "core/page_watcher.hpp"
+#include "memory/page_watcher.hpp"
 
 #include <sys/mman.h>
 #include <sys/syscall.h>

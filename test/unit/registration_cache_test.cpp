@@ -1,5 +1,5 @@
 // The cache's own logic. test/mpi/memory_test.cpp has it with Open MPI's hooks, on Soft-RoCE.
-#include "core/registration_cache.hpp"
+#include "memory/registration_cache.hpp"
 
 #include <sys/mman.h>
 #include <sys/wait.h>

@@ -1,4 +1,4 @@
-#include "core/ring.hpp"
+#include "lanes/ring.hpp"
 
 #include <thread>
 

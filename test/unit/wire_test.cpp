@@ -29,7 +29,7 @@ std::string definition(const std::string& file, const std::string& name) {
 
 TEST(Wire, ItsVersionChangesWithItsStructures) {
     const std::vector<std::pair<std::string, std::vector<std::string>>> shared{
-        {"btl/vrdma/core/ring.hpp", {"RingLayout"}},
+        {"btl/vrdma/lanes/ring.hpp", {"RingLayout"}},
         {"btl/vrdma/core/wire.hpp", {"tag", "Atomic", "Handle"}},
         {"btl/vrdma/rma/messages.hpp", {"vrdma::rma"}},
         {"btl/vrdma/engine/address.hpp", {"Address"}},

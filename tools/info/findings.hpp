@@ -1,7 +1,7 @@
 // What vrdma-info has found, and its two ways of showing that.
 #pragma once
 
-#include "core/json.hpp"
+#include "reports/json.hpp"
 
 namespace vrdma::info {
 

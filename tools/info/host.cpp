@@ -7,13 +7,13 @@
 
 #include "bench/variables.hpp"
 #include "config.h"
-#include "core/page_watcher.hpp"
 #include "cuda_reg/gpu.hpp"
 #include "info/launcher.hpp"
-#include "shm/segment.hpp"
-#include "verbs/ports/affinity.hpp"
-#include "verbs/ports/budget.hpp"
-#include "verbs/ports/ports.hpp"
+#include "lanes/shm/segment.hpp"
+#include "lanes/verbs/ports/affinity.hpp"
+#include "lanes/verbs/ports/budget.hpp"
+#include "lanes/verbs/ports/ports.hpp"
+#include "memory/page_watcher.hpp"
 
 namespace vrdma::info {
 namespace {

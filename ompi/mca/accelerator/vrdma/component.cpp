@@ -1,13 +1,13 @@
 // Open MPI 5's accelerator, on cuda_reg: with it, a build without CUDA takes device buffers. In a
 // CUDA-aware build it takes the place of Open MPI's own, which ties itself to the first context
 // that it sees. It lies in the BTL's library, and serves only jobs that named vrdma.
-#include "runtime/component.hpp"
+#include "openmpi/component.hpp"
 
-#include "core/mappings.hpp"
+#include "memory/mappings.hpp"
+#include "openmpi/layout.hpp"
+#include "openmpi/other_btls.hpp"
 #include "parsing/text.hpp"
 #include "runtime/device_copies.hpp"
-#include "runtime/layout.hpp"
-#include "runtime/other_btls.hpp"
 
 // Open MPI 4.1 lacks these symbols. They are weak so that the plugin still loads there, and can say
 // that it was built for another series.

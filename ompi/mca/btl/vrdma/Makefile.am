@@ -3,50 +3,132 @@ noinst_LTLIBRARIES += libvrdma.la
 libvrdma_la_CXXFLAGS = $(AM_CXXFLAGS) -fvisibility=hidden
 transport_files = \
     %D%/core/alarm.hpp \
-    %D%/core/arena.cpp \
-    %D%/core/arena.hpp \
-    %D%/core/blocks.hpp \
     %D%/core/clock.hpp \
-    %D%/core/copier.cpp \
-    %D%/core/copier.hpp \
     %D%/core/copy.cpp \
     %D%/core/copy.hpp \
     %D%/core/counters.hpp \
-    %D%/core/device_scratch.hpp \
-    %D%/core/distance_gauge.cpp \
-    %D%/core/distance_gauge.hpp \
-    %D%/core/host_memory.cpp \
-    %D%/core/host_memory.hpp \
-    %D%/core/json.cpp \
-    %D%/core/json.hpp \
-    %D%/core/lane.hpp \
-    %D%/core/layout.cpp \
-    %D%/core/layout.hpp \
     %D%/core/list.hpp \
     %D%/core/lock.cpp \
     %D%/core/lock.hpp \
-    %D%/core/mappings.cpp \
-    %D%/core/mappings.hpp \
-    %D%/core/memory.cpp \
-    %D%/core/memory.hpp \
     %D%/core/memory_checker.cpp \
     %D%/core/memory_checker.hpp \
     %D%/core/notice.hpp \
-    %D%/core/outbox.cpp \
-    %D%/core/outbox.hpp \
-    %D%/core/page_watcher.cpp \
-    %D%/core/page_watcher.hpp \
-    %D%/core/payload.cpp \
-    %D%/core/payload.hpp \
     %D%/core/queue.hpp \
-    %D%/core/registration_cache.cpp \
-    %D%/core/registration_cache.hpp \
-    %D%/core/ring.hpp \
     %D%/core/settings.cpp \
     %D%/core/settings.hpp \
-    %D%/core/sized_pools.hpp \
     %D%/core/thread.hpp \
     %D%/core/wire.hpp \
+    %D%/datatypes/blocks.hpp \
+    %D%/datatypes/layout.cpp \
+    %D%/datatypes/layout.hpp \
+    %D%/datatypes/payload.cpp \
+    %D%/datatypes/payload.hpp \
+    %D%/devices/copier.cpp \
+    %D%/devices/copier.hpp \
+    %D%/devices/device_scratch.hpp \
+    %D%/engine/address.hpp \
+    %D%/engine/background.cpp \
+    %D%/engine/background.hpp \
+    %D%/engine/callbacks.hpp \
+    %D%/engine/lanes.cpp \
+    %D%/engine/lanes.hpp \
+    %D%/engine/pending.hpp \
+    %D%/engine/protocol.hpp \
+    %D%/engine/transport.cpp \
+    %D%/engine/transport.hpp \
+    %D%/engine/turns.cpp \
+    %D%/lanes/distance_gauge.cpp \
+    %D%/lanes/distance_gauge.hpp \
+    %D%/lanes/lane.hpp \
+    %D%/lanes/outbox.cpp \
+    %D%/lanes/outbox.hpp \
+    %D%/lanes/ring.hpp \
+    %D%/lanes/self/self_lane.cpp \
+    %D%/lanes/self/self_lane.hpp \
+    %D%/lanes/shm/cma.cpp \
+    %D%/lanes/shm/cma.hpp \
+    %D%/lanes/shm/cross_copy.cpp \
+    %D%/lanes/shm/cross_copy.hpp \
+    %D%/lanes/shm/doorbell.hpp \
+    %D%/lanes/shm/local_peer.hpp \
+    %D%/lanes/shm/segment.cpp \
+    %D%/lanes/shm/segment.hpp \
+    %D%/lanes/shm/shm_lane.cpp \
+    %D%/lanes/shm/shm_lane.hpp \
+    %D%/lanes/verbs/connections/connection.cpp \
+    %D%/lanes/verbs/connections/connection.hpp \
+    %D%/lanes/verbs/connections/connector.cpp \
+    %D%/lanes/verbs/connections/connector.hpp \
+    %D%/lanes/verbs/connections/control.hpp \
+    %D%/lanes/verbs/connections/handshake.cpp \
+    %D%/lanes/verbs/connections/handshake.hpp \
+    %D%/lanes/verbs/connections/port_monitor.cpp \
+    %D%/lanes/verbs/connections/port_monitor.hpp \
+    %D%/lanes/verbs/connections/probing.cpp \
+    %D%/lanes/verbs/connections/retry.hpp \
+    %D%/lanes/verbs/connections/route_state.hpp \
+    %D%/lanes/verbs/data_path/bundle.hpp \
+    %D%/lanes/verbs/data_path/connection_table.cpp \
+    %D%/lanes/verbs/data_path/connection_table.hpp \
+    %D%/lanes/verbs/data_path/datagram_link.cpp \
+    %D%/lanes/verbs/data_path/datagram_link.hpp \
+    %D%/lanes/verbs/data_path/endpoint.cpp \
+    %D%/lanes/verbs/data_path/endpoint.hpp \
+    %D%/lanes/verbs/data_path/failover.cpp \
+    %D%/lanes/verbs/data_path/message_queue.cpp \
+    %D%/lanes/verbs/data_path/message_queue.hpp \
+    %D%/lanes/verbs/data_path/rdma_queue.cpp \
+    %D%/lanes/verbs/data_path/rdma_queue.hpp \
+    %D%/lanes/verbs/data_path/routes.cpp \
+    %D%/lanes/verbs/data_path/routes.hpp \
+    %D%/lanes/verbs/ports/address.cpp \
+    %D%/lanes/verbs/ports/address.hpp \
+    %D%/lanes/verbs/ports/affinity.cpp \
+    %D%/lanes/verbs/ports/affinity.hpp \
+    %D%/lanes/verbs/ports/budget.cpp \
+    %D%/lanes/verbs/ports/budget.hpp \
+    %D%/lanes/verbs/ports/capabilities.cpp \
+    %D%/lanes/verbs/ports/capabilities.hpp \
+    %D%/lanes/verbs/ports/control_port.cpp \
+    %D%/lanes/verbs/ports/control_port.hpp \
+    %D%/lanes/verbs/ports/datagram_port.cpp \
+    %D%/lanes/verbs/ports/datagram_port.hpp \
+    %D%/lanes/verbs/ports/gid.cpp \
+    %D%/lanes/verbs/ports/gid.hpp \
+    %D%/lanes/verbs/ports/handles.hpp \
+    %D%/lanes/verbs/ports/pairing.cpp \
+    %D%/lanes/verbs/ports/pairing.hpp \
+    %D%/lanes/verbs/ports/ports.cpp \
+    %D%/lanes/verbs/ports/ports.hpp \
+    %D%/lanes/verbs/ports/rail.cpp \
+    %D%/lanes/verbs/ports/rail.hpp \
+    %D%/lanes/verbs/ports/rails.cpp \
+    %D%/lanes/verbs/ports/rails.hpp \
+    %D%/lanes/verbs/ports/receive_queue.cpp \
+    %D%/lanes/verbs/ports/receive_queue.hpp \
+    %D%/lanes/verbs/ports/trial.cpp \
+    %D%/lanes/verbs/ports/trial.hpp \
+    %D%/lanes/verbs/ports/work.hpp \
+    %D%/lanes/verbs/verbs_lane.cpp \
+    %D%/lanes/verbs/verbs_lane.hpp \
+    %D%/memory/arena.cpp \
+    %D%/memory/arena.hpp \
+    %D%/memory/host_memory.cpp \
+    %D%/memory/host_memory.hpp \
+    %D%/memory/mappings.cpp \
+    %D%/memory/mappings.hpp \
+    %D%/memory/page_watcher.cpp \
+    %D%/memory/page_watcher.hpp \
+    %D%/memory/pin_cache.hpp \
+    %D%/memory/registration_cache.cpp \
+    %D%/memory/registration_cache.hpp \
+    %D%/memory/sized_pools.hpp \
+    %D%/reports/json.cpp \
+    %D%/reports/json.hpp \
+    %D%/reports/observer.cpp \
+    %D%/reports/observer.hpp \
+    %D%/reports/report.cpp \
+    %D%/reports/report.hpp \
     %D%/rma/cuda/device_slots.hpp \
     %D%/rma/cuda/direct_transfers.cpp \
     %D%/rma/cuda/direct_transfers.hpp \
@@ -58,6 +140,8 @@ transport_files = \
     %D%/rma/cuda/ipc_cache.hpp \
     %D%/rma/executor.cpp \
     %D%/rma/executor.hpp \
+    %D%/rma/memory_table.cpp \
+    %D%/rma/memory_table.hpp \
     %D%/rma/messages.hpp \
     %D%/rma/pipeline.cpp \
     %D%/rma/pipeline.hpp \
@@ -66,90 +150,7 @@ transport_files = \
     %D%/rma/source.cpp \
     %D%/rma/source.hpp \
     %D%/rma/staging.cpp \
-    %D%/rma/staging.hpp \
-    %D%/engine/address.hpp \
-    %D%/engine/background.cpp \
-    %D%/engine/background.hpp \
-    %D%/engine/callbacks.hpp \
-    %D%/engine/lanes.cpp \
-    %D%/engine/lanes.hpp \
-    %D%/engine/observer.cpp \
-    %D%/engine/observer.hpp \
-    %D%/engine/pending.hpp \
-    %D%/engine/protocol.hpp \
-    %D%/engine/report.cpp \
-    %D%/engine/report.hpp \
-    %D%/engine/transport.cpp \
-    %D%/engine/transport.hpp \
-    %D%/engine/turns.cpp \
-    %D%/self/self_lane.cpp \
-    %D%/self/self_lane.hpp \
-    %D%/shm/cma.cpp \
-    %D%/shm/cma.hpp \
-    %D%/shm/cross_copy.cpp \
-    %D%/shm/cross_copy.hpp \
-    %D%/shm/doorbell.hpp \
-    %D%/shm/local_peer.hpp \
-    %D%/shm/segment.cpp \
-    %D%/shm/segment.hpp \
-    %D%/shm/shm_lane.cpp \
-    %D%/shm/shm_lane.hpp \
-    %D%/verbs/connections/connection.cpp \
-    %D%/verbs/connections/connection.hpp \
-    %D%/verbs/connections/connector.cpp \
-    %D%/verbs/connections/connector.hpp \
-    %D%/verbs/connections/control.hpp \
-    %D%/verbs/connections/handshake.cpp \
-    %D%/verbs/connections/handshake.hpp \
-    %D%/verbs/connections/port_monitor.cpp \
-    %D%/verbs/connections/port_monitor.hpp \
-    %D%/verbs/connections/probing.cpp \
-    %D%/verbs/connections/retry.hpp \
-    %D%/verbs/connections/route_state.hpp \
-    %D%/verbs/data_path/bundle.hpp \
-    %D%/verbs/data_path/connection_table.cpp \
-    %D%/verbs/data_path/connection_table.hpp \
-    %D%/verbs/data_path/datagram_link.cpp \
-    %D%/verbs/data_path/datagram_link.hpp \
-    %D%/verbs/data_path/endpoint.cpp \
-    %D%/verbs/data_path/endpoint.hpp \
-    %D%/verbs/data_path/failover.cpp \
-    %D%/verbs/data_path/message_queue.cpp \
-    %D%/verbs/data_path/message_queue.hpp \
-    %D%/verbs/data_path/rdma_queue.cpp \
-    %D%/verbs/data_path/rdma_queue.hpp \
-    %D%/verbs/data_path/routes.cpp \
-    %D%/verbs/data_path/routes.hpp \
-    %D%/verbs/ports/address.cpp \
-    %D%/verbs/ports/address.hpp \
-    %D%/verbs/ports/affinity.cpp \
-    %D%/verbs/ports/affinity.hpp \
-    %D%/verbs/ports/budget.cpp \
-    %D%/verbs/ports/budget.hpp \
-    %D%/verbs/ports/capabilities.cpp \
-    %D%/verbs/ports/capabilities.hpp \
-    %D%/verbs/ports/control_port.cpp \
-    %D%/verbs/ports/control_port.hpp \
-    %D%/verbs/ports/datagram_port.cpp \
-    %D%/verbs/ports/datagram_port.hpp \
-    %D%/verbs/ports/gid.cpp \
-    %D%/verbs/ports/gid.hpp \
-    %D%/verbs/ports/handles.hpp \
-    %D%/verbs/ports/pairing.cpp \
-    %D%/verbs/ports/pairing.hpp \
-    %D%/verbs/ports/ports.cpp \
-    %D%/verbs/ports/ports.hpp \
-    %D%/verbs/ports/rail.cpp \
-    %D%/verbs/ports/rail.hpp \
-    %D%/verbs/ports/rails.cpp \
-    %D%/verbs/ports/rails.hpp \
-    %D%/verbs/ports/receive_queue.cpp \
-    %D%/verbs/ports/receive_queue.hpp \
-    %D%/verbs/ports/trial.cpp \
-    %D%/verbs/ports/trial.hpp \
-    %D%/verbs/ports/work.hpp \
-    %D%/verbs/verbs_lane.cpp \
-    %D%/verbs/verbs_lane.hpp
+    %D%/rma/staging.hpp
 
 component_LTLIBRARIES += mca_btl_vrdma.la
 mca_btl_vrdma_la_CPPFLAGS = $(AM_CPPFLAGS) $(OMPI_CPPFLAGS)
@@ -158,44 +159,45 @@ mca_btl_vrdma_la_LDFLAGS = -module -avoid-version -Wl,-rpath,'$$ORIGIN' $(OPAL_L
     -Wl,-z,nodelete -Wl,-Bsymbolic -Wl,--version-script=$(srcdir)/%D%/exports.map
 mca_btl_vrdma_la_LIBADD = libvrdma.la libmca_common_cuda_reg.la -libverbs
 plugin_files = \
-    %D%/runtime/component.cpp \
-    %D%/runtime/component.hpp \
+    %D%/openmpi/component.cpp \
+    %D%/openmpi/component.hpp \
+    %D%/component.cpp \
+    %D%/module.cpp \
+    %D%/module.hpp \
+    %D%/openmpi/layout.cpp \
+    %D%/openmpi/layout.hpp \
+    %D%/openmpi/messages.cpp \
+    %D%/openmpi/messages.hpp \
+    %D%/openmpi/modex.cpp \
+    %D%/openmpi/modex.hpp \
+    %D%/openmpi/mpi.hpp \
+    %D%/openmpi/mpi_call.cpp \
+    %D%/openmpi/mpi_call.hpp \
+    %D%/openmpi/ompi.hpp \
+    %D%/openmpi/other_btls.cpp \
+    %D%/openmpi/other_btls.hpp \
+    %D%/openmpi/parameters.cpp \
+    %D%/openmpi/parameters.hpp \
+    %D%/openmpi/stray_parameters.cpp \
+    %D%/openmpi/stray_parameters.hpp \
+    %D%/openmpi/trace.cpp \
+    %D%/openmpi/trace.hpp \
+    %D%/patches/device_guard.cpp \
+    %D%/patches/device_guard.hpp \
+    %D%/patches/memory_hooks.cpp \
+    %D%/patches/memory_hooks.hpp \
+    %D%/rdma.cpp \
     %D%/runtime/device_copies.cpp \
     %D%/runtime/device_copies.hpp \
-    %D%/runtime/device_guard.cpp \
-    %D%/runtime/device_guard.hpp \
-    %D%/runtime/layout.cpp \
-    %D%/runtime/layout.hpp \
-    %D%/runtime/memory_hooks.cpp \
-    %D%/runtime/memory_hooks.hpp \
-    %D%/runtime/messages.cpp \
-    %D%/runtime/messages.hpp \
-    %D%/runtime/modex.cpp \
-    %D%/runtime/modex.hpp \
-    %D%/runtime/mpi_call.cpp \
-    %D%/runtime/mpi_call.hpp \
-    %D%/runtime/ompi.hpp \
-    %D%/runtime/other_btls.cpp \
-    %D%/runtime/other_btls.hpp \
-    %D%/runtime/parameters.cpp \
-    %D%/runtime/parameters.hpp \
     %D%/runtime/peers.cpp \
     %D%/runtime/reporter.cpp \
     %D%/runtime/reporter.hpp \
     %D%/runtime/runtime.cpp \
     %D%/runtime/runtime.hpp \
-    %D%/runtime/stray_parameters.cpp \
-    %D%/runtime/stray_parameters.hpp \
     %D%/runtime/tcp_lane.cpp \
     %D%/runtime/tcp_lane.hpp \
-    %D%/runtime/trace.cpp \
-    %D%/runtime/trace.hpp \
     %D%/runtime/variables.cpp \
     %D%/runtime/variables.hpp \
-    %D%/component.cpp \
-    %D%/module.cpp \
-    %D%/module.hpp \
-    %D%/rdma.cpp \
     %D%/send.cpp
 dist_component_DATA += %D%/help-mpi-btl-vrdma.txt
 EXTRA_DIST += %D%/exports.map

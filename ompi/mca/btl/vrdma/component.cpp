@@ -1,14 +1,14 @@
 // The symbol that Open MPI loads, and the steps by which it starts us.
-#include "runtime/component.hpp"
+#include "openmpi/component.hpp"
 #include "cuda_reg/mca.hpp"
 #include "ompi/mca/btl/vrdma/module.hpp"
+#include "openmpi/layout.hpp"
+#include "openmpi/messages.hpp"
+#include "openmpi/other_btls.hpp"
+#include "openmpi/parameters.hpp"
+#include "openmpi/stray_parameters.hpp"
 #include "runtime/device_copies.hpp"
-#include "runtime/layout.hpp"
-#include "runtime/messages.hpp"
-#include "runtime/other_btls.hpp"
-#include "runtime/parameters.hpp"
 #include "runtime/reporter.hpp"
-#include "runtime/stray_parameters.hpp"
 #include "runtime/variables.hpp"
 
 extern "C" __attribute__((visibility("default"))) mca_btl_base_component_t mca_btl_vrdma_component;

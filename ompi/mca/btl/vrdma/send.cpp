@@ -2,8 +2,8 @@
 #include <algorithm>
 
 #include "ompi/mca/btl/vrdma/module.hpp"
+#include "openmpi/trace.hpp"
 #include "runtime/device_copies.hpp"
-#include "runtime/trace.hpp"
 
 namespace vrdma::btl {
 namespace {

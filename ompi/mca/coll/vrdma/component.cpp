@@ -1,14 +1,14 @@
 // The component for collectives. It stands above Open MPI's own, runs the common operations itself,
 // and passes the rest down, with copies on the host where a reduction has device buffers. It lies
 // in the BTL's library.
-#include "runtime/component.hpp"
+#include "openmpi/component.hpp"
 
 #include "ompi/mca/coll/vrdma/calls.hpp"
 #include "ompi/mca/coll/vrdma/staging/calls.hpp"
 #include "ompi/mca/coll/vrdma/survey.hpp"
 #include "ompi/mca/pml/vrdma/module.hpp"
-#include "runtime/layout.hpp"
-#include "runtime/other_btls.hpp"
+#include "openmpi/layout.hpp"
+#include "openmpi/other_btls.hpp"
 #include "runtime/runtime.hpp"
 
 extern "C" __attribute__((visibility("default")))

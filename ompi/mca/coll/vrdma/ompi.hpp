@@ -3,7 +3,7 @@
 
 #include <algorithm>
 
-#include "ompi/mca/pml/vrdma/ompi.hpp"
+#include "openmpi/mpi.hpp"
 
 extern "C" {
 #include "ompi/mca/coll/coll.h"

@@ -5,7 +5,7 @@
 
 #include "ompi/mca/coll/vrdma/plans/topology.hpp"
 #include "ompi/mca/pml/vrdma/module.hpp"
-#include "runtime/modex.hpp"
+#include "openmpi/modex.hpp"
 
 namespace vrdma::coll {
 namespace {

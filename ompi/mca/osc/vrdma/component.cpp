@@ -1,12 +1,12 @@
 // The component for windows. It lies in the BTL's library.
-#include "runtime/component.hpp"
+#include "openmpi/component.hpp"
 
 #include <mutex>
 
 #include "ompi/mca/osc/vrdma/module.hpp"
 #include "ompi/mca/pml/vrdma/payload.hpp"
-#include "runtime/layout.hpp"
-#include "runtime/other_btls.hpp"
+#include "openmpi/layout.hpp"
+#include "openmpi/other_btls.hpp"
 #include "runtime/runtime.hpp"
 
 extern "C" __attribute__((visibility("default"))) ompi_osc_base_component_t mca_osc_vrdma_component;

@@ -7,7 +7,7 @@
 #include "ompi/mca/osc/vrdma/reductions.hpp"
 #include "ompi/mca/pml/vrdma/module.hpp"
 #include "ompi/mca/pml/vrdma/payload.hpp"
-#include "runtime/modex.hpp"
+#include "openmpi/modex.hpp"
 #include "runtime/runtime.hpp"
 
 namespace vrdma::osc {

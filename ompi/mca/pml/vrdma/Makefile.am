@@ -5,7 +5,6 @@ plugin_files += \
     %D%/layouts.hpp \
     %D%/module.cpp \
     %D%/module.hpp \
-    %D%/ompi.hpp \
     %D%/packing.cpp \
     %D%/packing.hpp \
     %D%/payload.cpp \

@@ -1,11 +1,11 @@
 // The PML's symbol, and the steps by which Open MPI starts it. It lies in the BTL's library, which
 // is installed under both names, so the two share one transport.
-#include "runtime/component.hpp"
+#include "openmpi/component.hpp"
 
 #include "ompi/mca/pml/vrdma/module.hpp"
 #include "ompi/mca/pml/vrdma/selection.hpp"
-#include "runtime/layout.hpp"
-#include "runtime/messages.hpp"
+#include "openmpi/layout.hpp"
+#include "openmpi/messages.hpp"
 #include "runtime/runtime.hpp"
 
 extern "C" __attribute__((visibility("default"))) mca_pml_base_component_t mca_pml_vrdma_component;

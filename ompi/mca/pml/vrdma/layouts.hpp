@@ -2,8 +2,8 @@
 // first use, and lasts for as long as the datatype does.
 #pragma once
 
-#include "core/layout.hpp"
-#include "ompi/mca/pml/vrdma/ompi.hpp"
+#include "datatypes/layout.hpp"
+#include "openmpi/mpi.hpp"
 
 namespace vrdma::pml {
 

@@ -3,13 +3,13 @@
 
 #include <climits>
 
-#include "engine/report.hpp"
 #include "ompi/mca/pml/vrdma/packing.hpp"
 #include "ompi/mca/pml/vrdma/request.hpp"
 #include "ompi/mca/pml/vrdma/waits.hpp"
-#include "runtime/component.hpp"
-#include "runtime/modex.hpp"
-#include "runtime/other_btls.hpp"
+#include "openmpi/component.hpp"
+#include "openmpi/modex.hpp"
+#include "openmpi/other_btls.hpp"
+#include "reports/report.hpp"
 #include "runtime/runtime.hpp"
 
 namespace vrdma::pml {

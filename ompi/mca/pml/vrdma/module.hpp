@@ -2,7 +2,7 @@
 #pragma once
 
 #include "matching/matcher.hpp"
-#include "ompi/mca/pml/vrdma/ompi.hpp"
+#include "openmpi/mpi.hpp"
 
 namespace vrdma::pml {
 

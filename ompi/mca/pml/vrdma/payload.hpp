@@ -1,9 +1,9 @@
 // From a program's buffer, count and datatype to the Payload that the matching layer moves.
 #pragma once
 
-#include "core/host_memory.hpp"
 #include "core/memory_checker.hpp"
-#include "core/payload.hpp"
+#include "datatypes/payload.hpp"
+#include "memory/host_memory.hpp"
 #include "ompi/mca/pml/vrdma/layouts.hpp"
 
 namespace vrdma::pml {

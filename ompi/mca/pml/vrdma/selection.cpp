@@ -2,10 +2,11 @@
 
 #include <array>
 
-#include "ompi/mca/pml/vrdma/ompi.hpp"
-#include "runtime/layout.hpp"
-#include "runtime/messages.hpp"
-#include "runtime/other_btls.hpp"
+#include "openmpi/layout.hpp"
+#include "openmpi/messages.hpp"
+#include "openmpi/mpi.hpp"
+#include "openmpi/other_btls.hpp"
+#include "runtime/runtime.hpp"
 
 namespace vrdma::pml {
 namespace {
@@ -47,7 +48,8 @@ std::optional<Notice> find_obstacle() {
             return Notice{"pml-needs-ob1", {name}};
         }
     }
-    return mca::is_loaded() ? std::nullopt : std::optional(Notice{"pml-without-btl", {}});
+    return mca::is_loaded(mca::progress) ? std::nullopt
+                                         : std::optional(Notice{"pml-without-btl", {}});
 }
 
 void steer_selection() {

@@ -6,7 +6,7 @@
 #include <span>
 
 #include "matching/request.hpp"
-#include "ompi/mca/pml/vrdma/ompi.hpp"
+#include "openmpi/mpi.hpp"
 
 namespace vrdma::pml {
 

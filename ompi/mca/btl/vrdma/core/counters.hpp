@@ -1,5 +1,5 @@
 // What the transport has done. runtime/variables.cpp shows these as MPI_T performance variables,
-// and engine/report.cpp as a table.
+// and reports/report.cpp as a table.
 #pragma once
 
 #include <algorithm>

@@ -1,8 +1,8 @@
 // What each rank publishes at start-up, so that any other can choose a lane to it.
 #pragma once
 
-#include "shm/segment.hpp"
-#include "verbs/ports/address.hpp"
+#include "lanes/shm/segment.hpp"
+#include "lanes/verbs/ports/address.hpp"
 
 namespace vrdma {
 

@@ -3,8 +3,8 @@
 
 #include <thread>
 
-#include "core/memory.hpp"
-#include "core/outbox.hpp"
+#include "lanes/outbox.hpp"
+#include "rma/memory_table.hpp"
 #include "rma/staging.hpp"
 
 namespace vrdma {

@@ -6,9 +6,9 @@
 #include <vector>
 
 #include "engine/address.hpp"
-#include "self/self_lane.hpp"
-#include "shm/shm_lane.hpp"
-#include "verbs/verbs_lane.hpp"
+#include "lanes/self/self_lane.hpp"
+#include "lanes/shm/shm_lane.hpp"
+#include "lanes/verbs/verbs_lane.hpp"
 
 namespace vrdma {
 

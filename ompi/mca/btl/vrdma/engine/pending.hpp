@@ -4,7 +4,7 @@
 #include <functional>
 #include <string>
 
-#include "core/lane.hpp"
+#include "lanes/lane.hpp"
 
 namespace vrdma {
 

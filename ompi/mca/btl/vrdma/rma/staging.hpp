@@ -1,8 +1,8 @@
 // What the parts of the pipeline share.
 #pragma once
 
-#include "core/memory.hpp"
-#include "core/outbox.hpp"
+#include "lanes/outbox.hpp"
+#include "rma/memory_table.hpp"
 #include "rma/messages.hpp"
 
 namespace vrdma {

@@ -2,9 +2,9 @@
 
 #include <thread>
 
-#include "core/host_memory.hpp"
-#include "runtime/messages.hpp"
-#include "runtime/other_btls.hpp"
+#include "memory/host_memory.hpp"
+#include "openmpi/messages.hpp"
+#include "openmpi/other_btls.hpp"
 #include "runtime/runtime.hpp"
 
 namespace vrdma::mca::device_copies {

@@ -4,8 +4,8 @@
 
 #include <optional>
 
-#include "core/payload.hpp"
-#include "runtime/ompi.hpp"
+#include "datatypes/payload.hpp"
+#include "openmpi/ompi.hpp"
 
 namespace vrdma::mca::device_copies {
 

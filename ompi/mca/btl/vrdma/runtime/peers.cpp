@@ -1,8 +1,8 @@
 // Meeting a peer: its address, its lane, and what the user is told if it gets none.
-#include "runtime/messages.hpp"
-#include "runtime/modex.hpp"
-#include "runtime/other_btls.hpp"
-#include "runtime/parameters.hpp"
+#include "openmpi/messages.hpp"
+#include "openmpi/modex.hpp"
+#include "openmpi/other_btls.hpp"
+#include "openmpi/parameters.hpp"
 #include "runtime/runtime.hpp"
 
 namespace vrdma::mca {

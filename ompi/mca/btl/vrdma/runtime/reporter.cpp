@@ -5,13 +5,13 @@
 #include <fstream>
 #include <thread>
 
-#include "engine/report.hpp"
-#include "ompi/mca/pml/vrdma/ompi.hpp"
+#include "openmpi/messages.hpp"
+#include "openmpi/mpi.hpp"
+#include "openmpi/mpi_call.hpp"
+#include "openmpi/other_btls.hpp"
+#include "openmpi/parameters.hpp"
 #include "parsing/text.hpp"
-#include "runtime/messages.hpp"
-#include "runtime/mpi_call.hpp"
-#include "runtime/other_btls.hpp"
-#include "runtime/parameters.hpp"
+#include "reports/report.hpp"
 
 namespace vrdma::mca::reporter {
 namespace {

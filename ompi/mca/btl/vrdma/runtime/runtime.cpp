@@ -1,13 +1,13 @@
 #include "runtime/runtime.hpp"
 
-#include "core/host_memory.hpp"
+#include "memory/host_memory.hpp"
+#include "openmpi/messages.hpp"
+#include "openmpi/modex.hpp"
+#include "openmpi/other_btls.hpp"
+#include "openmpi/trace.hpp"
+#include "patches/device_guard.hpp"
 #include "runtime/device_copies.hpp"
-#include "runtime/device_guard.hpp"
-#include "runtime/messages.hpp"
-#include "runtime/modex.hpp"
-#include "runtime/other_btls.hpp"
 #include "runtime/reporter.hpp"
-#include "runtime/trace.hpp"
 #include "runtime/variables.hpp"
 
 namespace vrdma::mca {
@@ -61,7 +61,7 @@ Runtime::Runtime(Settings settings, cuda_reg::Options options)
     publish();
     const Settings& chosen = transport.services().settings;
     if (is_wanted()) {
-        device_guard::start(chosen.cuda_copies);
+        device_guard::start(chosen.cuda_copies, device_copies::load());
     }
     if (registry.gpu() != nullptr) {
         device_copies::start(chosen.cuda_copies);

@@ -5,7 +5,7 @@
 #include <set>
 
 #include "engine/transport.hpp"
-#include "runtime/memory_hooks.hpp"
+#include "patches/memory_hooks.hpp"
 #include "runtime/tcp_lane.hpp"
 
 namespace vrdma::mca {

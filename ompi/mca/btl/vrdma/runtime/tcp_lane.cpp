@@ -1,7 +1,7 @@
 #include "runtime/tcp_lane.hpp"
 
-#include "runtime/modex.hpp"
-#include "runtime/other_btls.hpp"
+#include "openmpi/modex.hpp"
+#include "openmpi/other_btls.hpp"
 #include "runtime/runtime.hpp"
 
 namespace vrdma::mca {

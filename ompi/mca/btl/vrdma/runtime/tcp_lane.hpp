@@ -10,7 +10,7 @@
 #include <unordered_map>
 
 #include "engine/transport.hpp"
-#include "runtime/ompi.hpp"
+#include "openmpi/ompi.hpp"
 
 namespace vrdma::tcp {
 

@@ -3,7 +3,7 @@
 #include <deque>
 #include <functional>
 
-#include "runtime/messages.hpp"
+#include "openmpi/messages.hpp"
 #include "runtime/runtime.hpp"
 
 namespace vrdma::mca {

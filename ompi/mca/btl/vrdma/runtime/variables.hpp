@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/counters.hpp"
-#include "runtime/ompi.hpp"
+#include "openmpi/ompi.hpp"
 
 namespace vrdma::mca {
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/list.hpp"
-#include "core/payload.hpp"
+#include "datatypes/payload.hpp"
 #include "engine/protocol.hpp"
 #include "matching/messages.hpp"
 

@@ -6,8 +6,8 @@
 #include <memory>
 
 #include "core/clock.hpp"
-#include "core/lane.hpp"
 #include "cuda_reg/errand.hpp"
+#include "lanes/lane.hpp"
 #include "rma/messages.hpp"
 
 namespace vrdma::rma {

@@ -1,0 +1,60 @@
+// A peer on this node, and the ring in each direction.
+#pragma once
+
+#include "lanes/lane.hpp"
+#include "lanes/ring.hpp"
+#include "lanes/shm/segment.hpp"
+
+namespace vrdma::shm {
+
+/// One end of a ring. It is a Region because ob1 copies device data straight from it.
+template <typename End>
+struct RingEnd {
+    /// `its_part` maps the ring if the segment is a peer's.
+    RingEnd(cuda_reg::Registry& registry, const Segment& segment, std::size_t number,
+            Segment::Mapping its_part = {nullptr, {0}})
+        : part(std::move(its_part)),
+          region(registry, segment.rings(number).stride, Access::none,
+                 part ? part.get() : segment.ring(number)),
+          end(region.data(), segment.rings(number).capacity),
+          claim(segment.claims()[number]) {
+        Segment::populate(region.data(), segment.rings(number).capacity);
+    }
+
+    Segment::Mapping part;
+    cuda_reg::Region region;
+    End end;
+    RingClaim& claim;
+};
+
+/// A peer's bounce buffers, as one arena.
+struct Slots {
+    Slots(cuda_reg::Registry& registry, Segment::Mapping its_part, std::size_t size)
+        : part(std::move(its_part)), region(registry, part.get(), size) {}
+
+    Segment::Mapping part;
+    cuda_reg::Region region;
+};
+
+struct LocalPeer : Peer {
+    enum class Cma : std::uint8_t { untried, works, forbidden };
+
+    LocalPeer(Lane& its_lane, PeerId its_id, const Address& its_address)
+        : Peer(its_lane, its_id), address(its_address) {}
+
+    const Address address;
+    Cma cma = Cma::untried;
+    /// Why the peer is gone, or null if it is not known to be. It counts as lost only once its ring
+    /// has been read to the end.
+    const char* why_gone = nullptr;
+    // Batches left until the peer is offered work again.
+    unsigned short_write_backoff = 0;
+    unsigned offers_missed = 0;  // in a row
+    unsigned long_copy_backoff = 0;
+    std::optional<Segment> segment;          // attached when first needed
+    std::optional<RingEnd<RingWriter>> out;  // in its segment
+    std::optional<RingEnd<RingReader>> in;   // in ours
+    std::optional<Slots> slots;              // once it has lent us one
+};
+
+}  // namespace vrdma::shm

@@ -1,0 +1,165 @@
+#include "lanes/shm/segment.hpp"
+
+#include <sys/mman.h>
+#include <sys/shm.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <bit>
+#include <fstream>
+#include <system_error>
+
+#include "core/notice.hpp"
+#include "lanes/ring.hpp"
+
+namespace vrdma::shm {
+namespace {
+
+using cuda_reg::whole_pages;
+
+// A ring that is never used takes no memory, unless the kernel is set never to overcommit.
+constexpr std::size_t spare_rings = 256;
+constexpr std::size_t smallest_ring = std::size_t{32} << 10U;
+constexpr std::size_t spare_ring = std::size_t{256} << 10U;
+// Some cores take twice as long over a ring whose last lap is still in their own caches.
+constexpr std::size_t largest_ring = std::size_t{1} << 20U;
+
+std::uint64_t namespace_of(const std::string& kind) {
+    struct stat status {};
+    return stat(("/proc/self/ns/" + kind).c_str(), &status) == 0 ? status.st_ino : 0;
+}
+
+std::uint64_t node_key() {
+    std::string machine;
+    if (!(std::ifstream("/proc/sys/kernel/random/boot_id") >> machine)) {
+        machine = "no boot id";
+    }
+    // Machines started from one snapshot share a boot id.
+    std::array<char, 256> host{};
+    gethostname(host.data(), host.size() - 1);
+    return std::hash<std::string>{}(machine + host.data() + ' ' +
+                                    std::to_string(namespace_of("ipc")) + ' ' +
+                                    std::to_string(geteuid())) |
+           1U;
+}
+
+/// About 4 MiB of rings for each rank, within bounds.
+std::size_t ring_capacity(const Settings& settings) {
+    const std::size_t share = std::bit_floor((std::size_t{4} << 20U) / settings.local_ranks);
+    return settings.shm_ring_size.value_or(std::clamp(share, smallest_ring, largest_ring));
+}
+
+Rings lay_out(std::size_t count, std::size_t capacity, const Settings& settings) {
+    return {count, capacity, whole_pages(RingLayout::footprint(capacity, settings.max_message))};
+}
+
+/// Whether a peer's numbers are small enough that no sum or product of them overflows.
+bool could_fit(const Rings& rings, std::uint64_t segment_size) {
+    return rings.count <= UINT16_MAX && rings.stride <= segment_size &&
+           std::has_single_bit(rings.capacity) && rings.capacity < rings.stride;
+}
+
+std::size_t rings_offset(std::size_t ring_count) {
+    return whole_pages(sizeof(Header) + ring_count * sizeof(RingClaim));
+}
+
+std::byte* attach(int segment) {
+    void* base = shmat(segment, nullptr, 0);
+    return reinterpret_cast<std::intptr_t>(base) == -1 ? nullptr : static_cast<std::byte*>(base);
+}
+
+}  // namespace
+
+void Segment::Unmap::operator()(std::byte* start) const noexcept {
+    munmap(start, size);
+}
+
+Segment::Segment(const Settings& settings) {
+    const Rings first = lay_out(settings.local_ranks, ring_capacity(settings), settings);
+    const Rings spare = lay_out(spare_rings, std::min(first.capacity, spare_ring), settings);
+    const std::size_t slot_stride = whole_pages(settings.chunk_size);
+    const std::size_t size = rings_offset(first.count + spare.count) + first.bytes() +
+                             spare.bytes() + settings.bounce_slots() * slot_stride;
+
+    const int segment = shmget(IPC_PRIVATE, size, SHM_NORESERVE | S_IRUSR | S_IWUSR);
+    size_ = size;
+    base_ = {segment >= 0 ? attach(segment) : nullptr, {size}};
+    const int cause = errno;
+    if (segment >= 0) {
+        shmctl(segment, IPC_RMID, nullptr);
+    }
+    if (!base_) {
+        throw Error({"no-segment",
+                     {std::to_string(size), segment < 0 ? "shmget" : "shmat",
+                      std::generic_category().message(cause)}});
+    }
+    address_ = {node_key(), namespace_of("pid"), make_secret(), to_wire(base_.get()), segment,
+                getpid()};
+    new (base_.get())
+        Header{address_.secret, first, spare, settings.bounce_slots(), slot_stride, {}, {}, {}};
+}
+
+Segment::Segment(const Address& address) : address_(address) {
+    shmid_ds status{};
+    if (shmctl(address.segment, IPC_STAT, &status) == 0) {
+        size_ = whole_pages(status.shm_segsz);
+        base_ = {attach(address.segment), {size_}};
+    }
+    if (!base_) {
+        throw std::system_error(errno, std::generic_category(), "shmat");
+    }
+    if (header().secret != address.secret) {  // the id has gone to another segment since
+        throw std::system_error(EIDRM, std::generic_category(), "shmat");
+    }
+    const Header& layout = header();
+    const std::uint64_t most = status.shm_segsz;  // so that nothing below overflows
+    if (!could_fit(layout.first, most) || !could_fit(layout.spare, most) ||
+        layout.slot_count > UINT16_MAX || layout.slot_stride == 0 || layout.slot_stride > most ||
+        to_wire(slots()) + layout.slot_count * layout.slot_stride > to_wire(base_.get()) + most) {
+        throw std::system_error(EBADMSG, std::generic_category(), "its header");
+    }
+    const std::size_t kept = rings_offset(claims().size());
+    munmap(base_.get() + kept, size_ - kept);
+    base_.get_deleter().size = kept;
+}
+
+Segment::Mapping Segment::map(const std::byte* start, std::size_t size) const {
+    const std::size_t offset = to_wire(start) - to_wire(base_.get());
+    assert(offset > 0 && offset + size <= size_);
+    std::byte* whole = attach(address_.segment);  // System V has no way to attach a part
+    if (whole == nullptr) {
+        throw std::system_error(errno, std::generic_category(), "shmat");
+    }
+    munmap(whole, offset);
+    munmap(whole + offset + size, size_ - offset - size);
+    return {whole + offset, {size}};
+}
+
+std::span<RingClaim> Segment::claims() const noexcept {
+    return {reinterpret_cast<RingClaim*>(base_.get() + sizeof(Header)),
+            header().first.count + header().spare.count};
+}
+
+void Segment::populate(std::byte* ring, std::size_t capacity) noexcept {
+    constexpr int populate_write = 23;  // Linux 5.14 on; older kernels decline, and fault instead
+    madvise(ring, whole_pages(RingLayout::control + capacity), populate_write);
+}
+
+void Segment::vacate(std::size_t claim) const noexcept {
+    if (madvise(ring(claim), rings(claim).stride, MADV_REMOVE) != 0) {
+        std::memset(ring(claim), 0, rings(claim).stride);
+    }
+    for (auto& offer : claims()[claim].offers) {
+        offer = 0;
+    }
+    claims()[claim].state = RingClaim::vacant;
+}
+
+std::byte* Segment::ring(std::size_t claim) const noexcept {
+    const std::size_t of_first = std::min<std::size_t>(claim, header().first.count);
+    return base_.get() + rings_offset(claims().size()) + of_first * header().first.stride +
+           (claim - of_first) * header().spare.stride;
+}
+
+}  // namespace vrdma::shm

@@ -1,0 +1,137 @@
+#include "lanes/verbs/ports/budget.hpp"
+
+#include <sys/mman.h>
+#include <sys/resource.h>
+
+#include <algorithm>
+#include <bit>
+
+#include "lanes/verbs/data_path/message_queue.hpp"
+#include "memory/sized_pools.hpp"
+
+namespace vrdma::verbs {
+namespace {
+
+using cuda_reg::whole_pages;
+
+constexpr std::size_t mib = std::size_t{1} << 20U;
+constexpr std::size_t smallest_bounce_buffer = std::size_t{16} << 10U;
+constexpr std::size_t least_connections = 4;
+
+std::string in_kib(std::size_t size) {
+    return size == SIZE_MAX ? "unlimited" : std::to_string((size + 1023) >> 10U) + " KiB";
+}
+
+/// The kernel makes the same test for this as for verbs, and no page is touched. A look at the
+/// capabilities would be misled by a user namespace.
+bool can_lock(std::size_t size) {
+    void* range = mmap(nullptr, size, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_LOCKED, -1, 0);
+    return range != MAP_FAILED && munmap(range, size) == 0;
+}
+
+}  // namespace
+
+std::size_t claim_lockable_memory(std::size_t wanted) {
+    rlimit limit{};
+    getrlimit(RLIMIT_MEMLOCK, &limit);
+    if (limit.rlim_cur == RLIM_INFINITY || can_lock(whole_pages(limit.rlim_cur + 1))) {
+        return SIZE_MAX;
+    }
+    const rlimit raised{std::clamp<rlim_t>(wanted, limit.rlim_cur, limit.rlim_max), limit.rlim_max};
+    return setrlimit(RLIMIT_MEMLOCK, &raised) == 0 ? raised.rlim_cur : limit.rlim_cur;
+}
+
+Budget::Budget(const Settings& settings, const std::vector<Port>& ports)
+    : settings_(settings),
+      rails_(ports.size()),
+      lockable_(claim_lockable_memory(settings.max_registered.value_or(SIZE_MAX))),
+      total_(std::min(lockable_, settings.max_registered.value_or(SIZE_MAX))) {
+    for (const Port& port : ports) {
+        const Capabilities caps(port.limits, *this, settings);
+        port_names_ += (port_names_.empty() ? "" : ", ") + port.name;
+        rail_bytes_ += caps.rail_bytes();
+        connection_bytes_ = std::max(connection_bytes_, caps.connection_bytes());
+        receive_bytes_ += whole_pages(caps.control_datagrams.footprint()) +
+                          whole_pages(caps.message_datagrams.footprint());
+        receive_bytes_ +=
+            caps.has_srq ? whole_pages(caps.first_receives * ReceiveQueue::stride(packet_size()))
+                         : 0;
+    }
+}
+
+std::size_t Budget::packet_size() const noexcept {
+    return sizeof(PacketHeader) + settings_.max_message;
+}
+
+std::size_t Budget::max_receives() const noexcept {
+    return settings_.receive_buffers.value_or(
+        std::clamp<std::size_t>(total_ / 4 / rails_ / packet_size(), 4, 512));
+}
+
+std::size_t Budget::first_receives() const noexcept {
+    return settings_.receive_buffers.value_or(
+        std::clamp<std::size_t>(2 * mib / rails_ / packet_size(), 4, max_receives()));
+}
+
+std::size_t Budget::datagram_receives() const noexcept {
+    if (!settings_.datagrams || settings_.remote_ranks() == 0) {
+        return 0;
+    }
+    // One message from each peer, and its acknowledgement of ours. Peers are spread over the rails.
+    const std::size_t wanted = 2 * settings_.remote_ranks() / rails_ + 64;
+    const std::size_t affordable = total_ / 8 / rails_ / DatagramShape::longest_message;
+    return affordable < 64 ? 0 : std::min<std::size_t>({wanted, affordable, 4095});
+}
+
+std::size_t Budget::bounce_buffer_size() const noexcept {
+    // Under the usual limit of 8 MiB, one rail keeps chunks of the default size.
+    return std::min(settings_.chunk_size,
+                    std::max(std::bit_floor(total_ / rails_ / 16), smallest_bounce_buffer));
+}
+
+bool Budget::is_tight() const noexcept {
+    return total_ / rails_ < 4 * mib;
+}
+
+std::size_t Budget::connections_of(std::size_t bytes) const noexcept {
+    // Queue pairs get a quarter of the memory, unless the job is too small to need that. Some room
+    // is left for other jobs that may connect.
+    const std::size_t needed = (settings_.job_ranks + 3) * (RouteKey::first_rdma + rails_);
+    return std::max(least_connections, std::clamp(needed, total_ / 16 / bytes, total_ / 4 / bytes));
+}
+
+std::size_t Budget::registration_limit() const noexcept {
+    const std::size_t queues = rail_bytes_ + max_connections() * connection_bytes_;
+    return std::max(least_registered(), total_ - std::min(total_, queues));
+}
+
+std::size_t Budget::least_registered() const noexcept {
+    const std::size_t pools =
+        SizedPools::least_bytes(MessageQueue::buffer_size(settings_.max_message)) +
+        2 * whole_pages(bounce_buffer_size()) +
+        whole_pages(1);  // for the results of atomic operations
+    return receive_bytes_ + rails_ * (pools + whole_pages(1));  // and a page for flushes
+}
+
+std::size_t Budget::need() const noexcept {
+    return least_registered() + rail_bytes_ + least_connections * connection_bytes_;
+}
+
+Notice Budget::shortage() const {
+    return {"no-locked-memory", {port_names_, in_kib(lockable_), in_kib(need())}};
+}
+
+void Budget::refuse() const {
+    if (settings_.receive_buffers) {
+        throw BadParameter("receive_buffers", std::to_string(*settings_.receive_buffers),
+                           "auto, or as many as can be pinned: these need " + in_kib(need()) +
+                               " in all, and the limit is " + in_kib(total_));
+    }
+    if (settings_.max_registered.value_or(SIZE_MAX) < need()) {
+        throw BadParameter("max_registered", std::to_string(*settings_.max_registered),
+                           "auto, or at least " + in_kib(need()) + " for " + port_names_);
+    }
+    throw Error(shortage());
+}
+
+}  // namespace vrdma::verbs
