@@ -15,7 +15,9 @@ EXTRA_%C%_mpi_tests_SOURCES = $(mpi_tests_files)
 mpi_tests_files = \
     %D%/mpi/accesses_test.cpp \
     %D%/mpi/background_test.cpp \
+    %D%/mpi/collective_edges_test.cpp \
     %D%/mpi/collectives_test.cpp \
+    %D%/mpi/epochs_test.cpp \
     %D%/mpi/fabric_test.cpp \
     %D%/mpi/flow_test.cpp \
     %D%/mpi/host_test.cpp \
@@ -88,6 +90,7 @@ check_LTLIBRARIES += %D%/doubles/libgpudirect.la
 mpi_tests_files += \
     %D%/mpi/allocators_test.cpp \
     %D%/mpi/contexts_test.cpp \
+    %D%/mpi/device_calls_test.cpp \
     %D%/mpi/device_test.cpp \
     %D%/mpi/driver_calls_test.cpp \
     %D%/mpi/gpu.hpp \

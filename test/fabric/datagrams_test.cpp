@@ -1,4 +1,6 @@
 // Messages to peers that have no connection, and the change to one.
+#include <thread>
+
 #include "doubles/verbs_spy.hpp"
 #include "fabric/cluster.hpp"
 
@@ -118,6 +120,23 @@ TEST_F(Datagrams, ARankThatLeavesHandsItsMessagesToTheDeviceOfAPeerThatIsBusy) {
     ASSERT_EQ(pair.a.inbox.size(), 1U);
     EXPECT_TRUE(is_message(pair.a.inbox[0], 8, 5));
     EXPECT_TRUE(pair.a.failures.empty());
+}
+
+TEST_F(Datagrams, AGoodbyeThatIsLostIsSaidAgain) {
+    Pair& pair = start({rail(0, 1)}, {rail(0, 2)});
+    std::optional<Rank> client(std::in_place, 3, settings);
+    Peer& to_client = pair.a.meet(*client);
+    client->send(client->meet(pair.a), 8, 5);
+    ASSERT_TRUE(run({&*client, &pair.a}, [&] { return pair.a.inbox.size() == 1; }));
+    fabric::set_loss(of_a[0], 100);
+    std::thread repair([&] {
+        std::this_thread::sleep_for(30ms);
+        fabric::set_loss(of_a[0], 0);
+    });
+    client.reset();
+    repair.join();
+    ASSERT_TRUE(idle_for(100ms));
+    EXPECT_TRUE(to_client.left);
 }
 
 }  // namespace

@@ -323,6 +323,7 @@ class Crowd {
                 0,
                 0,
                 1,
+                1,
                 {},
                 {id, 0, 1, {bare_.port.address()}}};
     }

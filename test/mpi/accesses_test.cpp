@@ -8,11 +8,10 @@
 namespace vrdma::test {
 namespace {
 
-using OwnWindow = Window;
-
-INSTANTIATE_TEST_SUITE_P(Host, OwnWindow, testing::Values(Flavour::created, Flavour::dynamic),
+INSTANTIATE_TEST_SUITE_P(Host, OwnWindow,
+                         testing::Values(Flavour::created, Flavour::allocated, Flavour::dynamic),
                          flavour_name);
-INSTANTIATE_TEST_SUITE_P(Verbs, OwnWindow, testing::Values(Flavour::allocated), flavour_name);
+
 INSTANTIATE_TEST_SUITE_P(Device, OwnWindow, testing::Values(Flavour::device), flavour_name);
 
 using Longs = std::vector<std::int64_t>;

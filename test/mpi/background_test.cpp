@@ -1,8 +1,10 @@
 // What goes on while the program is outside MPI. Reading a counter makes no progress.
+#include <sys/mman.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
 #include <atomic>
+#include <csignal>
 #include <filesystem>
 #include <fstream>
 #include <thread>
@@ -21,12 +23,13 @@ std::uint64_t bytes_received() {
     return bytes;
 }
 
-/// A line of the background thread's status, after its name. Empty if there is no such thread.
-std::string thread_status(const std::string& field) {
+}  // namespace
+
+std::string thread_status(const std::string& thread, const std::string& field) {
     for (const auto& task : std::filesystem::directory_iterator("/proc/self/task")) {
         std::ifstream status(task.path() / "status");
         std::string line;
-        const bool is_ours = std::getline(status, line) && line.ends_with("vrdma-progress");
+        const bool is_ours = std::getline(status, line) && line.ends_with(thread);
         while (is_ours && std::getline(status, line)) {
             if (line.starts_with(field + ':')) {
                 return line.substr(field.size() + 1);
@@ -35,8 +38,6 @@ std::string thread_status(const std::string& field) {
     }
     return "";
 }
-
-}  // namespace
 
 void check_overlap(Place place, bool has_gaps) {
     constexpr std::size_t size = 3 * mib;
@@ -111,11 +112,14 @@ TEST(Background, APassiveTargetIsServedWhileItComputes) {
 }
 
 TEST(Background, TheThreadTakesNoSignalAndSleepsInAnIdleRank) {
-    const std::uint64_t blocked = std::stoull(thread_status("SigBlk"), nullptr, 16);
+    const std::uint64_t blocked =
+        std::stoull(thread_status("vrdma-progress", "SigBlk"), nullptr, 16);
     for (const int signal : {SIGINT, SIGTERM, SIGUSR1, SIGALRM, SIGCHLD, SIGPROF}) {
         EXPECT_NE(blocked >> (signal - 1U) & 1U, 0U) << signal;
     }
-    const auto wakings = [] { return std::stoull(thread_status("voluntary_ctxt_switches")); };
+    const auto wakings = [] {
+        return std::stoull(thread_status("vrdma-progress", "voluntary_ctxt_switches"));
+    };
     EXPECT_TRUE(comes_about([&] {
         const std::uint64_t before = wakings();
         std::this_thread::sleep_for(std::chrono::milliseconds(200));
@@ -123,11 +127,103 @@ TEST(Background, TheThreadTakesNoSignalAndSleepsInAnIdleRank) {
     }));
 }
 
+TEST(Background, ABufferedSendThatTheThreadHasEndedLeavesRoomForTheNext) {
+    Buffer buffer(host, mib);
+    std::vector<std::byte> room(mib + MPI_BSEND_OVERHEAD);
+    MPI_Buffer_attach(room.data(), static_cast<int>(room.size()));
+    for (int round = 0; round < (lane() == "shm" ? 8 : 2) && under_own_pml(); ++round) {
+        if (rank() == 0) {
+            MPI_Bsend(buffer.data(), mib, MPI_BYTE, 1, 0, MPI_COMM_WORLD);
+            std::this_thread::sleep_for(std::chrono::milliseconds(lane() == "shm" ? 20 : 1000));
+            send(nullptr, 0, 1);
+            receive(nullptr, 0, 1);  // which is taken with no progress call
+        } else if (rank() == 1) {
+            receive(buffer.data(), mib, 0);
+            receive(nullptr, 0, 0);
+            send(nullptr, 0, 0);
+        }
+    }
+    void* detached = nullptr;
+    int size = 0;
+    MPI_Buffer_detach(static_cast<void*>(&detached), &size);
+}
+
+TEST(Background, AProgramMayTrackWritesWithItsOwnFaultHandler) {
+    if (!under_own_pml()) {
+        return;
+    }
+    constexpr std::size_t size = 64 * kib;
+    const Buffer page(host, size);
+    static std::byte* tracked = nullptr;
+    static std::atomic<int> faults = 0;
+    tracked = page.data();
+    struct sigaction tracking {};
+    struct sigaction before {};
+    tracking.sa_handler = [](int) {
+        ++faults;
+        mprotect(tracked, size, PROT_READ | PROT_WRITE);
+    };
+    sigaction(SIGSEGV, &tracking, &before);
+    MPI_Request request = MPI_REQUEST_NULL;
+    if (rank() == 1) {
+        mprotect(tracked, size, PROT_READ);
+        MPI_Irecv(tracked, 4, MPI_BYTE, 0, 0, MPI_COMM_WORLD, &request);
+        EXPECT_TRUE(comes_about([] { return faults > 0; }));
+    } else if (rank() == 0) {
+        std::this_thread::sleep_for(std::chrono::milliseconds(50));
+        MPI_Ssend("new", 4, MPI_BYTE, 1, 0, MPI_COMM_WORLD);
+    }
+    MPI_Wait(&request, MPI_STATUS_IGNORE);
+    sigaction(SIGSEGV, &before, nullptr);
+    EXPECT_TRUE(rank() != 1 || std::string(reinterpret_cast<char*>(tracked)) == "new");
+}
+
 /// With btl_vrdma_background_progress 0.
 TEST(NoBackground, ThereIsNoThread) {
     check_message(host, host, mib);
-    EXPECT_EQ(thread_status("SigBlk"), "");
+    EXPECT_EQ(thread_status("vrdma-progress", "SigBlk"), "");
     EXPECT_EQ(read_variable("background_steps"), 0U);
+}
+
+/// Rank 1 answers by a put, which needs nothing of rank 0 once it has made one before.
+TEST(NoBackground, ABurstLeavesThoughTheCallThatEndsItSucceedsAtOnce) {
+    using Requests = std::array<MPI_Request, 20>;
+    static int flag = 0;
+    static int index = 0;
+    static std::array<int, Requests().size()> indices{};
+    const std::array<void (*)(Requests&), 4> endings{
+        [](Requests& all) { MPI_Testall(all.size(), all.data(), &flag, MPI_STATUSES_IGNORE); },
+        [](Requests& all) { MPI_Test(all.data(), &flag, MPI_STATUS_IGNORE); },
+        [](Requests& all) { MPI_Waitany(all.size(), all.data(), &index, MPI_STATUS_IGNORE); },
+        [](Requests& all) {
+            MPI_Testsome(all.size(), all.data(), &index, indices.data(), MPI_STATUSES_IGNORE);
+        }};
+    int answer = -1;
+    MPI_Win window = MPI_WIN_NULL;
+    MPI_Win_create(&answer, sizeof answer, 1, MPI_INFO_NULL, MPI_COMM_WORLD, &window);
+    MPI_Win_lock_all(MPI_MODE_NOCHECK, window);
+    for (int round = 0; round <= std::ssize(endings); ++round) {
+        Requests requests{};
+        requests.fill(MPI_REQUEST_NULL);
+        for (MPI_Request& request : requests) {
+            if (rank() == 0) {
+                MPI_Isend(nullptr, 0, MPI_BYTE, 1, 0, MPI_COMM_WORLD, &request);
+            } else if (rank() == 1) {
+                receive(nullptr, 0, 0);
+            }
+        }
+        if (rank() == 1) {
+            MPI_Put(&round, 1, MPI_INT, 0, 0, 1, MPI_INT, window);
+            MPI_Win_flush(0, window);
+        } else if (rank() == 0 && round > 0) {
+            endings.at(round - 1)(requests);
+            EXPECT_TRUE(comes_about([&] { return std::atomic_ref(answer) == round; })) << round;
+        }
+        MPI_Waitall(requests.size(), requests.data(), MPI_STATUSES_IGNORE);
+        MPI_Barrier(MPI_COMM_WORLD);
+    }
+    MPI_Win_unlock_all(window);
+    MPI_Win_free(&window);
 }
 
 }  // namespace

@@ -452,12 +452,12 @@ TEST(Collectives, BlockingOnesMayRunWhileACommunicatorIsBeingDuplicated) {
     }
 }
 
-TEST(Collectives, BlocksOfDifferentSizesAreAnErrorOnEveryRank) {
+TEST(Collectives, ABlockThatIsLongerThanItsSlotIsAnErrorOnEveryRank) {
     MPI_Comm comm = MPI_COMM_NULL;
     MPI_Comm_dup(MPI_COMM_WORLD, &comm);
     MPI_Comm_set_errhandler(comm, MPI_ERRORS_RETURN);
-    Words words(2 * ranks() + 2);
-    const int result = MPI_Allgather(words.data(), rank() == 0 ? 1 : 2, MPI_INT32_T, &words[2], 2,
+    Words words(2 * ranks() + 3);
+    const int result = MPI_Allgather(words.data(), rank() == 0 ? 3 : 2, MPI_INT32_T, &words[3], 2,
                                      MPI_INT32_T, comm);
     EXPECT_TRUE(result != MPI_SUCCESS || ranks() == 1);
     EXPECT_EQ(MPI_Barrier(comm), MPI_SUCCESS);

@@ -28,6 +28,8 @@ std::string lane();
 bool under_own_pml();
 /// A btl_vrdma_ parameter that is a size.
 std::size_t parameter(const std::string& name);
+/// A line of the status of this process's thread of that name. Empty if there is no such thread.
+std::string thread_status(const std::string& thread, const std::string& field);
 /// Each size at which the path changes, less one, itself and plus one.
 std::vector<std::size_t> sizes_around_thresholds();
 

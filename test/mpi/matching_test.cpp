@@ -171,29 +171,33 @@ TEST(Matching, AMessageBehindAFloodOfUnmatchedOnesArrives) {
 }
 
 #if OMPI_MAJOR_VERSION >= 5
-TEST(Matching, PartitionsArriveInAnyOrder) {
+/// Open MPI makes communicators for these while the program's own collectives run.
+TEST(Matching, PartitionsArriveInAnyOrderBesideCollectives) {
     constexpr int partitions = 4;
     constexpr int count = 30'000;
-    Buffer buffer(host, std::size_t{partitions} * count);
-    MPI_Request request = MPI_REQUEST_NULL;
-    if (rank() > 1) {
-        return;
+    Buffer out(host, std::size_t{partitions} * count);
+    const Buffer in(host, out.size());
+    const int previous = (rank() + ranks() - 1) % ranks();
+    std::array<MPI_Request, 2> requests{};
+    out.fill(0, out.size(), rank());
+    MPI_Psend_init(out.data(), partitions, count, MPI_BYTE, (rank() + 1) % ranks(), 0,
+                   MPI_COMM_WORLD, MPI_INFO_NULL, requests.data());
+    MPI_Precv_init(in.data(), partitions, count, MPI_BYTE, previous, 0, MPI_COMM_WORLD,
+                   MPI_INFO_NULL, &requests[1]);
+    MPI_Startall(2, requests.data());
+    for (int i = partitions - 1; i >= 0; --i) {
+        MPI_Pready(i, requests[0]);
+        int sum = 1000;
+        MPI_Request reduction = MPI_REQUEST_NULL;
+        MPI_Iallreduce(MPI_IN_PLACE, &sum, 1, MPI_INT, MPI_SUM, MPI_COMM_WORLD, &reduction);
+        MPI_Wait(&reduction, MPI_STATUS_IGNORE);
+        EXPECT_EQ(sum, 1000 * ranks());
     }
-    if (rank() == 0) {
-        buffer.fill(0, buffer.size(), 1);
-        MPI_Psend_init(buffer.data(), partitions, count, MPI_BYTE, 1, 0, MPI_COMM_WORLD,
-                       MPI_INFO_NULL, &request);
-    } else {
-        MPI_Precv_init(buffer.data(), partitions, count, MPI_BYTE, 0, 0, MPI_COMM_WORLD,
-                       MPI_INFO_NULL, &request);
+    MPI_Waitall(2, requests.data(), MPI_STATUSES_IGNORE);
+    for (MPI_Request& request : requests) {
+        MPI_Request_free(&request);
     }
-    MPI_Start(&request);
-    for (int i = partitions - 1; rank() == 0 && i >= 0; --i) {
-        MPI_Pready(i, request);
-    }
-    MPI_Wait(&request, MPI_STATUS_IGNORE);
-    MPI_Request_free(&request);
-    EXPECT_EQ(buffer.check(0, buffer.size(), 1), std::nullopt);
+    EXPECT_EQ(in.check(0, in.size(), previous), std::nullopt);
 }
 #endif
 
@@ -237,6 +241,30 @@ TEST(OwnPml, ABufferedSendWithNoRoomIsAnError) {
     const Buffer buffer(host, mib);
     EXPECT_EQ(MPI_Bsend(buffer.data(), mib, MPI_BYTE, 0, 0, comm), MPI_ERR_BUFFER);
     MPI_Comm_free(&comm);
+}
+
+/// Open MPI searches all keyvals each time that it frees one.
+TEST(OwnPml, DatatypesThatHaveBeenUsedTakeNoKeyvals) {
+    const auto next_keyval = [] {
+        int keyval = 0;
+        MPI_Type_create_keyval(MPI_TYPE_NULL_COPY_FN, MPI_TYPE_NULL_DELETE_FN, &keyval, nullptr);
+        const int number = keyval;
+        MPI_Type_free_keyval(&keyval);
+        return number;
+    };
+    const int before = next_keyval();
+    std::vector<MPI_Datatype> types(1000);
+    std::array<int, 6> data{};
+    for (MPI_Datatype& type : types) {
+        MPI_Type_vector(2, 1, 2, MPI_INT, &type);
+        MPI_Type_commit(&type);
+        MPI_Sendrecv(data.data(), 1, type, 0, 0, &data[3], 1, type, 0, 0, MPI_COMM_SELF,
+                     MPI_STATUS_IGNORE);
+    }
+    EXPECT_EQ(next_keyval(), before);
+    for (MPI_Datatype& type : types) {
+        MPI_Type_free(&type);
+    }
 }
 
 }  // namespace

@@ -1,7 +1,10 @@
 // Memory as programs use it. A stale registration would send what the old pages held.
 #include <dlfcn.h>
 #include <fcntl.h>
+#include <linux/userfaultfd.h>
+#include <sys/ioctl.h>
 #include <sys/mman.h>
+#include <sys/shm.h>
 #include <sys/syscall.h>
 #include <sys/wait.h>
 
@@ -99,6 +102,31 @@ TEST(Memory, ThatARawSystemCallReplacedIsNotTakenForTheOld) {
         ASSERT_NE(
             syscall(SYS_mremap, other, length, length, MREMAP_MAYMOVE | MREMAP_FIXED, address), -1);
     });
+}
+
+TEST(Memory, ThatARawShmatReplacedIsNotTakenForTheOld) {
+    check_with_new_pages([](std::byte* address, std::size_t length) {
+        const int segment = shmget(IPC_PRIVATE, length, S_IRUSR | S_IWUSR);
+        ASSERT_NE(syscall(SYS_shmat, segment, address, SHM_REMAP), -1);
+        shmctl(segment, IPC_RMID, nullptr);
+    });
+}
+
+TEST(Memory, ThatMpiHasSeenCanBeGivenToTheProgramsOwnUserfaultfd) {
+    const Buffer buffer(Place::host, 3 * extent);
+    check_range(buffer.data(), extent);
+    const int own = static_cast<int>(syscall(SYS_userfaultfd, UFFD_USER_MODE_ONLY));
+    if (own < 0) {
+        return;  // as it is refused to vrdma too
+    }
+    uffdio_api api{UFFD_API, 0, 0};
+    uffdio_register range{
+        {reinterpret_cast<std::uintptr_t>(buffer.data()), extent}, UFFDIO_REGISTER_MODE_MISSING, 0};
+    ASSERT_EQ(ioctl(own, UFFDIO_API, &api), 0);
+    EXPECT_EQ(ioctl(own, UFFDIO_REGISTER, &range), 0) << "errno " << errno;
+    close(own);
+    ASSERT_EQ(syscall(SYS_madvise, buffer.data(), extent, MADV_DONTNEED), 0);
+    check_range(buffer.data(), extent);
 }
 
 TEST(Memory, OfALibraryThatWasOpenedAgainIsNotTakenForTheOld) {

@@ -1,6 +1,7 @@
 // Programs in which a rank ends before the others, or uses memory in a way that must be reported.
 //
-//   mishaps early | workers | killed | killed-fatal | uninitialised | overrun SIZE | device
+//   mishaps early | workers | killed | killed-fatal | uninitialised | overrun SIZE | device |
+//           mismatch call|root|operation|silent
 //
 // Each prints "ok" if it gets to its end, or says what is wrong and aborts.
 #include <unistd.h>
@@ -217,14 +218,28 @@ void reduce_on_device(const Arguments& /*arguments*/) {
     MPI_Allreduce(MPI_IN_PLACE, buffer.data(), 1, MPI_LONG, MPI_SUM, MPI_COMM_WORLD);
 }
 
+/// Rank 1 disagrees with the others. If it is `silent`, each only waits for a message.
+void disagree(const Arguments& arguments) {
+    const std::string& how = arguments.at(2);
+    const bool is_odd = rank_in(MPI_COMM_WORLD) == 1;
+    int value = 1000;
+    if (how == "root" || how == "silent" || (how == "call" && is_odd)) {
+        MPI_Bcast(&value, 1, MPI_INT, is_odd == (how == "root") ? 1 : 0, MPI_COMM_WORLD);
+    } else {
+        MPI_Allreduce(MPI_IN_PLACE, &value, 1, MPI_INT, is_odd ? MPI_MAX : MPI_SUM, MPI_COMM_WORLD);
+        std::puts("the allreduce has returned");
+    }
+}
+
 }  // namespace
 
 int main(int argc, char** argv) {
     const Arguments arguments(argv, argv + argc);
     const std::map<std::string, std::function<void(const Arguments&)>> programs{
-        {"workers", spawn_worker},  {"killed", kill_one},
-        {"killed-fatal", kill_one}, {"uninitialised", receive_into_new_memory},
-        {"overrun", overrun},       {"device", reduce_on_device}};
+        {"workers", spawn_worker},   {"killed", kill_one},
+        {"killed-fatal", kill_one},  {"uninitialised", receive_into_new_memory},
+        {"overrun", overrun},        {"mismatch", disagree},
+        {"device", reduce_on_device}};
     if (arguments.at(1) == "early") {
         leave_early();
     } else {

@@ -52,8 +52,9 @@ class Window : public testing::TestWithParam<Flavour> {
     void TearDown() override {
         unsigned long crossed = read_variable(lane() + "_one_sided") - before_;
         MPI_Allreduce(MPI_IN_PLACE, &crossed, 1, MPI_UNSIGNED_LONG, MPI_SUM, MPI_COMM_WORLD);
-        // On one node, Open MPI maps allocated windows into every rank.
-        if (lane() == "verbs" || (lane() == "shm" && GetParam() != Flavour::allocated)) {
+        // On one node, osc/rdma maps allocated windows into every rank.
+        if (lane() == "verbs" ||
+            (lane() == "shm" && !(under_osc_rdma() && GetParam() == Flavour::allocated))) {
             EXPECT_GT(crossed, 0U) << "vrdma was bypassed";
         }
         if (GetParam() == Flavour::dynamic) {
@@ -62,10 +63,8 @@ class Window : public testing::TestWithParam<Flavour> {
         MPI_Win_free(&window);
     }
 
-    /// Whether the job has asked for Open MPI's component, or has not named vrdma.
-    static bool under_osc_rdma() {
-        return bench::read_parameter("osc") == "rdma" || bench::read_parameter("btl") != "vrdma";
-    }
+    /// Whether the job has asked for Open MPI's component.
+    static bool under_osc_rdma() { return bench::read_parameter("osc") == "rdma"; }
     static Place place() { return GetParam() == Flavour::device ? Place::device : Place::host; }
     /// This rank's memory.
     [[nodiscard]] Buffer memory() const { return {place(), base, window_size}; }
@@ -109,5 +108,8 @@ class Window : public testing::TestWithParam<Flavour> {
     std::vector<MPI_Aint> starts_;
     unsigned long before_ = 0;
 };
+
+/// For what only osc/vrdma promises.
+using OwnWindow = Window;
 
 }  // namespace vrdma::test

@@ -1,8 +1,6 @@
 #include "memory/host_memory.hpp"
 
 #include <sys/mman.h>
-#include <sys/syscall.h>
-#include <unistd.h>
 
 #include "unit/rank.hpp"
 
@@ -13,8 +11,7 @@ class KnownHostMemory : public testing::Test {
   protected:
     KnownHostMemory() {
         known.survey();
-        known.rely_on(&watcher);
-        EXPECT_TRUE(watcher.settle());
+        known.rely_on_hooks(true);
     }
 
     static std::byte* map(std::size_t size, int kind = MAP_PRIVATE) {
@@ -22,8 +19,13 @@ class KnownHostMemory : public testing::Test {
             mmap(nullptr, size, PROT_READ | PROT_WRITE, kind | MAP_ANONYMOUS, -1, 0));
     }
 
+    /// As the hook on munmap() does.
+    void unmap(std::byte* pages, std::size_t size) {
+        known.forget({to_wire(pages), to_wire(pages) + size});
+        munmap(pages, size);
+    }
+
     HostMemory known;
-    PageWatcher watcher{[this](AddressRange pages) { known.forget(pages); }};
 };
 
 TEST_F(KnownHostMemory, HasTheStackAndTheVariablesUnasked) {
@@ -38,11 +40,10 @@ TEST_F(KnownHostMemory, HasTheStackAndTheVariablesUnasked) {
 TEST_F(KnownHostMemory, ForgetsAPageTheMomentThatItIsUnmapped) {
     for (int round = 0; round < 20; ++round) {
         std::byte* pages = map(mib);
-        ASSERT_TRUE(watcher.settle());
         known.remember(pages + 100);
         ASSERT_TRUE(known.contains(pages + 8));
         EXPECT_FALSE(known.contains(pages + mib / 2)) << "of which the driver has said nothing";
-        syscall(SYS_munmap, pages, mib);
+        unmap(pages, mib);
         ASSERT_FALSE(known.contains(pages + 100));
     }
 }
@@ -59,7 +60,7 @@ TEST_F(KnownHostMemory, RemembersNothingThatCouldGoUnseen) {
     EXPECT_FALSE(known.contains(pages));
 
     mprotect(pages, 4 * kib, PROT_READ);
-    known.rely_on(nullptr);
+    known.rely_on_hooks(false);
     known.remember(pages);
     EXPECT_FALSE(known.contains(pages));
     munmap(pages, mib);
@@ -72,8 +73,7 @@ TEST_F(KnownHostMemory, TenTimesItsSizeInPagesAreAllForgotten) {
         known.remember(pages + offset);
         ASSERT_TRUE(known.contains(pages + offset));
     }
-    munmap(pages, size);
-    ASSERT_TRUE(watcher.settle());
+    unmap(pages, size);
     for (std::size_t offset = 0; offset < size; offset += 4 * kib) {
         ASSERT_FALSE(known.contains(pages + offset));
     }

@@ -4,8 +4,11 @@
 #include <sys/mman.h>
 #include <sys/wait.h>
 
+#include <filesystem>
 #include <fstream>
+#include <thread>
 
+#include "memory/hmm.hpp"
 #include "unit/rank.hpp"
 
 namespace vrdma::test {
@@ -177,6 +180,45 @@ TEST(Mappings, OnlyAnonymousMemoryAndTheProgramsOwnVariablesArePrivate) {
         EXPECT_TRUE(is_private(anonymous.data(), size));
     }
     close(file);
+}
+
+TEST_F(Registrations, AChildThatIsForkedWhileAnotherThreadFreesMemoryCanFreeItsOwn) {
+    use(0, 4);
+    std::atomic<bool> is_over = false;
+    std::thread freeing([&] {
+        while (!is_over) {
+            invalidate(8, 1);
+        }
+    });
+    int status = 0;
+    for (int forks = 0; forks < 50 && status == 0; ++forks) {
+        const pid_t child = fork();
+        if (child == 0) {
+            alarm(5);
+            invalidate(8, 1);
+            _exit(0);
+        }
+        waitpid(child, &status, 0);
+    }
+    is_over = true;
+    freeing.join();
+    EXPECT_EQ(status, 0);
+}
+
+TEST(Hmm, IsSuspectedWhereNvidiasOpenModulesHaveItOnUntilTheDriverCanSay) {
+    const std::filesystem::path root = testing::TempDir() + "hmm" + std::to_string(getpid());
+    const auto write = [&](const char* file, const char* line) {
+        std::filesystem::create_directories((root / file).parent_path());
+        std::ofstream(root / file) << line << '\n';
+    };
+    EXPECT_FALSE(may_use_hmm(nullptr, root));
+    write("proc/driver/nvidia/version", "NVRM version: NVIDIA UNIX x86_64 Kernel Module  550.54");
+    EXPECT_FALSE(may_use_hmm(nullptr, root));
+    write("proc/driver/nvidia/version", "NVRM version: NVIDIA UNIX Open Kernel Module for x86_64");
+    EXPECT_TRUE(may_use_hmm(nullptr, root));
+    write("sys/module/nvidia_uvm/parameters/uvm_disable_hmm", "Y");
+    EXPECT_FALSE(may_use_hmm(nullptr, root));
+    std::filesystem::remove_all(root);
 }
 
 }  // namespace

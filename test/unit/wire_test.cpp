@@ -35,18 +35,19 @@ TEST(Wire, ItsVersionChangesWithItsStructures) {
         {"btl/vrdma/engine/address.hpp", {"Address"}},
         {"pml/vrdma/matching/messages.hpp", {"vrdma::matching"}},
         {"osc/vrdma/windows/messages.hpp", {"vrdma::windows"}},
-        {"btl/vrdma/runtime/tcp_lane.hpp", {"vrdma::tcp"}},
-        {"btl/vrdma/shm/cma.hpp", {"Range"}},
-        {"btl/vrdma/shm/cross_copy.cpp", {"Word", "Task", "Offer"}},
-        {"btl/vrdma/shm/segment.hpp", {"Address", "RingClaim", "Rings", "Header"}},
-        {"btl/vrdma/verbs/ports/address.hpp", {"PortAddress", "Address"}},
-        {"btl/vrdma/verbs/connections/connection.hpp", {"ConnectionEnd"}},
-        {"btl/vrdma/verbs/connections/control.hpp", {"ControlMessage"}},
-        {"btl/vrdma/verbs/ports/pairing.hpp", {"PortPair"}},
-        {"btl/vrdma/verbs/connections/route_state.hpp", {"RouteKey"}},
-        {"btl/vrdma/verbs/data_path/bundle.hpp", {"BundleRecord"}},
-        {"btl/vrdma/verbs/data_path/datagram_link.hpp", {"DatagramHeader"}},
-        {"btl/vrdma/verbs/data_path/message_queue.hpp", {"PacketHeader"}},
+        {"osc/vrdma/windows/lock_state.hpp", {"LockState"}},
+        {"btl/vrdma/lanes/tcp/tcp_lane.hpp", {"Kind", "Header", "Read"}},
+        {"btl/vrdma/lanes/shm/cma.hpp", {"Range"}},
+        {"btl/vrdma/lanes/shm/cross_copy.cpp", {"Word", "Task", "Offer"}},
+        {"btl/vrdma/lanes/shm/segment.hpp", {"Address", "RingClaim", "Rings", "Header"}},
+        {"btl/vrdma/lanes/verbs/ports/address.hpp", {"PortAddress", "Address"}},
+        {"btl/vrdma/lanes/verbs/connections/connection.hpp", {"ConnectionEnd"}},
+        {"btl/vrdma/lanes/verbs/connections/control.hpp", {"ControlMessage"}},
+        {"btl/vrdma/lanes/verbs/ports/pairing.hpp", {"PortPair"}},
+        {"btl/vrdma/lanes/verbs/connections/route_state.hpp", {"RouteKey"}},
+        {"btl/vrdma/lanes/verbs/data_path/bundle.hpp", {"BundleRecord"}},
+        {"btl/vrdma/lanes/verbs/data_path/datagram_link.hpp", {"DatagramHeader"}},
+        {"btl/vrdma/lanes/verbs/data_path/message_queue.hpp", {"PacketHeader"}},
         {"common/cuda_reg/cuda_reg.hpp", {"Access"}},
         {"common/cuda_reg/gpu.hpp", {"Allocation"}}};
     std::uint64_t sum = 0;
@@ -59,9 +60,9 @@ TEST(Wire, ItsVersionChangesWithItsStructures) {
     }
     // One for each version from 2 on. If the last is wrong, raise wire_version and add another.
     const std::vector<std::uint64_t> sums{
-        6342062131770874409U,  8652835429150748401U,  1245618265998974863U, 13557912106889883364U,
-        2523650912181180608U,  7227179298632109301U,  7227179298632109301U, 8316840606373454403U,
-        17284919247486491884U, 17908513462879051375U, 15012439931272973682U};
+        6342062131770874409U,  8652835429150748401U,  1245618265998974863U,  13557912106889883364U,
+        2523650912181180608U,  7227179298632109301U,  7227179298632109301U,  8316840606373454403U,
+        17284919247486491884U, 17908513462879051375U, 15012439931272973682U, 9385449520696633587U};
     ASSERT_EQ(sums.size() + 1, wire_version);
     EXPECT_EQ(sum, sums.back());
 }

@@ -7,6 +7,7 @@ transport_files = \
     %D%/core/copy.cpp \
     %D%/core/copy.hpp \
     %D%/core/counters.hpp \
+    %D%/core/float_mode.hpp \
     %D%/core/list.hpp \
     %D%/core/lock.cpp \
     %D%/core/lock.hpp \
@@ -55,6 +56,9 @@ transport_files = \
     %D%/lanes/shm/segment.hpp \
     %D%/lanes/shm/shm_lane.cpp \
     %D%/lanes/shm/shm_lane.hpp \
+    %D%/lanes/tcp/socket.hpp \
+    %D%/lanes/tcp/tcp_lane.cpp \
+    %D%/lanes/tcp/tcp_lane.hpp \
     %D%/lanes/verbs/connections/connection.cpp \
     %D%/lanes/verbs/connections/connection.hpp \
     %D%/lanes/verbs/connections/connector.cpp \
@@ -113,6 +117,8 @@ transport_files = \
     %D%/lanes/verbs/verbs_lane.hpp \
     %D%/memory/arena.cpp \
     %D%/memory/arena.hpp \
+    %D%/memory/hmm.cpp \
+    %D%/memory/hmm.hpp \
     %D%/memory/host_memory.cpp \
     %D%/memory/host_memory.hpp \
     %D%/memory/mappings.cpp \
@@ -122,6 +128,8 @@ transport_files = \
     %D%/memory/pin_cache.hpp \
     %D%/memory/registration_cache.cpp \
     %D%/memory/registration_cache.hpp \
+    %D%/memory/shared_memory.cpp \
+    %D%/memory/shared_memory.hpp \
     %D%/memory/sized_pools.hpp \
     %D%/reports/json.cpp \
     %D%/reports/json.hpp \
@@ -182,10 +190,17 @@ plugin_files = \
     %D%/openmpi/stray_parameters.hpp \
     %D%/openmpi/trace.cpp \
     %D%/openmpi/trace.hpp \
+    %D%/patches/arithmetic.cpp \
+    %D%/patches/arithmetic.hpp \
+    %D%/patches/classes.hpp \
+    %D%/patches/creations.cpp \
+    %D%/patches/creations.hpp \
     %D%/patches/device_guard.cpp \
     %D%/patches/device_guard.hpp \
     %D%/patches/memory_hooks.cpp \
     %D%/patches/memory_hooks.hpp \
+    %D%/patches/pack_calls.cpp \
+    %D%/patches/pack_calls.hpp \
     %D%/rdma.cpp \
     %D%/runtime/device_copies.cpp \
     %D%/runtime/device_copies.hpp \
@@ -194,8 +209,8 @@ plugin_files = \
     %D%/runtime/reporter.hpp \
     %D%/runtime/runtime.cpp \
     %D%/runtime/runtime.hpp \
-    %D%/runtime/tcp_lane.cpp \
-    %D%/runtime/tcp_lane.hpp \
+    %D%/runtime/sockets.cpp \
+    %D%/runtime/sockets.hpp \
     %D%/runtime/variables.cpp \
     %D%/runtime/variables.hpp \
     %D%/send.cpp

@@ -56,6 +56,13 @@ mca_btl_base_module_t** init(int* count, bool /*progress_threads*/, bool /*mpi_t
         if (is_wanted() && settings.cuda_copies && device_copies::load()) {
             ompi::switch_cuda_on();
         }
+        if (settings.windows && !is_named_for_windows("rdma")) {
+            // osc/rdma takes any BTL that has atomic operations. It loses updates on one whose
+            // operations are not atomic against the CPU, so it gets ours only if the user asks for
+            // it.
+            module.btl_flags &= ~MCA_BTL_FLAGS_ATOMIC_FOPS;
+            module.btl_atomic_flags = 0;
+        }
         start_module(std::move(settings), std::move(*options));
         module.btl_flags |= ompi::remote_completion_flag;  // as a default, it would break ompi_info
     } catch (const Error& error) {

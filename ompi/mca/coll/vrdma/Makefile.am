@@ -21,6 +21,8 @@ plugin_files += \
 
 # These know nothing of Open MPI, so the unit tests link them too.
 transport_files += \
+    %D%/ledger.cpp \
+    %D%/ledger.hpp \
     %D%/operation.cpp \
     %D%/operation.hpp \
     %D%/operation_on_device.cpp \

@@ -53,13 +53,14 @@ pml::Buffer block_of(const void* base, Counts counts, Displacements displacement
     }
 }
 
-/// Gives an allgather its input. A block that is not of the size that it should be is an error.
+/// Gives an allgather its input. A block that is longer than its slot is an error.
 [[gnu::always_inline]] inline Request* with_own_block(Request& request, const pml::Buffer& own,
                                                       std::size_t expected) {
     request.shape.in_place = is_in_place(own.base);
     if (!request.shape.in_place) {
         request.set_operand(input, own, Use::read);
-        request.is_mismatched = own.size() != expected;
+        request.is_mismatched = own.size() > expected;
+        request.shape.shortfall = expected - std::min(expected, own.size());
     }
     return &request;
 }
@@ -166,7 +167,9 @@ Request* alltoall(Module& module, const void* in, Count in_count, Type in_type, 
     }
     Request& request = Request::make(module, Kind::alltoall);
     request.shape.size = size;
-    request.is_mismatched = in_count * in_type->super.size != size;
+    const std::size_t sent = in_count * in_type->super.size;
+    request.is_mismatched = sent > size;
+    request.shape.shortfall = size - std::min(size, sent);
     request.set_operand(input, {in, in_count * ranks_of(module), in_type}, Use::read);
     request.set_operand(output, {out, out_count * ranks_of(module), out_type}, Use::written);
     return &request;
@@ -189,6 +192,8 @@ Request* alltoallv(Module& module, const void* in, Counts in_counts, Displacemen
     };
     add(in, in_counts, in_displacements, in_type, Use::read);
     add(out, out_counts, out_displacements, out_type, Use::written);
+    const std::size_t me = module.topology->me();
+    request.is_mismatched = request.sizes[me] > request.sizes[ranks_of(module) + me];
     return &request;
 }
 

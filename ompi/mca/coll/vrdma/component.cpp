@@ -9,6 +9,8 @@
 #include "ompi/mca/pml/vrdma/module.hpp"
 #include "openmpi/layout.hpp"
 #include "openmpi/other_btls.hpp"
+#include "patches/arithmetic.hpp"
+#include "patches/creations.hpp"
 #include "runtime/runtime.hpp"
 
 extern "C" __attribute__((visibility("default")))
@@ -136,6 +138,29 @@ Request* never(Module& /*module*/, const void* /*in*/, void* /*out*/, calls::Cou
     return nullptr;
 }
 
+/// Open MPI makes a communicator by reductions of a few integers, which must not be taken for the
+/// program's.
+template <auto usual>
+int start_allreduce(const void* in, void* out, calls::Count count, calls::Type type, ompi_op_t* op,
+                    ompi_communicator_t* comm, ompi_request_t** handle, Base* base) noexcept {
+    const auto creation = type == MPI_INT && count == 1 && (op == MPI_MAX || op == MPI_MIN)
+                              ? patches::creation_of(__builtin_return_address(0), out, *comm)
+                              : std::nullopt;
+    Request* request =
+        creation ? Forms<calls::allreduce>::describe(base, in, out, count, type, op) : nullptr;
+    return request != nullptr ? request->start(handle, creation)
+                              : usual(in, out, count, type, op, comm, handle, base);
+}
+
+void take_creations(Module& module) {
+    constexpr decltype(module.coll_iallreduce) below =
+        staging::start<staging::Kind::allreduce, VRDMA_BELOW(iallreduce),
+                       VRDMA_BELOW(allreduce_init)>;
+    module.coll_iallreduce = start_allreduce<Forms<calls::allreduce>::start<below>>;
+    install<VRDMA_BELOW(iallreduce)>(module, module.coll_iallreduce);
+    patches::number_duplicates(*module.comm, module.duplicates);
+}
+
 void take_reductions(Module& module, bool is_ours) {
     VRDMA_TAKE_REDUCTION(allreduce, calls::allreduce)
     VRDMA_TAKE_REDUCTION(reduce, calls::reduce)
@@ -164,12 +189,14 @@ int enable(Base* base, ompi_communicator_t* comm) noexcept {
     auto& module = *static_cast<Module*>(base);
     std::memcpy(&module.below, comm->c_coll, table_in_use);
     module.comm = comm;
+    patches::mend_arithmetic();
     const bool is_ours = pml::matcher != nullptr &&
                          mca::runtime->transport.services().settings.collectives &&
                          !OMPI_COMM_IS_INTER(comm) && ompi_comm_size(comm) > 1;  // NOLINT
     take_reductions(module, is_ours);
     if (is_ours) {
         take_transfers(module);
+        take_creations(module);
     }
     return OMPI_SUCCESS;
 }
@@ -201,6 +228,7 @@ mca_coll_base_component_t describe() noexcept {
     component.collm_version.mca_close_component = []() -> int {
         staging::Request::stop_progress();
         Request::free_spares();
+        patches::stop_numbering_duplicates();
         return OPAL_SUCCESS;
     };
     component.collm_init_query = init_query;

@@ -28,9 +28,11 @@ inline std::optional<cuda_reg::Reduction> device_reduction(const ompi_op_t* op,
                                                           {OPAL_DATATYPE_UNSIGNED_LONG, Type::u64},
                                                           {OPAL_DATATYPE_FLOAT4, Type::f32},
                                                           {OPAL_DATATYPE_FLOAT8, Type::f64}}};
-    const auto& operations = ompi::predefined_reductions;
-    const auto its_op = static_cast<Op>(std::ranges::find(operations, op) - operations.begin());
-    const auto* found = std::ranges::find(types, type.super.id, &std::pair<int, Type>::first);
+
+    const auto its_op = static_cast<Op>(ompi::place_of(op));
+    // Open MPI describes MPI_Offset as unsigned.
+    const int id = &type == MPI_OFFSET ? OPAL_DATATYPE_INT8 : type.super.id;
+    const auto* found = std::ranges::find(types, id, &std::pair<int, Type>::first);
     // What is true in Fortran depends on its compiler.
     const bool is_fortran_logic =
         its_op >= Op::land &&

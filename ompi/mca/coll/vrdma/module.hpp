@@ -11,18 +11,18 @@ using Table = mca_coll_base_comm_coll_t;
 /// which are the last that we use. 5.0.10 added one to each.
 inline constexpr std::size_t module_leeway = 4 * sizeof(void*);
 
+class Ledger;
 class Topology;
 
 /// Open MPI frees it with free(). Its list of modules keeps those below for as long as this one.
 struct Module : mca_coll_base_module_t {
     std::array<std::byte, module_leeway> room_for_later_fields;
     ompi_communicator_t* comm;
-    /// These two are set at the first call. The topology is null if no collective can be ours.
+    /// These three are set at the first call. The last two are null if no collective can be ours.
     bool is_surveyed;
     const Topology* topology;
-    /// How many nonblocking and persistent operations of ours have been made, for their tags.
-    std::uint32_t nonblocking;
-    std::uint32_t persistent;
+    Ledger* ledger;
+    std::uint32_t duplicates;  // of the communicator that have been begun
     Table below;
 };
 

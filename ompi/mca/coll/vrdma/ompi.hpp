@@ -75,10 +75,14 @@ inline const std::array<ompi_op_t*, 12> predefined_reductions{
     MPI_SUM,  MPI_MAX,  MPI_MIN, MPI_PROD, MPI_BAND,   MPI_BOR,
     MPI_BXOR, MPI_LAND, MPI_LOR, MPI_LXOR, MPI_MAXLOC, MPI_MINLOC};
 
+/// The operation's place in that list, or the list's length.
+inline std::uint32_t place_of(const ompi_op_t* op) {
+    return std::ranges::find(predefined_reductions, op) - predefined_reductions.begin();
+}
+
 /// Whether the operation and the type are both predefined by MPI.
 inline bool is_predefined(const ompi_op_t* op, ompi_datatype_t& type) {
-    return std::ranges::find(predefined_reductions, op) != predefined_reductions.end() &&
-           ompi_datatype_is_predefined(&type) != 0;
+    return place_of(op) < predefined_reductions.size() && ompi_datatype_is_predefined(&type) != 0;
 }
 
 /// A zeroed T, whose start is an object of that class of Open MPI's. Open MPI frees it.

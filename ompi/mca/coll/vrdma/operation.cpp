@@ -10,22 +10,6 @@ constexpr std::size_t bytes_in_a_turn = std::size_t{256} << 10U;
 // A turn is longer if the program's only thread in MPI is waiting for the operation anyway.
 constexpr std::size_t bytes_in_a_long_turn = std::size_t{4} << 20U;
 
-/// Between host buffers, of which both may have gaps.
-void copy_on_host(const Payload& to, const Payload& from) {
-    if (to.layout == nullptr) {
-        from.pack(0, {to.base, to.size});
-    } else if (from.layout == nullptr) {
-        to.unpack(0, {from.base, from.size});
-    } else {
-        std::array<std::byte, 4096> between;  // NOLINT: it is written before it is read
-        for (std::size_t done = 0; done < from.size; done += between.size()) {
-            const auto part = std::span(between).first(std::min(between.size(), from.size - done));
-            from.pack(done, part);
-            to.unpack(done, part);
-        }
-    }
-}
-
 }  // namespace
 
 void Operation::free_scratch() noexcept {
@@ -47,6 +31,7 @@ void Operation::prepare_for_progress() noexcept {
         start_ballot();
     }
     matcher_.meet(*context, running_->destinations, running_->sources);
+    float_mode_ = InFloatMode::current();
     bulk = plan->bytes_sent;
     is_reduction = plan->is_reduction;
     path.reset();
@@ -165,6 +150,7 @@ void Operation::reduce(const Step& step) noexcept {
     if (is_voting()) {
         *in_out &= *in;
     } else if (outcome == Outcome::done) {
+        const InFloatMode mode(float_mode_);
         combine(in, in_out, step.size);
     }
 }
@@ -292,7 +278,7 @@ std::size_t Operation::copy(const Step& step, std::size_t most) noexcept {
         return 0;
     }
     const std::size_t size = std::min(most, step.size - copied_);
-    copy_on_host(to.part(copied_, size), from.part(copied_, size));
+    to.part(copied_, size).copy_from(from.part(copied_, size));
     copied_ = copied_ + size < step.size ? copied_ + size : 0;
     return size;
 }

@@ -2,6 +2,7 @@
 // advances it, the background thread included. It knows nothing of Open MPI.
 #pragma once
 
+#include "core/float_mode.hpp"
 #include "matching/matcher.hpp"
 #include "ompi/mca/coll/vrdma/plans/plan.hpp"
 
@@ -62,7 +63,7 @@ class Operation : public Completion, matching::Task {
     bool has_plain_operands = true;  // all are host memory without gaps
     matching::Context* context = nullptr;
     /// The same on all ranks, and on no other operation that is under way in that context.
-    int tag = 0;
+    matching::MatchTag tag = 0;
     bool blocking = false;
     /// The operands are not of the sizes that the plan needs. It then fails, on all ranks.
     bool is_mismatched = false;
@@ -140,8 +141,9 @@ class Operation : public Completion, matching::Task {
     std::size_t next_ = 0;    // step
     std::size_t copied_ = 0;  // of that step
     bool follows_kernels_ = false;
-    std::size_t messages_ = 0;  // parts under way that are no copies
-    std::size_t receives_ = 0;  // among those
+    FloatMode float_mode_ = FloatMode::standard;  // of the thread that started it
+    std::size_t messages_ = 0;                    // parts under way that are no copies
+    std::size_t receives_ = 0;                    // among those
     List<Part, 1> under_way_;
     Recycler<Part> parts_;
 };

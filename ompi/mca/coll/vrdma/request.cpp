@@ -9,14 +9,6 @@
 namespace vrdma::coll {
 namespace {
 
-// Our tags lie between those of staging/ and those of Open MPI's own collectives. Blocking
-// operations follow each other, and so share one. They must not take one in turn with the rest,
-// because Open MPI starts nonblocking ones of its own while MPI_Comm_idup is under way.
-constexpr int blocking_tag = INT_MIN + (1 << 25);
-constexpr std::uint32_t tags_in_a_range = 1U << 28U;
-constexpr int first_nonblocking_tag = blocking_tag + 1;
-constexpr int first_persistent_tag = first_nonblocking_tag + tags_in_a_range;
-
 // The most scratch memory and plans that spare requests may keep in all. Fresh pages would cost a
 // long operation more than its messages do.
 constexpr std::size_t most_kept = std::size_t{64} << 20U;
@@ -63,8 +55,8 @@ Request* Request::take_spare() noexcept {
 
 void Request::retire() noexcept {
     const std::size_t needed = plan->scratch_size + plan->steps.size() * sizeof(Step);
-    if (!signature_ || !is_repeatable_ || !is_direct() || outcome != matching::Outcome::done ||
-        needed > most_kept_for_repeat / 4) {
+    if (!signature_ || !is_repeatable_ || tag == 0 || !is_direct() ||
+        outcome != matching::Outcome::done || needed > most_kept_for_repeat / 4) {
         recycle();
     } else if (footprint() > most_kept_for_repeat) {
         shed_memory();  // which earlier operations have left, so that the next call can keep it
@@ -158,10 +150,18 @@ void Request::combine(const std::byte* in, std::byte* in_out, std::size_t size) 
                                      type_, op_, nullptr);
 }
 
-inline void Request::prepare(int its_tag, bool blocks) noexcept {
+inline void Request::prepare(Series series) noexcept {
     context = &pml::context_of(module_->comm);
-    tag = its_tag;
-    blocking = blocks;
+    blocking = series == Series::blocking;
+    call_ = call_of(shape.kind, reduces(shape.kind) ? ompi::place_of(op_) : 0, shape.root);
+    // If no rank has data, MPI's bindings do not pass the call on where its count is 0.
+    const bool has_data =
+        shape.kind == Kind::barrier || shape.size > 0 ||
+        (shape.kind == Kind::alltoall ? !sizes.empty()
+                                      : std::ranges::any_of(sizes, std::identity{}));
+    if (series != Series::creation) {
+        tag = has_data ? module_->ledger->enter(series, call_) : 0;
+    }
     const std::uint64_t topology = module_->topology->serial();
     const std::uint64_t mixed =
         ((shape.size * 8 + static_cast<std::uint64_t>(shape.kind)) ^ topology << 40U) *
@@ -212,7 +212,7 @@ void Request::replan(KeptPlan& kept) noexcept {
 }
 
 int Request::run() noexcept {
-    prepare(blocking_tag, true);
+    prepare(Series::blocking);
     rewind();
     return run_to_end();
 }
@@ -272,9 +272,11 @@ void Request::finish() noexcept {
     ompi_request_complete(this, true);  // after which another thread may free it
 }
 
-int Request::start(ompi_request_t** handle) noexcept {
-    const std::uint32_t number = module_->nonblocking++;
-    prepare(first_nonblocking_tag + static_cast<int>(number % tags_in_a_range), false);
+int Request::start(ompi_request_t** handle, std::optional<std::uint32_t> creation) noexcept {
+    prepare(creation ? Series::creation : Series::nonblocking);
+    if (creation) {
+        tag = Ledger::tag_of(Series::creation, *creation, call_);
+    }
     hand_out(false);
     *handle = this;
     launch();
@@ -282,8 +284,7 @@ int Request::start(ompi_request_t** handle) noexcept {
 }
 
 int Request::persist(ompi_request_t** handle) noexcept {
-    prepare(first_persistent_tag + static_cast<int>(module_->persistent++ % tags_in_a_range),
-            false);
+    prepare(Series::persistent);
     for (Leased& leased : leased_) {
         ompi::retain(leased.buffer.type);
         leased.lease.close(leased.buffer, 0);

@@ -2,6 +2,7 @@
 // operands. The blocking, nonblocking and persistent forms differ only in who waits for it.
 #pragma once
 
+#include "ompi/mca/coll/vrdma/ledger.hpp"
 #include "ompi/mca/coll/vrdma/module.hpp"
 #include "ompi/mca/coll/vrdma/operation.hpp"
 #include "ompi/mca/coll/vrdma/plans/collectives.hpp"
@@ -57,7 +58,9 @@ class Request final : public ompi::CollectiveRequest, Operation {
                                                             Signature::Buffers buffers) noexcept;
     /// These return one of Open MPI's error codes.
     int run() noexcept;
-    int start(ompi_request_t** handle) noexcept;
+    /// `creation` is the number of the communicator that Open MPI makes with this reduction, if
+    /// any.
+    int start(ompi_request_t** handle, std::optional<std::uint32_t> creation = {}) noexcept;
     int persist(ompi_request_t** handle) noexcept;
 
     using Operation::is_mismatched;
@@ -95,7 +98,7 @@ class Request final : public ompi::CollectiveRequest, Operation {
     void open(Leased& leased) noexcept;
     /// Returns the error code.
     int close_operands() noexcept;
-    [[gnu::always_inline]] void prepare(int its_tag, bool blocks) noexcept;
+    [[gnu::always_inline]] void prepare(Series series) noexcept;
     [[gnu::noinline]] void replan(KeptPlan& kept) noexcept;
     [[gnu::noinline]] void prepare_choice() noexcept;
     [[gnu::noinline]] void trim_spares() noexcept;
@@ -123,6 +126,7 @@ class Request final : public ompi::CollectiveRequest, Operation {
 
     std::optional<Signature> signature_;
     bool is_repeatable_ = false;  // its operands are host memory, of predefined datatypes
+    std::uint32_t call_ = 0;      // as the ledger has it
     Module* module_ = nullptr;
     Request* next_spare_ = nullptr;
     ompi_op_t* op_ = nullptr;
@@ -152,6 +156,7 @@ inline std::optional<int> Request::repeat(Module& module, const Signature& signa
             return std::nullopt;
         }
         kept->context = &pml::context_of(module.comm);
+        kept->tag = module.ledger->enter(Series::blocking, kept->call_);
         if (!kept->start_directly(pml::ring_spins())) [[unlikely]] {
             unfinished = std::exchange(kept, nullptr);
         }

@@ -3,6 +3,7 @@
 #include <mutex>
 #include <unordered_map>
 
+#include "ompi/mca/coll/vrdma/ledger.hpp"
 #include "ompi/mca/coll/vrdma/plans/topology.hpp"
 #include "ompi/mca/pml/vrdma/module.hpp"
 #include "openmpi/modex.hpp"
@@ -71,11 +72,8 @@ std::vector<Topology::Site> sites_of(ompi_group_t& group) {
     return sites;
 }
 
-}  // namespace
-
-void survey(Module& module) {
+std::shared_ptr<Topology> topology_of(ompi_group_t* group) {
     const std::scoped_lock guard(findings().mutex);
-    ompi_group_t* group = module.comm->c_local_group;
     const auto known = findings().topologies.find(group);
     std::shared_ptr<Topology> topology =
         known != findings().topologies.end() ? known->second.lock() : nullptr;
@@ -89,8 +87,25 @@ void survey(Module& module) {
         topology = {new Topology(sites, group->grp_my_rank), forget};
         findings().topologies[group] = topology;
     }
+    return topology;
+}
+
+}  // namespace
+
+void survey(Module& module) {
+    // One thread may make a collective call while another's progress makes a duplicate.
+    static std::mutex one_at_a_time;
+    const std::scoped_lock guard(one_at_a_time);
+    if (module.is_surveyed) {
+        return;
+    }
+    std::shared_ptr<Topology> topology = topology_of(module.comm->c_local_group);
     module.topology = topology.get();
-    pml::context_of(module.comm).kept = std::move(topology);
+    if (topology) {
+        auto ledger = std::make_unique<Ledger>(std::move(topology));
+        module.ledger = ledger.get();
+        pml::matcher->keep(pml::context_of(module.comm), std::move(ledger));
+    }
     module.is_surveyed = true;
 }
 

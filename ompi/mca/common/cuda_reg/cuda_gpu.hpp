@@ -113,6 +113,7 @@ class CudaGpu final : public Gpu {
     }
     std::string pci_address(GpuContext& context) override { return address_of(context.device); }
     std::optional<std::vector<GpuDescription>> list() override;
+    std::optional<bool> uses_hmm() noexcept override;
     bool register_host(GpuContext& context, void* base, std::size_t size) noexcept override;
     bool is_registered(void* base) noexcept override;
     void unregister_host(void* base) noexcept override;

@@ -10,12 +10,17 @@
 
 namespace cuda_reg {
 
-/// A thread that is started while this lives takes none of the program's signals.
+/// A thread that is started while this lives takes none of the signals that are sent to the
+/// program. It does take those of its own faults: the kernel would end the process for one that is
+/// blocked, and a program that protects its pages expects its handler to run.
 class SignalsBlocked {
   public:
     SignalsBlocked() noexcept {
         sigset_t all;
         sigfillset(&all);
+        for (const int fault : {SIGSEGV, SIGBUS, SIGFPE, SIGILL, SIGTRAP, SIGSYS}) {
+            sigdelset(&all, fault);
+        }
         pthread_sigmask(SIG_SETMASK, &all, &before_);
     }
     SignalsBlocked(const SignalsBlocked&) = delete;

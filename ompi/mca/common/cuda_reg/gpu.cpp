@@ -124,6 +124,24 @@ std::optional<std::vector<GpuDescription>> CudaGpu::list() {
     return gpus;
 }
 
+/// A GPU that shares the CPU's page tables, as Grace Hopper's does, has no need of HMM.
+std::optional<bool> CudaGpu::uses_hmm() noexcept {
+    int count = 0;
+    if (cu_.device_get_count(&count) != CUDA_SUCCESS) {
+        return std::nullopt;
+    }
+    for (int ordinal = 0; ordinal < count; ++ordinal) {
+        CUdevice device = 0;
+        cu_.device_get(&device, ordinal);
+        if (attribute(device, CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS) != 0 &&
+            attribute(device, CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS_USES_HOST_PAGE_TABLES) ==
+                0) {
+            return true;
+        }
+    }
+    return false;
+}
+
 bool CudaGpu::register_host(GpuContext& context, void* base, std::size_t size) noexcept {
     return beside_captures(context.handle, [&] {
         return ok("cuMemHostRegister",

@@ -91,6 +91,9 @@ class Gpu {
     /// For tools: this one does initialise CUDA, though it makes no context. Empty on failure.
     virtual std::optional<std::vector<GpuDescription>> list() = 0;
 
+    /// Whether any GPU reaches pageable memory by HMM. Empty until the program has started CUDA.
+    virtual std::optional<bool> uses_hmm() noexcept = 0;
+
     /// Page-locks a range for all contexts.
     virtual bool register_host(GpuContext& context, void* base, std::size_t size) noexcept = 0;
     virtual bool is_registered(void* base) noexcept = 0;

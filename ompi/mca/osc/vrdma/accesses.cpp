@@ -1,6 +1,7 @@
 // The module's puts, gets and accumulates, with requests and without.
 #include "ompi/mca/osc/vrdma/module.hpp"
 #include "ompi/mca/osc/vrdma/reductions.hpp"
+#include "ompi/mca/pml/vrdma/module.hpp"
 #include "ompi/mca/pml/vrdma/payload.hpp"
 
 namespace vrdma::osc {
@@ -131,6 +132,7 @@ void aim(Operation& operation, const Buffer& target, std::ptrdiff_t displacement
     if (size > call.target.size() || (fetches && size > call.result.size())) {
         return MPI_ERR_TRUNCATE;
     }
+    pml::progress_now_and_then();
     const Layout* layout = call.target.has_gaps() ? &pml::layout_of(*call.target.type) : nullptr;
     Request* request = handle != nullptr ? new Request(win) : nullptr;
     std::unique_ptr<Leases> leases;
@@ -150,6 +152,9 @@ void aim(Operation& operation, const Buffer& target, std::ptrdiff_t displacement
             operation.effect = call.effect;
             operation.type = call.element != nullptr ? call.element->id : 0;
             operation.element = call.element != nullptr ? call.element->super.size : 0;
+            if (call.effect >= effect::first_reduction) {
+                operation.mode = InFloatMode::current();
+            }
             aim(operation, call.target, displacement, size, layout);
             operation.attachment = std::move(leases);
         });
@@ -226,6 +231,7 @@ int compare_and_swap(const void* value, const void* expected, void* result, Type
         }
         pml::pack_now(*memory, std::exchange(next, next + size));
     }
+    pml::progress_now_and_then();
     std::unique_ptr<Leases> leases =
         call.result.is_plain() ? nullptr : std::make_unique<Leases>(call, nullptr);
     return code_of(engine->start(*Module::of(win).window, rank, [&](Operation& operation) {

@@ -6,7 +6,9 @@
 #include "ompi/mca/osc/vrdma/module.hpp"
 #include "ompi/mca/pml/vrdma/payload.hpp"
 #include "openmpi/layout.hpp"
+#include "openmpi/modex.hpp"
 #include "openmpi/other_btls.hpp"
+#include "patches/arithmetic.hpp"
 #include "runtime/runtime.hpp"
 
 extern "C" __attribute__((visibility("default"))) ompi_osc_base_component_t mca_osc_vrdma_component;
@@ -20,8 +22,9 @@ int init(bool /*progress_threads*/, bool /*mpi_threads*/) noexcept {
     const std::array classes{mca::Class{ompi_win_t_class, sizeof(ompi_win_t)},
                              mca::Class{ompi_communicator_t_class, sizeof(ompi_communicator_t)},
                              mca::Class{ompi_request_t_class, sizeof(ompi_request_t)}};
-    return mca::is_wanted() && mca::layout_suits("osc/vrdma", classes) ? OMPI_SUCCESS
-                                                                       : OMPI_ERR_NOT_AVAILABLE;
+    return mca::runtime != nullptr && mca::layout_suits("osc/vrdma", classes)
+               ? OMPI_SUCCESS
+               : OMPI_ERR_NOT_AVAILABLE;
 }
 
 bool is_of_this_job(ompi_group_t* group) {
@@ -33,21 +36,40 @@ bool is_of_this_job(ompi_group_t* group) {
     return true;
 }
 
-/// All ranks must answer alike, with no message. Under ob1, a peer may be one that only another BTL
-/// reaches, or belong to a job that has not named vrdma.
+/// Whether that rank will be asked about the window as this one is.
+bool runs_this_component(opal_process_name_t name) {
+    const auto address = decode<Address>(mca::look_up_address(name));
+    return address && address->version == wire_version && address->windows != 0;
+}
+
+/// All ranks must answer alike. Under ob1 a peer may be one that only another BTL reaches, or
+/// belong to a job with other settings, and then the ranks have to ask each other.
+bool serves(ompi_communicator_t* comm) {
+    ompi_group_t* group = comm->c_local_group;
+    if (mca::runtime == nullptr || !mca::pml_is_open("ob1")) {
+        return mca::runtime != nullptr && mca::pml_is_open("vrdma");
+    }
+    // Within one node, a job that has not named vrdma keeps the windows that it would have had.
+    bool is_willing = mca::is_wanted() || ompi_group_have_remote_peers(group);
+    if (is_of_this_job(group) &&
+        (!is_willing || (mca::asked_for_by_name() && !mca::other_btls_are_named()))) {
+        return is_willing;
+    }
+    for (int rank = 0; rank < group->grp_proc_count; ++rank) {
+        const opal_process_name_t name = ompi_group_peer_lookup(group, rank)->super.proc_name;
+        if (rank != ompi_comm_rank(comm) && !runs_this_component(name)) {
+            return false;
+        }
+        is_willing = is_willing && mca::find_peer(name) != nullptr;
+    }
+    return largest_of(is_willing ? 0 : 1, comm) == 0;
+}
+
 int query(ompi_win_t* /*win*/, void** /*base*/, std::size_t /*size*/, ompi::Unit /*unit*/,
           ompi_communicator_t* comm, opal_info_t* /*info*/, int flavor) noexcept {
-    const bool reaches_all =
-        mca::runtime != nullptr &&
-        (mca::pml_is_open("vrdma") || (mca::pml_is_open("ob1") && !mca::other_btls_are_named() &&
-                                       is_of_this_job(comm->c_local_group)));
-    if (!reaches_all || flavor == MPI_WIN_FLAVOR_SHARED) {
-        return -1;
-    }
-    // Open MPI maps such a window into every rank, and nothing beats loads and stores.
-    const bool can_be_mapped =
-        flavor == MPI_WIN_FLAVOR_ALLOCATE && !ompi_group_have_remote_peers(comm->c_local_group);
-    return can_be_mapped ? 0 : above_all_others;
+    return serves(comm) && (flavor != MPI_WIN_FLAVOR_SHARED || can_share_memory(comm))
+               ? above_all_others
+               : -1;
 }
 
 void start_engine() {
@@ -56,22 +78,23 @@ void start_engine() {
     if (engine == nullptr) {
         mca::runtime->add_user();
         if (!mca::pml_is_open("vrdma")) {
-            pml::Buffer::decide_on_care();
+            pml::Buffer::start();
         }
+        patches::mend_arithmetic();
         engine = new windows::Engine(mca::runtime->transport);
         mca::runtime->window_handles_loss = Module::handles_loss_of;
     }
 }
 
 int select(ompi_win_t* win, void** base, std::size_t size, ompi::Unit unit,
-           ompi_communicator_t* comm, opal_info_t* /*info*/, int flavor, int* model) noexcept {
+           ompi_communicator_t* comm, opal_info_t* info, int flavor, int* model) noexcept {
     start_engine();
     ompi_communicator_t* own = nullptr;
     if (const int error = ompi_comm_dup(comm, &own); error != OMPI_SUCCESS) {
         return error;
     }
     auto module = std::make_unique<Module>(*win, own);
-    const int error = module->open(base, size, unit, flavor);
+    const int error = module->open(base, size, unit, flavor, info);
     if (error == OMPI_SUCCESS) {
         *model = MPI_WIN_UNIFIED;
         win->w_osc_module = module.release();

@@ -7,7 +7,9 @@
 namespace vrdma::osc {
 namespace {
 
+/// A program may loop on any of these calls, and its peers' accesses must go on meanwhile.
 windows::Window& window_of(const ompi_win_t* win) {
+    pml::progress_now_and_then();
     return *Module::of(win).window;
 }
 
@@ -61,13 +63,11 @@ int sync(ompi_win_t* /*win*/) noexcept {
 
 template <bool remote>
 int flush(int rank, ompi_win_t* win) noexcept {
-    pml::progress_now_and_then();
     return code_of(engine->flush(window_of(win), rank, remote));
 }
 
 template <bool remote>
 int flush_all(ompi_win_t* win) noexcept {
-    pml::progress_now_and_then();
     return code_of(engine->flush(window_of(win), std::nullopt, remote));
 }
 
@@ -82,6 +82,24 @@ int attach(ompi_win_t* win, void* base, std::size_t size) noexcept {
 int detach(ompi_win_t* win, const void* base) noexcept {
     return window_of(win).is_dynamic ? code_of(engine->detach(window_of(win), base))
                                      : MPI_ERR_RMA_FLAVOR;
+}
+
+int shared_query(ompi_win_t* win, int rank, std::size_t* size, ompi::Unit* unit,
+                 void* base) noexcept {
+    const windows::SharedWindow* shared = window_of(win).shared;
+    if (shared == nullptr) {
+        return ompi::window_is_not_shared;
+    }
+    const auto parts = shared->parts();
+    if (rank == MPI_PROC_NULL) {  // which stands for the first rank that has memory
+        const auto found =
+            std::ranges::find_if(parts, [](const auto& part) { return part.size > 0; });
+        rank = found != parts.end() ? static_cast<int>(found - parts.begin()) : 0;
+    }
+    *size = parts[rank].size;
+    *unit = static_cast<ompi::Unit>(parts[rank].unit);
+    *static_cast<void**>(base) = Module::of(win).base_of(rank);
+    return OMPI_SUCCESS;
 }
 
 /// Open MPI forgets the window whatever this returns, so a lost peer is reported only by earlier
@@ -118,9 +136,7 @@ void prepare_epochs(ompi_osc_base_module_t& module) {
     module.osc_flush_local_all = flush_all<false>;
     module.osc_win_attach = attach;
     module.osc_win_detach = detach;
-    module.osc_win_shared_query = [](ompi_win_t*, int, std::size_t*, ompi::Unit*, void*) -> int {
-        return ompi::window_is_not_shared;
-    };
+    module.osc_win_shared_query = shared_query;
     module.osc_free = free_window;
 }
 

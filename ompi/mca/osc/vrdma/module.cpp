@@ -1,13 +1,16 @@
 // A window's life, and what the engine asks of MPI.
 #include "ompi/mca/osc/vrdma/module.hpp"
 
+#include <bit>
 #include <set>
 
 #include "ompi/mca/coll/vrdma/device_reductions.hpp"
 #include "ompi/mca/osc/vrdma/reductions.hpp"
 #include "ompi/mca/pml/vrdma/module.hpp"
 #include "ompi/mca/pml/vrdma/payload.hpp"
+#include "openmpi/messages.hpp"
 #include "openmpi/modex.hpp"
+#include "parsing/text.hpp"
 #include "runtime/runtime.hpp"
 
 namespace vrdma::osc {
@@ -22,7 +25,32 @@ std::set<const Module*>& all_modules() {
     return *modules;
 }
 
+/// What the program has asked for, or else 1. A value that is no power of two counts as the next.
+std::size_t alignment_in(opal_info_t* info) {
+    constexpr std::size_t largest = std::size_t{1} << 40U;
+    const auto asked =
+        parsing::parse_size(ompi::text_of(info, "mpi_minimum_memory_alignment"), 1, largest);
+    return std::bit_ceil(asked.value_or(1));
+}
+
 }  // namespace
+
+bool can_share_memory(ompi_communicator_t* comm) noexcept {
+    ompi_group_t* group = comm->c_local_group;
+    bool can = !ompi_group_have_remote_peers(group);
+    for (int rank = 0; can && rank < group->grp_proc_count; ++rank) {
+        const Peer* peer = mca::find_peer(ompi_group_peer_lookup(group, rank)->super.proc_name);
+        can = peer != nullptr && (peer->lane.traits.is_local || rank == ompi_comm_rank(comm));
+    }
+    return can;
+}
+
+int largest_of(int value, ompi_communicator_t* comm) noexcept {
+    const int result =
+        comm->c_coll->coll_allreduce(MPI_IN_PLACE, &value, 1, &ompi_mpi_int.dt, MPI_MAX,  // NOLINT
+                                     comm, comm->c_coll->coll_allreduce_module);
+    return result == OMPI_SUCCESS ? value : INT_MAX;
+}
 
 std::optional<Payload> describe_memory(void* base, std::size_t size) noexcept {
     return pml::payload_of({base, size, &ompi_mpi_byte.dt});
@@ -65,7 +93,45 @@ void Module::forget_all() {
     all_modules().clear();
 }
 
-int Module::open(void** base, std::size_t size, ompi::Unit unit, int flavor) noexcept {
+bool Module::share(windows::SharedWindow::Part mine, bool is_required) noexcept {
+    const mca_coll_base_comm_coll_t& collectives = *comm->c_coll;
+    std::vector<windows::SharedWindow::Part> parts(ompi_comm_size(comm));
+    if (collectives.coll_allgather(&mine, sizeof mine, &ompi_mpi_byte.dt, parts.data(), sizeof mine,
+                                   &ompi_mpi_byte.dt, comm,
+                                   collectives.coll_allgather_module) != OMPI_SUCCESS) {
+        return false;
+    }
+    shared_.emplace(std::move(parts));
+    const auto attempt = [is_required](auto step) {
+        try {
+            step();
+            return true;
+        } catch (const std::system_error& error) {
+            is_required ? mca::warn({"no-window-memory", {error.what()}})
+                        : mca::log(std::string("a window is not mapped: ") + error.what());
+            return false;
+        }
+    };
+    const bool is_maker = ompi_comm_rank(comm) == 0;
+    int id = -1;
+    if (is_maker) {
+        attempt([&] { id = shared_->make(); });
+    }
+    collectives.coll_bcast(&id, 1, &ompi_mpi_int.dt, 0, comm, collectives.coll_bcast_module);
+    const bool has_it = id >= 0 && (is_maker || attempt([&] { shared_->attach(id); }));
+    if (largest_of(has_it ? 0 : 1, comm) != 0) {
+        shared_.reset();
+    }
+    return shared_.has_value();
+}
+
+void* Module::base_of(int rank) const noexcept {
+    const windows::SharedWindow::Part& part = shared_->parts()[rank];
+    return part.size > 0 || part.alignment == 1 ? shared_->base_of(rank) : nullptr;
+}
+
+int Module::open(void** base, std::size_t size, ompi::Unit unit, int flavor,
+                 opal_info_t* info) noexcept {
     const mca_coll_base_comm_coll_t& collectives = *comm->c_coll;
     // Rank 0 chooses the window's id. The counter makes it unique in that process, and its random
     // start makes it unique among processes.
@@ -78,8 +144,24 @@ int Module::open(void** base, std::size_t size, ompi::Unit unit, int flavor) noe
     }
     window = &engine->open(*this, id, ompi_comm_rank(comm), flavor == MPI_WIN_FLAVOR_DYNAMIC, unit);
     ompi_comm_set_name(comm, name().c_str());
-    if (flavor == MPI_WIN_FLAVOR_ALLOCATE) {
-        constexpr std::size_t alignment = 4096;
+    const bool is_shared = flavor == MPI_WIN_FLAVOR_SHARED;
+    // Parts that need not adjoin start on pages of their own, which each rank's NUMA node then
+    // holds.
+    const bool adjoins =
+        is_shared &&
+        !parsing::parse_switch(ompi::text_of(info, "alloc_shared_noncontig")).value_or(false);
+    const std::size_t alignment =
+        adjoins && window->my_rank > 0
+            ? 1
+            : std::max(alignment_in(info), adjoins ? 1 : cuda_reg::whole_pages(1));
+    if ((is_shared || flavor == MPI_WIN_FLAVOR_ALLOCATE) && can_share_memory(comm) &&
+        share({size, static_cast<std::uint64_t>(unit), alignment}, is_shared)) {
+        engine->map(*window, *shared_);
+        *base = base_of(window->my_rank);
+        size = 0;  // as the target need not serve it
+    } else if (is_shared) {
+        error = MPI_ERR_NO_MEM;
+    } else if (flavor == MPI_WIN_FLAVOR_ALLOCATE) {
         error = posix_memalign(&allocated_, alignment, size) == 0 ? MPI_SUCCESS : MPI_ERR_NO_MEM;
         *base = size > 0 ? allocated_ : nullptr;
     }
@@ -87,10 +169,8 @@ int Module::open(void** base, std::size_t size, ompi::Unit unit, int flavor) noe
         const std::optional<Payload> memory = describe_memory(*base, size);
         error = memory ? code_of(engine->attach(*window, *memory)) : MPI_ERR_BASE;
     }
-    const int result =
-        collectives.coll_allreduce(MPI_IN_PLACE, &error, 1, &ompi_mpi_int.dt, MPI_MAX,  // NOLINT
-                                   comm, collectives.coll_allreduce_module);
-    return result != OMPI_SUCCESS ? result : error;
+    error = largest_of(error, comm);
+    return error != INT_MAX ? error : MPI_ERR_OTHER;
 }
 
 bool Module::barrier() const noexcept {

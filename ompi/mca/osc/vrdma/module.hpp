@@ -24,7 +24,10 @@ class Module final : public ompi_osc_base_module_t, public windows::Host {
     static void forget_all();
 
     /// Opens the window on this rank. Returns once all have, with one of MPI's error codes.
-    int open(void** base, std::size_t size, ompi::Unit unit, int flavor) noexcept;
+    int open(void** base, std::size_t size, ompi::Unit unit, int flavor,
+             opal_info_t* info) noexcept;
+    /// Where that rank's part of a mapped window lies in this process.
+    [[nodiscard]] void* base_of(int rank) const noexcept;
     [[nodiscard]] bool barrier() const noexcept;
 
     Peer* find_peer(int rank) noexcept override;
@@ -40,8 +43,17 @@ class Module final : public ompi_osc_base_module_t, public windows::Host {
     windows::Window* window = nullptr;
 
   private:
+    /// Maps one piece of memory into all ranks. Returns whether that has worked on all of them.
+    bool share(windows::SharedWindow::Part mine, bool is_required) noexcept;
+
     void* allocated_ = nullptr;
+    std::optional<windows::SharedWindow> shared_;
 };
+
+/// Whether all ranks can map the same memory. They all give the same answer.
+bool can_share_memory(ompi_communicator_t* comm) noexcept;
+/// The largest of the ranks' values, or INT_MAX if they could not be compared.
+int largest_of(int value, ompi_communicator_t* comm) noexcept;
 
 /// These give a module its functions.
 void prepare_accesses(ompi_osc_base_module_t& module);

@@ -7,8 +7,6 @@ extern "C" {
 #include "ompi/datatype/ompi_datatype_internal.h"
 #include "ompi/mca/osc/osc.h"
 #include "ompi/win/win.h"
-
-extern int ompi_op_ddt_map[];  // NOLINT(modernize-avoid-c-arrays): Open MPI's
 }
 
 namespace vrdma::ompi {
@@ -23,20 +21,23 @@ using Unit = std::conditional_t<OPAL_MAJOR_VERSION >= 6, std::ptrdiff_t, int>;
 inline constexpr int window_is_not_shared =
     OPAL_MAJOR_VERSION >= 6 ? int{OMPI_ERR_NOT_SUPPORTED} : MPI_ERR_RMA_FLAVOR;
 
-/// Whether MPI allows this predefined operation on this predefined type.
-inline bool can_reduce(const ompi_op_t* op, const ompi_datatype_t& element) {
-    // The first fields of an ompi_op_t. Its own header cannot be used, as it includes a Fortran
-    // header that packages leave out.
-    struct Start {
-        opal_object_t object;
-        std::array<char, MPI_MAX_OBJECT_NAME> name;
-        int kind;
-        std::uint32_t flags;
-        int fortran_handle;
-        void* first_function;  // of one for each type
-    };
-    const int index = ompi_op_ddt_map[element.id];
-    return index >= 0 && (&reinterpret_cast<const Start*>(op)->first_function)[index] != nullptr;
+/// The value of an info key, or nothing if it is not set.
+inline std::string text_of(opal_info_t* info, const char* key) {
+    int is_set = 0;
+#if OPAL_MAJOR_VERSION >= 5
+    opal_cstring_t* value = nullptr;
+    opal_info_get(info, key, &value, &is_set);
+    if (is_set == 0) {
+        return {};
+    }
+    std::string text = static_cast<const char*>(value->string);
+    release(value);
+    return text;
+#else
+    std::array<char, MPI_MAX_INFO_VAL + 1> value{};
+    opal_info_get(info, key, MPI_MAX_INFO_VAL, value.data(), &is_set);
+    return value.data();
+#endif
 }
 
 }  // namespace vrdma::ompi

@@ -20,6 +20,7 @@ plugin_files += \
 
 # The matching layer knows nothing of Open MPI, so the unit tests link it too.
 transport_files += \
+    %D%/matching/audit.cpp \
     %D%/matching/channel.cpp \
     %D%/matching/channel.hpp \
     %D%/matching/context.hpp \

@@ -1,5 +1,7 @@
 #include "ompi/mca/pml/vrdma/layouts.hpp"
 
+#include "patches/classes.hpp"
+
 #include <atomic>
 #include <mutex>
 
@@ -42,26 +44,16 @@ Layout describe(const opal_datatype_t& type) {
     return std::move(element).repeated(type.ub - type.lb);
 }
 
-int forget(MPI_Datatype type, int /*key*/, void* layout, void* /*unused*/) noexcept {
-    type->pml_data = 0;
-    delete static_cast<Layout*>(layout);
-    return MPI_SUCCESS;
-}
-
-/// Frees the layout with its datatype. An attribute's delete callback is the only way to hear of
-/// that, and its key lasts as long as the attribute.
-void tie(Layout* layout, ompi_datatype_t& type) {
-    const auto copy_nothing = [](MPI_Datatype, int, void*, void*, void*, int* copied) {
-        *copied = 0;
-        return MPI_SUCCESS;
-    };
-    int key = MPI_KEYVAL_INVALID;
-    PMPI_Type_create_keyval(copy_nothing, forget, &key, nullptr);
-    PMPI_Type_set_attr(&type, key, layout);
-    PMPI_Type_free_keyval(&key);
+void forget(opal_object_t* object) noexcept {
+    auto& type = *reinterpret_cast<ompi_datatype_t*>(object);
+    delete reinterpret_cast<Layout*>(from_wire(std::exchange(type.pml_data, 0)));
 }
 
 }  // namespace
+
+void start_keeping_layouts() {
+    patches::watch_destruction<ompi_datatype_t_class, forget>();
+}
 
 const Layout& layout_of(ompi_datatype_t& type) noexcept {
     const std::atomic_ref cached(type.pml_data);
@@ -69,11 +61,7 @@ const Layout& layout_of(ompi_datatype_t& type) noexcept {
     if (known == 0) [[unlikely]] {
         auto layout = std::make_unique<Layout>(describe(type.super));
         if (cached.compare_exchange_strong(known, to_wire(layout.get()))) {
-            Layout* kept = layout.release();
-            known = to_wire(kept);
-            if (ompi_datatype_is_predefined(&type) == 0) {
-                tie(kept, type);
-            }
+            known = to_wire(layout.release());
         }
     }
     return *reinterpret_cast<const Layout*>(from_wire(known));

@@ -7,6 +7,9 @@
 
 namespace vrdma::pml {
 
+/// Call this after each start of Open MPI, before any layout is asked for.
+void start_keeping_layouts();
+
 /// For any count of a committed datatype that has data.
 const Layout& layout_of(ompi_datatype_t& type) noexcept;
 

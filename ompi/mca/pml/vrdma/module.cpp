@@ -11,6 +11,7 @@
 #include "openmpi/other_btls.hpp"
 #include "reports/report.hpp"
 #include "runtime/runtime.hpp"
+#include "runtime/sockets.hpp"
 
 namespace vrdma::pml {
 
@@ -94,16 +95,21 @@ void revoke(ompi_communicator_t* comm) {
 
 void on_error(mca_btl_base_module_t* btl, std::int32_t flags, opal_proc_t* culprit,
               char* summary) noexcept {
-    if (mca::TcpLane* tcp = mca::runtime != nullptr ? mca::runtime->tcp() : nullptr;
+    if (tcp::TcpLane* tcp =
+            mca::runtime != nullptr ? mca::runtime->transport.lanes().tcp() : nullptr;
         tcp != nullptr && culprit != nullptr &&
         std::ranges::count(mca::modules_of("tcp"), btl) > 0) {
         tcp->on_failure(mca::id_of(culprit->proc_name));
         return;
     }
     // Other BTLs, which only windows use, also call this to announce what they can do.
-    if ((flags & MCA_BTL_ERROR_FLAGS_FATAL) != 0 &&
-        ompi_mpi_state < OMPI_MPI_STATE_FINALIZE_PAST_COMM_SELF_DESTRUCT) {
+    if ((flags & MCA_BTL_ERROR_FLAGS_FATAL) == 0) {
+        return;
+    }
+    if (ompi_mpi_state < OMPI_MPI_STATE_FINALIZE_PAST_COMM_SELF_DESTRUCT) {
         ompi_mpi_errors_are_fatal_comm_handler(nullptr, nullptr, summary);
+    } else if (culprit == nullptr && btl->btl_component->btl_progress == mca::progress) {
+        std::_Exit(EXIT_FAILURE);  // it is too late for a handler, but the job has not succeeded
     }
 }
 
@@ -139,11 +145,11 @@ mca_pml_base_module_t& start_module() {
     mca::runtime->can_outlive = [](const Peer& peer) {
         return matcher == nullptr || matcher->can_outlive(peer);
     };
-    mca::runtime->may_use_tcp = mca::TcpLane::start_listening();
+    mca::runtime->may_use_tcp = mca::listen_to_sockets();
     start_noting_waits();
     start_packing_on_devices();
     mca::runtime->publish();  // the address now says which PML runs
-    Buffer::decide_on_care();
+    Buffer::start();
     module = {};
     module.pml_add_procs = add_procs;
     module.pml_del_procs = del_procs;

@@ -27,7 +27,8 @@ struct Buffer {
     mutable Location location{};
 
     /// To be called at each start of Open MPI.
-    static void decide_on_care() noexcept {
+    static void start() noexcept {
+        start_keeping_layouts();
         may_be_on_device = ompi::has_accelerator();
         is_checked = MemoryChecker::get().is_sanitizer();
         needs_care = may_be_on_device || is_checked;

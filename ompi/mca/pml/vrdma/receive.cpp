@@ -62,6 +62,8 @@ auto look_twice(Look look) {
     if (!found) {
         opal_progress();
         found = look();
+    } else {
+        progress_now_and_then();
     }
     return found;
 }

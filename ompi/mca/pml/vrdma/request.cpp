@@ -122,7 +122,8 @@ int Request::cancel(ompi_request_t* request, int /*complete*/) noexcept {
         unlock_and_finish(completion);
         return;
     }
-    self.req_status = {self.status.source, self.status.tag, MPI_SUCCESS, 0, self.status.size};
+    self.req_status = {self.status.source, static_cast<int>(self.status.tag), MPI_SUCCESS, 0,
+                       self.status.size};
     ompi_request_complete(&self, true);
     --self.holders_;
 }
@@ -170,6 +171,11 @@ void Request::post(matching::Message::Owner message) noexcept {
 int Request::send_buffered() noexcept {
     const std::size_t size = buffer_.size();
     void* copy = size > 0 ? ompi::take_send_buffer(req_mpi_object.comm, size) : nullptr;
+    if (copy == nullptr && size > 0) {
+        // The background thread may have ended earlier sends, and only progress frees their room.
+        matcher->transport().catch_up();
+        copy = ompi::take_send_buffer(req_mpi_object.comm, size);
+    }
     if (copy == nullptr && size > 0 && !matcher->is_eager(size)) {
         drop_reference();  // for the matching layer
         return OMPI_ERR_BUFFER;
@@ -199,7 +205,7 @@ int Request::restart() noexcept {
         ((is_plain && matcher->send_short(*context, rank, tag, buffer_.bytes())) ||
          send_at_once(buffer_, rank, tag, *context, Haste::nonblocking))) {
         req_state = OMPI_REQUEST_ACTIVE;
-        req_status = {context->my_rank, tag, MPI_SUCCESS, 0, buffer_.size()};
+        req_status = {context->my_rank, static_cast<int>(tag), MPI_SUCCESS, 0, buffer_.size()};
         if (req_complete_cb != nullptr) [[unlikely]] {
             req_complete = REQUEST_PENDING;
             ompi_request_complete(this, true);

@@ -49,7 +49,7 @@ class Request final : public ompi_request_t, public matching::Request {
             !matcher->receive_posted(*this, spins)) {
             return false;
         }
-        req_status = {status.source, status.tag, MPI_SUCCESS, 0, status.size};
+        req_status = {status.source, static_cast<int>(status.tag), MPI_SUCCESS, 0, status.size};
         req_complete = REQUEST_COMPLETED;  // NOLINT: Open MPI's macro
         --holders_;
         return true;
@@ -133,7 +133,7 @@ int error_of(matching::Outcome outcome) noexcept;
 inline void set_status(ompi_status_public_t* status, const matching::Status& found) noexcept {
     if (status != nullptr) {  // MPI_STATUS_IGNORE
         status->MPI_SOURCE = found.source;
-        status->MPI_TAG = found.tag;
+        status->MPI_TAG = static_cast<int>(found.tag);
         status->_ucount = found.size;
         status->_cancelled = 0;
     }

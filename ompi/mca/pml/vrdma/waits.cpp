@@ -145,17 +145,31 @@ int wait_for_all(std::size_t count, ompi_request_t** handles,
     return OMPI_SUCCESS;
 }
 
+/// A program that tests or waits has started all that it had to start. It may also loop on calls
+/// that succeed at once, for which Open MPI makes no progress.
+template <auto function, typename... Arguments>
+int after_bursts(Arguments... arguments) {
+    matcher->transport().end_bursts();
+    progress_now_and_then();
+    return (usual.*function)(arguments...);
+}
+
 }  // namespace
 
 void start_noting_waits() {
     usual = ompi_request_functions;
     ompi_request_functions.req_wait = wait_for_one;
     ompi_request_functions.req_wait_all = wait_for_all;
+    ompi_request_functions.req_wait_any = after_bursts<&ompi_request_fns_t::req_wait_any>;
+    ompi_request_functions.req_wait_some = after_bursts<&ompi_request_fns_t::req_wait_some>;
+    ompi_request_functions.req_test = after_bursts<&ompi_request_fns_t::req_test>;
+    ompi_request_functions.req_test_all = after_bursts<&ompi_request_fns_t::req_test_all>;
+    ompi_request_functions.req_test_any = after_bursts<&ompi_request_fns_t::req_test_any>;
+    ompi_request_functions.req_test_some = after_bursts<&ompi_request_fns_t::req_test_some>;
 }
 
 void stop_noting_waits() {
-    ompi_request_functions.req_wait = usual.req_wait;
-    ompi_request_functions.req_wait_all = usual.req_wait_all;
+    ompi_request_functions = usual;
 }
 
 void await(ompi_request_t& request) noexcept {

@@ -14,7 +14,7 @@ const bool is_amd = (__builtin_cpu_init(), __builtin_cpu_is("amd"));
 
 namespace {
 
-constexpr std::size_t cache_line = 64;
+constexpr std::size_t line_size = 64;
 
 // From about 2 KiB on, glibc copies with "rep movsb". On AMD's processors that takes a third longer
 // unless both ends are aligned alike, which data behind a record's header is not. It takes 17 times
@@ -40,17 +40,17 @@ template <bool fetches_target>
     const auto fetch = [&](std::size_t offset) {
         fetches_target ? prefetch_to_write(to + offset) : __builtin_prefetch(&from[offset]);
     };
-    const std::size_t last = from.size() - cache_line;
-    for (std::size_t next = cache_line; next < std::min(from.size(), lead); next += cache_line) {
+    const std::size_t last = from.size() - line_size;
+    for (std::size_t next = line_size; next < std::min(from.size(), lead); next += line_size) {
         fetch(next);
     }
     copy_line(to, from.data());
-    std::size_t done = cache_line - to_wire(to) % cache_line;
-    for (; done + lead < from.size(); done += cache_line) {
+    std::size_t done = line_size - to_wire(to) % line_size;
+    for (; done + lead < from.size(); done += line_size) {
         fetch(done + lead);
         copy_line(to + done, from.data() + done);
     }
-    for (; done < last; done += cache_line) {
+    for (; done < last; done += line_size) {
         copy_line(to + done, from.data() + done);
     }
     copy_line(to + last, from.data() + last);
@@ -59,8 +59,8 @@ template <bool fetches_target>
 /// Only whole lines can bypass the caches. The parts of lines at both ends are stored last, so that
 /// the rest does not queue behind them.
 [[gnu::target("avx2")]] void stream_lines(std::byte* to, Bytes from) noexcept {
-    const std::size_t first = -to_wire(to) % cache_line;
-    const std::size_t end = from.size() - (from.size() - first) % cache_line;
+    const std::size_t first = -to_wire(to) % line_size;
+    const std::size_t end = from.size() - (from.size() - first) % line_size;
     prefetch_to_write(to + from.size() - 1);
     for (std::size_t done = first; done < end; done += sizeof(__m256i)) {
         _mm256_stream_si256(reinterpret_cast<__m256i*>(to + done),

@@ -82,6 +82,8 @@ struct Settings {  // NOLINT(clang-analyzer-optin.performance.Padding): one a pr
     /// This rank's place among those, and the size of the whole job.
     std::size_t local_rank = 0;
     std::size_t job_ranks = 1;
+    /// Whether `--mca osc` lets osc/vrdma have windows.
+    bool windows = true;
     /// Whether btl_base_verbose asks for each step of each protocol.
     bool trace = false;
     /// Whether this rank yields its core in waits, as it does if the node has more ranks than

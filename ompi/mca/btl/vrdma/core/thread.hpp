@@ -26,7 +26,7 @@ class FileDescriptor {
     const int number;
 };
 
-/// The thread has all signals blocked, and so takes none of the program's.
+/// The thread takes no signals but those of its own faults.
 /// Throws std::system_error.
 template <typename Run>
 std::thread start_thread(const char* name, Run run) {

@@ -16,7 +16,7 @@
 
 namespace vrdma {
 
-inline constexpr std::uint32_t wire_version = 12;
+inline constexpr std::uint32_t wire_version = 13;
 inline constexpr std::size_t max_rails = cuda_reg::max_domains;
 
 using cuda_reg::Access;
@@ -53,14 +53,15 @@ inline constexpr Tag answer = 0x2d;
 inline constexpr Tag execute = 0x2e;
 inline constexpr Tag offer = 0x2f;
 
-inline constexpr Tag eager = 0xf0;
-inline constexpr Tag synchronous = 0xf1;
-inline constexpr Tag rts = 0xf2;
-inline constexpr Tag fin = 0xf3;
-inline constexpr Tag credit_return = 0xf4;
-inline constexpr Tag stalled = 0xf5;
-inline constexpr Tag alias = 0xf6;
-inline constexpr Tag revoke = 0xf7;
+inline constexpr Tag eager = 0xe0;
+inline constexpr Tag synchronous = 0xe1;
+inline constexpr Tag rts = 0xe2;
+inline constexpr Tag fin = 0xe3;
+inline constexpr Tag credit_return = 0xe4;
+inline constexpr Tag stalled = 0xe5;
+inline constexpr Tag alias = 0xe6;
+inline constexpr Tag revoke = 0xe7;
+inline constexpr Tag awaiting = 0xe8;
 
 inline constexpr Tag access = 0xf8;
 inline constexpr Tag reply = 0xf9;
@@ -79,11 +80,11 @@ constexpr bool is_one_sided(Tag tag) {
 
 /// Whether it belongs to the matching layer.
 constexpr bool is_matching(Tag tag) {
-    return tag >= eager && tag <= revoke;
+    return tag >= eager && tag <= awaiting;
 }
 
 constexpr bool is_ours(Tag tag) {
-    return (tag >= eager && tag <= location) || (tag >= cts && tag <= offer);
+    return is_matching(tag) || is_one_sided(tag) || (tag >= cts && tag <= offer);
 }
 }  // namespace tag
 

@@ -45,6 +45,15 @@ void Payload::move_rows(std::size_t offset, std::span<std::byte> packed) const n
 template void Payload::move_rows<true>(std::size_t, std::span<std::byte>) const noexcept;
 template void Payload::move_rows<false>(std::size_t, std::span<std::byte>) const noexcept;
 
+void Payload::copy_between_layouts(const Payload& from) const noexcept {
+    std::array<std::byte, 4096> between;  // NOLINT: it is written before it is read
+    for (std::size_t done = 0; done < from.size; done += between.size()) {
+        const auto part = std::span(between).first(std::min(between.size(), from.size - done));
+        from.pack(done, part);
+        unpack(done, part);
+    }
+}
+
 void Payload::plan(Blocks& blocks, std::size_t offset, Bytes packed, bool packs) const {
     auto* next = const_cast<std::byte*>(packed.data());
     const auto add = [&](std::uint64_t address, std::size_t width, std::size_t height,

@@ -50,6 +50,17 @@ struct Payload {
             copy_bytes(base + offset, packed);
         }
     }
+    /// Copies all of another host payload into this one. Both may have gaps.
+    void copy_from(const Payload& from) const noexcept {
+        if (layout == nullptr) {
+            from.pack(0, {base, from.size});
+        } else if (from.layout == nullptr) {
+            unpack(0, {from.base, from.size});
+        } else {
+            copy_between_layouts(from);
+        }
+    }
+
     /// Adds the copies with which a GPU's copy engine would pack or unpack those bytes.
     void plan(Blocks& blocks, std::size_t offset, Bytes packed, bool packs) const;
     /// Describes the launch of our kernel that would do the same. The layout, if any, must have a
@@ -70,6 +81,7 @@ struct Payload {
     }
 
   private:
+    void copy_between_layouts(const Payload& from) const noexcept;
     template <bool packs>
     void move_rows(std::size_t offset, std::span<std::byte> packed) const noexcept;
 };

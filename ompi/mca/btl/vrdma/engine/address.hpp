@@ -11,7 +11,8 @@ struct Address {
     std::uint32_t max_message;
     std::uint16_t shares_cores;  // as in its Settings
     std::uint16_t matches;       // 1 under pml/vrdma, and 0 under ob1
-    std::uint32_t collectives;   // as btl_vrdma_collectives
+    std::uint16_t collectives;   // as btl_vrdma_collectives
+    std::uint16_t windows;       // as in its Settings
     shm::Address shm;
     verbs::Address verbs;
 };

@@ -61,14 +61,16 @@ Address Lanes::address() const noexcept {
             static_cast<std::uint32_t>(services_.settings.max_message),
             static_cast<std::uint16_t>(services_.settings.shares_cores),
             static_cast<std::uint16_t>(has_protocol),
-            services_.settings.collectives ? 1U : 0U,
+            static_cast<std::uint16_t>(services_.settings.collectives),
+            static_cast<std::uint16_t>(services_.settings.windows),
             shm_ ? shm_->address() : shm::Address{},
             verbs_ ? verbs_->address() : verbs::Address{}};
 }
 
 Peer* Lanes::find(PeerId id) noexcept {
-    for (Peer* peer : {self_ && id == services_.me ? &self_->peer() : nullptr,
-                       shm_ ? shm_->find(id) : nullptr, verbs_ ? verbs_->find(id) : nullptr}) {
+    for (Peer* peer :
+         {self_ && id == services_.me ? &self_->peer() : nullptr, shm_ ? shm_->find(id) : nullptr,
+          verbs_ ? verbs_->find(id) : nullptr, tcp_ ? tcp_->find(id) : nullptr}) {
         if (peer != nullptr && peer->is_chosen) {
             return peer;
         }
@@ -105,6 +107,20 @@ Peer* Lanes::choose(PeerId id, Bytes address_bytes) {
         peer->for_atomics = over_verbs;
         peer->max_message =
             std::min<std::size_t>(address->max_message, services_.settings.max_message);
+    }
+    return peer;
+}
+
+Peer& Lanes::choose_tcp(PeerId id, const Address& address, std::unique_ptr<tcp::Socket> socket) {
+    if (!tcp_) {
+        open_tcp_ = &tcp_.emplace(services_);
+    }
+    const std::size_t longest = socket->longest_packet() - sizeof(tcp::Header);
+    Peer& peer = tcp_->add(id, std::move(socket));
+    if (!std::exchange(peer.is_chosen, true)) {
+        chosen_.push_back(&peer);
+        peer.max_message =
+            std::min({std::size_t{address.max_message}, services_.settings.max_message, longest});
     }
     return peer;
 }

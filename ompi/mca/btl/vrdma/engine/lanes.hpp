@@ -8,6 +8,7 @@
 #include "engine/address.hpp"
 #include "lanes/self/self_lane.hpp"
 #include "lanes/shm/shm_lane.hpp"
+#include "lanes/tcp/tcp_lane.hpp"
 #include "lanes/verbs/verbs_lane.hpp"
 
 namespace vrdma {
@@ -36,10 +37,11 @@ class Lanes {
     /// The peer on the first lane that reaches it, or null.
     /// Throws Error if the two ranks could not understand each other.
     Peer* choose(PeerId id, Bytes address);
-    /// Adds a peer of a lane that this class does not own, such as TCP, to peers().
-    void adopt(Peer& peer) {
-        peer.is_chosen = true;
-        chosen_.push_back(&peer);
+    /// For a peer that choose() found no lane for. Throws std::system_error.
+    Peer& choose_tcp(PeerId id, const Address& address, std::unique_ptr<tcp::Socket> socket);
+    /// Null until a peer has needed it. This needs no lock.
+    [[nodiscard]] tcp::TcpLane* tcp() const noexcept {
+        return open_tcp_.load(std::memory_order_acquire);
     }
     /// Why choose() found no lane.
     [[nodiscard]] std::string why_not(Bytes address) const;
@@ -50,6 +52,7 @@ class Lanes {
     int progress() noexcept {
         int count = self_ ? self_->progress() : 0;
         count += shm_ ? shm_->progress() : 0;
+        count += tcp_ && tcp_->has_work() ? tcp_->progress() : 0;
         // After a local message, skip an idle verbs lane seven times in eight, to return sooner.
         if (!verbs_ || (count > 0 && verbs_->is_quiet() && ++polls_skipped_ % 8 != 0)) {
             return count;
@@ -81,6 +84,8 @@ class Lanes {
     std::optional<SelfLane> self_;
     std::optional<shm::ShmLane> shm_;
     std::unique_ptr<verbs::VerbsLane> verbs_;
+    std::optional<tcp::TcpLane> tcp_;
+    std::atomic<tcp::TcpLane*> open_tcp_ = nullptr;
     std::vector<Peer*> chosen_;
     bool uses_verbs_ = false;
     unsigned polls_skipped_ = 0;

@@ -28,8 +28,11 @@ class Transport final : Listener, Background::Work {
     Peer* find_peer(PeerId id) noexcept { return lanes_.find(id); }
     /// As Lanes::choose(). The first call starts the background thread, if the settings want one.
     Peer* add_peer(PeerId id, Bytes address);
-    /// As Lanes::adopt(). The caller holds the lock.
-    void adopt(Peer& peer) { lanes_.adopt(peer); }
+    /// As Lanes::choose_tcp().
+    Peer& add_peer(PeerId id, const Address& address, std::unique_ptr<tcp::Socket> socket) {
+        const std::scoped_lock guard(lock_);
+        return lanes_.choose_tcp(id, address, std::move(socket));
+    }
     /// Stops the background thread for good. The caller may not hold the lock.
     void stop_background() noexcept;
     /// Has one of the program's threads call `tell`, which shows a message to the user. The caller
@@ -73,6 +76,11 @@ class Transport final : Listener, Background::Work {
 
     /// Returns how many things happened.
     int progress() noexcept;
+    /// Tells the program of all that the background thread has ended.
+    void catch_up() noexcept {
+        const std::scoped_lock guard(lock_);
+        run_completions();
+    }
     /// One round of a wait that Open MPI knows nothing of. The caller does not hold the lock.
     void wait_a_round() noexcept {
         if (progress() == 0) {

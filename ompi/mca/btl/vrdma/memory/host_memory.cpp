@@ -5,10 +5,10 @@
 namespace vrdma {
 namespace {
 
-// To watch a mapping takes as long as some thousands of the driver's answers. So after the first
+// To look up a mapping takes as long as some thousands of the driver's answers. So after the first
 // few, each must be paid for by so many answers that it might have saved.
-constexpr std::uint64_t answers_for_a_watch = 4096;
-constexpr std::uint64_t free_watches = 32;
+constexpr std::uint64_t answers_for_a_look_up = 4096;
+constexpr std::uint64_t free_look_ups = 32;
 
 }  // namespace
 
@@ -18,29 +18,29 @@ void HostMemory::survey() {
     variables_ = program_data();
 }
 
-void HostMemory::rely_on(const PageWatcher* watcher) noexcept {
-    watcher_ = watcher;
+void HostMemory::rely_on_hooks(bool are_in) noexcept {
+    is_hooked_ = are_in;
     debt_ = 0;
     forget({0, UINT64_MAX});
 }
 
-bool HostMemory::is_watched(std::uint64_t address) noexcept {
-    if (std::ranges::any_of(watched_, [&](const Watched& mappings) {
+bool HostMemory::is_anonymous(std::uint64_t address) noexcept {
+    if (std::ranges::any_of(anonymous_, [&](const Mapping& mappings) {
             return mappings.start <= address && address < mappings.end;
         })) {
         return true;
     }
     debt_ -= debt_ > 0 ? 1 : 0;
-    if (debt_ > answers_for_a_watch * (free_watches - 1)) {
+    if (debt_ > answers_for_a_look_up * (free_look_ups - 1)) {
         return false;
     }
-    debt_ += answers_for_a_watch;
+    debt_ += answers_for_a_look_up;
     // Another thread may unmap part of these mappings, and map it again, before they are on the
     // list.
     const std::uint64_t losses = losses_;
-    const std::optional<AddressRange> found = watcher_->watch({address, address + 1});
+    const std::optional<AddressRange> found = anonymous_extent({address, address + 1});
     if (found) {
-        Watched& entry = watched_.at(next_watched_++ % watched_.size());
+        Mapping& entry = anonymous_.at(next_anonymous_++ % anonymous_.size());
         entry.start = found->start;
         entry.end = found->end;
         if (losses_ != losses) {
@@ -51,12 +51,12 @@ bool HostMemory::is_watched(std::uint64_t address) noexcept {
 }
 
 void HostMemory::remember(const void* address) noexcept {
-    if (watcher_ == nullptr || is_learning_.exchange(true, std::memory_order_acquire)) {
+    if (!is_hooked_ || is_learning_.exchange(true, std::memory_order_acquire)) {
         return;
     }
     has_pages_ = true;
     const auto number = reinterpret_cast<std::uintptr_t>(address);
-    if (!watcher_->is_reading() && is_watched(number)) {
+    if (is_anonymous(number)) {
         pages_.at(slot_of(number / page_size)) = ~(number / page_size);
     }
     is_learning_.store(false, std::memory_order_release);
@@ -67,7 +67,7 @@ void HostMemory::forget(AddressRange range) noexcept {
         return;
     }
     ++losses_;
-    for (Watched& mappings : watched_) {
+    for (Mapping& mappings : anonymous_) {
         if (range.overlaps({mappings.start, mappings.end})) {
             mappings.end = 0;
         }

@@ -1,5 +1,6 @@
 #include "memory/mappings.hpp"
 
+#include <dlfcn.h>
 #include <link.h>
 
 #include <fstream>
@@ -134,6 +135,14 @@ std::optional<AddressRange> anonymous_extent(AddressRange range) {
 bool is_private_memory(AddressRange range) {
     const LoadedSegment segment = loaded_segment_at(range);
     return segment.range.end != 0 ? segment.is_of_program : anonymous_extent(range).has_value();
+}
+
+AddressRange code_of_function(const void* function) {
+    Dl_info place{};
+    void* symbol = nullptr;
+    dladdr1(function, &place, &symbol, RTLD_DL_SYMENT);
+    const auto start = reinterpret_cast<std::uintptr_t>(place.dli_saddr);
+    return {start, start + (symbol != nullptr ? static_cast<ElfW(Sym)*>(symbol)->st_size : 0)};
 }
 
 AddressRange code_around(const void* function) {

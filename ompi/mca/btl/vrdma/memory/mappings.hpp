@@ -45,5 +45,7 @@ std::uint64_t heap_start();
 
 /// The code of the library, or of the program, that has this function.
 AddressRange code_around(const void* function);
+/// The code of just that function, which its library exports. Empty for null.
+AddressRange code_of_function(const void* function);
 
 }  // namespace vrdma

@@ -58,16 +58,22 @@ bool PageWatcher::reports_a_discarded_page() {
     return is_reported;
 }
 
-/// A forked child keeps the descriptor open, so closing ours would not end the watch, and the next
-/// munmap() would wait for ever. Watched mappings may have moved, so all are tried. Adding each
-/// first leaves alone those that another userfaultfd has.
-void PageWatcher::stop() noexcept {
-    for (const AddressRange mapping : anonymous_mappings({0, UINT64_MAX})) {
-        uffdio_range range{mapping.start, mapping.end - mapping.start};
+/// Adding each mapping first leaves alone those that another userfaultfd has.
+std::vector<AddressRange> PageWatcher::release(AddressRange range) const {
+    std::vector<AddressRange> mappings = anonymous_mappings(range);
+    for (const AddressRange mapping : mappings) {
+        uffdio_range pages{mapping.start, mapping.size()};
         if (add(mapping)) {
-            ioctl(events_.number, UFFDIO_UNREGISTER, &range);
+            control(UFFDIO_UNREGISTER, &pages);
         }
     }
+    return mappings;
+}
+
+/// A forked child keeps the descriptor open, so closing ours would not end the watch, and the next
+/// munmap() would wait for ever. Watched mappings may have moved, so all are tried.
+void PageWatcher::stop() noexcept {
+    release({0, UINT64_MAX});
     while (!settle()) {
     }
     eventfd_write(stop_.number, 1);
@@ -77,7 +83,21 @@ void PageWatcher::stop() noexcept {
 bool PageWatcher::add(AddressRange mappings) const noexcept {
     uffdio_register request{
         {mappings.start, mappings.end - mappings.start}, UFFDIO_REGISTER_MODE_WP, 0};
-    return ioctl(events_.number, UFFDIO_REGISTER, &request) == 0;
+    return control(UFFDIO_REGISTER, &request) == 0;
+}
+
+/// It goes past the C library, where our own hook on ioctl() would see it.
+int PageWatcher::control(unsigned long request, void* argument) const noexcept {
+    return syscall(SYS_ioctl, events_.number, request, argument) == 0 ? 0 : errno;
+}
+
+/// The first request always fails on anonymous memory, but with ENOENT only if no one watched
+/// mapping holds the range. The second can span mappings, but visits each page.
+bool PageWatcher::still_watches(AddressRange pages) const noexcept {
+    uffdio_continue resume{{pages.start, pages.size()}, 0, 0};
+    uffdio_writeprotect unprotect{{pages.start, pages.size()}, 0};
+    return control(UFFDIO_CONTINUE, &resume) != ENOENT ||
+           control(UFFDIO_WRITEPROTECT, &unprotect) == 0;
 }
 
 /// Watches whole mappings. Registering part of a mapping would split it, and mremap() refuses a
@@ -92,9 +112,7 @@ std::optional<AddressRange> PageWatcher::watch(AddressRange range) const {
 bool PageWatcher::settle() const noexcept {
     for (int tries = 0; tries < tries_to_settle; ++tries) {
         uffdio_writeprotect nothing{};
-        const bool is_unread =
-            ioctl(events_.number, UFFDIO_WRITEPROTECT, &nothing) != 0 && errno == EAGAIN;
-        if (!is_unread && !is_reading_) {
+        if (control(UFFDIO_WRITEPROTECT, &nothing) != EAGAIN && !is_reading_) {
             return true;
         }
         std::this_thread::sleep_for(std::chrono::microseconds(1));

@@ -27,14 +27,18 @@ class PageWatcher {
     /// Returns the whole mappings that are now watched. Empty if the kernel will not watch that
     /// memory, or others could take its pages unseen.
     [[nodiscard]] std::optional<AddressRange> watch(AddressRange range) const;
-    /// True from before a thread that unmaps pages is released until `on_loss` has been called for
-    /// them.
-    [[nodiscard]] const std::atomic<bool>& is_reading() const noexcept { return is_reading_; }
+    /// False if shmat() has put other memory over some of these pages, of which the kernel tells
+    /// nobody.
+    [[nodiscard]] bool still_watches(AddressRange pages) const noexcept;
+    /// Stops watching the mappings that overlap the range, and returns them.
+    std::vector<AddressRange> release(AddressRange range) const;
     /// Waits until `on_loss` has been told of all that has happened so far. False if other threads
     /// cause new events for too long. It usually costs one system call that does nothing.
     [[nodiscard]] bool settle() const noexcept;
 
   private:
+    /// Returns 0 or the error number.
+    int control(unsigned long request, void* argument) const noexcept;
     [[nodiscard]] bool add(AddressRange mappings) const noexcept;
     [[nodiscard]] bool reports_a_discarded_page();
     void read_events() noexcept;
@@ -43,6 +47,7 @@ class PageWatcher {
     const OnLoss on_loss_;
     const FileDescriptor events_;
     const FileDescriptor stop_;
+    /// True from before a thread that unmaps pages is released until `on_loss` has been called.
     std::atomic<bool> is_reading_ = false;
     std::atomic<bool> has_heard_ = false;
     std::thread reader_;

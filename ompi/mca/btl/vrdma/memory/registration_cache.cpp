@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "memory/host_memory.hpp"
+#include "memory/hmm.hpp"
 
 namespace vrdma {
 namespace {
@@ -50,12 +50,34 @@ void RegistrationCache::empty_before_forks(Lock& lock) noexcept {
 }
 
 void RegistrationCache::start_keeping(bool user_vouches) noexcept {
-    try {
-        watcher_.emplace([this](AddressRange pages) { invalidate(pages); });
-    } catch (const std::system_error& error) {
-        why_unwatched_ = error.what();
+    is_hooked_ = true;
+    user_vouches_ = user_vouches;
+}
+
+std::string RegistrationCache::start_watching() noexcept {
+    if (may_use_hmm(registry_.gpu())) {
+        if (watcher_) {
+            watcher_.reset();
+            invalidate({0, UINT64_MAX});
+        }
+        return "a userfaultfd would keep the GPU from pageable memory (HMM)";
     }
-    keeps_ = watcher_ || user_vouches;
+    try {
+        if (!watcher_ && refusal_.empty()) {
+            watcher_.emplace([this](AddressRange pages) { invalidate(pages); });
+        }
+    } catch (const std::system_error& error) {
+        refusal_ = error.what();
+    }
+    return refusal_;
+}
+
+void RegistrationCache::stop_watching(AddressRange range) noexcept {
+    if (watcher_ && getpid() == process_) {
+        for (const AddressRange mapping : watcher_->release(range)) {
+            invalidate(mapping);
+        }
+    }
 }
 
 RegistrationCache::Mapping RegistrationCache::look_up(AddressRange bytes) noexcept {
@@ -70,15 +92,16 @@ RegistrationCache::Mapping RegistrationCache::look_up(AddressRange bytes) noexce
 }
 
 bool RegistrationCache::will_hear_of(AddressRange bytes) noexcept {
-    if (!keeps_) {
-        if (!why_unwatched_.empty()) {
-            counters_.count_fallback("registration cache: " + why_unwatched_);
-        }
+    if (!is_hooked_) {
         return false;
     }
     if (auto later = mappings_.upper_bound(bytes.start);
         later != mappings_.begin() && (--later)->second.range.contains(bytes)) {
         return later->second.will_be_heard_of;
+    }
+    if (const std::string obstacle = start_watching(); !obstacle.empty() && !user_vouches_) {
+        counters_.count_fallback("registration cache: " + obstacle);
+        return false;
     }
     const Mapping found = look_up(bytes);
     forget_mappings(mappings_.size() < most_idle_registrations ? found.range
@@ -133,6 +156,12 @@ PinCache::Entry RegistrationCache::acquire(void* base, std::size_t size, Access 
     const bool is_current = !watcher_ || watcher_->settle();
     sweep();
     const AddressRange bytes{to_wire(base), to_wire(base) + size};
+    const AddressRange own{bytes.start - bytes.start % cuda_reg::whole_pages(1),
+                           cuda_reg::whole_pages(bytes.end)};
+    if (is_current && watcher_ && find(bytes, access) != nullptr && !watcher_->still_watches(own)) {
+        invalidate(own);
+        sweep();
+    }
     Registration* found = is_current ? find(bytes, access) : nullptr;
     for (; found != nullptr && (rails & ~found->rails) != 0; found = find(bytes, access)) {
         rails |= found->rails;
@@ -145,8 +174,6 @@ PinCache::Entry RegistrationCache::acquire(void* base, std::size_t size, Access 
         }
         return {&found->pin, found};
     }
-    const AddressRange own{bytes.start - bytes.start % cuda_reg::whole_pages(1),
-                           cuda_reg::whole_pages(bytes.end)};
     const bool may_keep = is_current && will_hear_of(bytes);  // before it is pinned
     AddressRange pages = may_keep ? merged(own, access) : own;
     cuda_reg::Pin pin = registry_.pin(from_wire(pages.start), pages.size(), access, rails);
@@ -213,7 +240,10 @@ bool RegistrationCache::evict() noexcept {
 }
 
 void RegistrationCache::invalidate(AddressRange pages) noexcept {
-    host_memory.forget(pages);
+    // Another thread may have held the lock as the process forked, and a child has no such thread.
+    if (getpid() != process_) {
+        return;
+    }
     const std::scoped_lock guard(stale_lock_);
     if (stale_count_ < stale_.size()) {
         stale_[stale_count_++] = pages;

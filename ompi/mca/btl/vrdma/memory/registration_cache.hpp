@@ -28,12 +28,8 @@ class RegistrationCache final : public PinCache {
     /// tell of raw system calls too, or nothing is kept, unless the user vouches that there are
     /// none.
     void start_keeping(bool user_vouches) noexcept;
-    /// Null unless the kernel tells us of lost pages.
-    [[nodiscard]] const PageWatcher* watcher() const noexcept {
-        return watcher_ ? &*watcher_ : nullptr;
-    }
-    /// Empty if the kernel tells us of lost pages, or was not asked to.
-    [[nodiscard]] const std::string& why_unwatched() const noexcept { return why_unwatched_; }
+    /// Leaves the mappings that overlap the range to a userfaultfd of the program's own.
+    void stop_watching(AddressRange range) noexcept;
 
     /// Drops the idle registrations before each fork(), taking `lock`. Before
     /// Linux 5.12 the child would lack their pages, and since then the kernel would copy them.
@@ -44,7 +40,7 @@ class RegistrationCache final : public PinCache {
     void release(Entry entry) noexcept override;
 
     /// These pages are about to go. It is called from within munmap() and free(), on any thread and
-    /// with no lock held, so it only takes note. It passes the news on to `host_memory`.
+    /// with no lock held, so it only takes note.
     void invalidate(AddressRange pages) noexcept;
     /// Whether sweep() has work. It needs no lock.
     [[nodiscard]] bool has_stale() const noexcept { return stale_count_.load() != 0; }
@@ -72,6 +68,9 @@ class RegistrationCache final : public PinCache {
     Registration* find(AddressRange pages, Access access) noexcept;
     /// Whether we will be told if these pages are unmapped or replaced.
     bool will_hear_of(AddressRange bytes) noexcept;
+    /// Starts the watcher, which only a job that keeps registrations needs. Returns what stands in
+    /// the way, if anything.
+    std::string start_watching() noexcept;
     Mapping look_up(AddressRange bytes) noexcept;
     void forget_mappings(AddressRange range) noexcept;
     /// The range that covers these pages and the cached registrations that overlap them, unless
@@ -85,12 +84,14 @@ class RegistrationCache final : public PinCache {
     Counters& counters_;
     const std::size_t most_idle_;
     std::size_t idle_bytes_ = 0;
-    bool keeps_ = false;
+    bool is_hooked_ = false;
+    bool user_vouches_ = false;
+    const pid_t process_ = getpid();
     Lock* fork_lock_ = nullptr;
     /// Mappings that have been looked up, by their starts. None overlaps another.
     std::map<std::uint64_t, Mapping> mappings_;
     std::unordered_set<std::uint64_t> seen_;  // the pages in which medium buffers have started
-    std::string why_unwatched_;
+    std::string refusal_;                     // the kernel's, of a userfaultfd
     std::list<Registration> in_use_;
     std::list<Registration> idle_;  // the one that was used longest ago comes first
     /// There is one index for each kind of access, so that a send buffer's key never allows writes.

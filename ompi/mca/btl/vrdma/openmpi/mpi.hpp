@@ -29,8 +29,13 @@ extern "C" {
 #include "ompi/message/message.h"
 #include "ompi/request/request.h"
 #include "ompi/runtime/mpiruntime.h"
+extern bool ompi_async_mpi_finalize;
+extern mca_base_framework_t ompi_osc_base_framework;
+extern int ompi_op_ddt_map[];  // NOLINT(modernize-avoid-c-arrays): Open MPI's
+
 // 6.0 has the bindings in a library that ompi_info does not load.
 #pragma weak PMPI_Init
+#pragma weak PMPI_Iallreduce
 #pragma weak PMPI_Pack
 #pragma weak PMPI_Unpack
 #if OPAL_MAJOR_VERSION >= 5
@@ -143,6 +148,31 @@ inline void give_send_buffer(ompi_communicator_t* /*comm*/, void* room) {
 }
 
 #endif
+
+/// Where a predefined operation keeps its function for a predefined type. Null if it has no place
+/// for that type.
+inline void** function_of(const ompi_op_t* op, const ompi_datatype_t& element) {
+    // The first fields of an ompi_op_t. Its own header cannot be used, as it includes a Fortran
+    // header that packages leave out.
+    struct Start {
+        opal_object_t object;
+        std::array<char, MPI_MAX_OBJECT_NAME> name;
+        int kind;
+        std::uint32_t flags;
+        int fortran_handle;
+        void* first_function;  // of one for each type
+    };
+    const int index = ompi_op_ddt_map[element.id];
+    return index >= 0
+               ? &reinterpret_cast<Start*>(const_cast<ompi_op_t*>(op))->first_function + index
+               : nullptr;
+}
+
+/// Whether MPI allows this predefined operation on this predefined type.
+inline bool can_reduce(const ompi_op_t* op, const ompi_datatype_t& element) {
+    void** function = function_of(op, element);
+    return function != nullptr && *function != nullptr;
+}
 
 /// The count of references to one of Open MPI's objects, in a program without threads.
 inline std::int32_t& references(void* object) {

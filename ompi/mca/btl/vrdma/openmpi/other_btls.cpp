@@ -46,14 +46,18 @@ std::string selection_of(mca_base_framework_t& framework) {
     return peek(framework.framework_project, framework.framework_name, nullptr, nullptr, "");
 }
 
-std::vector<std::string> named_btls() {
-    const std::string selection = selection_of(opal_btl_base_framework);
+std::vector<std::string> names_in(const std::string& selection) {
     std::vector<std::string> names;
-    std::istringstream list(selection.starts_with('^') ? "" : selection);
+    std::istringstream list(selection);
     for (std::string name; std::getline(list, name, ',');) {
         names.push_back(name);
     }
     return names;
+}
+
+std::vector<std::string> named_btls() {
+    const std::string selection = selection_of(opal_btl_base_framework);
+    return names_in(selection.starts_with('^') ? "" : selection);
 }
 
 }  // namespace
@@ -88,6 +92,18 @@ bool asked_for_by_name() {
 bool is_wanted() {
     return asked_for_by_name() || selection_of(ompi_pml_base_framework)
                                       .starts_with("vrdma");  // of a list, the first counts
+}
+
+bool may_have_windows(const std::string& osc) {
+    const std::string selection = selection_of(ompi_osc_base_framework);
+    const bool excludes = selection.starts_with('^');
+    return selection.empty() ||
+           excludes == (std::ranges::count(names_in(selection.substr(excludes ? 1 : 0)), osc) == 0);
+}
+
+bool is_named_for_windows(const std::string& osc) {
+    const std::string selection = selection_of(ompi_osc_base_framework);
+    return !selection.starts_with('^') && std::ranges::count(names_in(selection), osc) > 0;
 }
 
 bool is_needless() {

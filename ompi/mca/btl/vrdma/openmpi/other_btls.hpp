@@ -19,6 +19,9 @@ bool is_named(const std::string& btl);
 bool asked_for_by_name();
 /// Whether `--mca btl` or `--mca pml` names vrdma.
 bool is_wanted();
+/// Whether `--mca osc` leaves that component in the running, and whether it asks for it by name.
+bool may_have_windows(const std::string& osc);
+bool is_named_for_windows(const std::string& osc);
 /// Whether the job is on one node, did not name vrdma, and has BTLs for all that it may need.
 bool is_needless();
 /// Whether `--mca btl` also names one that may be needed to reach some rank.

@@ -9,6 +9,7 @@
 #include "cuda_reg/mca.hpp"
 #include "lanes/lane.hpp"
 #include "openmpi/mpi.hpp"
+#include "openmpi/other_btls.hpp"
 #include "openmpi/trace.hpp"
 #include "parsing/text.hpp"
 
@@ -151,6 +152,7 @@ Settings read_parameters(const mca_btl_base_module_t& module) {
     const bool* yields = nullptr;
     mca_base_var_get_value(mca_base_var_find("ompi", "mpi", nullptr, "yield_when_idle"), &yields,
                            nullptr, nullptr);
+    settings.windows = may_have_windows("vrdma");
     settings.shares_cores = yields != nullptr && *yields;
     return settings;
 }

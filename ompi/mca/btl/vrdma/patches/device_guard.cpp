@@ -21,10 +21,16 @@ constexpr int memory_type_attribute = 2;
 constexpr unsigned device_memory_type = 2;
 
 struct sigaction earlier {};
+/// Whether that handler may mend a fault, as those of Java, Julia and some collectors do.
+bool is_earlier_the_programs = false;
 /// The code of Open MPI's core and of its bindings, which are two libraries from 6.0 on.
 std::array<AddressRange, 2> mpi_code{};
 /// Made in advance, since a signal handler may not allocate.
 const std::string* complaint = nullptr;
+
+bool has_no_function(const struct sigaction& action) {
+    return action.sa_handler == SIG_DFL || action.sa_handler == SIG_IGN;  // NOLINT: its macros
+}
 
 bool is_in_mpi() {
     std::array<void*, 64> frames{};
@@ -34,22 +40,35 @@ bool is_in_mpi() {
     });
 }
 
-void on_fault(int number, siginfo_t* fault, void* context) {
+void end_if_on_device(const siginfo_t& fault) {
     if (unsigned type = 0;
-        fault->si_code == SEGV_ACCERR &&
-        get_attribute(&type, memory_type_attribute, to_wire(fault->si_addr)) == 0 &&
+        fault.si_code == SEGV_ACCERR &&
+        get_attribute(&type, memory_type_attribute, to_wire(fault.si_addr)) == 0 &&
         type == device_memory_type && is_in_mpi()) {
         [[maybe_unused]] const ssize_t written =
             write(STDERR_FILENO, complaint->data(), complaint->size());
         _exit(EXIT_FAILURE);
     }
-    if (earlier.sa_handler == SIG_DFL || earlier.sa_handler == SIG_IGN) {  // NOLINT: its macros
+}
+
+/// Neither the driver nor the unwinder is safe in a signal handler, so they are called only for a
+/// fault that is about to end the process anyway.
+void on_fault(int number, siginfo_t* fault, void* context) {
+    if (!is_earlier_the_programs) {
+        end_if_on_device(*fault);
+    }
+    if (has_no_function(earlier)) {
         sigaction(number, &earlier, nullptr);
         raise(number);
     } else if ((earlier.sa_flags & SA_SIGINFO) != 0) {
         earlier.sa_sigaction(number, fault, context);
     } else {
         earlier.sa_handler(number);
+    }
+    // A handler that gives up, as Fortran's does, has raised the signal again.
+    if (sigset_t pending; is_earlier_the_programs && sigpending(&pending) == 0 &&
+                          sigismember(&pending, number) == 1) {
+        end_if_on_device(*fault);
     }
 }
 
@@ -84,6 +103,9 @@ void start(bool cuda_copies, bool has_driver) {
                 code_around(dlsym(RTLD_DEFAULT, "PMPI_Init"))};
     complaint = new std::string(text_of({likely_cause(cuda_copies, has_driver), {}}));
     sigaction(SIGSEGV, nullptr, &earlier);
+    is_earlier_the_programs = !has_no_function(earlier) &&
+                              !code_around(reinterpret_cast<const void*>(opal_progress))
+                                   .contains(reinterpret_cast<const void*>(earlier.sa_handler));
     struct sigaction action = earlier;
     action.sa_sigaction = on_fault;
     action.sa_flags |= SA_SIGINFO;

@@ -2,7 +2,7 @@
 //
 // That happens wherever the job's Open MPI cannot be made to know device memory, and in more
 // places than vrdma could check. A handler for SIGSEGV covers them all, and costs nothing until
-// then. It passes every other fault on to the handler that was there before.
+// then. A handler that the program had before gets each fault first.
 #pragma once
 
 namespace vrdma::mca::device_guard {

@@ -4,6 +4,7 @@
 #include "openmpi/other_btls.hpp"
 #include "openmpi/parameters.hpp"
 #include "runtime/runtime.hpp"
+#include "runtime/sockets.hpp"
 
 namespace vrdma::mca {
 namespace {
@@ -79,7 +80,9 @@ Peer* meet_by_tcp(opal_process_name_t name) {
     const std::string why = lanes.why_not(published);
     Peer* peer = nullptr;
     try {
-        peer = runtime->open_tcp().peer(id_of(name), address->max_message);
+        if (auto socket = socket_to(id_of(name))) {
+            peer = &runtime->transport.add_peer(id_of(name), *address, std::move(socket));
+        }
     } catch (const std::system_error& error) {
         warn({"no-start", {error.what()}});
     }
@@ -91,20 +94,7 @@ Peer* meet_by_tcp(opal_process_name_t name) {
     return peer;
 }
 
-}  // namespace
-
-Peer* find_peer(opal_process_name_t name) {
-    if (TcpLane* tcp = runtime->tcp()) {
-        const std::scoped_lock guard(runtime->transport.lock());
-        if (Peer* peer = tcp->find(id_of(name))) {
-            return peer;
-        }
-    }
-    Peer* peer = find_peer_without_tcp(name);
-    return peer != nullptr || !runtime->may_use_tcp ? peer : meet_by_tcp(name);
-}
-
-Peer* find_peer_without_tcp(opal_process_name_t name) {
+Peer* find_or_meet(opal_process_name_t name) {
     const PeerId id = id_of(name);
     std::unique_lock guard(runtime->transport.lock());
     Peer* peer = runtime->transport.find_peer(id);
@@ -118,6 +108,18 @@ Peer* find_peer_without_tcp(opal_process_name_t name) {
         runtime->without_lane.insert(id);
     }
     return peer;
+}
+
+}  // namespace
+
+Peer* find_peer(opal_process_name_t name) {
+    Peer* peer = find_or_meet(name);
+    return peer != nullptr || !runtime->may_use_tcp ? peer : meet_by_tcp(name);
+}
+
+Peer* find_peer_without_tcp(opal_process_name_t name) {
+    Peer* peer = find_or_meet(name);
+    return peer != nullptr && &peer->lane != runtime->transport.lanes().tcp() ? peer : nullptr;
 }
 
 }  // namespace vrdma::mca

@@ -55,7 +55,7 @@ Runtime::Runtime(Settings settings, cuda_reg::Options options)
         host_memory.survey();
     }
     if (transport.lanes().has_verbs() || (registry.gpu() != nullptr && is_wanted())) {
-        hooks_.emplace(registrations_, transport.lanes());
+        hooks_.emplace(registrations_, transport);
     }
     count_start();
     publish();
@@ -70,17 +70,9 @@ Runtime::Runtime(Settings settings, cuda_reg::Options options)
     reporter::start(transport);
 }
 
-TcpLane& Runtime::open_tcp() {
-    const std::scoped_lock guard(transport.lock());
-    if (!tcp_) {
-        open_tcp_ = &tcp_.emplace(transport);
-    }
-    return *tcp_;
-}
-
 /// The TCP lane's sockets are served only by Open MPI's own progress.
 void Runtime::idle() noexcept {
-    if (tcp() != nullptr) {
+    if (transport.lanes().tcp() != nullptr) {
         opal_progress();
     }
     std::this_thread::yield();

@@ -5,8 +5,8 @@
 #include <set>
 
 #include "engine/transport.hpp"
+#include "openmpi/ompi.hpp"
 #include "patches/memory_hooks.hpp"
-#include "runtime/tcp_lane.hpp"
 
 namespace vrdma::mca {
 
@@ -36,18 +36,9 @@ class Runtime final : public TransportCallbacks {
             const std::scoped_lock guard(transport.lock());
             registrations_.sweep();
         }
-        if (TcpLane* lane = tcp(); lane != nullptr && lane->has_work()) [[unlikely]] {
-            const std::scoped_lock guard(transport.lock());
-            lane->progress();
-        }
+
         return transport.progress();
     }
-    /// Null until a peer has needed it.
-    [[nodiscard]] TcpLane* tcp() const noexcept {
-        return open_tcp_.load(std::memory_order_acquire);
-    }
-    /// Throws std::system_error.
-    TcpLane& open_tcp();
 
     /// Throws std::runtime_error. Peers get the last that was published before MPI_Init ends.
     void publish() const;
@@ -91,8 +82,7 @@ class Runtime final : public TransportCallbacks {
     void release(Entry entry) noexcept override { registrations_.release(entry); }
 
     unsigned users_ = 1;
-    std::optional<TcpLane> tcp_;
-    std::atomic<TcpLane*> open_tcp_ = nullptr;
+
     RegistrationCache registrations_;   // after the transport, whose domains must outlive it
     std::optional<MemoryHooks> hooks_;  // only with a verbs lane or a CUDA driver
 };

@@ -19,6 +19,8 @@ constexpr std::size_t longest_doubled_by_pair = std::size_t{16} << 10U;
 constexpr std::size_t share_of_segment = std::size_t{256} << 10U;
 constexpr std::size_t longest_segment = std::size_t{8} << 20U;
 constexpr std::size_t longest_coarse_segment = std::size_t{16} << 20U;
+// From this average size on, an allgather's blocks are worth a message each.
+constexpr std::size_t long_block = std::size_t{8} << 10U;
 // An alltoall has messages under way to and from this many ranks.
 constexpr int peers_at_once = 32;
 
@@ -259,16 +261,27 @@ void allgather_across_nodes(Plan& plan, const Topology& topology, const RankBloc
     bcast_in_team(plan, neighbours, neighbours.index_of(node[0]), work, of_ranks.size());
 }
 
-/// The blocks travel side by side, node by node. If the output does not have them so, they are
-/// gathered in scratch memory first.
-void allgather(Plan& plan, const Topology& topology, const Shape& shape, const RankBlocks& blocks) {
+/// The blocks travel side by side, node by node. If the output does not have them so, short ones
+/// are gathered in scratch memory first. Long ones go straight to their places, in a message each.
+/// No rank knows where another has its blocks, so then all must cut their messages alike.
+void allgather(Plan& plan, const Topology& topology, const Shape& shape, const RankBlocks& blocks,
+               bool may_list_blocks) {
     const Partition of_ranks = blocks.of_ranks();
+    const int me = topology.me();
     const auto place_of = [&](int rank) {
         return shape.lists_blocks ? listed_block(rank) : output + of_ranks.start_of(rank);
     };
-    const bool is_direct = !shape.lists_blocks && topology.is_in_rank_order();
-    const Place work = is_direct ? output : plan.reserve(of_ranks.size());
-    const Place own = shape.in_place ? place_of(topology.me()) : input;
+    const bool goes_by_blocks = (may_list_blocks || !topology.is_in_rank_order()) &&
+                                of_ranks.size() >= long_block * topology.size();
+    const bool needs_scratch =
+        !goes_by_blocks && (shape.lists_blocks || !topology.is_in_rank_order());
+    Place work = needs_scratch ? plan.reserve(of_ranks.size()) : output;
+    work = goes_by_blocks ? Plan::spread : work;
+    const Place own = shape.in_place || shape.shortfall > 0 ? place_of(me) : input;
+    if (shape.shortfall > 0) {
+        plan.copy(own, input, of_ranks.size_of(me) - shape.shortfall);
+        plan.join();
+    }
     if (topology.nodes() == 1 && topology.node().is_crowded) {
         allgather_directly(plan, topology.node(), of_ranks, work, own);
     } else if (topology.nodes() == 1) {
@@ -276,19 +289,28 @@ void allgather(Plan& plan, const Topology& topology, const Shape& shape, const R
     } else {
         allgather_across_nodes(plan, topology, blocks, own, work);
     }
-    for (int rank = 0; rank < topology.size() && !is_direct; ++rank) {
+    if (goes_by_blocks) {
+        std::vector<Plan::Piece> pieces;
+        for (const int rank : topology.by_node()) {
+            pieces.push_back({blocks.sorted_start_of(rank) + of_ranks.size_of(rank),
+                              of_ranks.size_of(rank), place_of(rank)});
+        }
+        plan.locate_spread(pieces);
+    }
+    for (int rank = 0; rank < topology.size() && needs_scratch; ++rank) {
         plan.copy(place_of(rank), work + blocks.sorted_start_of(rank), of_ranks.size_of(rank));
     }
 }
 
 /// Each block goes straight to its rank. Every rank starts with its neighbours, so that no rank is
 /// sent to by all at once.
-void alltoall(Plan& plan, const Topology& topology, std::size_t size,
+void alltoall(Plan& plan, const Topology& topology, const Shape& shape,
               std::span<const std::size_t> sizes) {
     const int ranks = topology.size();
     const int me = topology.me();
     const auto block = [&](Place buffer, int rank) {
         const int number = buffer == input ? rank : ranks + rank;
+        const std::size_t size = shape.size - (buffer == input ? shape.shortfall : 0);
         return sizes.empty() ? std::pair(buffer + rank * size, size)
                              : std::pair(listed_block(number), sizes[number]);
     };
@@ -327,8 +349,7 @@ void make_plan(Plan& plan, const Topology& topology, const Shape& shape,
                std::span<const std::size_t> sizes) {
     plan.clear();
     plan.is_coarse = shape.is_coarse;
-    plan.is_reduction = shape.kind == Kind::reduce || shape.kind == Kind::allreduce ||
-                        shape.kind == Kind::reduce_scatter;
+    plan.is_reduction = reduces(shape.kind);
     plan.sends_whole = shape.kind == Kind::reduce ? shape.size > topology.node().pieces.fine
                                                   : shape.kind != Kind::bcast;
     if (shape.kind != Kind::barrier && shape.size == 0 && sizes.empty()) {
@@ -350,9 +371,9 @@ void make_plan(Plan& plan, const Topology& topology, const Shape& shape,
         case Kind::reduce_scatter:
             return reduce_scatter(plan, topology, shape, {topology, shape.size, sizes});
         case Kind::allgather:
-            return allgather(plan, topology, shape, {topology, shape.size, sizes});
+            return allgather(plan, topology, shape, {topology, shape.size, sizes}, !sizes.empty());
         case Kind::alltoall:
-            return alltoall(plan, topology, shape.size, sizes);
+            return alltoall(plan, topology, shape, sizes);
     }
 }
 

@@ -17,6 +17,10 @@ enum class Kind : std::uint8_t {
     alltoall
 };
 
+constexpr bool reduces(Kind kind) {
+    return kind == Kind::reduce || kind == Kind::allreduce || kind == Kind::reduce_scatter;
+}
+
 /// All that a plan depends on, beside the topology. Sizes are in bytes.
 struct Shape {
     Kind kind = Kind::barrier;
@@ -30,6 +34,9 @@ struct Shape {
     /// A reduction is cut for GPUs, and not for a CPU's cache. All ranks must agree on this.
     bool is_coarse = false;
     int root = 0;
+    /// By how much the blocks that this rank gives to an allgather or an alltoall are shorter than
+    /// their slots. MPI forbids that, but Open MPI lets it pass.
+    std::size_t shortfall = 0;
     /// The size of all the data. For the last three kinds, it is the size of one rank's block.
     std::size_t size = 0;
     std::size_t element = 1;

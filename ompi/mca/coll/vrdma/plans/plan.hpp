@@ -5,6 +5,8 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <span>
+#include <utility>
 #include <vector>
 
 namespace vrdma::coll {
@@ -59,6 +61,37 @@ class Plan {
         Plan& plan_;
         std::size_t top_;
     };
+
+    /// An operand that does not exist as one buffer. Steps may name it until locate_spread().
+    static constexpr Place spread{UINT32_MAX};
+    /// The `size` bytes of that operand which come before `end` really lie at `place`.
+    struct Piece {
+        std::size_t end;
+        std::size_t size;
+        Place place;
+    };
+
+    /// Cuts each step on that operand into one for each of the pieces that it touches. Those are in
+    /// order.
+    void locate_spread(std::span<const Piece> pieces) {
+        for (const Step& step : std::exchange(steps, {})) {
+            if (step.place.operand != spread.operand) {
+                steps.push_back(step);
+                continue;
+            }
+            for (std::size_t done = 0; done < step.size;) {
+                const std::size_t start = step.place.offset + done;
+                const Piece& piece = *std::ranges::upper_bound(pieces, start, {}, &Piece::end);
+                const Step part{step.action, step.peer,
+                                piece.place + (start + piece.size - piece.end), step.source + done,
+                                std::min(step.size - done, piece.end - start)};
+                if (part.action != Action::copy || part.place != part.source) {
+                    steps.push_back(part);
+                }
+                done += part.size;
+            }
+        }
+    }
 
     void clear() noexcept {
         steps.clear();

@@ -6,10 +6,11 @@
 namespace vrdma::coll::staging {
 namespace {
 
-/// These tags come from the far end of the negative numbers, which no collective reaches.
+/// These tags are the last of those for Open MPI's nonblocking collectives, which take a billion
+/// calls to get there. All below them are hcoll's.
 int next_tag() {
     static std::atomic<std::uint32_t> count;
-    return INT_MIN + 1 + static_cast<int>(count++ % (1U << 24U));
+    return -INT_MAX / 2 + 2 + static_cast<int>(count++ % (1U << 24U));
 }
 
 }  // namespace

@@ -43,11 +43,26 @@ Window& Engine::open(Host& host, std::uint64_t id, int my_rank, bool is_dynamic,
     return entry->second;
 }
 
+void Engine::map(Window& window, const SharedWindow& shared) noexcept {
+    const std::scoped_lock guard(lock_);
+    window.shared = &shared;
+    window.lock = &shared.control_of(window.my_rank).lock;
+    for (int rank = 0; const SharedWindow::Part& part : shared.parts()) {
+        Partner& partner = *partner_for(window, rank);
+        partner.location = {window.id, to_wire(shared.base_of(rank)), part.size, part.unit, {}};
+        partner.holds = &shared.hold(window.my_rank, rank);
+        partner.rank = rank++;
+    }
+}
+
 void Engine::close(Window& window) noexcept {
     const std::scoped_lock guard(lock_);
     while (!window.jobs.empty()) {  // of a peer that was lost
         const Lock::Dropped dropped(lock_);
         window.host.make_progress();
+    }
+    for (Partner* partner : std::exchange(window.lock_queue, {})) {
+        locks_.abandon(*partner);
     }
     progress();  // which takes it off the lists of work
     while (!window.regions.empty()) {
@@ -107,7 +122,7 @@ Error Engine::locate(Partner& partner, std::uint64_t address, std::uint64_t size
 
 /// A dynamic window's regions come and go, so the target is asked each time. For one short message
 /// that would double the time, and the target checks it instead.
-Error Engine::place(Partner& to, Operation& operation, std::optional<Handle>& handle) noexcept {
+Error Engine::place(Partner& to, Operation& operation) noexcept {
     const bool is_dynamic = to.window.is_dynamic;
     operation.address = operation.displacement;
     if (is_dynamic && Origin::is_one_message(operation, to.peer)) {
@@ -130,7 +145,7 @@ Error Engine::place(Partner& to, Operation& operation, std::optional<Handle>& ha
     }
     const std::uint64_t offset = operation.address + operation.low - location.base;
     if (location.handle.access == Access::all) {  // a range in several regions has none
-        handle = location.handle;
+        operation.handle = location.handle;
     }
     return offset <= location.size && span <= location.size - offset ? Error::none : Error::range;
 }
@@ -138,11 +153,10 @@ Error Engine::place(Partner& to, Operation& operation, std::optional<Handle>& ha
 Error Engine::start(Window& window, int rank, Operation& operation) noexcept {
     Partner* to = partner_for(window, rank);
     Error error = to != nullptr ? enter_epoch(*to) : Error::lost;
-    std::optional<Handle> handle;
     if (error == Error::none && operation.size > 0) {
         wait_until(*to, "window, waiting for room",
                    [to] { return to->unsent_count < most_unsent; });
-        error = place(*to, operation, handle);
+        error = place(*to, operation);
     }
     if (error == Error::none && operation.size > 0) {
         // On Open MPI's own windows a rank has the result of a fetch from itself at once, and some
@@ -151,8 +165,10 @@ Error Engine::start(Window& window, int rank, Operation& operation) noexcept {
         const bool waits = operation.result.size > 0 && to->peer.id == transport_.services().me &&
                            operation.result.device == nullptr &&
                            operation.origin.device == nullptr && to->operations.empty();
-        origin_.start(*to, operation, handle ? &*handle : nullptr);
-        transport_.services().alarm.set();
+        origin_.start(*to, operation);
+        if (window.shared == nullptr || !to->operations.empty()) {
+            transport_.services().alarm.set();
+        }
         transport_.run_completions();
         if (waits) [[unlikely]] {
             await_operations(*to, origin_.next_number(), 0);
@@ -171,14 +187,30 @@ Error Engine::start(Window& window, int rank, Operation& operation) noexcept {
 
 bool Engine::on_signal(Partner& from, Bytes message) noexcept {
     const auto signal = decode<Signal>(message);
-    if (signal && signal->verb == Verb::grant) {
-        return from.has_asked_for_lock && !std::exchange(from.has_lock, true);
+    if (!signal) {
+        return false;
     }
-    if (signal && signal->verb == Verb::post) {
-        ++from.posts;
-        return true;
+    switch (signal->verb) {
+        case Verb::locate:
+            target_.on_locate(from, *signal);
+            return true;
+        case Verb::lock_shared:
+            return locks_.on_request(from, LockKind::shared);
+        case Verb::lock_exclusive:
+            return locks_.on_request(from, LockKind::exclusive);
+        case Verb::grant:
+            return from.has_asked_for_lock && !std::exchange(from.has_lock, true);
+        case Verb::unlock:
+            locks_.on_unlock(from);
+            return true;
+        case Verb::post:
+            ++from.posts;
+            return true;
+        case Verb::complete:
+            ++from.completes;
+            return true;
     }
-    return signal && target_.on_signal(from, *signal);
+    return false;
 }
 
 bool Engine::receive(Peer& from, Tag tag, Bytes message) noexcept {
@@ -205,8 +237,11 @@ bool Engine::receive(Peer& from, Tag tag, Bytes message) noexcept {
         }
         case tag::reply:
             return origin_.on_reply(partner, message);
-        case tag::signal:
-            return on_signal(partner, message);
+        case tag::signal: {
+            const bool is_sound = on_signal(partner, message);
+            busy = busy || !locks_.idle();
+            return is_sound;
+        }
         default:
             partner.location = decode<Location>(message);
             return partner.location && partner.is_locating;
@@ -223,12 +258,12 @@ int Engine::progress() noexcept {
         for (auto& [id, window] : windows_) {
             if (const auto found = window.partners.find(peer); found != window.partners.end()) {
                 origin_.abandon(found->second);
-                target_.abandon(found->second);
+                locks_.abandon(found->second);
             }
         }
     }
-    const int count = origin_.progress() + target_.progress();
-    busy = !lost_.empty() || !origin_.idle() || !target_.idle();
+    const int count = origin_.progress() + target_.progress() + locks_.progress();
+    busy = !lost_.empty() || !origin_.idle() || !target_.idle() || !locks_.idle();
     return count;
 }
 
@@ -236,7 +271,7 @@ void Engine::list_peers(std::vector<Peer*>& peers) noexcept {
     for (auto& [id, window] : windows_) {
         for (auto& [peer, partner] : window.partners) {
             const bool is_in_the_way =
-                partner.holds != LockKind::none && !window.lock_queue.empty();
+                *partner.holds != LockKind::none && !window.lock_queue.empty();
             if (partner.waiters > 0 || !partner.operations.empty() || is_in_the_way ||
                 (partner.is_exposed && partner.completes == 0)) {
                 peers.push_back(peer);
@@ -258,7 +293,7 @@ void Engine::visit_pending(const VisitPending& visit) {
             if (partner.waiters > 0) {
                 show(partner.awaited_step, peer, partner.first_seen,
                      window.host.name() + " (" + epoch_of(partner) + ')');
-            } else if (partner.holds != LockKind::none && !window.lock_queue.empty()) {
+            } else if (*partner.holds != LockKind::none && !window.lock_queue.empty()) {
                 show("window, locked while others wait", peer, partner.first_seen,
                      window.host.name());
             }

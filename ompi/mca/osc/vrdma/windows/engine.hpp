@@ -5,6 +5,7 @@
 // the window's Host.
 #pragma once
 
+#include "ompi/mca/osc/vrdma/windows/locks.hpp"
 #include "ompi/mca/osc/vrdma/windows/origin.hpp"
 #include "ompi/mca/osc/vrdma/windows/target.hpp"
 
@@ -19,6 +20,8 @@ class Engine final : Protocol {
 
     /// No peer may access the window before this has returned.
     Window& open(Host& host, std::uint64_t id, int my_rank, bool is_dynamic, std::size_t unit);
+    /// Makes it a mapped window. `shared` must outlive it, and a lane must reach all of its ranks.
+    void map(Window& window, const SharedWindow& shared) noexcept;
     /// The caller has made sure that no peer has an access under way.
     void close(Window& window) noexcept;
     /// Device memory is attached once the kernels that came before have run.
@@ -70,8 +73,8 @@ class Engine final : Protocol {
     Partner* partner_for(Window& window, int rank) noexcept;
     bool on_signal(Partner& from, Bytes message) noexcept;
     Error start(Window& window, int rank, Operation& operation) noexcept;
-    /// Sets the operation's target address, and gives the handle of its range if that is known.
-    Error place(Partner& to, Operation& operation, std::optional<Handle>& handle) noexcept;
+    /// Sets the operation's target address, and the handle of its range if that is known.
+    Error place(Partner& to, Operation& operation) noexcept;
     Error locate(Partner& partner, std::uint64_t address, std::uint64_t size) noexcept;
     /// Checks that an epoch covers an access. After MPI_Win_lock_all, it takes this peer's lock at
     /// the first access.
@@ -120,6 +123,7 @@ class Engine final : Protocol {
     Lock& lock_ = transport_.lock();
     Origin origin_{transport_, *this};
     Target target_{transport_};
+    Locks locks_{transport_};
     std::unordered_map<std::uint64_t, Window> windows_;
     Window* last_window_ = nullptr;
     std::vector<Peer*> lost_;  // whose operations have yet to be failed

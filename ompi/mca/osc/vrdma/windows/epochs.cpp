@@ -29,14 +29,18 @@ void Engine::signal(Partner& to, Verb verb) noexcept {
 
 Error Engine::acquire(Partner& partner, LockKind kind) noexcept {
     if (!std::exchange(partner.has_asked_for_lock, true)) {
-        signal(partner, kind == LockKind::shared ? Verb::lock_shared : Verb::lock_exclusive);
+        partner.has_lock = Locks::change_directly(partner, kind);
+        if (!partner.has_lock) {
+            signal(partner, kind == LockKind::shared ? Verb::lock_shared : Verb::lock_exclusive);
+        }
     }
     return wait_for_peer(partner, "window, waiting for its lock", [&] { return partner.has_lock; });
 }
 
 void Engine::release(Partner& partner) noexcept {
     partner.has_asked_for_lock = false;
-    if (std::exchange(partner.has_lock, false)) {
+    if (std::exchange(partner.has_lock, false) &&
+        !Locks::change_directly(partner, LockKind::none)) {
         signal(partner, Verb::unlock);
     }
 }
@@ -74,6 +78,9 @@ Error Engine::finish(std::span<Partner* const> partners, bool remote) noexcept {
             error = first_of(error, Error::lost);
         }
         error = first_of(error, std::exchange(partner->error, Error::none));
+    }
+    if (remote && !partners.empty() && partners.front()->window.shared != nullptr) {
+        std::atomic_thread_fence(std::memory_order_seq_cst);  // which makes our stores visible
     }
     transport_.run_completions();
     return error;

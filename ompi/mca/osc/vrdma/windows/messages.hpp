@@ -3,6 +3,7 @@
 // properties from that.
 #pragma once
 
+#include "core/float_mode.hpp"
 #include "core/wire.hpp"
 
 namespace vrdma::windows {
@@ -23,16 +24,23 @@ enum class Response : std::uint8_t {
     old_data  // a Reply with the bytes as they were
 };
 
+/// What is done to the bytes, and for a reduction, in which type and mode.
+struct Change {
+    std::uint16_t type;
+    FloatMode mode;
+    std::uint8_t effect;
+    Response response;
+    std::array<std::uint8_t, 2> reserved;
+};
+
 /// Origin to target, with tag::access. Its Rows follow, and then its data. With no rows, the bytes
 /// lie side by side from `address` on. One of no bytes serves to ask for a receipt.
 struct AccessHead {
     std::uint64_t window;
     std::uint64_t address;
-    std::uint64_t size;
+    std::uint32_t size;
     std::uint32_t rows;
-    std::uint16_t type;  // of its elements
-    std::uint8_t effect;
-    Response response;
+    Change change;
 };
 
 struct Rows {

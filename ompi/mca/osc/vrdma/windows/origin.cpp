@@ -10,6 +10,25 @@ constexpr std::size_t long_row = std::size_t{16} << 10U;
 constexpr std::size_t most_unanswered = std::size_t{1} << 20U;
 constexpr std::size_t cost_of_message = 128;
 
+// A mapped window's latch is held for at most this many bytes at a time.
+constexpr std::size_t longest_piece = std::size_t{256} << 10U;
+// An access that may overlap more transfers than this waits for them without looking.
+constexpr std::size_t most_transfers_compared = 64;
+
+/// Whole elements, up to `most` bytes, of what has yet to be sent.
+std::size_t next_piece(const Operation& operation, std::size_t most) {
+    const std::size_t left = operation.size - operation.sent;
+    return left <= most ? left : most - most % std::max<std::size_t>(operation.element, 1);
+}
+
+Change change_of(const Operation& operation, Response response) {
+    return {operation.type, operation.mode, operation.effect, response, {}};
+}
+
+bool is_short_local_write(const Partner& to, const Operation& operation) {
+    return to.peer.lane.traits.is_local && operation.writes() && operation.size < long_row;
+}
+
 Payload& local_side(Operation& operation) {
     return operation.effect == effect::none ? operation.result : operation.origin;
 }
@@ -23,6 +42,8 @@ Operation& Origin::make_operation() noexcept {
     operation.size = operation.element = 0;
     operation.layout = nullptr;
     operation.effect = effect::none;
+    operation.mode = FloatMode::standard;
+    operation.handle.reset();
     return operation;
 }
 
@@ -38,11 +59,42 @@ bool Origin::is_one_message(const Operation& operation, const Peer& peer) noexce
 
 /// Between fences nothing is gained by doing without the target, which must come to the next one.
 /// On its node, one message then costs less than a transfer.
-bool Origin::is_better_as_message(const Partner& to, const Operation& operation,
-                                  const Handle& handle) noexcept {
-    return to.window.is_fenced && to.peer.ring != nullptr && is_one_message(operation, to.peer) &&
-           handle.on_device == 0 && operation.origin.device == nullptr &&
-           operation.result.device == nullptr;
+bool Origin::is_better_as_message(const Partner& to, const Operation& operation) noexcept {
+    return to.window.is_fenced && to.peer.lane.traits.is_local &&
+           is_one_message(operation, to.peer) && operation.handle->on_device == 0 &&
+           operation.origin.device == nullptr && operation.result.device == nullptr;
+}
+
+bool Origin::must_follow_messages(Partner& to, const Operation& operation) noexcept {
+    if (!to.needs_receipt && to.replies_due() == 0) {
+        to.unconfirmed = {};
+        return false;
+    }
+    return to.unconfirmed.overlaps(operation.extent()) || is_short_local_write(to, operation);
+}
+
+bool Origin::must_follow_transfers(const Partner& to, const Operation& operation) noexcept {
+    if (to.transfers.empty() || operation.size == 0) {
+        return false;
+    }
+    if ((to.peer.lane.traits.is_local && !operation.handle) ||
+        (to.has_long_transfer && is_short_local_write(to, operation))) {
+        return true;
+    }
+    const Extent extent = operation.extent();
+    if (!to.transfers_written.overlaps(extent) &&
+        !(operation.writes() && to.transfers_read.overlaps(extent))) {
+        return false;
+    }
+    std::size_t compared = 0;
+    for (const Operation* other = to.transfers.front(); other != nullptr;
+         other = to.transfers.after(*other)) {
+        if (++compared > most_transfers_compared ||
+            ((operation.writes() || other->writes()) && other->extent().overlaps(extent))) {
+            return true;
+        }
+    }
+    return false;
 }
 
 bool Origin::suits_transfers(const Operation& operation) noexcept {
@@ -57,7 +109,7 @@ bool Origin::suits_transfers(const Operation& operation) noexcept {
     return suits;
 }
 
-void Origin::start(Partner& to, Operation& operation, const Handle* handle) noexcept {
+void Origin::start(Partner& to, Operation& operation) noexcept {
     operation.partner = &to;
     operation.number = started_++;
     operation.sent = 0;
@@ -76,30 +128,30 @@ void Origin::start(Partner& to, Operation& operation, const Handle* handle) noex
     if (to.peer.lost) {
         fail(operation, Error::lost);
         release(operation);
-    } else if (handle != nullptr && !is_better_as_message(to, operation, *handle) &&
-               suits_transfers(operation)) {
-        start_transfers(operation, *handle);
-    } else {
-        to.peer.lane.counters.one_sided += operation.size > 0 ? 1 : 0;
-        to.unsent.push(operation);
-        if (++to.unsent_count == 1) {
-            send_what_fits(to);
-        }
-        if (to.unsent_count > 0 && !to.Link<0>::is_linked()) {
-            sending_.push(to);
-            protocol_.busy = true;
-        }
+        return;
+    }
+    if (operation.handle && (is_better_as_message(to, operation) || !suits_transfers(operation))) {
+        operation.handle.reset();
+    }
+    to.unsent.push(operation);
+    if (++to.unsent_count == 1) {
+        send_what_fits(to);
+    }
+    if (to.unsent_count > 0 && !to.Link<0>::is_linked()) {
+        sending_.push(to);
+        protocol_.busy = true;
     }
 }
 
 void Origin::ask_for_receipt(Partner& to) noexcept {
     to.flushes_each = std::exchange(to.since_flush, 0) == 1;
-    if (to.needs_receipt || to.unsent_count > 0) {
-        start(to, make_operation(), nullptr);
+    // Transfers need no receipt, but one that is still unsent may yet go as messages.
+    if (to.window.shared == nullptr && (to.needs_receipt || to.unsent_count > 0)) {
+        start(to, make_operation());
     }
 }
 
-void Origin::start_transfers(Operation& operation, const Handle& handle) noexcept {
+void Origin::start_transfers(Operation& operation) noexcept {
     Peer& peer = operation.partner->peer;
     const bool gets = operation.effect == effect::none;
     Memory& memory = transport_.register_payload(
@@ -116,7 +168,7 @@ void Origin::start_transfers(Operation& operation, const Handle& handle) noexcep
             row.memory = &memory;
             row.local = memory.base + operation.sent;
             row.remote = address;
-            row.handle = handle;
+            row.handle = *operation.handle;
             row.size = width;
             ++operation.holds;
             transport_.pipeline().start(row);
@@ -127,7 +179,6 @@ void Origin::start_transfers(Operation& operation, const Handle& handle) noexcep
     } else {
         start_rows(operation.address + operation.low, operation.size, 1, 0);
     }
-    release(operation);
 }
 
 void Origin::transferred(Transfer& transfer) noexcept {
@@ -142,8 +193,7 @@ void Origin::transferred(Transfer& transfer) noexcept {
 std::size_t Origin::cut(const Operation& operation, const Peer& peer) noexcept {
     const std::size_t room = peer.max_message - sizeof(AccessHead);
     const std::size_t element = std::max<std::size_t>(operation.element, 1);
-    const std::size_t left = operation.size - operation.sent;
-    std::size_t size = left <= room ? left : room / element * element;
+    std::size_t size = next_piece(operation, room);
     head_.resize(sizeof(AccessHead));
     const auto add = [&](std::uint64_t address, std::size_t width, std::size_t height,
                          std::ptrdiff_t stride) {
@@ -217,15 +267,12 @@ bool Origin::send_next_message(Partner& to, Operation& operation) noexcept {
         waits || to.unasked + cost >= most_unanswered / 4 ||
         (to.flushes_each && to.since_flush == 1 && operation.sent + size == operation.size);
     const AccessHead access{
-        to.window.id,
-        operation.address + operation.low + operation.sent,
-        size,
+        to.window.id, operation.address + operation.low + operation.sent,
+        static_cast<std::uint32_t>(size),
         static_cast<std::uint32_t>((head_.size() - sizeof(AccessHead)) / sizeof(Rows)),
-        operation.type,
-        operation.effect,
-        fetches ? Response::old_data
-        : asks  ? Response::receipt
-                : Response::none};
+        change_of(operation, fetches ? Response::old_data
+                             : asks  ? Response::receipt
+                                     : Response::none)};
     std::memcpy(head_.data(), &access, sizeof access);
     if (!Outbox::write(to.peer, tag::access, head_, *data, 0, data->size)) {
         return false;
@@ -236,6 +283,9 @@ bool Origin::send_next_message(Partner& to, Operation& operation) noexcept {
     to.unasked += cost;
     to.unanswered += cost;
     to.needs_receipt = !asks;
+    if (size > 0) {
+        to.unconfirmed.cover(operation.extent());
+    }
     if (asks) {
         to.awaited.push_back({waits ? &operation : nullptr, operation.sent, fetches ? size : 0,
                               std::exchange(to.unasked, 0)});
@@ -245,18 +295,82 @@ bool Origin::send_next_message(Partner& to, Operation& operation) noexcept {
     return true;
 }
 
+bool Origin::apply_next_piece(Partner& to, Operation& operation) noexcept {
+    // Copies to a device keep their bytes until they have run, so only a few may be under way.
+    constexpr unsigned most_holds = 8;
+    const bool is_one_copy = operation.element == 0 && operation.origin.device == nullptr &&
+                             operation.result.device == nullptr;
+    const std::size_t size = is_one_copy ? operation.size : next_piece(operation, longest_piece);
+    const std::optional<Payload> data = data_of(operation, size);
+    if (!data || operation.holds > most_holds) {
+        return false;
+    }
+    const Payload target =
+        Payload{from_wire(operation.address + (operation.layout != nullptr ? 0 : operation.low)),
+                operation.size, operation.layout}
+            .part(operation.sent, size);
+    const std::size_t offset = std::exchange(operation.sent, operation.sent + size);
+    if (is_one_copy) {
+        operation.writes() ? target.copy_from(*data) : operation.result.copy_from(target);
+        return true;
+    }
+    const std::scoped_lock latch(to.window.shared->control_of(to.rank).latch);
+    if (operation.result.size > 0) {
+        fill_result(operation, offset, effects_.gather(target));
+    }
+    if (operation.writes()) {
+        const Bytes bytes =
+            data->layout != nullptr ? effects_.gather(*data) : Bytes(data->base, data->size);
+        if (!effects_.apply(to.window.host, change_of(operation, Response::none), bytes, target)) {
+            fail(operation, Error::range);
+        }
+    }
+    return true;
+}
+
+bool Origin::take_step(Partner& to, Operation& operation) noexcept {
+    if (operation.sent == 0 && operation.handle && must_follow_messages(to, operation)) {
+        operation.handle.reset();
+    }
+    if (operation.sent == 0 && must_follow_transfers(to, operation)) {
+        return false;
+    }
+    if (operation.handle) {
+        start_transfers(operation);
+        return true;
+    }
+    if (to.window.shared != nullptr) {
+        return apply_next_piece(to, operation);
+    }
+    // A flush counts on the replies that are due when it begins, and those may come later.
+    const bool is_needless = operation.size == 0 && !to.needs_receipt && to.replies_due() == 0;
+    return is_needless || send_next_message(to, operation);
+}
+
 int Origin::send_what_fits(Partner& to) noexcept {
     // Between bursts, what the peer is sending to us gets its turn.
     constexpr int burst = 32;
     int count = 0;
     for (; count < burst && !to.unsent.empty(); ++count) {
         Operation& operation = *to.unsent.front();
-        if (operation.error == Error::none && !send_next_message(to, operation)) {
+        if (operation.error == Error::none && !take_step(to, operation)) {
             break;
         }
         if (operation.sent == operation.size || operation.error != Error::none) {
             static_cast<Link<1>&>(operation).unlink();
             --to.unsent_count;
+            if (operation.memory == nullptr) {
+                to.peer.lane.counters.one_sided += operation.size > 0 ? 1 : 0;
+            } else {
+                if (to.transfers.empty()) {
+                    to.transfers_read = to.transfers_written = {};
+                    to.has_long_transfer = false;
+                }
+                to.transfers.push(operation);
+                (operation.writes() ? to.transfers_written : to.transfers_read)
+                    .cover(operation.extent());
+                to.has_long_transfer |= operation.size >= long_row;
+            }
             release(operation);
         }
     }
@@ -273,6 +387,20 @@ int Origin::progress() noexcept {
         }
     }
     return count;
+}
+
+void Origin::fill_result(Operation& operation, std::size_t offset, Bytes data) noexcept {
+    if (operation.result.device == nullptr) {
+        operation.result.unpack(offset, data);
+        return;
+    }
+    ++operation.holds;
+    transport_.copier().write(operation.result, offset, data, [this, &operation](Result result) {
+        if (result != Result::done) {
+            fail(operation, Error::lost);
+        }
+        release(operation);
+    });
 }
 
 bool Origin::on_reply(Partner& from, Bytes message) noexcept {
@@ -298,17 +426,8 @@ bool Origin::on_reply(Partner& from, Bytes message) noexcept {
     }
     if (data.size() != awaited.size) {
         fail(*operation, Error::range);
-    } else if (operation->result.device != nullptr) [[unlikely]] {
-        ++operation->holds;
-        transport_.copier().write(operation->result, awaited.offset, data,
-                                  [this, operation](Result result) {
-                                      if (result != Result::done) {
-                                          fail(*operation, Error::lost);
-                                      }
-                                      release(*operation);
-                                  });
     } else if (!data.empty()) {
-        operation->result.unpack(awaited.offset, data);
+        fill_result(*operation, awaited.offset, data);
     }
     release(*operation);
     return true;
@@ -341,6 +460,7 @@ void Origin::release(Operation& operation) noexcept {
         return;
     }
     if (operation.memory != nullptr) {
+        static_cast<Link<1>&>(operation).unlink();
         transport_.deregister_memory(*std::exchange(operation.memory, nullptr));
     }
     if (!operation.attachment) {

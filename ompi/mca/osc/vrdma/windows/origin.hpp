@@ -2,11 +2,18 @@
 // each, which needs nothing of the target where a lane can reach its memory. All else goes as
 // messages, in order, each of which holds whole elements and says where they go.
 //
+// In a mapped window the origin carries out each access itself.
+//
+// MPI orders only accumulates, but programs rely on the order that Open MPI's own windows keep. So
+// an access never overtakes an earlier one whose bytes it overlaps. Within a node, where programs
+// poll for a flag behind their data, a short write also follows all earlier messages and long
+// transfers, and a message follows all earlier accesses.
+//
 // Few messages ask for a reply, so accumulates stream. The bytes that no reply has answered are
 // bounded, and with them what a slow target must keep.
 #pragma once
 
-#include "ompi/mca/osc/vrdma/windows/state.hpp"
+#include "ompi/mca/osc/vrdma/windows/effects.hpp"
 
 namespace vrdma::windows {
 
@@ -22,10 +29,10 @@ class Origin {
 
     /// Whether one message would hold all of it, and no transfer would be better.
     static bool is_one_message(const Operation& operation, const Peer& peer) noexcept;
-    /// Starts an operation whose address is set. `handle` covers its range, or else is null.
-    void start(Partner& to, Operation& operation, const Handle* handle) noexcept;
-    /// Asks for a reply if one is needed, so that the operations started so far are complete at the
-    /// target once they have ended here.
+    /// Starts an operation whose address is set.
+    void start(Partner& to, Operation& operation) noexcept;
+    /// Asks for a reply if one is needed, so that the operations started so far are
+    /// complete at the target once they have ended here.
     void ask_for_receipt(Partner& to) noexcept;
     /// Operations have numbers below this one until another starts.
     [[nodiscard]] std::uint64_t next_number() const noexcept { return started_; }
@@ -44,13 +51,21 @@ class Origin {
         Operation* operation = nullptr;
     };
 
-    static bool is_better_as_message(const Partner& to, const Operation& operation,
-                                     const Handle& handle) noexcept;
+    static bool is_better_as_message(const Partner& to, const Operation& operation) noexcept;
+    /// Whether a transfer could overtake messages that must come before it.
+    static bool must_follow_messages(Partner& to, const Operation& operation) noexcept;
+    /// Whether it has to wait until earlier transfers have ended.
+    static bool must_follow_transfers(const Partner& to, const Operation& operation) noexcept;
     static bool suits_transfers(const Operation& operation) noexcept;
-    void start_transfers(Operation& operation, const Handle& handle) noexcept;
-    /// Returns how many messages have gone.
+    void start_transfers(Operation& operation) noexcept;
+    /// Returns how many steps it has taken.
     int send_what_fits(Partner& to) noexcept;
+    /// These return false if the operation must wait.
+    bool take_step(Partner& to, Operation& operation) noexcept;
     bool send_next_message(Partner& to, Operation& operation) noexcept;
+    bool apply_next_piece(Partner& to, Operation& operation) noexcept;
+    /// Gives the operation the target's old bytes from `offset` on.
+    void fill_result(Operation& operation, std::size_t offset, Bytes data) noexcept;
     /// Writes the next message's rows, behind room for its AccessHead. Returns how many bytes of
     /// data it will carry.
     std::size_t cut(const Operation& operation, const Peer& peer) noexcept;
@@ -72,6 +87,7 @@ class Origin {
     Recycler<Row> rows_;
     List<Partner> sending_;
     std::uint64_t started_ = 0;
+    Effects effects_;
     std::vector<std::byte> head_;  // of the next message
 };
 

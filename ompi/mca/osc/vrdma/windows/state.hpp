@@ -5,9 +5,11 @@
 #include <map>
 #include <unordered_map>
 
+#include "core/clock.hpp"
 #include "core/list.hpp"
 #include "engine/transport.hpp"
 #include "ompi/mca/osc/vrdma/windows/messages.hpp"
+#include "ompi/mca/osc/vrdma/windows/shared_window.hpp"
 
 namespace vrdma::windows {
 
@@ -15,8 +17,22 @@ enum class Error : std::uint8_t { none, range, epoch, attach, lost };
 
 struct Partner;
 
+/// A range of a target's addresses.
+struct Extent {
+    [[nodiscard]] bool overlaps(Extent other) const noexcept {
+        return begin < other.end && other.begin < end;
+    }
+    /// Grows until it covers the other too.
+    void cover(Extent other) noexcept {
+        *this = {std::min(begin, other.begin), std::max(end, other.end)};
+    }
+
+    std::uint64_t begin = UINT64_MAX;
+    std::uint64_t end = 0;
+};
+
 /// A put, a get or an accumulate, at its origin. It is in its partner's list of all that have not
-/// ended, and in a second one until its last message has gone.
+/// ended. By its second link it is among the unsent ones, and then perhaps among the transfers.
 struct Operation : Completion, Link<0>, Link<1> {
     /// What the glue must keep until the operation ends, and what it must do then.
     class Attachment {
@@ -38,13 +54,15 @@ struct Operation : Completion, Link<0>, Link<1> {
     const Layout* layout = nullptr;
     std::uint8_t effect = effect::none;
     std::uint16_t type = 0;
+    FloatMode mode = FloatMode::standard;
     std::size_t element = 0;               // its size if the operation is atomic, and otherwise 0
     std::array<std::byte, 32> operands{};  // for a compare-and-swap's `origin` to point to
     std::unique_ptr<Attachment> attachment;
 
     Partner* partner = nullptr;
-    std::uint64_t number = 0;   // in the order of starting
-    std::uint64_t address = 0;  // the displacement, as an address of the target's
+    std::uint64_t number = 0;      // in the order of starting
+    std::uint64_t address = 0;     // the displacement, as an address of the target's
+    std::optional<Handle> handle;  // of the target's memory, if transfers may carry the operation
     std::size_t sent = 0;
     unsigned holds = 0;  // by messages, copies and transfers that are under way
     Error error = Error::none;
@@ -53,9 +71,10 @@ struct Operation : Completion, Link<0>, Link<1> {
     std::vector<std::byte> staged;
     std::size_t staged_from = 0;
     bool is_staging = false;
-};
 
-enum class LockKind : std::uint8_t { none, shared, exclusive };
+    [[nodiscard]] Extent extent() const noexcept { return {address + low, address + high}; }
+    [[nodiscard]] bool writes() const noexcept { return effect != effect::none; }
+};
 
 struct Window;
 
@@ -76,6 +95,7 @@ struct Partner : Link<0>, Link<1> {
 
     Window& window;
     Peer& peer;
+    int rank = 0;  // known in a mapped window
 
     // This rank's state as the origin of accesses to the peer.
     std::optional<Location> location;  // in a dynamic window, the answer to the last question
@@ -83,6 +103,11 @@ struct Partner : Link<0>, Link<1> {
     List<Operation, 0> operations;
     List<Operation, 1> unsent;
     std::size_t unsent_count = 0;
+    List<Operation, 1> transfers;
+    Extent transfers_read;  // by those, since there were last none
+    Extent transfers_written;
+    bool has_long_transfer = false;  // since then too
+    Extent unconfirmed;              // covers the messages that the peer may have yet to carry out
     std::vector<Awaited> awaited;
     std::size_t answered = 0;    // how many of those
     std::size_t unasked = 0;     // the cost of the messages since the last that asked for a Reply
@@ -100,8 +125,10 @@ struct Partner : Link<0>, Link<1> {
     unsigned posts = 0;       // that it has made and no start has used up
 
     // This rank's state as the target of the peer's accesses.
-    LockKind holds = LockKind::none;
+    LockKind own_holds = LockKind::none;
+    LockKind* holds = &own_holds;  // which a mapped window keeps in its shared memory
     LockKind wants = LockKind::none;
+    bool outstays = false;  // it still held the lock when readers could be held back no longer
     bool was_refused = false;
     unsigned completes = 0;   // that no wait has used up
     bool is_exposed = false;  // it is in the group of MPI_Win_post
@@ -150,6 +177,16 @@ struct Window {
         std::vector<std::byte> old_data{};
     };
 
+    /// The wait of the first rank in the queue that wants the lock exclusively.
+    struct Writer {
+        static constexpr Millis least_patience{10};
+
+        Millis patience = least_patience;
+        std::optional<Millis> deadline;  // until which readers are held back
+        std::size_t outstayers = 0;
+        std::uint64_t rounds = 0;  // in which holders have outstayed the deadline
+    };
+
     Window(Host& its_host, std::uint64_t its_id, int its_rank, bool dynamic, std::size_t its_unit)
         : host(its_host), id(its_id), my_rank(its_rank), is_dynamic(dynamic), unit(its_unit) {}
 
@@ -176,6 +213,7 @@ struct Window {
     const int my_rank;
     const bool is_dynamic;
     const std::size_t unit;
+    const SharedWindow* shared = nullptr;     // if it is mapped into all of its ranks
     std::map<std::uint64_t, Region> regions;  // by their start
     std::unordered_map<Peer*, Partner> partners;
     std::unordered_map<int, Partner*> ranks;  // those that the program has named
@@ -192,9 +230,10 @@ struct Window {
     std::optional<std::vector<Partner*>> started;
     // The epochs in which others access this rank.
     std::optional<std::vector<Partner*>> exposed;
-    std::size_t shared_holders = 0;
-    bool has_exclusive_holder = false;
+    LockState own_lock;
+    LockState* lock = &own_lock;  // which a mapped window keeps in its shared memory
     std::deque<Partner*> lock_queue;
+    Writer writer;
     std::deque<Job> jobs;
     bool is_job_running = false;
 

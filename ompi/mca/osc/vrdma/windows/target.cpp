@@ -18,7 +18,7 @@ bool is_well_formed(Bytes message, std::size_t longest) {
     }
     const auto access = load<AccessHead>(message);
     if (access.rows > (message.size() - sizeof(AccessHead)) / sizeof(Rows) ||
-        access.size > longest - sizeof(Reply) || access.response > Response::old_data) {
+        access.size > longest - sizeof(Reply) || access.change.response > Response::old_data) {
         return false;
     }
     std::uint64_t in_rows = 0;
@@ -27,23 +27,26 @@ bool is_well_formed(Bytes message, std::size_t longest) {
         in_rows +=
             rows.width > 0 && rows.height > 0 ? std::uint64_t{rows.width} * rows.height : longest;
     }
-    const std::size_t copies = access.effect == effect::compare_and_swap ? 2
-                               : access.effect == effect::none           ? 0
-                                                                         : 1;
+    const std::size_t copies = access.change.effect == effect::compare_and_swap ? 2
+                               : access.change.effect == effect::none           ? 0
+                                                                                : 1;
     return (access.rows == 0 || in_rows == access.size) &&
            data_of(message).size() == copies * access.size;
 }
 
-/// Empty for an accumulate that is to be done on the host: a short one, or one that fetches.
+/// Empty for an accumulate that is to be done on the host: a short one, one that fetches,
+/// or one whose origin does not round as the GPU does.
 std::optional<cuda_reg::Reduction> reduction_for(Host& host, const AccessHead& access,
                                                  const Payload& target) {
     constexpr std::size_t shortest = 256;
-    if (access.effect < effect::first_reduction || access.response == Response::old_data ||
-        access.size < shortest || (target.layout != nullptr && target.layout->table() == nullptr)) {
+    if (access.change.effect < effect::first_reduction ||
+        access.change.response == Response::old_data || access.size < shortest ||
+        access.change.mode != FloatMode::standard ||
+        (target.layout != nullptr && target.layout->table() == nullptr)) {
         return std::nullopt;
     }
     const std::optional<cuda_reg::Reduction> reduction =
-        host.device_reduction(access.effect, access.type);
+        host.device_reduction(access.change.effect, access.change.type);
     const std::size_t alignment =
         target.packing(0, {target.base, target.size}, false, false).alignment();
     return reduction && reduction->element <= alignment ? reduction : std::nullopt;
@@ -128,53 +131,25 @@ std::optional<Payload> Target::place_of(Window& window, Bytes message, Layout& l
     return Payload{first->base, access.size, &layout, first->device};
 }
 
-bool Target::change(Partner& from, Bytes message, std::byte* bytes) noexcept {
-    const auto access = load<AccessHead>(message);
-    const Bytes data = data_of(message).first(access.effect != effect::none ? access.size : 0);
-    if (data.empty() || (access.effect == effect::compare_and_swap &&
-                         std::memcmp(bytes, data.data() + data.size(), data.size()) != 0)) {
-        return false;
-    }
-    if (access.effect < effect::first_reduction) {
-        std::memcpy(bytes, data.data(), data.size());
-    } else if (!from.window.host.reduce(access.effect, access.type, data, bytes)) {
-        from.was_refused = true;
-    }
-    return true;
-}
-
 void Target::reply(Partner& to, const AccessHead& access, const Payload& old_data) noexcept {
-    if (access.response != Response::none) {
+    if (access.change.response != Response::none) {
         const Reply reply{access.window, std::exchange(to.was_refused, false) ? 1U : 0U};
         tell(transport_, to.peer, tag::reply, reply,
-             access.response == Response::old_data ? old_data : Payload{});
+             access.change.response == Response::old_data ? old_data : Payload{});
     }
 }
 
 void Target::apply_on_host(Partner& from, Bytes message, const Payload& target) noexcept {
     const auto access = load<AccessHead>(message);
-    if (access.effect == effect::none) {
+    if (access.change.effect == effect::none) {
         reply(from, access, target);
         return;
     }
     // The reply is sent last, because it tells the origin that the change is visible to all.
-    const bool fetches = access.response == Response::old_data;
-    gathered_.resize(std::max(gathered_.size(), 2 * target.size));
-    const std::span old_data(gathered_.data(), target.size);
-    const std::span packed(gathered_.data() + target.size, target.size);
-    if (fetches) {
-        target.pack(0, old_data);
-    }
-    if (target.layout == nullptr) {
-        change(from, message, target.base);
-    } else if (access.effect == effect::replace) {
-        target.unpack(0, data_of(message));
-    } else {
-        target.pack(0, packed);
-        change(from, message, packed.data());
-        target.unpack(0, packed);
-    }
-    reply(from, access, {old_data.data(), old_data.size()});
+    const Bytes old_data =
+        access.change.response == Response::old_data ? effects_.gather(target) : Bytes{};
+    from.was_refused |= !effects_.apply(from.window.host, access.change, data_of(message), target);
+    reply(from, access, {const_cast<std::byte*>(old_data.data()), old_data.size()});
 }
 
 bool Target::on_access(Partner& from, Bytes message) noexcept {
@@ -234,14 +209,19 @@ bool Target::start_job(Window& window) noexcept {
         return window.is_job_running;
     }
     window.is_job_running = true;
-    if (access.effect == effect::replace && access.response != Response::old_data) {
+    if (access.change.effect == effect::replace && access.change.response != Response::old_data) {
         copier.write(job.target, 0, data_of(job.message), end);
         return true;
     }
     const auto change_and_write = [&copier, &job, end](Result result, Bytes bytes) {
         job.old_data.assign(bytes.begin(), bytes.end());
         std::vector<std::byte> changed = job.old_data;
-        if (result == Result::done && change(*job.from, job.message, changed.data())) {
+        if (result == Result::done &&
+            !Effects::apply(job.from->window.host, load<AccessHead>(job.message).change,
+                            data_of(job.message), changed.data())) {
+            result = Result::failed;
+        }
+        if (result == Result::done && changed != job.old_data) {
             copier.write(job.target, 0, changed, end);
         } else {
             end(result);
@@ -262,7 +242,7 @@ int Target::progress() noexcept {
     return started;
 }
 
-void Target::locate(Partner& from, const Signal& signal) noexcept {
+void Target::on_locate(Partner& from, const Signal& signal) noexcept {
     Window& window = from.window;
     Region* region = window.is_dynamic        ? region_of(window, signal.address, signal.size)
                      : window.regions.empty() ? nullptr
@@ -277,60 +257,6 @@ void Target::locate(Partner& from, const Signal& signal) noexcept {
         location = {window.id, signal.address, signal.size, window.unit, {}};
     }
     tell(transport_, from.peer, tag::location, location);
-}
-
-/// A shared lock is granted even while an exclusive one waits. Its holders may be waiting for the
-/// rank that asks.
-void Target::grant_locks(Window& window) noexcept {
-    std::erase_if(window.lock_queue, [&](Partner* partner) {
-        const bool is_exclusive = partner->wants == LockKind::exclusive;
-        if (window.has_exclusive_holder || (is_exclusive && window.shared_holders > 0)) {
-            return false;
-        }
-        window.has_exclusive_holder = is_exclusive;
-        window.shared_holders += is_exclusive ? 0 : 1;
-        partner->holds = std::exchange(partner->wants, LockKind::none);
-        tell(transport_, partner->peer, tag::signal, Signal{window.id, Verb::grant});
-        return true;
-    });
-}
-
-void Target::release_lock(Partner& partner) noexcept {
-    const LockKind held = std::exchange(partner.holds, LockKind::none);
-    partner.window.shared_holders -= held == LockKind::shared ? 1 : 0;
-    partner.window.has_exclusive_holder &= held != LockKind::exclusive;
-    grant_locks(partner.window);
-}
-
-bool Target::on_signal(Partner& from, const Signal& signal) noexcept {
-    switch (signal.verb) {
-        case Verb::locate:
-            locate(from, signal);
-            return true;
-        case Verb::lock_shared:
-        case Verb::lock_exclusive:
-            if (from.holds != LockKind::none || from.wants != LockKind::none) {
-                return false;
-            }
-            from.wants = signal.verb == Verb::lock_shared ? LockKind::shared : LockKind::exclusive;
-            from.window.lock_queue.push_back(&from);
-            grant_locks(from.window);
-            return true;
-        case Verb::unlock:
-            release_lock(from);
-            return true;
-        case Verb::complete:
-            ++from.completes;
-            return true;
-        default:
-            return false;
-    }
-}
-
-void Target::abandon(Partner& partner) noexcept {
-    std::erase(partner.window.lock_queue, &partner);
-    partner.wants = LockKind::none;
-    release_lock(partner);
 }
 
 }  // namespace vrdma::windows

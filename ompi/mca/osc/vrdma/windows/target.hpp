@@ -1,9 +1,9 @@
-// A rank as the target of a window: it carries out accesses in the order of their arrival, tells
-// peers where its memory is, and grants its lock. The transport's lock is what makes an access
-// atomic, and the rank's own come this way too. Any thread that makes progress does this work.
+// A rank as the target of a window: it carries out accesses in the order of their arrival, and
+// tells peers where its memory is. The transport's lock is what makes an access atomic, and the
+// rank's own come this way too. Any thread that makes progress does this work.
 #pragma once
 
-#include "ompi/mca/osc/vrdma/windows/state.hpp"
+#include "ompi/mca/osc/vrdma/windows/effects.hpp"
 
 namespace vrdma::windows {
 
@@ -15,11 +15,9 @@ class Target {
     static Error attach(Window& window, const Payload& memory) noexcept;
     Error detach(Window& window, const void* base) noexcept;
 
-    /// These two return false for a malformed message.
+    /// Returns false for a malformed message.
     bool on_access(Partner& from, Bytes message) noexcept;
-    bool on_signal(Partner& from, const Signal& signal) noexcept;
-    /// Takes back the lock from a peer that has been lost.
-    void abandon(Partner& partner) noexcept;
+    void on_locate(Partner& from, const Signal& signal) noexcept;
 
     [[nodiscard]] bool idle() const noexcept { return with_jobs_.empty(); }
     int progress() noexcept;
@@ -32,20 +30,16 @@ class Target {
                                             std::uint64_t size) noexcept;
     /// Where the access goes. Empty if that is outside the window.
     static std::optional<Payload> place_of(Window& window, Bytes message, Layout& layout) noexcept;
-    /// Changes the packed bytes as the access says. Returns whether they may differ now.
-    static bool change(Partner& from, Bytes message, std::byte* bytes) noexcept;
+
     void apply_on_host(Partner& from, Bytes message, const Payload& target) noexcept;
     void reply(Partner& to, const AccessHead& access, const Payload& old_data) noexcept;
     /// Returns false if the window's first job must wait.
     bool start_job(Window& window) noexcept;
     void end_job(Window& window, Result result) noexcept;
-    void locate(Partner& from, const Signal& signal) noexcept;
-    void release_lock(Partner& partner) noexcept;
-    void grant_locks(Window& window) noexcept;
 
     Transport& transport_;
     std::vector<Window*> with_jobs_;
-    std::vector<std::byte> gathered_;
+    Effects effects_;
 };
 
 }  // namespace vrdma::windows

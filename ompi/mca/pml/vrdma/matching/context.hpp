@@ -89,6 +89,18 @@ class Group {
     virtual ~Group() = default;
 };
 
+/// What coll/vrdma keeps for a communicator. The tags of its messages say which call they belong
+/// to, so those of ranks that make different calls never match, and are left for this to find.
+class Collectives {
+  public:
+    /// Empty unless a peer's tag shows that it has made another call than this rank did in the same
+    /// place. Otherwise it has the names of this rank's call and of the peer's. If the tag
+    /// `has_data`, it is that of a message which no receive has taken.
+    [[nodiscard]] virtual std::optional<std::array<std::string, 2>> disagreement(
+        MatchTag tag, bool has_data) const = 0;
+    virtual ~Collectives() = default;
+};
+
 /// The matching state of a communicator. It is made when this rank opens the communicator, or when
 /// a message for it arrives, whichever is first.
 struct Context {
@@ -102,9 +114,12 @@ struct Context {
     bool revoked = false;
     PostedQueue posted;
     UnexpectedQueue unexpected;
-    std::unique_ptr<Group> group;  // null until it is opened
-    GlobalName name{};             // only if it has an alias
-    std::shared_ptr<void> kept;    // for its collectives, until it is closed
+    std::unique_ptr<Group> group;              // null until it is opened
+    GlobalName name{};                         // only if it has an alias
+    std::unique_ptr<Collectives> collectives;  // null until the first of ours
+    /// The tag of a collective's receive that was posted at the last audit, and for how many audits
+    /// it has been.
+    std::pair<MatchTag, unsigned> awaited{};
 
     [[nodiscard]] bool has_alias() const noexcept { return (id & Alias::flag) != 0; }
 };

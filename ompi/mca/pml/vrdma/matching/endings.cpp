@@ -115,7 +115,11 @@ bool Matcher::on_revoke(Endpoint& from, Bytes message) noexcept {
 void Matcher::flush() noexcept {
     std::unique_lock guard(lock_);
     receiver_.refuse_unmatched();
-    contexts_.for_each([this](Context& context) { receiver_.drop_unmatched(context); });
+    contexts_.for_each([this](Context& context) {
+        audit_unmatched(context);
+        receiver_.drop_unmatched(context);
+    });
+    transport_.run_completions();
     while (!sender_.is_done() || !rendezvous_.under_way().empty() || !transport_.copier().idle()) {
         guard.unlock();
         transport_.wait_a_round();

@@ -39,8 +39,12 @@ Context& Matcher::open(std::uint32_t index, const std::optional<GlobalName>& nam
 
 void Matcher::close(Context& context) noexcept {
     const std::scoped_lock guard(lock_);
+    audit_unmatched(context);
     receiver_.drop_unmatched(context);
     contexts_.erase(context);
+    if (has_found_mismatch_) {
+        transport_.run_completions();
+    }
 }
 
 Endpoint& Matcher::endpoint_for(Peer& peer) noexcept {
@@ -310,6 +314,8 @@ bool Matcher::dispatch(Peer& peer, Tag tag, Bytes message) noexcept {
         case tag::stalled:
             from.deferred.stalled = !from.deferred.empty();
             return message.empty();
+        case tag::awaiting:
+            return on_awaiting(from, message);
         case tag::revoke:
             return on_revoke(from, message);
         default: {
@@ -345,6 +351,9 @@ int Matcher::progress() noexcept {
 }
 
 void Matcher::watch() noexcept {
+    if (audit_ticker_.due()) {
+        audit();
+    }
     if (credits_.has_deferred()) {
         credits_.watch();
     } else if (!sender_.has_deferred() && !some_peer_has_left_) [[likely]] {

@@ -31,11 +31,15 @@ class Matcher final : Protocol {
                   std::unique_ptr<Group> group);
     /// The context must have no request left. Its unmatched messages are dropped.
     void close(Context& context) noexcept;
+    void keep(Context& context, std::unique_ptr<Collectives> collectives) noexcept {
+        const std::scoped_lock guard(lock_);
+        context.collectives = std::move(collectives);
+    }
     /// MPIX_Comm_revoke: on all of its ranks, ends the requests that have yet to be matched.
     void revoke(Context& context) noexcept;
 
     /// Sends a standard message of host memory with no request, if all of it can go at once.
-    [[gnu::always_inline]] bool send_now(Context& context, int rank, int tag,
+    [[gnu::always_inline]] bool send_now(Context& context, int rank, MatchTag tag,
                                          const Payload& payload, Haste haste) noexcept {
         const std::scoped_lock guard(lock_);
         Endpoint* to = context.destinations.find(rank);
@@ -44,15 +48,15 @@ class Matcher final : Protocol {
     }
     /// The same with no call at all, for up to 44 bytes to a shared-memory peer. Like the other
     /// inlined calls, it serves only the thread that has the lock's bias.
-    [[gnu::always_inline]] bool send_short(Context& context, int rank, int tag,
+    [[gnu::always_inline]] bool send_short(Context& context, int rank, MatchTag tag,
                                            Bytes data) const noexcept {
         const Lock::Biased guard(lock_);
         Endpoint* to = guard ? context.destinations.find(rank) : nullptr;
         return to != nullptr && Sender::send_short(*to, {context.id, context.my_rank, tag}, data);
     }
     /// As send_short(). For a peer with no ring, it makes one call to the lane.
-    [[gnu::always_inline]] bool send_short_anywhere(Context& context, int rank, int tag, Bytes data,
-                                                    Haste haste) const noexcept {
+    [[gnu::always_inline]] bool send_short_anywhere(Context& context, int rank, MatchTag tag,
+                                                    Bytes data, Haste haste) const noexcept {
         const Lock::Biased guard(lock_);
         Endpoint* to = guard ? context.destinations.find(rank) : nullptr;
         const Envelope envelope{context.id, context.my_rank, tag};
@@ -153,7 +157,7 @@ class Matcher final : Protocol {
         }
     }
     /// send_now(), with the short path inlined.
-    [[gnu::always_inline]] bool send_directly(Context& context, int rank, int tag,
+    [[gnu::always_inline]] bool send_directly(Context& context, int rank, MatchTag tag,
                                               const Payload& payload, bool is_exchange) noexcept {
         Endpoint* to = context.destinations.find(rank);
         const Envelope envelope{context.id, context.my_rank, tag};
@@ -163,7 +167,7 @@ class Matcher final : Protocol {
                 sender_.send_now(*to, envelope, payload, is_exchange));
     }
     /// As Sender::push_now().
-    bool push_directly(Context& context, int rank, int tag, const Payload& payload,
+    bool push_directly(Context& context, int rank, MatchTag tag, const Payload& payload,
                        Task& task) noexcept {
         Endpoint* to = context.destinations.find(rank);
         return to != nullptr &&
@@ -257,6 +261,15 @@ class Matcher final : Protocol {
     void revoke_here(Context& context) noexcept;
     void abandon(Peer& peer) noexcept;
 
+    // These are in audit.cpp.
+    void audit() noexcept;
+    void audit_unmatched(const Context& context) noexcept;
+    void audit_posted(Context& context) noexcept;
+    bool on_awaiting(Endpoint& from, Bytes message) noexcept;
+    /// Ends the job if a peer's tag shows that it has made another collective call than this rank.
+    void check_call(const Context& context, const Endpoint& from, MatchTag tag,
+                    bool has_data) noexcept;
+
     Transport& transport_;
     Lock& lock_;
     Alarm& alarm_ = transport_.services().alarm;
@@ -272,6 +285,8 @@ class Matcher final : Protocol {
     std::vector<Request*> probes_;
     Endpoint* last_sender_ = nullptr;  // of those whose messages progress has found
     std::size_t messages_in_a_row_ = 0;
+    Ticker audit_ticker_{Millis(500)};
+    bool has_found_mismatch_ = false;
     bool has_lost_a_peer_ = false;
     bool some_peer_has_left_ = false;  // normally
     Contexts contexts_;

@@ -7,27 +7,34 @@ namespace vrdma::matching {
 
 /// For the trace.
 constexpr const char* name_of(Tag tag) {
-    constexpr std::array names{"Eager",        "Synchronous", "RTS",   "FIN",
-                               "CreditReturn", "Stalled",     "Alias", "Revoke"};
+    constexpr std::array names{"Eager",   "Synchronous", "RTS",    "FIN",     "CreditReturn",
+                               "Stalled", "Alias",       "Revoke", "Awaiting"};
     return names[tag - tag::eager];
+}
+
+/// MPI's tags, and Open MPI's negative ones, take 32 bits. Those below them are for coll/vrdma.
+using MatchTag = std::int64_t;
+
+constexpr bool is_of_our_collectives(MatchTag tag) {
+    return tag < INT32_MIN;
 }
 
 /// What a receive is matched by. A message with tag::eager is this and all of the data.
 struct Envelope {
     std::uint32_t context;  // the communicator's index, or an alias
     std::int32_t source;    // the sender's rank in it
-    std::int32_t tag;
+    MatchTag tag;
 };
 
 /// An eager message whose sender waits for its match. All of the data follows.
 struct Synchronous {
     Envelope envelope;
-    std::uint32_t reserved;
+
     std::uint64_t send;  // for the Fin
 };
 
 /// How the data of a message that is announced by an Rts may travel.
-enum class Offering : std::uint16_t {
+enum class Offering : std::uint32_t {
     /// The receiver may get it by `address` and `handle`, in one copy or staged, as it sees fit.
     readable,
     on_request,  // as a stream, once the receiver has sent a Cts for it
@@ -36,7 +43,7 @@ enum class Offering : std::uint16_t {
 
 /// Whether the receiver may fetch the data before the message is matched, which ends the send. It
 /// may if the message would have gone eagerly.
-enum class Deferral : std::uint16_t {
+enum class Deferral : std::uint32_t {
     none,
     unpaid,  // the sender was out of credit
     paid,    // the sender has spent the credit, but the data was still behind a kernel
@@ -92,6 +99,9 @@ struct Revoke {
     std::uint32_t context;
     std::uint32_t epoch;  // tells it from a later communicator with the same index
 };
+
+// With tag::awaiting, an Envelope says that its sender has long been waiting for such a message of
+// a collective. The receiver checks that it has not made some other call in that place.
 
 /// About the memory that an unmatched message holds.
 constexpr std::int64_t cost_of(std::size_t bytes_kept) {

@@ -5,6 +5,15 @@ namespace vrdma::matching {
 
 static_assert(Pending::any == any_tag);
 
+namespace {
+
+/// The report needs to know only that a tag is a collective's.
+int shown(MatchTag tag) {
+    return static_cast<int>(std::max<MatchTag>(tag, INT32_MIN));
+}
+
+}  // namespace
+
 Matcher::Probing::Probing(Matcher& matcher, Context& context, Pattern pattern) : matcher_(matcher) {
     request_.context = &context;
     request_.rank = pattern.source;
@@ -22,7 +31,7 @@ Matcher::Probing::~Probing() {
 void Matcher::visit_pending(const VisitPending& visit) {
     const Request* awaited = blocked_on_();
     const auto show = [&](const char* what, Request& request, Peer* peer) {
-        visit({what, peer, &request.first_seen, request.context->group->name(), request.tag,
+        visit({what, peer, &request.first_seen, request.context->group->name(), shown(request.tag),
                request.payload.size, true, request.blocking || &request == awaited,
                request.task != nullptr ? request.task->name() : ""});
     };
@@ -41,7 +50,7 @@ void Matcher::visit_pending(const VisitPending& visit) {
         context.unexpected.for_each([&](Message& message) {
             visit({"unmatched message", &message.from->peer, &message.first_seen,
                    context.group ? context.group->name() : "a communicator yet to be made here",
-                   message.envelope.tag, message.size});
+                   shown(message.envelope.tag), message.size});
         });
     });
     for (const Endpoint& endpoint : endpoints_) {

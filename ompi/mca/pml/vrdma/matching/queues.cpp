@@ -34,7 +34,7 @@ T* search_list(List<T>& recent, Matches matches, Index index) {
 Request* PostedQueue::search_index(const Envelope& envelope) noexcept {
     Request* oldest = nullptr;
     for (unsigned wildcards = 0; wildcards < (envelope.tag >= 0 ? 4 : 2); ++wildcards) {
-        const auto list = index_.find(widened(envelope, wildcards).key());
+        const auto list = index_.find(widened(envelope, wildcards));
         Request* first = list != index_.end() ? list->second.front() : nullptr;
         if (first != nullptr && (oldest == nullptr || first->sequence < oldest->sequence)) {
             oldest = first;
@@ -51,7 +51,7 @@ Request* PostedQueue::take(const Envelope& envelope) noexcept {
             [this](Request& receive) {
                 receive.unlink();
                 receive.sequence = ++indexed_;
-                index_[pattern_of(receive).key()].push(receive);
+                index_[pattern_of(receive)].push(receive);
             });
     }
     if (found != nullptr) {
@@ -64,7 +64,7 @@ void PostedQueue::remove(Request& receive) noexcept {
     const bool alone = receive.before == receive.after;
     receive.unlink();
     if (receive.sequence != 0 && alone) {
-        index_.erase(pattern_of(receive).key());
+        index_.erase(pattern_of(receive));
     }
 }
 
@@ -72,7 +72,7 @@ template <unsigned slot>
 void UnexpectedQueue::Index<slot>::add(Message& message) noexcept {
     const Pattern pattern = widened(message.envelope, slot);
     if (pattern.matches(message.envelope)) {
-        lists[pattern.key()].push(message);
+        lists[pattern].push(message);
     }
 }
 
@@ -83,14 +83,14 @@ void UnexpectedQueue::Index<slot>::remove(Message& message) noexcept {
         const bool alone = link.before == link.after;
         link.unlink();
         if (alone) {
-            lists.erase(widened(message.envelope, slot).key());
+            lists.erase(widened(message.envelope, slot));
         }
     }
 }
 
 template <unsigned slot>
 Message* UnexpectedQueue::Index<slot>::find(Pattern pattern) const noexcept {
-    const auto list = lists.find(pattern.key());
+    const auto list = lists.find(pattern);
     return list != lists.end() ? list->second.front() : nullptr;
 }
 

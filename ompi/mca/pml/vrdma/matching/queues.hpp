@@ -17,15 +17,18 @@ namespace vrdma::matching {
 /// A source and a tag, of which either may be a wildcard.
 struct Pattern {
     int source;
-    int tag;
+    MatchTag tag;
 
     [[nodiscard]] bool matches(const Envelope& envelope) const noexcept {
         return (source == envelope.source || source == any_source) &&
                (tag == any_tag ? envelope.tag >= 0 : tag == envelope.tag);
     }
-    [[nodiscard]] std::uint64_t key() const noexcept {
-        return std::uint64_t{static_cast<std::uint32_t>(source)} << 32U |
-               static_cast<std::uint32_t>(tag);
+    bool operator==(const Pattern&) const = default;
+};
+
+struct PatternHash {
+    std::size_t operator()(Pattern pattern) const noexcept {
+        return static_cast<std::size_t>(pattern.source) * 0x9e3779b97f4a7c15U + pattern.tag;
     }
 };
 
@@ -76,7 +79,7 @@ class PostedQueue {
     Request* search_index(const Envelope& envelope) noexcept;
 
     List<Request> recent_;
-    std::unordered_map<std::uint64_t, List<Request>> index_;  // by pattern; no list is empty
+    std::unordered_map<Pattern, List<Request>, PatternHash> index_;  // no list is empty
     std::uint64_t indexed_ = 0;
 };
 
@@ -159,7 +162,7 @@ class UnexpectedQueue {
         void remove(Message& message) noexcept;
         Message* find(Pattern pattern) const noexcept;
 
-        std::unordered_map<std::uint64_t, List<Message, slot>> lists;
+        std::unordered_map<Pattern, List<Message, slot>, PatternHash> lists;
     };
 
     Message* search(Pattern pattern) noexcept;

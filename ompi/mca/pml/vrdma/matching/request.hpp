@@ -17,7 +17,7 @@ enum class Outcome : std::uint8_t { done, truncated, cancelled, failed, revoked 
 /// What a receive or a probe has found.
 struct Status {
     int source = any_source;
-    int tag = any_tag;
+    MatchTag tag = any_tag;
     std::size_t size = 0;
 };
 
@@ -56,7 +56,7 @@ class Task : public Link<0> {
 struct Request : Completion, Link<0> {
     Context* context = nullptr;
     int rank = 0;
-    int tag = 0;
+    MatchTag tag = 0;
     Payload payload;
     bool synchronous = false;
     bool blocking = false;  // the caller stays in MPI until it has ended

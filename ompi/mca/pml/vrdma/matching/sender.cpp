@@ -323,7 +323,7 @@ bool Sender::send_eager(Endpoint& to, Request& send) noexcept {
         payload = {send.fetched->bytes.data(), payload.size};
     }
     if (send.synchronous) {
-        const Synchronous header{envelope_of(send), 0, track(to, send).id};
+        const Synchronous header{envelope_of(send), track(to, send).id};
         channel_.post(to.peer, tag::synchronous, encode(header), payload);
         to.credit -= credit_for(payload.size, true);
         send.fetched.reset();

@@ -12,7 +12,7 @@ template <typename End>
 struct RingEnd {
     /// `its_part` maps the ring if the segment is a peer's.
     RingEnd(cuda_reg::Registry& registry, const Segment& segment, std::size_t number,
-            Segment::Mapping its_part = {nullptr, {0}})
+            Mapping its_part = {})
         : part(std::move(its_part)),
           region(registry, segment.rings(number).stride, Access::none,
                  part ? part.get() : segment.ring(number)),
@@ -21,7 +21,7 @@ struct RingEnd {
         Segment::populate(region.data(), segment.rings(number).capacity);
     }
 
-    Segment::Mapping part;
+    Mapping part;
     cuda_reg::Region region;
     End end;
     RingClaim& claim;
@@ -29,10 +29,10 @@ struct RingEnd {
 
 /// A peer's bounce buffers, as one arena.
 struct Slots {
-    Slots(cuda_reg::Registry& registry, Segment::Mapping its_part, std::size_t size)
+    Slots(cuda_reg::Registry& registry, Mapping its_part, std::size_t size)
         : part(std::move(its_part)), region(registry, part.get(), size) {}
 
-    Segment::Mapping part;
+    Mapping part;
     cuda_reg::Region region;
 };
 

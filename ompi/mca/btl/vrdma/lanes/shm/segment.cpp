@@ -1,7 +1,6 @@
 #include "lanes/shm/segment.hpp"
 
 #include <sys/mman.h>
-#include <sys/shm.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -9,6 +8,7 @@
 #include <bit>
 #include <fstream>
 #include <system_error>
+#include <tuple>
 
 #include "core/notice.hpp"
 #include "lanes/ring.hpp"
@@ -64,16 +64,7 @@ std::size_t rings_offset(std::size_t ring_count) {
     return whole_pages(sizeof(Header) + ring_count * sizeof(RingClaim));
 }
 
-std::byte* attach(int segment) {
-    void* base = shmat(segment, nullptr, 0);
-    return reinterpret_cast<std::intptr_t>(base) == -1 ? nullptr : static_cast<std::byte*>(base);
-}
-
 }  // namespace
-
-void Segment::Unmap::operator()(std::byte* start) const noexcept {
-    munmap(start, size);
-}
 
 Segment::Segment(const Settings& settings) {
     const Rings first = lay_out(settings.local_ranks, ring_capacity(settings), settings);
@@ -82,38 +73,28 @@ Segment::Segment(const Settings& settings) {
     const std::size_t size = rings_offset(first.count + spare.count) + first.bytes() +
                              spare.bytes() + settings.bounce_slots() * slot_stride;
 
-    const int segment = shmget(IPC_PRIVATE, size, SHM_NORESERVE | S_IRUSR | S_IWUSR);
+    int segment = 0;
+    try {
+        std::tie(base_, segment) = make_shared_memory(size, true);
+    } catch (const std::system_error& error) {
+        throw Error({"no-segment", {std::to_string(size), error.what()}});
+    }
     size_ = size;
-    base_ = {segment >= 0 ? attach(segment) : nullptr, {size}};
-    const int cause = errno;
-    if (segment >= 0) {
-        shmctl(segment, IPC_RMID, nullptr);
-    }
-    if (!base_) {
-        throw Error({"no-segment",
-                     {std::to_string(size), segment < 0 ? "shmget" : "shmat",
-                      std::generic_category().message(cause)}});
-    }
     address_ = {node_key(), namespace_of("pid"), make_secret(), to_wire(base_.get()), segment,
                 getpid()};
     new (base_.get())
         Header{address_.secret, first, spare, settings.bounce_slots(), slot_stride, {}, {}, {}};
 }
 
-Segment::Segment(const Address& address) : address_(address) {
-    shmid_ds status{};
-    if (shmctl(address.segment, IPC_STAT, &status) == 0) {
-        size_ = whole_pages(status.shm_segsz);
-        base_ = {attach(address.segment), {size_}};
-    }
-    if (!base_) {
-        throw std::system_error(errno, std::generic_category(), "shmat");
-    }
+Segment::Segment(const Address& address)
+    : address_(address),
+      base_(attach_shared_memory(address.segment)),
+      size_(base_.get_deleter().size) {
     if (header().secret != address.secret) {  // the id has gone to another segment since
         throw std::system_error(EIDRM, std::generic_category(), "shmat");
     }
     const Header& layout = header();
-    const std::uint64_t most = status.shm_segsz;  // so that nothing below overflows
+    const std::uint64_t most = size_;  // so that nothing below overflows
     if (!could_fit(layout.first, most) || !could_fit(layout.spare, most) ||
         layout.slot_count > UINT16_MAX || layout.slot_stride == 0 || layout.slot_stride > most ||
         to_wire(slots()) + layout.slot_count * layout.slot_stride > to_wire(base_.get()) + most) {
@@ -124,13 +105,11 @@ Segment::Segment(const Address& address) : address_(address) {
     base_.get_deleter().size = kept;
 }
 
-Segment::Mapping Segment::map(const std::byte* start, std::size_t size) const {
+Mapping Segment::map(const std::byte* start, std::size_t size) const {
     const std::size_t offset = to_wire(start) - to_wire(base_.get());
     assert(offset > 0 && offset + size <= size_);
-    std::byte* whole = attach(address_.segment);  // System V has no way to attach a part
-    if (whole == nullptr) {
-        throw std::system_error(errno, std::generic_category(), "shmat");
-    }
+    // System V has no way to attach a part.
+    std::byte* whole = attach_shared_memory(address_.segment).release();
     munmap(whole, offset);
     munmap(whole + offset + size, size_ - offset - size);
     return {whole + offset, {size}};

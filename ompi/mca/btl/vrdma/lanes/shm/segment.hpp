@@ -1,8 +1,4 @@
 // A rank's shared memory: the rings on which others write to it, and its outbound bounce buffers.
-//
-// It is System V memory, marked for removal as soon as it is made. Linux lets peers attach it by id
-// all the same, and frees it when the last of them has gone, however they end. Unlike a file it
-// needs no room in /dev/shm; unlike a memfd it can be opened where ptrace is forbidden.
 #pragma once
 
 #include <atomic>
@@ -11,15 +7,9 @@
 
 #include "core/settings.hpp"
 #include "core/wire.hpp"
+#include "memory/shared_memory.hpp"
 
 namespace vrdma::shm {
-
-/// Words that different ranks write lie this far apart. Arm's cache lines are of up to 256 bytes.
-#ifdef __x86_64__
-inline constexpr std::size_t cache_line = 64;
-#else
-inline constexpr std::size_t cache_line = 256;
-#endif
 
 /// How to find a rank's segment.
 struct Address {
@@ -69,14 +59,7 @@ struct Header {  // NOLINT(clang-analyzer-optin.performance.Padding): on purpose
 };
 
 class Segment {
-    struct Unmap {
-        std::size_t size;
-        void operator()(std::byte* start) const noexcept;
-    };
-
   public:
-    using Mapping = std::unique_ptr<std::byte, Unmap>;
-
     /// Makes this rank's own. Throws Error.
     explicit Segment(const Settings& settings);
     /// Maps only the header and the claims of a peer's segment. Throws std::system_error.
@@ -110,7 +93,7 @@ class Segment {
 
   private:
     Address address_{};
-    Mapping base_{nullptr, {0}};
+    Mapping base_;
     std::size_t size_ = 0;
 };
 

@@ -106,14 +106,13 @@ void ShmLane::lose_once_drained(LocalPeer& peer) noexcept {
     }
 }
 
-Segment::Mapping ShmLane::map_part(LocalPeer& peer, const std::byte* start,
-                                   std::size_t size) noexcept {
+Mapping ShmLane::map_part(LocalPeer& peer, const std::byte* start, std::size_t size) noexcept {
     try {
         return peer.segment->map(start, size);
     } catch (const std::system_error& error) {
         lose(peer, std::string("its shared memory cannot be mapped; see ulimit -v (") +
                        error.what() + ")");
-        return {nullptr, {0}};
+        return {};
     }
 }
 

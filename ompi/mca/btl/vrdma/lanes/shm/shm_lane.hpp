@@ -51,7 +51,7 @@ class ShmLane final : public Lane {
     /// False if the peer is gone, or has been lost because its segment cannot be mapped.
     bool attach(LocalPeer& peer) noexcept;
     /// Null, with the peer lost, if it cannot be done.
-    Segment::Mapping map_part(LocalPeer& peer, const std::byte* start, std::size_t size) noexcept;
+    Mapping map_part(LocalPeer& peer, const std::byte* start, std::size_t size) noexcept;
     bool open_ring(LocalPeer& peer) noexcept;
     [[gnu::noinline]] void accept_claims() noexcept;
     void release_peer(LocalPeer& peer) noexcept;

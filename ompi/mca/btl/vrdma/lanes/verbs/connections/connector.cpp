@@ -38,11 +38,14 @@ Connector::Connector(const Services& services, Rails& rails, std::vector<Skipped
 }
 
 Connector::~Connector() {
-    enqueue([this] { stopping_ = true; });
+    enqueue([this] {
+        stopping_ = true;
+        for (auto& [peer, handshake] : handshakes_) {
+            handshake.say_goodbye();
+            wake(handshake);
+        }
+    });
     thread_.join();
-    for (auto& [peer, handshake] : handshakes_) {
-        handshake.say_goodbye();
-    }
     for (ControlPort* port : context_.ports) {
         if (port != nullptr) {
             port->linger();
@@ -116,7 +119,8 @@ void Connector::sleep_until(Millis due) {
 
 void Connector::run() {
     const std::scoped_lock working(working_);
-    for (Millis due = now(); !stopping_;) {
+    for (Millis due = now();
+         !stopping_ || std::ranges::any_of(waiting_, &Handshake::is_saying_goodbye);) {
         sleep_until(due);
         if (const Millis absence = now() - longest_delay; absence > due) {
             for (Handshake* handshake : waiting_) {

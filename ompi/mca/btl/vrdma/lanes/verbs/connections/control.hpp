@@ -22,6 +22,7 @@ struct ControlMessage {
         probe,    // from here on they are not about a route
         probe_reply,
         leave,
+        leave_reply,
     };
 
     std::uint64_t secret;  // of the addressee, which only the connected jobs know

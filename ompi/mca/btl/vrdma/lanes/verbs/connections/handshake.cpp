@@ -11,8 +11,10 @@ using namespace std::chrono_literals;
 // After so many tries with no answer, a route's pair of ports is in doubt.
 constexpr unsigned tries_in_good_faith = 3;
 constexpr unsigned max_young_requests = 32;
-// A goodbye is not acknowledged, so it is sent more than once.
-constexpr int goodbyes = 2;
+// A peer that has missed our last acknowledgement and our goodbye would wait until its timeout. So
+// a goodbye is repeated until it is answered, for about a second.
+constexpr unsigned most_goodbyes = 10;
+constexpr Millis longest_pause_in_goodbye = 120ms;
 
 PortPair mirrored(PortPair pair) {
     return {pair.theirs, pair.mine};
@@ -188,7 +190,8 @@ bool Handshake::to_rts(Route& route, const ConnectionEnd& other) {
 }
 
 void Handshake::on_message(const ControlMessage& message) {
-    if (ended_ || message.address.secret != address_.secret) {
+    const bool is_leave = message.kind == Kind::leave;
+    if ((ended_ && !is_leave) || message.address.secret != address_.secret) {
         return;
     }
     take_address(message.address);
@@ -201,9 +204,14 @@ void Handshake::on_message(const ControlMessage& message) {
     if (!exists(via)) {
         return;
     }
-    if (message.kind == Kind::leave) {
-        tell(events::Left{});
-        end();
+    if (is_leave) {
+        send(Kind::leave_reply, via);
+        if (!ended_) {
+            tell(events::Left{});
+            end();
+        }
+    } else if (message.kind == Kind::leave_reply) {
+        goodbye_.reset();
     } else if (message.kind == Kind::probe) {
         send(Kind::probe_reply, via);
     } else if (message.kind == Kind::probe_reply) {
@@ -302,6 +310,9 @@ void Handshake::on_timer(Route& route, Millis time) {
 }
 
 Millis Handshake::service(Millis time) {
+    if (goodbye_) {
+        return repeat_goodbye(time);
+    }
     const auto is_overdue = [&](std::optional<Millis> since) {
         return since && time - *since >= context_.timeout;
     };
@@ -344,22 +355,40 @@ void Handshake::end() {
         }
     }
     probe_.reset();
+    goodbye_.reset();
     unanswered_since_.reset();
     ended_ = true;
 }
 
-void Handshake::say_goodbye() {
+PairSet Handshake::pairs_used() const {
     PairSet used = paths_ | (last_answer_ ? *last_answer_ : PairSet{});
     for (const Route& route : routes_) {
         if (route.state == RouteState::idle || can_receive(route.state)) {
             used |= route.key.ports;
         }
     }
-    for (int i = 0; i < goodbyes && !ended_; ++i) {
-        for (const PortPair pair : used) {
-            send(Kind::leave, pair);
-        }
+    return used;
+}
+
+void Handshake::say_goodbye() {
+    if (!ended_ && !pairs_used().empty()) {
+        goodbye_ = Retry{};
     }
+}
+
+Millis Handshake::repeat_goodbye(Millis time) {
+    if (goodbye_->due > time) {
+        return goodbye_->due;
+    }
+    if (goodbye_->tries == most_goodbyes) {
+        goodbye_.reset();
+        return Millis::max();
+    }
+    for (const PortPair pair : pairs_used()) {
+        send(Kind::leave, pair);
+    }
+    goodbye_->note_try(time, first_pause(), longest_pause_in_goodbye);
+    return goodbye_->due;
 }
 
 }  // namespace vrdma::verbs

@@ -55,7 +55,9 @@ class Handshake {
     void on_message(const ControlMessage& message);
     /// Kills the connections, and makes no more.
     void end();
+    /// Has service() tell the peer that this rank leaves, if the two have talked.
     void say_goodbye();
+    [[nodiscard]] bool is_saying_goodbye() const noexcept { return goodbye_.has_value(); }
 
     /// Sends what is due. Returns when to call it again, or the maximum time if nothing is pending.
     Millis service(Millis time);
@@ -109,12 +111,16 @@ class Handshake {
     void on_probe_reply(PortPair via);
     void on_probe_timer(Millis time);
     void finish_probe();
+    [[nodiscard]] PairSet pairs_used() const;
+    /// Returns as service() does.
+    Millis repeat_goodbye(Millis time);
 
     ControlContext& context_;
     const PeerId peer_;
     Address address_;
     std::vector<Route> routes_;
     std::optional<Probe> probe_;
+    std::optional<Retry> goodbye_;  // until it is answered
     PairSet retested_;
     PairSet paths_;                           // that the data path has asked for
     std::optional<PortPair> last_answer_;     // where it came

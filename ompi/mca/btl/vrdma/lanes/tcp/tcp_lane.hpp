@@ -1,7 +1,6 @@
 // The lane of last resort under pml/vrdma, for peers that share neither memory nor an RDMA fabric
-// with this rank. Open MPI's TCP BTL carries it.
-//
-// That BTL keeps messages and puts to one peer in order. So a read is a request, which the owner
+// with this rank. //
+// A Socket keeps messages and puts in order. So a read is a request, which the owner
 // answers with a put and a receipt, and a write is a put and a request for a receipt.
 #pragma once
 
@@ -9,12 +8,12 @@
 #include <mutex>
 #include <unordered_map>
 
-#include "engine/transport.hpp"
-#include "openmpi/ompi.hpp"
+#include "lanes/lane.hpp"
+#include "lanes/tcp/socket.hpp"
 
 namespace vrdma::tcp {
 
-enum class Kind : std::uint8_t { message, read, receipt_wanted, receipt };
+enum class Kind : std::uint8_t { message, read, receipt_wanted, receipt, hello, goodbye };
 
 struct Header {
     PeerId from;
@@ -29,22 +28,16 @@ struct Read {
     std::uint64_t size;
 };
 
-}  // namespace vrdma::tcp
-
-namespace vrdma::mca {
-
 class TcpLane final : public Lane {
   public:
-    /// Has Open MPI pass us what comes by TCP, if the job has that BTL. Returns whether it has.
-    static bool start_listening();
+    /// Throws std::system_error.
+    explicit TcpLane(const Services& services);
 
-    /// The caller holds the transport's lock. Throws std::system_error.
-    explicit TcpLane(Transport& transport);
-
-    /// Null if TCP does not reach that rank either. The caller does not hold the lock.
-    Peer* peer(PeerId id, std::uint32_t max_message);
-    /// Null unless peer() has returned it. The caller holds the lock.
+    /// The socket is dropped if that peer already has one.
+    Peer& add(PeerId id, std::unique_ptr<Socket> socket);
+    /// Null unless it has been added.
     Peer* find(PeerId id) noexcept;
+    void on_packet(Peer& from, Bytes packet) noexcept;
     /// The peer's socket has closed or would not open. Any thread may call this, with or without
     /// the lock.
     void on_failure(PeerId id) noexcept;
@@ -66,26 +59,22 @@ class TcpLane final : public Lane {
         return nullptr;
     }
     int progress() noexcept override;
-    void probe(Peer& /*peer*/) noexcept override {}
+    void probe(Peer& peer) noexcept override;
     bool flush(Peer& peer) noexcept override;
 
   private:
-    using Header = tcp::Header;
-    using Kind = tcp::Kind;
-    using Read = tcp::Read;
-
     struct TcpPeer : Peer {
         using Peer::Peer;
-        mca_btl_base_module_t* btl = nullptr;
-        mca_btl_base_endpoint_t* route = nullptr;
-        std::atomic<unsigned> unsent = 0;  // messages and puts that the socket has yet to take
+        std::unique_ptr<Socket> socket;
+        bool has_sent = false;
+        bool has_received = false;
+        bool has_sent_goodbye = false;
         /// Copies that wait for their receipts, which come in order. The last few may not have
         /// started.
         std::deque<Copy*> copies;
         std::size_t unstarted = 0;
     };
 
-    static void on_arrival(Bytes packet) noexcept;
     /// False if it is malformed.
     bool receive(TcpPeer& from, const Header& header, Bytes body) noexcept;
     std::byte* allocate(TcpPeer& to, std::size_t size) noexcept;
@@ -93,14 +82,14 @@ class TcpLane final : public Lane {
     void tell(TcpPeer& to, Kind kind, Bytes body = {}) noexcept;
     void put(TcpPeer& to, const Read& what) noexcept;
     void start_copies(TcpPeer& peer) noexcept;
+    void lose(TcpPeer& peer, bool has_left) noexcept;
 
-    Transport& transport_;
     const Services& services_;
     Arena arena_;
     cuda_reg::Pool outbound_;
     cuda_reg::Pool inbound_;
     std::unordered_map<PeerId, TcpPeer> peers_;
-    mca_btl_base_descriptor_t* reserved_ = nullptr;
+    std::byte* reserved_ = nullptr;
     std::vector<TcpPeer*> left_by_background_;  // those with unstarted copies
 
     std::mutex failures_mutex_;
@@ -108,4 +97,4 @@ class TcpLane final : public Lane {
     std::atomic<bool> has_work_ = false;
 };
 
-}  // namespace vrdma::mca
+}  // namespace vrdma::tcp

@@ -1,0 +1,60 @@
+#include "ompi/mca/coll/vrdma/ledger.hpp"
+
+namespace vrdma::coll {
+namespace {
+
+Kind kind_of(std::uint32_t call) {
+    return static_cast<Kind>(call % 16);
+}
+
+/// Such as "a nonblocking reduce with MPI_MAX and root 3". A peer's call may hold any bits.
+std::string describe_call(Series series, std::uint32_t call) {
+    constexpr std::array forms{"a blocking ", "a nonblocking ", "a persistent "};
+    constexpr std::array kinds{"barrier",        "broadcast", "reduce",  "allreduce",
+                               "reduce-scatter", "allgather", "alltoall"};
+    constexpr std::array operations{"SUM",  "MAX",  "MIN", "PROD", "BAND",   "BOR",
+                                    "BXOR", "LAND", "LOR", "LXOR", "MAXLOC", "MINLOC"};
+    const Kind kind = kind_of(call);
+    std::string text = std::string(forms.at(static_cast<std::size_t>(series))) +
+                       kinds.at(call % 16 % kinds.size());
+    if (reduces(kind)) {
+        text += std::string(" with MPI_") + operations.at(call / 16 % 16 % operations.size());
+    }
+    if (kind == Kind::bcast || kind == Kind::reduce) {
+        text += (reduces(kind) ? " and root " : " with root ") + std::to_string(call >> 8U);
+    }
+    return text;
+}
+
+}  // namespace
+
+std::optional<std::array<std::string, 2>> Ledger::disagreement(matching::MatchTag tag,
+                                                               bool has_data) const {
+    const auto bits = static_cast<std::uint64_t>(tag);
+    const auto series = static_cast<Series>((bits >> series_shift) % 4);
+    if (series == Series::creation) {
+        return std::nullopt;
+    }
+    const Page& page = pages_.at(static_cast<std::size_t>(series));
+    const auto theirs = static_cast<std::uint32_t>(bits);
+    const std::uint32_t number = (bits >> number_shift) % numbers;
+    const std::uint32_t age = (page.count - number) % numbers;
+    if (age == 0 || age > std::min(page.count, numbers / 2)) {
+        return std::nullopt;  // this rank has yet to get there
+    }
+    if (age <= page.calls.size()) {
+        const std::uint32_t mine = page.calls.at(number % page.calls.size());
+        return mine != theirs ? std::optional(std::array{describe_call(series, mine),
+                                                         describe_call(series, theirs)})
+                              : std::nullopt;
+    }
+    // A blocking call that is so old has ended, and would have taken the message if it were the
+    // same. Only in an alltoall can a rank expect nothing of one that sends.
+    if (series == Series::blocking && has_data && kind_of(theirs) != Kind::alltoall) {
+        return std::array{"another call, " + std::to_string(age) + " blocking collectives ago",
+                          describe_call(series, theirs)};
+    }
+    return std::nullopt;
+}
+
+}  // namespace vrdma::coll

@@ -1,0 +1,103 @@
+// Collectives beside Open MPI's own, in unusual arithmetic, and with blocks that lie oddly.
+#include <algorithm>
+#include <cfenv>
+#include <fstream>
+
+#include "mpi/job.hpp"
+
+namespace vrdma::test {
+namespace {
+
+/// Open MPI reduces from its progress callback to make a communicator, so each rank starts those
+/// reductions at another moment among the program's.
+TEST(Collectives, NonblockingOnesMayRunWhileCommunicatorsAreBeingDuplicated) {
+    for (int round = 0; round < 8; ++round) {
+        std::array<MPI_Comm, 3> made{};
+        std::array<int, made.size()> sums{};
+        std::vector<MPI_Request> requests;
+        for (std::size_t i = 0; i < made.size(); ++i) {
+            MPI_Comm_idup(MPI_COMM_WORLD, &made.at(i), &requests.emplace_back());
+            for (int polls = (rank() + round + i) % 3 * 20, found = 0; polls > 0; --polls) {
+                MPI_Iprobe(0, 99, MPI_COMM_WORLD, &found, MPI_STATUS_IGNORE);
+            }
+            sums.at(i) = 1000 + rank();
+            MPI_Iallreduce(MPI_IN_PLACE, &sums.at(i), 1, MPI_INT,
+                           round % 2 == 0 ? MPI_SUM : MPI_MAX, MPI_COMM_WORLD,
+                           &requests.emplace_back());
+        }
+        MPI_Waitall(static_cast<int>(requests.size()), requests.data(), MPI_STATUSES_IGNORE);
+        for (std::size_t i = 0; i < made.size(); ++i) {
+            EXPECT_EQ(sums.at(i), round % 2 == 0 ? ranks() * (1999 + ranks()) / 2 : 999 + ranks());
+            MPI_Barrier(made.at(i));
+            MPI_Comm_free(&made.at(i));
+        }
+    }
+}
+
+TEST(OwnCollectives, TheBackgroundThreadRoundsAsTheProgramDoes) {
+    std::vector<double> sums(1000, rank() == 0 ? 1 : 0x1p-60);
+    MPI_Request request = MPI_REQUEST_NULL;
+    std::this_thread::sleep_for(std::chrono::milliseconds(rank() == 0 ? 0 : 20));
+    std::fesetround(FE_UPWARD);
+    MPI_Iallreduce(MPI_IN_PLACE, sums.data(), 1000, MPI_DOUBLE, MPI_SUM, MPI_COMM_WORLD, &request);
+    std::fesetround(FE_TONEAREST);
+    std::this_thread::sleep_for(std::chrono::milliseconds(rank() == 0 ? 200 : 0));
+    MPI_Wait(&request, MPI_STATUS_IGNORE);
+    EXPECT_GT(std::ranges::min(sums), 1.0);
+}
+
+template <typename T>
+void check_reduction(MPI_Datatype type, MPI_Op op, T first, T others, T expected) {
+    std::vector<T> values(1000, rank() == 0 ? first : others);
+    MPI_Allreduce(MPI_IN_PLACE, values.data(), 1000, type, op, MPI_COMM_WORLD);
+    EXPECT_EQ(std::ranges::count(values, ranks() > 1 ? expected : first), 1000);
+}
+
+TEST(Collectives, SmallIntegersWrapRoundAndEachTypeKeepsItsSign) {
+    const auto sum = [](int each) { return each * ranks(); };
+    check_reduction<std::int8_t>(MPI_INT8_T, MPI_SUM, 100, 100, sum(100));
+    check_reduction<std::uint8_t>(MPI_UINT8_T, MPI_SUM, 200, 200, sum(200));
+    check_reduction<std::int16_t>(MPI_SHORT, MPI_SUM, 30'000, 30'000, sum(30'000));
+    check_reduction<std::uint16_t>(MPI_UINT16_T, MPI_SUM, 60'000, 60'000, sum(60'000));
+    check_reduction<MPI_Offset>(MPI_OFFSET, MPI_MIN, 5, -1, -1);
+    check_reduction<unsigned long>(MPI_UNSIGNED_LONG, MPI_MAX, 5, ~0UL, ~0UL);
+}
+
+/// MPI forbids this, but Open MPI's own collectives let it pass.
+TEST(OwnCollectives, ABlockMayBeShorterThanItsSlot) {
+    constexpr int slot = 64;
+    const std::string mine(rank() + 1, 'x');
+    std::string all(std::size_t{slot} * ranks(), '\0');
+    EXPECT_EQ(MPI_Allgather(mine.data(), rank() + 1, MPI_CHAR, all.data(), slot, MPI_CHAR,
+                            MPI_COMM_WORLD),
+              MPI_SUCCESS);
+    for (int other = 0; other < ranks(); ++other) {
+        EXPECT_EQ(all.substr(std::size_t{slot} * other, other + 1), std::string(other + 1, 'x'));
+    }
+}
+
+std::size_t most_memory_used() {
+    return std::stoul(thread_status("mpi-tests", "VmHWM")) * kib;
+}
+
+TEST(OwnCollectives, LongBlocksThatLieApartNeedNoSecondBuffer) {
+    constexpr int block = 8 * mib;
+    constexpr int stride = block + 64;
+    const std::vector<int> counts(ranks(), block);
+    std::vector<int> places(ranks());
+    std::ranges::generate(places, [place = ranks() * stride]() mutable { return place -= stride; });
+    Buffer all(host, std::size_t{stride} * ranks());
+    all.fill(0, all.size(), 1000);
+    all.fill(places[rank()], block, rank());
+    std::ofstream("/proc/self/clear_refs") << "5\n";  // which resets that peak
+    const std::size_t before = most_memory_used();
+    MPI_Allgatherv(MPI_IN_PLACE, 0, MPI_BYTE, all.data(), counts.data(), places.data(), MPI_BYTE,
+                   MPI_COMM_WORLD);
+    EXPECT_LT(most_memory_used() - before, std::size_t{block});
+    for (int other = 0; other < ranks(); ++other) {
+        EXPECT_EQ(all.check(places[other], block, other), std::nullopt);
+    }
+}
+
+}  // namespace
+}  // namespace vrdma::test
