@@ -1,5 +1,6 @@
 #include "ompi/mca/pml/vrdma/layouts.hpp"
 
+#include "core/wire.hpp"
 #include "patches/classes.hpp"
 
 #include <atomic>
