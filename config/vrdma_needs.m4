@@ -16,14 +16,19 @@ On RHEL 8 and its kin, install gcc-toolset-12 and load it: source /opt/rh/gcc-to
 
 # On x86, GCC clears and copies structures with "rep" instructions. One of those takes as long to
 # start as a tenth of a short put does in all.
+# It also stops inlining even one-line functions once a file has grown by 40%, and those of the short
+# path grow by more.
 AC_DEFUN([VRDMA_CHECK_TUNING], [
-  AC_MSG_CHECKING([whether $CXX takes -mstringop-strategy])
   saved_CXXFLAGS=$CXXFLAGS
-  CXXFLAGS="$CXXFLAGS -Werror -mstringop-strategy=libcall"
-  AC_COMPILE_IFELSE([AC_LANG_PROGRAM()],
-    [AC_MSG_RESULT([yes])
-     AC_SUBST([TUNING_CXXFLAGS], [-mstringop-strategy=libcall])],
-    [AC_MSG_RESULT([no])])
+  for flag in -mstringop-strategy=libcall --param=inline-unit-growth=200; do
+    AC_MSG_CHECKING([whether $CXX takes $flag])
+    CXXFLAGS="$saved_CXXFLAGS -Werror $flag"
+    AC_COMPILE_IFELSE([AC_LANG_PROGRAM()],
+      [AC_MSG_RESULT([yes])
+       TUNING_CXXFLAGS="$TUNING_CXXFLAGS $flag"],
+      [AC_MSG_RESULT([no])])
+  done
+  AC_SUBST([TUNING_CXXFLAGS])
   CXXFLAGS=$saved_CXXFLAGS
 ])
 

@@ -28,6 +28,7 @@ mpi_tests_files = \
     %D%/mpi/memory_test.cpp \
     %D%/mpi/revoke_test.cpp \
     %D%/mpi/threads_test.cpp \
+    %D%/mpi/waits_test.cpp \
     %D%/mpi/window.hpp \
     %D%/mpi/window_test.cpp
 
@@ -128,9 +129,9 @@ unit_tests_files = \
     %D%/doubles/verbs_spy.hpp \
     %D%/unit/cuda_reg_test.cpp \
     %D%/unit/host_memory_test.cpp \
+    %D%/unit/layers_test.cpp \
     %D%/unit/layout_test.cpp \
     %D%/unit/page_watcher_test.cpp \
-    %D%/unit/path_chooser_test.cpp \
     %D%/unit/plans_test.cpp \
     %D%/unit/queues_test.cpp \
     %D%/unit/registration_cache_test.cpp \
@@ -150,6 +151,8 @@ protocol_tests_files = \
     %D%/unit/matching_test.cpp \
     %D%/unit/ordering_test.cpp \
     %D%/unit/pipeline_test.cpp \
+    %D%/unit/send_pool_test.cpp \
+    %D%/unit/sleep_test.cpp \
     %D%/unit/threads_test.cpp
 
 # The same tests on the stand-in fabric, and those that need it.
@@ -186,7 +189,8 @@ EXTRA_PROGRAMS = %D%/thread-tests %D%/fuzz-decoders
 %C%_thread_tests_SOURCES = %D%/doubles/clock.cpp
 nodist_%C%_thread_tests_SOURCES = unity/thread_tests.cpp
 thread_tests_files = $(ranks_files) %D%/doubles/verbs_spy.cpp %D%/fabric/changes_test.cpp \
-    %D%/fabric/failover_test.cpp %D%/fabric/scale_test.cpp %D%/unit/ring_test.cpp %D%/unit/threads_test.cpp
+    %D%/fabric/failover_test.cpp %D%/fabric/scale_test.cpp %D%/unit/ring_test.cpp %D%/unit/sleep_test.cpp \
+    %D%/unit/threads_test.cpp
 %C%_fuzz_decoders_LDFLAGS = -no-install -fsanitize=fuzzer
 %C%_fuzz_decoders_LDADD = %D%/doubles/libfabric-standin.la $(UNIT_LIBS)
 %C%_fuzz_decoders_SOURCES = %D%/fuzz/decoders.cpp

@@ -21,6 +21,7 @@ vrdma_bench_CPPFLAGS = $(AM_CPPFLAGS) $(MPI_CPPFLAGS)
 vrdma_bench_LDFLAGS = $(OMPI_LDFLAGS)
 vrdma_bench_LDADD = libbuffer.la $(MPI_LIBS)
 bench_files = \
+    %D%/bench/calls.cpp \
     %D%/bench/collectives.cpp \
     %D%/bench/copies.cpp \
     %D%/bench/distance.cpp \
@@ -40,7 +41,10 @@ bench_files = \
     %D%/bench/puts.cpp \
     %D%/bench/spinner.hpp \
     %D%/bench/variables.hpp \
-    %D%/bench/workload.hpp
+    %D%/bench/waiting.cpp \
+    %D%/bench/workload.hpp \
+    %D%/bench/world.cpp \
+    %D%/bench/world.hpp
 
 vrdma_info_CPPFLAGS = $(AM_CPPFLAGS) $(MPI_CPPFLAGS)
 vrdma_info_LDFLAGS = $(OMPI_LDFLAGS)

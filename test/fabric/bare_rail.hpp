@@ -15,7 +15,7 @@ class BareRail final : Listener {
   private:
     BareRail(const Settings& settings, std::vector<verbs::Port> ports)
         : arena_(registry, settings),
-          services_{0, settings, registry, counters_, *this, arena_, alarm_},
+          services_{0, settings, registry, counters_, *this, arena_, alarm_, bell_},
           budget_(settings, ports),
           rails_(services_, std::move(ports), budget_) {}
 
@@ -33,6 +33,7 @@ class BareRail final : Listener {
     Counters counters_;
     Arena arena_;
     Alarm alarm_{false};
+    Bell bell_;
     Services services_;
     verbs::Budget budget_;
     verbs::Rails rails_;

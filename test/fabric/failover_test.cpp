@@ -53,8 +53,8 @@ class Load {
         for (; !moves_.empty(); moves_.pop_front()) {
             const Move& move = moves_.front();
             EXPECT_EQ(move.to.check(0, move.to.size(), move.seed), std::nullopt);
-            pair_.a.transport.deregister_memory(*move.theirs);
-            pair_.b.transport.deregister_memory(*move.mine);
+            BtlFace(pair_.a.transport).deregister_memory(*move.theirs);
+            BtlFace(pair_.b.transport).deregister_memory(*move.mine);
         }
         return testing::AssertionSuccess();
     }

@@ -165,7 +165,7 @@ TEST_F(GpuDirect, TheKeyOfASendBufferCannotWriteToIt) {
     theirs.fill(0, mib, 1);
     Memory forged = pair.a.expose(pair.a_to_b, theirs, Access::remote_read);
     ASSERT_NE(forged.handle.has_keys, 0);
-    pair.a.transport.deregister_memory(pair.a.expose(pair.a_to_b, theirs, Access::all));
+    BtlFace(pair.a.transport).deregister_memory(pair.a.expose(pair.a_to_b, theirs, Access::all));
     forged.handle.access = Access::all;
     forged.handle.on_device = 0;
     const Transfer& put =

@@ -4,6 +4,7 @@
 #include <ucontext.h>
 
 #include <csignal>
+#include <list>
 #include <thread>
 
 #include "doubles/clock.hpp"
@@ -471,6 +472,32 @@ TEST_F(Scale, TenThousandPeersCostLittleEachAndNothingWhileIdle) {
     EXPECT_GT(with_one, 10U);
     EXPECT_EQ(with_all, with_one);
     EXPECT_TRUE(rank.failures.empty());
+}
+
+TEST(ScaleOfANode, AnIdlePollTakesNoMoreInstructionsWith256RanksThanWithTwo) {
+    Settings settings = settings_for("shm");
+    settings.local_ranks = 256;
+    settings.shm_ring_size.reset();
+    const cuda_reg::Options no_cuda{.load_cuda = false, .warn = nullptr};
+    Rank rank(1, settings, no_cuda);
+    std::list<Rank> others;
+    const auto hear_from = [&](PeerId id) {
+        Rank& other = others.emplace_back(id, settings, no_cuda);
+        other.send(other.meet(rank), 8, 0);
+        return run({&rank}, [&] { return rank.inbox.size() == others.size(); });
+    };
+    ASSERT_TRUE(hear_from(2));
+    const std::size_t with_two = instructions_of_idle_progress(rank);
+    for (PeerId id = 3; id <= 256; ++id) {
+        ASSERT_TRUE(hear_from(id));
+    }
+    for (Rank& other : others) {
+        other.send(other.meet(rank), 8, 0);
+    }
+    const Millis end = now() + 20ms;
+    ASSERT_TRUE(
+        run({&rank}, [&] { return now() > end && rank.inbox.size() == 2 * others.size(); }));
+    EXPECT_LE(instructions_of_idle_progress(rank), with_two);
 }
 
 }  // namespace

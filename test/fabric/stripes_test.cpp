@@ -74,8 +74,9 @@ TEST_F(Stripes, DataFromPeersOnDifferentDevicesLandsInOneRegistration) {
     const Rank same_node_as_b(4, settings);
     Rank third(3, settings);
     Buffer gathered(Place::host, 2 * mib);
-    Memory whole = pair.a.transport.register_memory(nullptr, gathered.data(), gathered.size(),
-                                                    Access::remote_write);
+    Memory whole =
+        BtlFace(pair.a.transport)
+            .register_memory(nullptr, gathered.data(), gathered.size(), Access::remote_write);
     std::array parts{Buffer(Place::host, mib), Buffer(Place::host, mib)};
     for (std::size_t i = 0; i < 2; ++i, whole.base += mib) {
         Rank& sender = i == 0 ? pair.b : third;

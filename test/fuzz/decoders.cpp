@@ -62,8 +62,9 @@ void pipeline_messages(Pair& pair, Input& input) {
     const std::uint64_t there = to_wire(theirs.base);
     const auto send = [&](Tag tag, const auto& message) {
         const std::vector<std::byte> bytes = mangled(message, input);
-        pair.b.transport.send_now(pair.b_to_a, tag, bytes.size(),
-                                  [&](std::byte* room) { std::ranges::copy(bytes, room); });
+        BtlFace(pair.b.transport).send_now(pair.b_to_a, tag, bytes.size(), [&](std::byte* room) {
+            std::ranges::copy(bytes, room);
+        });
     };
     using namespace rma;
     struct DeviceReady {
@@ -125,8 +126,9 @@ void matching_messages(Input& input) {
 
     const auto send = [&](Tag tag, const auto& message) {
         const std::vector<std::byte> bytes = mangled(message, input);
-        culprit.transport.send_now(to, tag, bytes.size(),
-                                   [&](std::byte* room) { std::ranges::copy(bytes, room); });
+        BtlFace(culprit.transport).send_now(to, tag, bytes.size(), [&](std::byte* room) {
+            std::ranges::copy(bytes, room);
+        });
     };
     using namespace matching;
     constexpr std::uint64_t first_send = std::uint64_t{1} << 32U;
@@ -152,8 +154,9 @@ void matching_messages(Input& input) {
             send(tag::chunk, std::array{rma::Chunk{1, 0}, rma::Chunk{}});
         },
         [&] {
-            send(tag::rts, Rts{{0, 1, 1}, Offering::pushed, Deferral::none, 32, 0, 0, {}});
+            send(tag::pushed, std::array<Pushed, 2>{Pushed{{0, 1, 1}, 0, 2 * sizeof(Pushed)}});
         },
+        [&] { send(tag::piece, Pushed{}); },
         [&] {
             send(tag::fin, Fin{first_send + 1, 0});
         },
@@ -195,8 +198,9 @@ void window_messages(Pair& pair, Input& input) {
     const std::uint64_t here = to_wire(memory.data());
     const auto send = [&](Tag tag, const auto& message) {
         const std::vector<std::byte> bytes = mangled(message, input);
-        pair.b.transport.send_now(pair.b_to_a, tag, bytes.size(),
-                                  [&](std::byte* room) { std::ranges::copy(bytes, room); });
+        BtlFace(pair.b.transport).send_now(pair.b_to_a, tag, bytes.size(), [&](std::byte* room) {
+            std::ranges::copy(bytes, room);
+        });
     };
     struct Strided {
         AccessHead head;

@@ -25,8 +25,10 @@ class BackgroundThreads : public EveryLane {
     static bool settles(Rank& rank) {
         return comes_about(rank, [&] {
             bool is_pending = false;
-            rank.transport.visit_pending([&](const Pending& /*item*/) { is_pending = true; });
-            return !is_pending && rank.transport.copier().idle();
+            ReportFace(rank.transport).visit_pending([&](const Pending& /*item*/) {
+                is_pending = true;
+            });
+            return !is_pending && ProtocolFace(rank.transport).copier().idle();
         });
     }
 };
@@ -77,16 +79,21 @@ TEST_P(BackgroundThreads, SendWhatWaitsForAConnectionOrForRoomAndKeepOpenMpisMes
 TEST_P(BackgroundThreads, KeepOutWhileTheirRankWaitsThoughItHasLostItsCore) {
     Pair pair(settings);
     pair.connect();
-    Alarm& alarm = pair.b.transport.services().alarm;
-    alarm.is_rank_waiting = true;
+    Transport& transport = pair.b.transport;
+    std::unique_lock guard(transport.lock());
+    std::optional<Wait> wait(std::in_place, transport, Awaited::transport);
+    guard.unlock();
     std::this_thread::sleep_for(Millis(20));
-    const std::uint64_t before = pair.b.transport.activity();
+    const std::uint64_t before = ReportFace(transport).activity();
     pair.a.send(pair.a_to_b, 8, 0);
-    alarm.ring();
+    transport.services().alarm.ring();
     std::this_thread::sleep_for(Millis(50));
-    EXPECT_EQ(pair.b.transport.activity(), before);
-    alarm.is_rank_waiting = false;
-    EXPECT_TRUE(comes_about(pair.b, [&] { return pair.b.transport.activity() != before; }));
+    EXPECT_EQ(ReportFace(transport).activity(), before);
+    guard.lock();
+    wait.reset();
+    guard.unlock();
+    EXPECT_TRUE(
+        comes_about(pair.b, [&] { return ReportFace(pair.b.transport).activity() != before; }));
 }
 
 TEST_P(BackgroundThreads, HoldOnlySoMuchOfOpenMpisMessages) {

@@ -137,7 +137,7 @@ TEST_P(Lane, DropsAPeerWhoseProtocolMessagesMakeNoSense) {
         Pair pair(settings);
         const auto fill = [bytes = message](std::byte* room) { std::ranges::copy(bytes, room); };
         ASSERT_TRUE(pair.run([&, its_tag = tag, size = message.size()] {
-            return pair.a.transport.send_now(pair.a_to_b, its_tag, size, fill);
+            return BtlFace(pair.a.transport).send_now(pair.a_to_b, its_tag, size, fill);
         }));
         ASSERT_TRUE(pair.run([&] { return !pair.b.failures.empty(); }));
         EXPECT_TRUE(pair.b.failed_with("bad-message"));

@@ -42,11 +42,10 @@ TEST_P(Endings, AllThatAPeerSentOrAcknowledgedBeforeItLeftArrives) {
 TEST_P(Endings, APeerThatHasLeftFailsOnlyACallThatWouldWaitForEver) {
     World world(2, settings);
     world.flush(0, 1);
-    matching::Context& context = *world[0].contexts[0];
     Post& cancelled = world[0].receive({1, 0}, 8);
     Post& awaited = world[0].receive({1, 0}, 8);
     ASSERT_NO_FATAL_FAILURE(lose_rank_1(world));
-    EXPECT_EQ(world[0].matcher.outcome_of_miss(context, 1, false), Outcome::done);
+    EXPECT_EQ(world[0].probe({1, 0}).outcome, Outcome::done);
     world[0].matcher.cancel(cancelled);
     EXPECT_EQ(cancelled.outcome, Outcome::cancelled);
     EXPECT_TRUE(world[0].rank.failures.empty());
@@ -54,7 +53,7 @@ TEST_P(Endings, APeerThatHasLeftFailsOnlyACallThatWouldWaitForEver) {
     world[0].blocked_on = &awaited;
     ASSERT_TRUE(world.finish(awaited));
     EXPECT_EQ(awaited.outcome, Outcome::failed);
-    EXPECT_EQ(world[0].matcher.outcome_of_miss(context, 1, true), Outcome::failed);
+    EXPECT_EQ(world[0].probe({1, 0}, {.blocking = true}).outcome, Outcome::failed);
     EXPECT_EQ(world[0].receive({1, 0}, 8, {.blocking = true}).outcome, Outcome::failed);
     EXPECT_EQ(world[0].send(1, 0, 8, 0).outcome, Outcome::failed);
     EXPECT_EQ(world[0].rank.failures.size(), 1);
@@ -68,7 +67,7 @@ TEST_P(Endings, ALostPeerFailsJustTheRequestsThatInvolveIt) {
     const Post& send = world[0].send(1, 0, 100 * kib, 1, {.synchronous = true});
     Peer& culprit = world[1].rank.meet(world[0].rank);
     ASSERT_TRUE(world.run([&] {
-        return world[1].rank.transport.send_now(culprit, tag::chunk, 1, [](std::byte*) {});
+        return BtlFace(world[1].rank.transport).send_now(culprit, tag::chunk, 1, [](std::byte*) {});
     }));
     ASSERT_TRUE(world.run([&] { return receive.ended && send.ended; }));
     EXPECT_TRUE(world[0].rank.failed_with("bad-message"));
@@ -76,7 +75,7 @@ TEST_P(Endings, ALostPeerFailsJustTheRequestsThatInvolveIt) {
     EXPECT_EQ(send.outcome, Outcome::failed);
     EXPECT_EQ(world[0].send(1, 0, 8, 1).outcome, Outcome::failed);
     EXPECT_EQ(world[0].receive({1, 0}, 8).outcome, Outcome::failed);
-    EXPECT_EQ(world[0].matcher.outcome_of_miss(*world[0].contexts[0], 1, false), Outcome::failed);
+    EXPECT_EQ(world[0].probe({1, 0}).outcome, Outcome::failed);
     world[2].send(0, 0, 8, 2);
     ASSERT_TRUE(world.finish(wildcard));
     EXPECT_TRUE(wildcard.holds(8, 2));

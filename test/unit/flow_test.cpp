@@ -106,7 +106,7 @@ TEST_P(Flow, OutstandingSynchronousSendsTakeNoCreditAndHaveTheirPeerProbedOnce) 
     world.flush(0, 1);
     EXPECT_TRUE(world.finish(world[0].send(1, 1, medium, 0)));
     EXPECT_EQ(world[1].rank.counters.loans, 0);
-    EXPECT_EQ(world[0].rank.transport.awaited_peers().size(), 1);
+    EXPECT_EQ(ReportFace(world[0].rank.transport).awaited_peers().size(), 1);
 }
 
 INSTANTIATE_TEST_SUITE_P(Every, Flow, lanes_between_ranks, lane_name);

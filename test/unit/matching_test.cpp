@@ -87,15 +87,15 @@ TEST(Endpoints, AreRefusedToARankThatRunsAnotherPml) {
     EXPECT_THROW(under_ob1.meet(world[0].rank), Error);
 }
 
-TEST(ShmPath, TheParameterForcesEitherAndAutoTriesBoth) {
-    for (const std::optional<ShmPath> path :
-         {std::optional(ShmPath::ring), std::optional(ShmPath::cma), std::optional<ShmPath>()}) {
+TEST(ShmPath, TheParameterForcesEither) {
+    for (const ShmPath path : {ShmPath::ring, ShmPath::cma}) {
         Settings settings = settings_for("shm");
         settings.shm_path = path;
         World world(2, settings);
         world.flush(0, 1);
         for (int i = 0; i < 32; ++i) {
-            const std::size_t size = i % 2 == 0 ? 100 * kib : 300 * kib;  // the ring holds one
+            const std::size_t size =
+                i % 2 == 0 ? 100 * kib : 900 * kib;  // one is pushed, and one streamed
             const Post& send = world[0].send(1, 0, size, i, {.blocking = true});
             const Post& receive = world[1].receive({0, 0}, size);
             ASSERT_TRUE(world.run([&] { return send.ended && receive.ended; }));
@@ -133,6 +133,21 @@ TEST(ShmPath, AReceiveEndsWhileTheSenderOfALongMessageComputes) {
         ASSERT_TRUE(run({&world[1].rank}, [&] { return receive.ended.load(); })) << size;
         EXPECT_TRUE(receive.holds(size, 1));
         world.flush(1, 0);
+    }
+}
+
+TEST(Protocols, DependOnTheProcessorAndAreDescribed) {
+    for (const bool is_amd : {false, true}) {
+        const ProcessorAs chosen(is_amd);
+        World world(2, settings_for("shm"));
+        world.flush(0, 1);
+        const std::vector lines =
+            ReportFace(world[0].rank.transport).describe_sends(world[0].rank.meet(world[1].rank));
+        ASSERT_EQ(lines.size(), 4);
+        EXPECT_TRUE(lines[0].starts_with("host: eager up to")) << lines[0];
+        EXPECT_NE(lines[0].find(is_amd ? "then streamed" : "then read by the receiver"),
+                  std::string::npos)
+            << lines[0];
     }
 }
 

@@ -152,18 +152,18 @@ class Traffic {
     void probe(int me, Style style) {
         const Pattern wanted = pattern();
         World::Member& member = world_[me];
-        if (const auto found =
-                member.matcher.probe(*member.contexts.at(style.communicator), wanted)) {
+        if (const Probed probe = member.probe(wanted, {style.communicator}); probe.is_over) {
             const Post& post = receive(me, wanted, style);
-            EXPECT_EQ(post.status.source, found->source);
-            EXPECT_EQ(post.status.tag, found->tag);
-            EXPECT_EQ(post.status.size, std::min(found->size, post.payload.size));
+            EXPECT_EQ(post.status.source, probe.status.source);
+            EXPECT_EQ(post.status.tag, probe.status.tag);
+            EXPECT_EQ(post.status.size, std::min(probe.status.size, post.payload.size));
         }
     }
 
     bool claim(int me, Pattern wanted, Style style) {
         World::Member& member = world_[me];
-        auto message = member.matcher.claim(*member.contexts.at(style.communicator), wanted);
+        matching::Message::Owner message;
+        member.probe(wanted, {style.communicator}, &message);
         if (message == nullptr) {
             return false;
         }

@@ -27,7 +27,7 @@ TEST(Queues, NoPostedReceiveIsPassedOverTwice) {
 
 TEST(Queues, NoUnexpectedMessageIsPassedOverTwice) {
     Pair pair(settings_for("self"));
-    Endpoint endpoint(pair.a_to_b, 0, 0);
+    Endpoint endpoint(pair.a_to_b, pair.a.transport.services(), 0);
     UnexpectedQueue queue;
     std::vector<Message*> messages;
     for (int i = 0; i < length; ++i) {

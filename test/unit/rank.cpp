@@ -19,16 +19,16 @@ Peer& Rank::meet(Rank& other) {
 
 void Rank::send(Peer& to, std::size_t size, std::uint64_t seed) {
     const auto fill = [&](std::byte* room) { bench::fill_pattern({room, size}, seed); };
-    if (transport.send_now(to, user_tag, size, fill)) {
+    if (BtlFace(transport).send_now(to, user_tag, size, fill)) {
         return;
     }
     Fragment& fragment = add_to(fragments_);
-    transport.allocate_buffer(fragment, size);
+    BtlFace(transport).allocate_buffer(fragment, size);
     fill(fragment.data);
     fragment.peer = &to;
     fragment.tag = user_tag;
     ++unsent;
-    if (transport.send(fragment)) {
+    if (BtlFace(transport).send(fragment)) {
         sent(fragment);
     }
 }
@@ -36,7 +36,7 @@ void Rank::send(Peer& to, std::size_t size, std::uint64_t seed) {
 void Rank::sent(Fragment& fragment) noexcept {
     --unsent;
     undelivered += fragment.delivered ? 0 : 1;
-    transport.release_buffer(fragment);
+    BtlFace(transport).release_buffer(fragment);
 }
 
 void Rank::receive(Peer& from, Tag tag, Bytes message) noexcept {
@@ -49,7 +49,7 @@ void Rank::receive(Peer& from, Tag tag, Bytes message) noexcept {
 }
 
 Memory& Rank::expose(Peer& to, Buffer& buffer, Access access) {
-    return transport.register_memory(&to, buffer.data(), buffer.size(), access);
+    return BtlFace(transport).register_memory(&to, buffer.data(), buffer.size(), access);
 }
 
 Operation& Rank::prepare(Direction direction, Peer& peer, const Memory& theirs) {
@@ -67,7 +67,7 @@ Operation& Rank::start(Direction direction, Peer& peer, Memory& mine, const Memo
     operation.local = mine.base;
     operation.size = mine.size;
     operation.memory = &mine;
-    transport.start(operation);
+    BtlFace(transport).start(operation);
     return operation;
 }
 
@@ -76,7 +76,7 @@ Operation& Rank::start(Atomic atomic, Peer& peer, const Memory& theirs) {
     operation.local = reinterpret_cast<std::byte*>(&operation.old_word);
     operation.size = sizeof operation.old_word;
     operation.atomic = atomic;
-    transport.start(operation);
+    BtlFace(transport).start(operation);
     return operation;
 }
 
@@ -164,8 +164,8 @@ Result Pair::move(Direction direction, Buffer& from, Buffer& to) {
         b.expose(b_to_a, get ? to : from, get ? Access::local_write : Access::local_read);
     const Transfer& transfer = b.start(direction, b_to_a, mine, theirs);
     EXPECT_TRUE(settle());
-    a.transport.deregister_memory(theirs);
-    b.transport.deregister_memory(mine);
+    BtlFace(a.transport).deregister_memory(theirs);
+    BtlFace(b.transport).deregister_memory(mine);
     return transfer.result;
 }
 

@@ -8,7 +8,7 @@
 #include <functional>
 
 #include "bench/buffer.hpp"
-#include "engine/transport.hpp"
+#include "engine/faces.hpp"
 
 namespace vrdma::test {
 
@@ -133,6 +133,18 @@ inline const auto every_lane = testing::Values("self", "shm", "shm_without_cma",
 inline std::string lane_name(const testing::TestParamInfo<const char*>& info) {
     return info.param;
 }
+
+/// While this lives, vrdma makes its choices for AMD's processors, or those for all others.
+class ProcessorAs {
+  public:
+    explicit ProcessorAs(bool is_amd) : usual_(std::exchange(processor, Processor::of(is_amd))) {}
+    ProcessorAs(const ProcessorAs&) = delete;
+    ProcessorAs& operator=(const ProcessorAs&) = delete;
+    ~ProcessorAs() { processor = usual_; }
+
+  private:
+    Processor usual_;
+};
 
 /// The same on each run, unless VRDMA_TEST_SEED says otherwise.
 std::mt19937_64 seeded_random();

@@ -7,28 +7,33 @@
 namespace vrdma::test {
 namespace {
 
+Tag tag_for(std::uint64_t seed) {
+    return static_cast<Tag>(seed) != tag::pooled ? static_cast<Tag>(seed) : 0;
+}
+
 struct Ring {
-    Ring(std::size_t capacity, std::size_t max_message, bool leaves_gaps = true)
+    Ring(std::size_t capacity, std::size_t max_message)
         : memory(RingLayout::footprint(capacity, max_message)),
-          writer(memory.data(), capacity, leaves_gaps),
-          reader(memory.data(), capacity) {}
+          writer(memory.data(), capacity, control),
+          reader(memory.data(), capacity, control, max_message) {}
 
     bool write(std::size_t size, std::uint64_t seed) {
         std::byte* room = writer.reserve(size);
         if (room != nullptr) {
             bench::fill_pattern({room, size}, seed);
-            writer.commit(static_cast<Tag>(seed), size);
+            writer.commit(tag_for(seed), size);
         }
         return room != nullptr;
     }
 
     bool read(std::size_t size, std::uint64_t seed) {
-        return reader.read([&](Tag tag, Bytes message) {
-            EXPECT_EQ(tag, static_cast<Tag>(seed));
-            EXPECT_TRUE(is_message(message, size, seed));
+        return reader.read([&](RingMessage message) {
+            EXPECT_EQ(message.tag, tag_for(seed));
+            EXPECT_TRUE(is_message(message.bytes, size, seed));
         });
     }
 
+    RingControl control{};
     std::vector<std::byte> memory;  // of the exact size, so that ASan sees an overrun
     RingWriter writer;
     RingReader reader;
@@ -41,7 +46,7 @@ TEST(Ring, TakesAtOnceAnyMessageThatFitsOneLineAndNoOthers) {
         const auto message = std::span(bytes).first(size);
         bench::fill_pattern(message, size);
         const bool taken = ring.writer.write_short(
-            static_cast<Tag>(size), size, [&](std::byte* room) { copy_short(room, message); });
+            tag_for(size), size, [&](std::byte* room) { copy_short(room, message); });
         ASSERT_EQ(taken, size > 0 && size <= RingLayout::line - RingLayout::word) << size;
         ASSERT_TRUE(taken || ring.write(size, size));
         ASSERT_TRUE(ring.read(size, size));
@@ -142,7 +147,8 @@ TEST(Ring, ActsAsAQueueUnderAnyMixOfSizesAndTurns) {
 TEST(Ring, LeavesGapsOnlyWhileHalfOfItIsFreeAndNeverBetweenChunks) {
     constexpr std::size_t size = kib - RingLayout::word;
     const auto burst = [](bool leaves_gaps, Tag tag) {
-        Ring ring(64 * kib, size, leaves_gaps);
+        const ProcessorAs chosen(leaves_gaps);
+        Ring ring(64 * kib, size);
         int count = 0;
         while (ring.write(size, tag)) {
             ++count;
@@ -158,17 +164,46 @@ TEST(Ring, LeavesGapsOnlyWhileHalfOfItIsFreeAndNeverBetweenChunks) {
         << "ten with gaps of nearly 2 KiB, and the rest with none";
 }
 
-TEST(Ring, WhatAScoutHasReadStaysUntilTheReaderCatchesUp) {
+TEST(Ring, AnnouncesOneMessageForEachTimeThatItIsAsked) {
     Ring ring(4 * kib, 100);
-    ASSERT_TRUE(ring.write(100, 1) && ring.write(100, 2));
-    RingReader scout = ring.reader.scout();
-    const auto any = [](Tag, Bytes) { return true; };
-    ASSERT_TRUE(scout.read_if(any) && scout.read_if(any));
-    EXPECT_FALSE(ring.writer.is_drained());
-    EXPECT_TRUE(ring.read(100, 1));
-    ring.reader.catch_up_with(scout);
-    EXPECT_TRUE(ring.writer.is_drained());
-    EXPECT_FALSE(ring.reader.await_message(100, 100));
+    int announced = 0;
+    ring.writer.announce = [&] { ++announced; };
+    ASSERT_TRUE(ring.write(8, 0));
+    EXPECT_EQ(announced, 0);
+    ring.control.wants_announcement = true;
+    ASSERT_TRUE(ring.write(100, 1) && ring.write(8, 2));
+    EXPECT_EQ(announced, 1);
+}
+
+TEST(Ring, PointsToAtMostOneMessageOfASteadySizeInEachLap) {
+    constexpr std::size_t size = 2000;
+    Ring ring(64 * kib, size);
+    const std::vector<std::byte> pool(size);
+    ring.reader.read_pool(pool);
+    int pointers = 0;
+    while (ring.writer.position() < 10 * ring.writer.capacity()) {
+        if (ring.writer.suits(size)) {
+            ASSERT_TRUE(ring.write(size, 1));
+        } else {
+            ring.writer.commit_pointer(1, 0, size);
+            ++pointers;
+        }
+        ASSERT_TRUE(
+            ring.reader.read([&](RingMessage message) { EXPECT_EQ(message.bytes.size(), size); }));
+    }
+    EXPECT_LE(pointers, 10);
+}
+
+TEST(Ring, FollowsNoPointerPastTheEndOfThePool) {
+    Ring ring(4 * kib, kib);
+    const std::vector<std::byte> pool(2 * kib);
+    ring.reader.read_pool(pool);
+    ASSERT_TRUE(ring.writer.has_room(kib));
+    for (const std::size_t offset : {kib, kib + 1}) {
+        ring.writer.commit_pointer(1, offset, kib);
+        ASSERT_TRUE(ring.reader.read(
+            [&](RingMessage message) { EXPECT_EQ(message.tag, offset == kib ? 1 : tag::pooled); }));
+    }
 }
 
 TEST(Ring, NeverTakesOldPayloadForAHeader) {
@@ -181,11 +216,11 @@ TEST(Ring, NeverTakesOldPayloadForAHeader) {
         std::memcpy(room + cell * RingLayout::cell - RingLayout::word, &stamp, sizeof stamp);
     }
     ring.writer.commit(0, capacity - RingLayout::word);
-    ASSERT_TRUE(ring.reader.read([](Tag, Bytes) {}));
+    ASSERT_TRUE(ring.reader.read([](RingMessage) {}));
     for (std::uint64_t i = 0; i < capacity / RingLayout::cell; ++i) {
         ASSERT_TRUE(ring.write(8, i));
         ASSERT_TRUE(ring.read(8, i));
-        ASSERT_FALSE(ring.reader.read([](Tag, Bytes) {}));
+        ASSERT_FALSE(ring.reader.read([](RingMessage) {}));
     }
 }
 

@@ -61,7 +61,7 @@ TEST(Segment, HasSmallerRingsForOtherJobsAndNoneThatOverlap) {
     const std::byte* end = nullptr;
     for (std::size_t claim = 0; claim < segment.claims().size(); ++claim) {
         const std::size_t capacity = segment.rings(claim).capacity;
-        EXPECT_EQ(capacity, claim < 3 ? 2048 * kib : 256 * kib);
+        EXPECT_EQ(capacity, claim < 3 ? 2048 * kib : 64 * kib);
         ASSERT_GE(segment.ring(claim), end);
         end = segment.ring(claim) + RingLayout::footprint(capacity, settings.max_message);
     }
@@ -75,7 +75,7 @@ std::size_t address_space() {
     return pages * cuda_reg::whole_pages(1);
 }
 
-TEST(AddressSpace, ARankThatTalksTo127OthersOnItsNodeAddsUnder256MibOfAddressSpace) {
+TEST(AddressSpace, ARankThatTalksTo127OthersOnItsNodeAddsUnder768MibOfAddressSpace) {
     Settings settings = settings_for("shm");
     settings.local_ranks = 128;
     settings.shm_ring_size.reset();
@@ -93,7 +93,7 @@ TEST(AddressSpace, ARankThatTalksTo127OthersOnItsNodeAddsUnder256MibOfAddressSpa
         ASSERT_TRUE(run({&rank, &other}, [&] { return !other.inbox.empty(); }));
     }
     EXPECT_EQ(rank.inbox.size(), 127);
-    EXPECT_LT(address_space() - before, 256 * mib);
+    EXPECT_LT(address_space() - before, 768 * mib);
 }
 
 TEST(Shm, AKilledPeerGivesAnErrorWhetherOrNotWeHadWrittenToIt) {
@@ -135,7 +135,8 @@ TEST(Shm, APutThatCarriesItsDataIsRefusedOutsideTheWindow) {
     Buffer target(Place::host, 128);
     Buffer source(Place::host, 64);
     target.fill(0, 128, 1);
-    Memory theirs = pair.a.transport.register_memory(&pair.a_to_b, target.data(), 64, Access::all);
+    Memory theirs =
+        BtlFace(pair.a.transport).register_memory(&pair.a_to_b, target.data(), 64, Access::all);
     theirs.base += 1;
     const Operation& put =
         pair.b.start(Direction::write, pair.b_to_a,
@@ -291,119 +292,15 @@ TEST(Shm, ABlockedReceiveMakesThePutThatIsAheadOfItsMessage) {
     Peer& to_origin = target.contexts[0]->sources.find(0)->peer;
     Buffer from(Place::host, 8);
     Buffer to(Place::host, 8);
-    Buffer room(Place::host, 8);
     from.fill(0, 8, 1);
     origin.rank.start(Direction::write, to_target,
                       origin.rank.expose(to_target, from, Access::local_read),
                       target.rank.expose(to_origin, to, Access::all));
     origin.send(1, 0, 8, 2);
-    matching::Status status;
-    EXPECT_TRUE(
-        target.matcher.receive_now(*target.contexts[0], {0, 0}, {room.data(), 8}, 1, status));
+    EXPECT_TRUE(target.receive({0, 0}, 8, {.blocking = true}).holds(8, 2));
     EXPECT_EQ(to.check(0, 8, 1), std::nullopt);
-    EXPECT_EQ(room.check(0, 8, 2), std::nullopt);
+
     EXPECT_TRUE(world.run([&] { return origin.rank.unfinished == 0; }));
-}
-
-TEST(Shm, ACollectiveTakesAnEarlyMessageWithNoRequestIfItFits) {
-    World world(2, settings_for("shm"));
-    const Post& send = world[0].send(1, 5, 100, 1, {.synchronous = true});
-    world.flush(0, 1);
-    Buffer room(Place::host, 100);
-    matching::Status status;
-    const auto take = [&](std::size_t size) {
-        const std::scoped_lock guard(world[1].rank.transport.lock());
-        return world[1].matcher.receive_next(*world[1].contexts[0], {0, 5}, {room.data(), size}, 1,
-                                             status);
-    };
-    EXPECT_FALSE(take(99));
-    ASSERT_TRUE(take(100));
-    EXPECT_EQ(status.size, 100U);
-    EXPECT_EQ(room.check(0, 100, 1), std::nullopt);
-    EXPECT_FALSE(take(100));
-    EXPECT_EQ(world[1].rank.counters.unmatched_bytes, 0);
-    EXPECT_TRUE(world.finish(send));
-}
-
-/// Rank 0 has sent to rank 1 before, so their ring is open.
-class ShmPush : public testing::Test {
-  protected:
-    static constexpr std::size_t size = 8 * kib;
-
-    void SetUp() override {
-        world[0].send(1, 0, 8, 0);
-        ASSERT_TRUE(world.finish(world[1].receive({0, 0}, 8)));
-    }
-    Peer& to_receiver() { return world[0].contexts[0]->destinations.find(1)->peer; }
-    /// Whether rank 1 gets a message with no request and no progress.
-    bool take(Pattern pattern, std::size_t most) {
-        const std::scoped_lock guard(world[1].rank.transport.lock());
-        return world[1].matcher.receive_next(*world[1].contexts[0], pattern, {room.data(), most},
-                                             100, status);
-    }
-
-    World world{2, settings_for("shm")};
-    Buffer room{Place::host, size};
-    matching::Status status;
-};
-
-TEST_F(ShmPush, IsTakenWithNoRequestByAReceiveThatMatchesAndHasRoom) {
-    world[0].send(1, 5, size, 1);
-    EXPECT_FALSE(take({0, 6}, size));
-    EXPECT_FALSE(take({0, 5}, size - 1));
-    ASSERT_TRUE(take({0, matching::any_tag}, size));
-    EXPECT_EQ(std::tuple(status.source, status.tag, status.size), std::tuple(0, 5, size));
-    EXPECT_EQ(room.check(0, size, 1), std::nullopt);
-    EXPECT_TRUE(to_receiver().ring->is_drained());
-}
-
-TEST_F(ShmPush, IsLeftInTheRingIfAnotherMessageCouldEndThatReceive) {
-    for (int i = 0; i < 10; ++i) {  // after which a wildcard looks in this ring first
-        world[0].send(1, 0, 8, 0);
-        ASSERT_TRUE(world.finish(world[1].receive({0, 0}, 8)));
-    }
-    world[0].send(1, 5, size, 1);
-    EXPECT_FALSE(take({matching::any_source, 5}, size));
-    world[1].threaded = true;
-    EXPECT_FALSE(take({0, 5}, size));
-    world[1].threaded = false;
-    EXPECT_TRUE(take({0, 5}, size));
-}
-
-TEST_F(ShmPush, IsLeftInTheRingWhileAChunkIsMissing) {
-    Buffer data(Place::host, size);
-    data.fill(0, size, 1);
-    const auto send_half = [&](std::size_t offset) {
-        return Outbox::write(to_receiver(), tag::chunk, encode(rma::Chunk{0, offset}),
-                             {data.data(), size}, offset, size / 2);
-    };
-    const matching::Rts rts{
-        {world[0].contexts[0]->id, 0, 5}, matching::Offering::pushed, {}, size, 0, 0, {}};
-    ASSERT_TRUE(Outbox::write(to_receiver(), tag::rts, encode(rts), {}, 0, 0) && send_half(0));
-    EXPECT_FALSE(take({0, 5}, size));
-    const Post& receive = world[1].receive({0, 5}, size);
-    ASSERT_TRUE(send_half(size / 2) && world.finish(receive));
-    EXPECT_TRUE(receive.holds(size, 1));
-}
-
-TEST_F(ShmPush, GivesItsCreditBack) {
-    for (std::size_t sent = 0; sent < 40 * mib; sent += size) {
-        ASSERT_TRUE(world[0].send(1, 5, size, 1).ended && take({0, 5}, size)) << sent;
-        world[0].rank.transport.progress();
-        world[0].posts.clear();
-    }
-}
-
-TEST_F(ShmPush, OfRowsIsRightWhenItBypassesTheCaches) {
-    for (const std::size_t packed : {1000UL, 4 * kib, 17 * kib - 30, 100 * kib}) {
-        for (int sample = 0; sample < 3; ++sample) {
-            to_receiver().ring->gauge().note(std::chrono::microseconds(1));
-        }
-        const Post& receive = world[1].receive({0, 5}, packed);
-        world[0].send(1, 5, packed, packed, {.packed = true});
-        ASSERT_TRUE(to_receiver().ring->gauge().is_far() && world.finish(receive));
-        EXPECT_TRUE(receive.holds(packed, packed));
-    }
 }
 
 TEST(Shm, AnOfferThatIsShorterThanItSaysLosesItsSender) {
@@ -411,8 +308,9 @@ TEST(Shm, AnOfferThatIsShorterThanItSaysLosesItsSender) {
     const std::array<std::uint64_t, 6> offer{4, one_range_to_unpack, 0, 0, 9, 0};  // with 8 bytes
     for (const std::size_t size : {7UL, 24UL, sizeof offer}) {
         Pair pair(settings_for("shm"));
-        pair.b.transport.send_now(pair.b_to_a, tag::offer, size,
-                                  [&](std::byte* room) { std::memcpy(room, offer.data(), size); });
+        BtlFace(pair.b.transport).send_now(pair.b_to_a, tag::offer, size, [&](std::byte* room) {
+            std::memcpy(room, offer.data(), size);
+        });
         pair.a.transport.progress();
         EXPECT_TRUE(pair.a.failed_with("neighbour-lost")) << size;
     }

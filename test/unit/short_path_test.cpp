@@ -44,9 +44,16 @@ bool forbid_system_calls() {
            prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &program) == 0;
 }
 
+/// Otherwise a rank that polls in vain now and then offers its core to others.
+Settings spinning() {
+    Settings settings = settings_for("shm");
+    settings.spin = true;
+    return settings;
+}
+
 /// Exits with 0 if nothing was allocated. A system call gets it killed.
 [[noreturn]] void exchange_under_watch() {
-    Pair pair(settings_for("shm"), {.load_cuda = false, .warn = nullptr});
+    Pair pair(spinning(), {.load_cuda = false, .warn = nullptr});
     pair.connect();
     int arrived = 0;
     pair.b.on_receive = [&](Peer& /*from*/, Bytes /*message*/) { ++arrived; };
@@ -56,7 +63,7 @@ bool forbid_system_calls() {
     allocations = 0;
     const bool watched = forbid_system_calls();
     for (int round = 0; round < rounds; ++round) {
-        if (!pair.a.transport.send_short(pair.a_to_b, user_tag, message, {})) {
+        if (!BtlFace(pair.a.transport).try_send(pair.a_to_b, user_tag, message, {})) {
             pair.a.send(pair.a_to_b, message.size(), 0);
         }
         pair.a.send(pair.a_to_b, round % (16 * kib), 0);
@@ -73,7 +80,7 @@ TEST(ShortPath, MakesNoAllocationAndNoSystemCall) {
 
 /// The same, through the matching layer.
 [[noreturn]] void match_under_watch() {
-    World world(2, settings_for("shm"));
+    World world(2, spinning());
     world.flush(0, 1);
     world.flush(1, 0);
     Post& post = world[1].prepare({0, 0}, 2 * kib, {});
@@ -86,9 +93,8 @@ TEST(ShortPath, MakesNoAllocationAndNoSystemCall) {
     for (int round = 0; round < rounds; ++round) {
         const Bytes data = Bytes(message).first(round % message.size());
         world[1].matcher.receive(post);
-        right &=
-            world[0].matcher.send_short(out, 1, 0, data) ||
-            world[0].matcher.send_now(out, 1, 0, {message.data(), data.size()}, Haste::at_once);
+        right &= world[0].matcher.send_now<false>(out, 1, 0, Payload::of(data)) ||
+                 world[0].matcher.send_now<true>(out, 1, 0, Payload::of(data));
         world[1].rank.transport.progress();
         world[0].rank.transport.progress();
         right &= post.ended.exchange(false) && post.status.size == data.size();

@@ -33,8 +33,8 @@ void work(Rank& me, Peer& to_other, Rank& other, Peer& to_me, Peer& to_owner,
         const Operation& addition = me.start(Atomic{1, 1, 0}, to_owner, counter);
         ASSERT_TRUE(run({&me, &other}, [&] { return copy.reported && addition.reported; }));
         // First, as ThreadSanitizer sees the ranks' locks but not a ring that each maps for itself.
-        other.transport.deregister_memory(theirs);
-        me.transport.deregister_memory(mine);
+        BtlFace(other.transport).deregister_memory(theirs);
+        BtlFace(me.transport).deregister_memory(mine);
         EXPECT_EQ(to.check(0, to.size(), round), std::nullopt);
     }
 }

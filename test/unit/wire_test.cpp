@@ -29,7 +29,7 @@ std::string definition(const std::string& file, const std::string& name) {
 
 TEST(Wire, ItsVersionChangesWithItsStructures) {
     const std::vector<std::pair<std::string, std::vector<std::string>>> shared{
-        {"btl/vrdma/lanes/ring.hpp", {"RingLayout"}},
+        {"btl/vrdma/lanes/ring.hpp", {"RingControl", "RingLayout"}},
         {"btl/vrdma/core/wire.hpp", {"tag", "Atomic", "Handle"}},
         {"btl/vrdma/rma/messages.hpp", {"vrdma::rma"}},
         {"btl/vrdma/engine/address.hpp", {"Address"}},
@@ -62,7 +62,8 @@ TEST(Wire, ItsVersionChangesWithItsStructures) {
     const std::vector<std::uint64_t> sums{
         6342062131770874409U,  8652835429150748401U,  1245618265998974863U,  13557912106889883364U,
         2523650912181180608U,  7227179298632109301U,  7227179298632109301U,  8316840606373454403U,
-        17284919247486491884U, 17908513462879051375U, 15012439931272973682U, 9385449520696633587U};
+        17284919247486491884U, 17908513462879051375U, 15012439931272973682U, 9385449520696633587U,
+        10791058971287693732U};
     ASSERT_EQ(sums.size() + 1, wire_version);
     EXPECT_EQ(sum, sums.back());
 }

@@ -100,9 +100,9 @@ Post& World::Member::send(int to, int tag, std::size_t size, std::uint64_t seed,
     post.fill(seed);
     if (post.payload.device == nullptr && !style.synchronous &&
         ((post.payload.is_plain() &&
-          matcher.send_short(*post.context, to, tag, {post.buffer.data(), size})) ||
-         matcher.send_now(*post.context, to, tag, post.payload,
-                          style.blocking ? Haste::at_once : Haste::nonblocking))) {
+          matcher.send_now<false>(*post.context, to, tag, post.payload)) ||
+         matcher.send_now<true>(*post.context, to, tag, post.payload,
+                                {style.blocking ? Haste::at_once : Haste::nonblocking}))) {
         post.ended = true;
     } else {
         matcher.send(post);
@@ -112,13 +112,28 @@ Post& World::Member::send(int to, int tag, std::size_t size, std::uint64_t seed,
 
 Post& World::Member::receive(Pattern pattern, std::size_t size, Style style) {
     Post& post = prepare(pattern, size, style);
-    if (style.blocking && post.payload.device == nullptr &&
-        matcher.receive_now(*post.context, pattern, post.payload, 1, post.status)) {
-        post.ended = true;
-    } else {
-        matcher.receive(post);
+    matcher.receive(post);
+    if (style.blocking) {
+        const std::scoped_lock guard(rank.transport.lock());
+        matcher.poll(post, false);
+        matcher.transport().run_completions();
     }
     return post;
+}
+
+Probed World::Member::probe(Pattern pattern, Style style, matching::Message::Owner* claimed) {
+    matching::Request request;
+    request.context = contexts.at(style.communicator);
+    request.rank = pattern.source;
+    request.tag = pattern.tag;
+    request.blocking = style.blocking;
+    matcher.probe(request, claimed);
+    return {request.is_over, request.outcome, request.status};
+}
+
+void World::Member::wait(const Post& post) {
+    const std::scoped_lock guard(rank.transport.lock());
+    rank.transport.wait(Awaited::transport, [&] { return post.ended.load(); });
 }
 
 World::World(int size, Settings settings, bool has_gpu) {

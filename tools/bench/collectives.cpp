@@ -9,7 +9,7 @@ namespace {
 
 int count_ranks() {
     int ranks = 0;
-    MPI_Comm_size(MPI_COMM_WORLD, &ranks);
+    MPI_Comm_size(world, &ranks);
     return ranks;
 }
 
@@ -70,7 +70,7 @@ class Collective final : public Workload {
         const bool in_words = size_ % sizeof(std::uint64_t) == 0;
         const int count = in_words ? bytes / static_cast<int>(sizeof(std::uint64_t)) : bytes;
         MPI_Datatype type = in_words ? MPI_UINT64_T : MPI_UINT8_T;
-        MPI_Comm world = MPI_COMM_WORLD;
+
         MPI_Request request = MPI_REQUEST_NULL;
         switch (test_) {
             case Test::barrier:
@@ -100,9 +100,10 @@ class Collective final : public Workload {
                 MPI_Alltoall(in_.data(), bytes, MPI_BYTE, out_.data(), bytes, MPI_BYTE, world);
                 break;
             default:
-                MPI_Comm_dup(MPI_COMM_WORLD, &world);
-                MPI_Allreduce(in_.data(), out_.data(), count, type, MPI_SUM, world);
-                MPI_Comm_free(&world);
+                MPI_Comm copy = MPI_COMM_NULL;
+                MPI_Comm_dup(world, &copy);
+                MPI_Allreduce(in_.data(), out_.data(), count, type, MPI_SUM, copy);
+                MPI_Comm_free(&copy);
         }
     }
 

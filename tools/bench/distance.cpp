@@ -10,13 +10,15 @@
 #include <string>
 #include <thread>
 
+#include "bench/world.hpp"
+
 namespace vrdma::bench {
 namespace {
 
 MPI_Win share_a_word(int rank) {
     MPI_Comm node = MPI_COMM_NULL;
     int ranks = 0;
-    MPI_Comm_split_type(MPI_COMM_WORLD, MPI_COMM_TYPE_SHARED, rank, MPI_INFO_NULL, &node);
+    MPI_Comm_split_type(world, MPI_COMM_TYPE_SHARED, rank, MPI_INFO_NULL, &node);
     MPI_Comm_size(node, &ranks);
     if (ranks != 2) {
         throw std::runtime_error("--distance and --near need both ranks on one node");
@@ -26,7 +28,7 @@ MPI_Win share_a_word(int rank) {
     MPI_Win_allocate_shared(sizeof *word, 1, MPI_INFO_NULL, node, &word, &window);
     MPI_Comm_free(&node);
     *word = 0;
-    MPI_Barrier(MPI_COMM_WORLD);
+    MPI_Barrier(world);
     return window;
 }
 
@@ -49,7 +51,7 @@ double nanoseconds_to_cross(MPI_Win window, int rank) {
         }
         best = std::min(best, (MPI_Wtime() - start) * 1e9 / crossings);
     }
-    MPI_Bcast(&best, 1, MPI_DOUBLE, 0, MPI_COMM_WORLD);
+    MPI_Bcast(&best, 1, MPI_DOUBLE, 0, world);
     return best;
 }
 

@@ -6,6 +6,7 @@
 #include <cstdio>
 
 #include "bench/spinner.hpp"
+#include "bench/world.hpp"
 
 namespace vrdma::bench {
 namespace {
@@ -151,7 +152,7 @@ void time_driver_calls(const Options& options, int rank) {
     IpcHandle handle{};
     const auto share = bind("cuIpcGetMemHandle", &handle, device.data());
     share();
-    MPI_Bcast(&handle, sizeof handle, MPI_BYTE, 1, MPI_COMM_WORLD);
+    MPI_Bcast(&handle, sizeof handle, MPI_BYTE, 1, world);
     if (rank == 0) {
         constexpr unsigned mapped = 2;
         constexpr std::size_t few = 5;
@@ -176,7 +177,7 @@ void time_driver_calls(const Options& options, int rank) {
         time_streams(time, device, host);
         unpin();
     }
-    MPI_Barrier(MPI_COMM_WORLD);
+    MPI_Barrier(world);
 }
 
 }  // namespace vrdma::bench

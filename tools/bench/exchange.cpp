@@ -24,7 +24,7 @@ class Exchange final : public Workload {
           slots_(options.verify || options.touch ? requests_.size() : senders_),
           buffer_(options.places.at(rank), slots_ * size, options.allocator) {
         buffer_.fill(0, buffer_.size(), 0);
-        MPI_Comm_dup(MPI_COMM_WORLD, &ranks_);
+        MPI_Comm_dup(world, &ranks_);
     }
     ~Exchange() override { MPI_Comm_free(&ranks_); }
 

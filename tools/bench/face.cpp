@@ -26,9 +26,9 @@ class Face final : public Workload {
     void run(std::size_t rounds) override {
         for (std::size_t turn = 0; turn < 2 * rounds; ++turn) {
             if (static_cast<int>(turn % 2) == rank_) {
-                MPI_Send(box_.data(), 1, type_, 1 - rank_, 0, MPI_COMM_WORLD);
+                MPI_Send(box_.data(), 1, type_, 1 - rank_, 0, world);
             } else {
-                MPI_Recv(box_.data(), 1, type_, 1 - rank_, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+                MPI_Recv(box_.data(), 1, type_, 1 - rank_, 0, world, MPI_STATUS_IGNORE);
             }
         }
     }

@@ -2,6 +2,7 @@
 #include <mpi.h>
 
 #include <numeric>
+#include <vector>
 
 #include "bench/workload.hpp"
 
@@ -15,23 +16,18 @@ class Halo final : public Workload {
           touches_(options.touch),
           rank_(rank),
           width_(test == Test::column  ? std::gcd(size, sizeof(double))
-                 : test == Test::plane ? std::gcd(size, 256UL)
+                 : test >= Test::plane ? std::gcd(size, 256UL)
                                        : size),
           rows_(size > 0 ? size / width_ : 0),
           stride_(rows_ > 1 ? std::max(2 * width_, 72UL) : width_),
           out_(options.places.at(rank), rows_ * stride_),
           in_(options.places.at(rank), rows_ * stride_),
+          packed_(test == Test::pack ? 2 * size : 0),
           count_(rows_ > 1 ? 1 : static_cast<int>(size)) {
-        if (rows_ > 1) {
-            MPI_Type_create_hvector(static_cast<int>(rows_), static_cast<int>(width_),
-                                    static_cast<MPI_Aint>(stride_), MPI_BYTE, &type_);
-            MPI_Type_commit(&type_);
-        }
+        make_type();
         if (test == Test::persistent) {
-            MPI_Recv_init(in_.data(), count_, type_, 1 - rank, 0, MPI_COMM_WORLD,
-                          &requests_.front());
-            MPI_Send_init(out_.data(), count_, type_, 1 - rank, 0, MPI_COMM_WORLD,
-                          &requests_.back());
+            MPI_Recv_init(in_.data(), count_, type_, 1 - rank, 0, world, &requests_.front());
+            MPI_Send_init(out_.data(), count_, type_, 1 - rank, 0, world, &requests_.back());
         }
     }
     ~Halo() override {
@@ -52,7 +48,7 @@ class Halo final : public Workload {
             if (touches_) {
                 rewrite(out_.data(), width_, rows_, stride_);
             }
-            swap();
+            test_ == Test::pack ? swap_packed() : swap();
             if (touches_) {
                 read(in_.data(), width_, rows_, stride_);
             }
@@ -72,11 +68,32 @@ class Halo final : public Workload {
     }
 
   private:
+    void make_type() {
+        if (rows_ > 1) {
+            MPI_Type_create_hvector(static_cast<int>(rows_), static_cast<int>(width_),
+                                    static_cast<MPI_Aint>(stride_), MPI_BYTE, &type_);
+            MPI_Type_commit(&type_);
+        }
+    }
+
+    void swap_packed() {
+        const int size = static_cast<int>(packed_.size() / 2);
+        int position = 0;
+        MPI_Pack(out_.data(), count_, type_, packed_.data(), size, &position, world);
+        MPI_Sendrecv(packed_.data(), size, MPI_PACKED, 1 - rank_, 0, packed_.data() + size, size,
+                     MPI_PACKED, 1 - rank_, 0, world, MPI_STATUS_IGNORE);
+        MPI_Unpack(packed_.data(), 2 * size, &position, in_.data(), count_, type_, world);
+    }
+
     void swap() {
         const int peer = 1 - rank_;
+        if (test_ == Test::type_once && rows_ > 1) {
+            MPI_Type_free(&type_);
+            make_type();
+        }
         if (test_ == Test::sendrecv) {
             MPI_Sendrecv(out_.data(), count_, type_, peer, 0, in_.data(), count_, type_, peer, 0,
-                         MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+                         world, MPI_STATUS_IGNORE);
             return;
         }
         if (test_ == Test::persistent) {
@@ -84,8 +101,8 @@ class Halo final : public Workload {
         } else {
             const bool is_wild = test_ == Test::wildcard;
             MPI_Irecv(in_.data(), count_, type_, is_wild ? MPI_ANY_SOURCE : peer,
-                      is_wild ? MPI_ANY_TAG : 0, MPI_COMM_WORLD, &requests_.front());
-            MPI_Isend(out_.data(), count_, type_, peer, 0, MPI_COMM_WORLD, &requests_.back());
+                      is_wild ? MPI_ANY_TAG : 0, world, &requests_.front());
+            MPI_Isend(out_.data(), count_, type_, peer, 0, world, &requests_.back());
         }
         MPI_Waitall(2, requests_.data(), MPI_STATUSES_IGNORE);
     }
@@ -98,6 +115,7 @@ class Halo final : public Workload {
     std::size_t stride_;
     Buffer out_;
     Buffer in_;
+    std::vector<std::byte> packed_;  // what goes, and then what comes
     int count_;
     MPI_Datatype type_ = MPI_BYTE;
     std::array<MPI_Request, 2> requests_{MPI_REQUEST_NULL, MPI_REQUEST_NULL};

@@ -11,6 +11,7 @@
 #include "bench/measure.hpp"
 #include "bench/overlap.hpp"
 #include "bench/variables.hpp"
+#include "bench/world.hpp"
 #include "config.h"
 
 namespace vrdma::bench {
@@ -92,7 +93,7 @@ void run(const Options& options, Test test, int rank) {
                                   : test == Test::fetch_add ? std::vector{8UL}
                                                             : options.sizes) {
         const Figure figure = measure(options, test, size, rank);
-        MPI_Barrier(MPI_COMM_WORLD);  // rank 1 has found nothing wrong either
+        MPI_Barrier(world);  // rank 1 has found nothing wrong either
         if (rank == 0) {
             print_figure(options, test, size, figure);
         }
@@ -129,17 +130,20 @@ int run_all(const Options& options, int& rank) {
     MPI_T_init_thread(threads, &threads);
     MPI_Comm_rank(MPI_COMM_WORLD, &rank);
     MPI_Comm_size(MPI_COMM_WORLD, &ranks);
-    const bool can_run = ranks == 2 || (ranks > 2 && !options.distance && !options.near &&
-                                        std::ranges::all_of(options.tests, is_collective));
+    const bool can_run = ranks == 2 || (ranks > 2 && options.pair) ||
+                         (ranks > 2 && !options.distance && !options.near &&
+                          std::ranges::all_of(options.tests, is_collective));
     if (can_run) {
         if (any_device && !takes_device_buffers()) {
             throw std::runtime_error(
                 "this job takes no device buffers. Run it with --mca btl vrdma, in any Open MPI 5 "
                 "or in a CUDA-aware 4.1");
         }
-        for (const Test test : options.tests) {
-            test >= Test::overlap ? run_overlap(options, test, rank) : run(options, test, rank);
+        options.pair ? keep_pair() : void();
+        for (const Test test : world != MPI_COMM_NULL ? options.tests : std::vector<Test>()) {
+            is_overlap(test) ? run_overlap(options, test, rank) : run(options, test, rank);
         }
+        options.pair ? release_pair() : void();
     }
     if (rank == 0 && can_run) {
         tell_lane();

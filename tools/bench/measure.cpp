@@ -8,10 +8,10 @@ namespace vrdma::bench {
 namespace {
 
 double timed(Workload& work, std::size_t rounds) {
-    MPI_Barrier(MPI_COMM_WORLD);
-    const double start = MPI_Wtime();
+    MPI_Barrier(world);
+    const double start = work.clock();
     work.run(rounds);
-    return MPI_Wtime() - start;
+    return work.clock() - start;
 }
 
 /// Returns the seconds that the rounds themselves took.
@@ -34,7 +34,7 @@ std::size_t rounds_for(Workload& work, const Options& options) {
         const double start = MPI_Wtime();
         repeat(work, rounds, options.verify);
         double spent = MPI_Wtime() - start;
-        MPI_Bcast(&spent, 1, MPI_DOUBLE, 0, MPI_COMM_WORLD);
+        MPI_Bcast(&spent, 1, MPI_DOUBLE, 0, world);
         if (spent >= options.seconds / 10) {
             return static_cast<std::size_t>(static_cast<double>(rounds) * options.seconds / spent) +
                    1;
@@ -45,6 +45,12 @@ std::size_t rounds_for(Workload& work, const Options& options) {
 MakeWorkload& maker_of(Test test) {
     constexpr std::array makers{make_exchange, make_exchange, make_exchange, make_puts,
                                 make_puts,     make_copies,   make_face};
+    if (test >= Test::idle) {
+        return make_waiting;
+    }
+    if (test >= Test::ssend && test <= Test::self) {
+        return make_calls;
+    }
     if (test >= Test::halo) {
         return is_collective(test) ? make_collective : make_halo;
     }

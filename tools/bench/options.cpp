@@ -26,6 +26,9 @@ Tests (default: the first three)
   accumulate, fetch-add
                      as put-latency, with a sum. A fetch-add has 8 bytes
   put-fence          a put and MPI_Win_fence, in microseconds
+  get, gets          as put-latency, with a get, and with a window of them
+  lock-get           a lock, a get and an unlock, in microseconds
+  post-start         a put between MPI_Win_start and MPI_Win_complete, in microseconds
   window             making a window, a put, and freeing it, in microseconds
   copy               no message: the sender's GPU copying to and from pinned memory, in MB/s
   driver-calls       no message: each call to CUDA's driver that vrdma makes, in microseconds
@@ -34,12 +37,25 @@ Tests (default: the first three)
   sendrecv, wildcard, persistent
                      the same by MPI_Sendrecv, from any source, and by persistent requests
   column, plane      the same with gaps: rows of 8 bytes, and of 256
+  pack, type-once    as plane, by MPI_Pack and MPI_Unpack, and with a new datatype each time
+  ssend, bsend       as latency, by MPI_Ssend and MPI_Bsend
+  probe, iprobe, mprobe, waitany, waitsome, test
+                     as latency, with that call before the receive or after it
+  cold               as latency, through buffers that are in no cache
+  faces, reorder     six exchanges at once, and six that come early and are received last first
+  self               an exchange of each rank with itself
   barrier, bcast, reduce, allreduce, iallreduce, reduce-scatter, allgather, alltoall
                      one such operation among any number of ranks, in microseconds
   dup                MPI_Comm_dup, an allreduce on the copy, and MPI_Comm_free
   overlap            both ranks start an exchange, sleep for long enough, and wait: the time
                      inside MPI, as a share of the same exchange with no sleep
   overlap-allreduce  the same for an MPI_Iallreduce
+
+Tests of waiting, in microseconds. Their sizes are microseconds too.
+  idle               the processor time that rank 0 uses to wait so long for a message
+  wake               on one node, how long after it was sent rank 0 has that message
+  steps              any number of ranks work for so long, and meet at a barrier
+  serial             the same, but only rank 0 works, on two threads
 
 Options
   --sender PLACE     where rank 0's buffer is: host (default) or device
@@ -54,6 +70,9 @@ Options
   --gaps             overlap's data has rows of 64 bytes, 128 apart
   --compute          overlap's ranks keep their cores busy in place of sleeping, or with device
                      buffers wait for a kernel
+  --allocated        windows come from MPI_Win_allocate
+  --pair             all ranks exchange a message. Ranks 0 and 1 are then timed, each bound to a
+                     core, while the others sleep. This needs mpirun --bind-to none
   --both-ways        rank 1 sends at the same time; figures are for the two together
   --touch            the sender rewrites each message and the receiver reads it, in the timed part
   --reverse          a window's receives are posted last first, so each match is at a queue's end
@@ -158,7 +177,12 @@ constexpr std::array all_tests{Named{"latency", "Latency"},
                                Named{"accumulate", "Accumulate"},
                                Named{"fetch-add", "Fetch-add"},
                                Named{"put-fence", "Put-fence"},
+                               Named{"get", "Get"},
+                               Named{"gets", "Gets"},
+                               Named{"lock-get", "Lock-get"},
+                               Named{"post-start", "Post-start"},
                                Named{"window", "Window"},
+
                                Named{"driver-calls", "Driver Calls"},
                                Named{"halo", "Halo"},
                                Named{"sendrecv", "Sendrecv"},
@@ -166,7 +190,22 @@ constexpr std::array all_tests{Named{"latency", "Latency"},
                                Named{"persistent", "Persistent"},
                                Named{"column", "Column"},
                                Named{"plane", "Plane"},
+                               Named{"pack", "Pack"},
+                               Named{"type-once", "Type-once"},
+                               Named{"ssend", "Ssend"},
+                               Named{"bsend", "Bsend"},
+                               Named{"probe", "Probe"},
+                               Named{"iprobe", "Iprobe"},
+                               Named{"mprobe", "Mprobe"},
+                               Named{"waitany", "Waitany"},
+                               Named{"waitsome", "Waitsome"},
+                               Named{"test", "Test"},
+                               Named{"cold", "Cold"},
+                               Named{"faces", "Faces"},
+                               Named{"reorder", "Reorder"},
+                               Named{"self", "Self"},
                                Named{"barrier", "Barrier"},
+
                                Named{"bcast", "Bcast"},
                                Named{"reduce", "Reduce"},
                                Named{"allreduce", "Allreduce"},
@@ -176,10 +215,15 @@ constexpr std::array all_tests{Named{"latency", "Latency"},
                                Named{"alltoall", "Alltoall"},
                                Named{"dup", "Dup"},
                                Named{"overlap", "Overlap"},
-                               Named{"overlap-allreduce", "Allreduce Overlap"}};
-static_assert(all_tests.size() == static_cast<std::size_t>(Test::overlap_allreduce) + 1);
+                               Named{"overlap-allreduce", "Allreduce Overlap"},
+                               Named{"idle", "Idle"},
+                               Named{"wake", "Wake"},
+                               Named{"steps", "Steps"},
+                               Named{"serial", "Serial"}};
+static_assert(all_tests.size() == static_cast<std::size_t>(Test::serial) + 1);
 
 const std::map<std::string, bool Options::*> switches{
+    {"--pair", &Options::pair},           {"--allocated", &Options::allocated},
     {"--both-ways", &Options::both_ways}, {"--touch", &Options::touch},
     {"--reverse", &Options::reverse},     {"--verify", &Options::verify},
     {"--help", &Options::help},           {"-h", &Options::help},
@@ -199,11 +243,14 @@ void check_together(const Options& options) {
     if (options.touch && std::ranges::any_of(options.tests, [](Test test) {
             return (test > Test::rate && test < Test::halo) || test >= Test::overlap;
         })) {
-        throw std::invalid_argument("--touch is not for windows, copy, face or overlap");
+        throw std::invalid_argument("--touch is not for windows, copy, face, overlap or waits");
     }
     if ((options.gaps && options.tests != std::vector{Test::overlap}) ||
-        (options.compute && std::ranges::min(options.tests) < Test::overlap)) {
+        (options.compute && !std::ranges::all_of(options.tests, is_overlap))) {
         throw std::invalid_argument("--gaps and --compute are for overlap alone");
+    }
+    if (options.allocated && on_device) {
+        throw std::invalid_argument("--allocated is for host buffers");
     }
     if (std::ranges::count(options.tests, Test::copy) > 0 && options.places[0] != Place::device) {
         throw std::invalid_argument("copy needs --sender device");

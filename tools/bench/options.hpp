@@ -21,6 +21,10 @@ enum class Test : std::uint8_t {
     accumulate,
     fetch_add,
     put_fence,
+    get,
+    gets,
+    lock_get,
+    post_start,
     window,
     driver_calls,
     halo,
@@ -29,6 +33,20 @@ enum class Test : std::uint8_t {
     persistent,
     column,
     plane,
+    pack,
+    type_once,
+    ssend,
+    bsend,
+    probe,
+    iprobe,
+    mprobe,
+    waitany,
+    waitsome,
+    test,
+    cold,
+    faces,
+    reorder,
+    self,
     barrier,
     bcast,
     reduce,
@@ -39,12 +57,21 @@ enum class Test : std::uint8_t {
     alltoall,
     dup,
     overlap,
-    overlap_allreduce
+    overlap_allreduce,
+    idle,
+    wake,
+    steps,
+    serial
 };
 
 /// Such a test takes any number of ranks.
 constexpr bool is_collective(Test test) {
-    return test >= Test::barrier && test != Test::overlap;
+    return test >= Test::barrier && test != Test::overlap && test != Test::idle &&
+           test != Test::wake;
+}
+
+constexpr bool is_overlap(Test test) {
+    return test == Test::overlap || test == Test::overlap_allreduce;
 }
 
 /// As in the title of its table.
@@ -69,6 +96,8 @@ struct Options {
     std::optional<Interval> distance;  // nanoseconds
     std::optional<std::size_t> near;   // likewise
     bool thread_multiple = false;
+    bool pair = false;
+    bool allocated = false;
     bool both_ways = false;
     bool touch = false;
     bool reverse = false;

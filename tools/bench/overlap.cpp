@@ -36,11 +36,11 @@ class Swap final : public Workload {
         for (std::size_t round = 0; round < rounds; ++round) {
             const double start = MPI_Wtime();
             for (std::size_t i = 1 - rank_; i < messages(); i += 2) {
-                MPI_Irecv(buffer_.data() + offset(i, 0), 1, type_, 1 - rank_, 0, MPI_COMM_WORLD,
+                MPI_Irecv(buffer_.data() + offset(i, 0), 1, type_, 1 - rank_, 0, world,
                           &requests_[i]);
             }
             for (std::size_t i = rank_; i < messages(); i += 2) {
-                MPI_Isend(buffer_.data() + offset(i, 0), 1, type_, 1 - rank_, 0, MPI_COMM_WORLD,
+                MPI_Isend(buffer_.data() + offset(i, 0), 1, type_, 1 - rank_, 0, world,
                           &requests_[i]);
             }
             take_pause();
@@ -81,22 +81,9 @@ class Swap final : public Workload {
     std::uint64_t seed_ = 0;
 };
 
-/// Keeps the core busy for that much of its own time. Time that goes to another thread is extra.
-void compute(double seconds) {
-    const auto used = [] {
-        timespec time{};
-        clock_gettime(CLOCK_THREAD_CPUTIME_ID, &time);
-        return static_cast<double>(time.tv_sec) + static_cast<double>(time.tv_nsec) / 1e9;
-    };
-    for (const double end = used() + seconds; used() < end;) {
-        for (const double until = MPI_Wtime() + 20e-6; MPI_Wtime() < until;) {
-        }
-    }
-}
-
 double median_of_slower(std::vector<double> times) {
     MPI_Allreduce(MPI_IN_PLACE, times.data(), static_cast<int>(times.size()), MPI_DOUBLE, MPI_MAX,
-                  MPI_COMM_WORLD);
+                  world);
     std::ranges::sort(times);
     return times[times.size() / 2];
 }
@@ -107,7 +94,7 @@ std::pair<double, double> time_rounds(Workload& swap, std::size_t rounds, bool v
     std::vector<double> paused;
     for (std::size_t round = 0; round < rounds; ++round) {
         verify ? swap.fill() : void();
-        MPI_Barrier(MPI_COMM_WORLD);
+        MPI_Barrier(world);
         swap.run(1);
         verify ? swap.check() : void();
         in_mpi.push_back(swap.in_mpi);

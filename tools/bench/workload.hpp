@@ -10,6 +10,7 @@
 #include <string>
 
 #include "bench/options.hpp"
+#include "bench/world.hpp"
 
 namespace vrdma::bench {
 
@@ -23,6 +24,8 @@ class Workload {
     /// In one round.
     [[nodiscard]] virtual std::size_t messages() const = 0;
     virtual void run(std::size_t rounds) = 0;
+    /// The seconds that count toward the figure.
+    [[nodiscard]] virtual double clock() const { return MPI_Wtime(); }
     /// Before and after each round that is verified. check() throws std::runtime_error.
     virtual void fill() = 0;
     virtual void check() = 0;
@@ -85,8 +88,12 @@ class Workload {
     std::uint64_t sum_ = 0;
 };
 
+/// Keeps the core busy for that much of its own time. Time that goes to another thread is extra.
+void compute(double seconds);
+
 using MakeWorkload = std::unique_ptr<Workload>(const Options& options, Test test, std::size_t size,
                                                int rank);
-MakeWorkload make_exchange, make_puts, make_copies, make_face, make_halo, make_collective;
+MakeWorkload make_exchange, make_puts, make_copies, make_face, make_halo, make_collective,
+    make_calls, make_waiting;
 
 }  // namespace vrdma::bench

@@ -122,10 +122,12 @@ class Checker {
             Handle handle;
         };
         outgoing_.fill(0, sample_size, me_);
-        Memory& source = probe.transport.register_memory(&peer, outgoing_.data(), sample_size,
-                                                         Access::remote_read);
-        Memory& target = probe.transport.register_memory(&peer, incoming_.data(), sample_size,
-                                                         Access::local_write);
+        Memory& source =
+            BtlFace(probe.transport)
+                .register_memory(&peer, outgoing_.data(), sample_size, Access::remote_read);
+        Memory& target =
+            BtlFace(probe.transport)
+                .register_memory(&peer, incoming_.data(), sample_size, Access::local_write);
         Offer offer{to_wire(source.base), source.handle};
         swap_with(other, offer, probe);
         for (const bool my_turn : {me_<other, me_> other}) {
@@ -142,8 +144,8 @@ class Checker {
             char over = 0;
             swap_with(other, over, probe);
         }
-        probe.transport.deregister_memory(source);
-        probe.transport.deregister_memory(target);
+        BtlFace(probe.transport).deregister_memory(source);
+        BtlFace(probe.transport).deregister_memory(target);
     }
 
     /// Memory that cannot be pinned is staged, for which its owner must go on working.

@@ -35,7 +35,8 @@ std::optional<double> Probe::read(Peer& peer, Memory& mine, std::uint64_t addres
     transfer.memory = &mine;
     done_ = false;
     const auto start = std::chrono::steady_clock::now();
-    for (transport.start(transfer); !done_;) {
+    BtlFace(transport).start(transfer);
+    while (!done_) {
         transport.progress();
     }
     const std::chrono::duration<double> spent = std::chrono::steady_clock::now() - start;

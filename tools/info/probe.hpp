@@ -3,7 +3,7 @@
 
 #include <deque>
 
-#include "engine/transport.hpp"
+#include "engine/faces.hpp"
 
 namespace vrdma::info {
 

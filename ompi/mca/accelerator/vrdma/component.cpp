@@ -7,6 +7,7 @@
 #include "openmpi/layout.hpp"
 #include "openmpi/other_btls.hpp"
 #include "parsing/text.hpp"
+#include "patches/selection.hpp"
 #include "runtime/device_copies.hpp"
 
 // Open MPI 4.1 lacks these symbols. They are weak so that the plugin still loads there, and can say
@@ -43,7 +44,7 @@ int register_component() noexcept {
     if (mca::check_layout() || !is_of_use()) {
         return OPAL_ERR_NOT_AVAILABLE;
     }
-    mca::select_for(opal_accelerator_base_framework, "vrdma,null");
+    patches::select_for(opal_accelerator_base_framework, "vrdma,null");
     return OPAL_SUCCESS;
 }
 

@@ -3,6 +3,8 @@ noinst_LTLIBRARIES += libvrdma.la
 libvrdma_la_CXXFLAGS = $(AM_CXXFLAGS) -fvisibility=hidden
 transport_files = \
     %D%/core/alarm.hpp \
+    %D%/core/bell.cpp \
+    %D%/core/bell.hpp \
     %D%/core/clock.hpp \
     %D%/core/copy.cpp \
     %D%/core/copy.hpp \
@@ -14,6 +16,8 @@ transport_files = \
     %D%/core/memory_checker.cpp \
     %D%/core/memory_checker.hpp \
     %D%/core/notice.hpp \
+    %D%/core/processor.cpp \
+    %D%/core/processor.hpp \
     %D%/core/queue.hpp \
     %D%/core/settings.cpp \
     %D%/core/settings.hpp \
@@ -27,10 +31,13 @@ transport_files = \
     %D%/devices/copier.cpp \
     %D%/devices/copier.hpp \
     %D%/devices/device_scratch.hpp \
+    %D%/devices/readback.hpp \
     %D%/engine/address.hpp \
     %D%/engine/background.cpp \
     %D%/engine/background.hpp \
     %D%/engine/callbacks.hpp \
+    %D%/engine/faces.cpp \
+    %D%/engine/faces.hpp \
     %D%/engine/lanes.cpp \
     %D%/engine/lanes.hpp \
     %D%/engine/pending.hpp \
@@ -38,11 +45,14 @@ transport_files = \
     %D%/engine/transport.cpp \
     %D%/engine/transport.hpp \
     %D%/engine/turns.cpp \
+    %D%/engine/wait.cpp \
+    %D%/engine/wait.hpp \
     %D%/lanes/distance_gauge.cpp \
     %D%/lanes/distance_gauge.hpp \
     %D%/lanes/lane.hpp \
     %D%/lanes/outbox.cpp \
     %D%/lanes/outbox.hpp \
+    %D%/lanes/port.hpp \
     %D%/lanes/ring.hpp \
     %D%/lanes/self/self_lane.cpp \
     %D%/lanes/self/self_lane.hpp \
@@ -52,8 +62,12 @@ transport_files = \
     %D%/lanes/shm/cross_copy.hpp \
     %D%/lanes/shm/doorbell.hpp \
     %D%/lanes/shm/local_peer.hpp \
+    %D%/lanes/shm/polled_rings.cpp \
+    %D%/lanes/shm/polled_rings.hpp \
     %D%/lanes/shm/segment.cpp \
     %D%/lanes/shm/segment.hpp \
+    %D%/lanes/shm/send_pool.cpp \
+    %D%/lanes/shm/send_pool.hpp \
     %D%/lanes/shm/shm_lane.cpp \
     %D%/lanes/shm/shm_lane.hpp \
     %D%/lanes/tcp/socket.hpp \
@@ -195,12 +209,15 @@ plugin_files = \
     %D%/patches/classes.hpp \
     %D%/patches/creations.cpp \
     %D%/patches/creations.hpp \
+    %D%/patches/device_functions.hpp \
     %D%/patches/device_guard.cpp \
     %D%/patches/device_guard.hpp \
     %D%/patches/memory_hooks.cpp \
     %D%/patches/memory_hooks.hpp \
     %D%/patches/pack_calls.cpp \
     %D%/patches/pack_calls.hpp \
+    %D%/patches/request_functions.hpp \
+    %D%/patches/selection.hpp \
     %D%/rdma.cpp \
     %D%/runtime/device_copies.cpp \
     %D%/runtime/device_copies.hpp \

@@ -29,11 +29,11 @@ OmpiHandle* register_mem(mca_btl_base_module_t* /*module*/, mca_btl_base_endpoin
     Peer* peer =
         endpoint == MCA_BTL_ENDPOINT_ANY || endpoint == nullptr ? nullptr : &peer_of(endpoint);
     return reinterpret_cast<OmpiHandle*>(
-        &runtime->transport.register_memory(peer, base, size, access_for(flags)));
+        &runtime->for_btl.register_memory(peer, base, size, access_for(flags)));
 }
 
 int deregister_mem(mca_btl_base_module_t* /*module*/, OmpiHandle* handle) noexcept {
-    runtime->transport.deregister_memory(*reinterpret_cast<Memory*>(handle));
+    runtime->for_btl.deregister_memory(*reinterpret_cast<Memory*>(handle));
     return OPAL_SUCCESS;
 }
 
@@ -77,11 +77,11 @@ int transfer(mca_btl_base_module_t* /*module*/, mca_btl_base_endpoint_t* endpoin
         {endpoint, local, remote, local_handle, remote_handle, callback, context, argument},
         direction, size);
     if (local_handle == nullptr) {
-        operation.memory = &runtime->transport.register_memory(
+        operation.memory = &runtime->for_btl.register_memory(
             operation.peer, local, size,
             direction == Direction::read ? Access::local_write : Access::local_read);
     }
-    runtime->transport.start(operation);
+    runtime->for_btl.start(operation);
     return OPAL_SUCCESS;
 }
 
@@ -94,7 +94,7 @@ int start_atomic(const Call& call, int flags, Atomic atomic) {
     }
     Operation& operation = operation_for(call, Direction::atomic, word);
     operation.atomic = atomic;
-    runtime->transport.start(operation);
+    runtime->for_btl.start(operation);
     return OPAL_SUCCESS;
 }
 
@@ -147,7 +147,7 @@ void State::transferred(Transfer& transfer) noexcept {
         runtime->escalate("an operation on a window was lost", operation.peer);
     }
     if (operation.local_handle == nullptr && operation.memory != nullptr) {
-        runtime->transport.deregister_memory(*operation.memory);
+        runtime->for_btl.deregister_memory(*operation.memory);
     }
     if (operation.callback != nullptr) {
         operation.callback(&module, endpoint_of(operation.peer), operation.local,

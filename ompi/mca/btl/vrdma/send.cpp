@@ -33,7 +33,7 @@ mca_btl_base_descriptor_t* alloc(mca_btl_base_module_t* /*module*/,
         return nullptr;
     }
     auto& descriptor = state->take<Descriptor>();
-    runtime->transport.allocate_buffer(descriptor, size);
+    runtime->for_btl.allocate_buffer(descriptor, size);
     descriptor.segments[0].seg_addr.pval = descriptor.data;
     descriptor.segments[0].seg_len = size;
     descriptor.des_segments = descriptor.segments.data();
@@ -45,7 +45,7 @@ mca_btl_base_descriptor_t* alloc(mca_btl_base_module_t* /*module*/,
 }
 
 int free_descriptor(mca_btl_base_module_t* /*module*/, mca_btl_base_descriptor_t* base) noexcept {
-    runtime->transport.release_buffer(descriptor_of(base));
+    runtime->for_btl.release_buffer(descriptor_of(base));
     state->give(descriptor_of(base));
     return OPAL_SUCCESS;
 }
@@ -99,7 +99,7 @@ int send(mca_btl_base_module_t* /*module*/, mca_btl_base_endpoint_t* endpoint,
         mca::trace_send(*descriptor.peer, tag, {descriptor.data, descriptor.size},
                         descriptor.size + descriptor.tail.size());
     }
-    if (!runtime->transport.send(descriptor)) {
+    if (!runtime->for_btl.send(descriptor)) {
         return 0;
     }
     complete(descriptor, (descriptor.des_flags & MCA_BTL_DES_SEND_ALWAYS_CALLBACK) != 0);
@@ -123,20 +123,18 @@ int send(mca_btl_base_module_t* /*module*/, mca_btl_base_endpoint_t* endpoint,
         send(self, endpoint, &own, tag);
         return OPAL_SUCCESS;
     }
-    const auto fill = [&](std::byte* room) {
-        if (plain) {
-            Outbox::fill(peer_of(endpoint), room, {static_cast<std::byte*>(header), header_size},
-                         payload(convertor, payload_size));
-        } else {
-            std::memcpy(room, header, header_size);
-            ompi::pack(*convertor, room + header_size, payload_size);
-        }
-        if (state->traces) [[unlikely]] {
-            mca::trace_send(peer_of(endpoint), tag, {room, size}, size);
-        }
+    const Bytes head(static_cast<std::byte*>(header), header_size);
+    const auto pack = [&](std::byte* room) {
+        copy_bytes(room, head);
+        ompi::pack(*convertor, room + header_size, payload_size);
     };
+    Peer& peer = peer_of(endpoint);
     if (size <= state->max_message &&
-        runtime->transport.send_now(peer_of(endpoint), tag, size, fill)) [[likely]] {
+        (plain ? runtime->for_btl.write(peer, tag, head, payload(convertor, payload_size))
+               : runtime->for_btl.send_now(peer, tag, size, pack))) [[likely]] {
+        if (state->traces) [[unlikely]] {
+            mca::trace_send(peer, tag, head, size);
+        }
         return OPAL_SUCCESS;
     }
     if (descriptor != nullptr) {  // ob1 fills it and calls send(), which queues it
@@ -150,9 +148,9 @@ int sendi(mca_btl_base_module_t* self, mca_btl_base_endpoint_t* endpoint,
           std::size_t payload_size, std::uint8_t order, std::uint32_t flags, mca_btl_base_tag_t tag,
           mca_btl_base_descriptor_t** descriptor) noexcept {
     if (!state->traces && (payload_size == 0 || ompi::is_plain_host_memory(*convertor)) &&
-        runtime->transport.send_short(peer_of(endpoint), tag,
-                                      {static_cast<std::byte*>(header), header_size},
-                                      payload(convertor, payload_size))) {
+        runtime->for_btl.try_send(peer_of(endpoint), tag,
+                                  {static_cast<std::byte*>(header), header_size},
+                                  payload(convertor, payload_size))) {
         return OPAL_SUCCESS;
     }
     return send_at_once(self, endpoint, convertor, header, header_size, payload_size, order, flags,

@@ -32,9 +32,7 @@ void Operation::prepare_for_progress() noexcept {
     }
     matcher_.meet(*context, running_->destinations, running_->sources);
     float_mode_ = InFloatMode::current();
-    bulk = plan->bytes_sent;
-    is_reduction = plan->is_reduction;
-    path.reset();
+
     for (Payload& operand : operands) {
         if (operand.device != nullptr) {
             matcher_.meet(*context, {&context->my_rank, 1}, {&context->my_rank, 1});
@@ -44,14 +42,43 @@ void Operation::prepare_for_progress() noexcept {
     }
 }
 
-bool Operation::go_on(unsigned spins) noexcept {
-    Transport& transport = matcher_.transport();
+/// The request is given to the task only if it does not end at once, so a message that comes in
+/// time costs no round of progress.
+inline bool Operation::receive(int rank, const Payload& room) noexcept {
+    if (receives_ > 0 || room.device != nullptr) {
+        ++receives_;
+        matcher_.start_receive(make_part(rank, room, false));
+        return false;
+    }
+    Part& part = *(spare_receive_ != nullptr ? spare_receive_ : spare_receive_ = &parts_.take());
+    part.task = nullptr;
+    part.context = context;
+    part.rank = rank;
+    part.tag = tag;
+    part.payload = room;
+    part.blocking = blocking;
+    matcher_.start_receive(part);
+    if (part.is_over || (!in_progress_ && matcher_.poll(part, blocking))) [[likely]] {
+        check(part);
+        return true;
+    }
+    spare_receive_ = nullptr;
+    ++receives_;
+    adopt(part, false);
+    return false;
+}
+
+bool Operation::go_on() noexcept {
+    const ProtocolFace transport = matcher_.transport();
     const std::scoped_lock guard(transport.lock());
-    if (outcome == Outcome::done && is_direct() && run_directly(spins)) [[likely]] {
+    if (outcome == Outcome::done && is_direct() && under_way_.empty() && run_directly())
+        [[likely]] {
         return true;
     }
     prepare_for_progress();
-    const bool has_ended = run(spins);
+
+    const bool has_ended = run();
+
     if (!has_ended && !blocking) {
         transport.services().alarm.set();
     }
@@ -61,7 +88,7 @@ bool Operation::go_on(unsigned spins) noexcept {
     return has_ended;
 }
 
-bool Operation::run_directly(unsigned spins) noexcept {
+bool Operation::run_directly() noexcept {
     // A store to a ring could alias any member, so the loop has its own copies.
     const Payload* const bases = operands.data();
     const Step* const first = running_->steps.data();
@@ -72,15 +99,12 @@ bool Operation::run_directly(unsigned spins) noexcept {
     for (const Step* step = first + next_; step != end; ++step) {
         bool has_ended = true;
         if (step->action == Action::send) {
-            has_ended = matcher_.send_directly(*context, step->peer, tag,
-                                               {address_of(step->place), step->size},
-                                               running_->sends_whole);
+            has_ended = matcher_.send_now_locked(*context, step->peer, tag,
+                                                 {address_of(step->place), step->size}, manner());
         } else if (step->action == Action::receive) {
-            matching::Status status;
-            has_ended = matcher_.receive_next(*context, {step->peer, tag},
-                                              {address_of(step->place), step->size}, spins, status);
-            if (has_ended && status.size == 0 && step->size > 0) [[unlikely]] {
-                outcome = Outcome::failed;
+            has_ended = context->sources.find(step->peer) != nullptr;
+            if (has_ended && (!receive(step->peer, {address_of(step->place), step->size}) ||
+                              outcome != Outcome::done)) [[unlikely]] {
                 next_ = step + 1 - first;
                 return false;
             }
@@ -98,8 +122,11 @@ bool Operation::run_directly(unsigned spins) noexcept {
     return true;
 }
 
-bool Operation::advance(unsigned spins) noexcept {
-    if (run(spins)) {
+bool Operation::advance() noexcept {
+    in_progress_ = true;
+    const bool has_ended = run();
+    in_progress_ = false;
+    if (has_ended) {
         matcher_.transport().complete(*this);
     }
     return !follows_kernels_ && !(is_voting() && is_linked());
@@ -117,13 +144,13 @@ bool Operation::kernels_have_run() noexcept {
     return true;
 }
 
-bool Operation::run(unsigned spins) noexcept {
+bool Operation::run() noexcept {
     if (follows_kernels_ && !kernels_have_run()) [[unlikely]] {
         matcher_.resume(*this);
         return false;
     }
     if (is_voting()) [[unlikely]] {
-        if (!run_plan(spins)) {
+        if (!run_plan()) {
             return false;
         }
         if (!end_ballot()) {
@@ -131,7 +158,7 @@ bool Operation::run(unsigned spins) noexcept {
             return false;
         }
     }
-    if (!run_plan(spins)) {
+    if (!run_plan()) {
         return false;
     }
     if (host_scratch_) [[unlikely]] {
@@ -155,9 +182,9 @@ void Operation::reduce(const Step& step) noexcept {
     }
 }
 
-bool Operation::run_plan(unsigned spins) noexcept {
+bool Operation::run_plan() noexcept {
     const std::size_t turn =
-        spins > 1 && !matcher_.is_threaded() ? bytes_in_a_long_turn : bytes_in_a_turn;
+        blocking && !matcher_.is_threaded() ? bytes_in_a_long_turn : bytes_in_a_turn;
     for (std::size_t worked = 0; next_ < running_->steps.size(); next_ += copied_ == 0 ? 1 : 0) {
         const Step& step = running_->steps[next_];
         // A turn does not end just before a receive is posted. Its message would be taken from the
@@ -181,7 +208,7 @@ bool Operation::run_plan(unsigned spins) noexcept {
                 worked += std::min(step.size, bytes_in_a_turn / 8);
                 break;
             case Action::receive:
-                receive(step, spins);
+                receive(step.peer, payload_at(step.place, step.size));
                 break;
             case Action::copy:
                 worked += copy(step, bytes_in_a_turn);
@@ -211,27 +238,27 @@ void Operation::reap() noexcept {
         static_cast<Link<1>&>(part).unlink();
         messages_ -= part.is_copy ? 0 : 1;
         receives_ -= part.is_copy || part.is_send ? 0 : 1;
-        const bool is_spoilt = part.outcome == Outcome::truncated && part.payload.size == 0;
-        note(is_spoilt ? Outcome::failed : part.outcome);
-        if (!part.is_send) {
-            check_size(part.status.size, part.payload.size);
-        }
+        check(part);
         parts_.give(part);
     }
 }
 
 Operation::Part& Operation::make_part(int rank, const Payload& payload, bool is_copy) noexcept {
     Part& part = parts_.take();
-    part.task = this;
     part.context = context;
     part.rank = rank;
     part.tag = tag;
     part.payload = payload;
     part.blocking = blocking;
+    adopt(part, is_copy);
+    return part;
+}
+
+void Operation::adopt(Part& part, bool is_copy) noexcept {
+    part.task = this;
     part.is_copy = is_copy;
     under_way_.push(part);
     messages_ += is_copy ? 0 : 1;
-    return part;
 }
 
 /// An operation that has failed still takes all of its steps, or the ranks that depend on it would
@@ -242,28 +269,18 @@ void Operation::send(const Step& step) noexcept {
     const Payload payload = outcome == Outcome::done ? payload_at(step.place, step.size)
                                                      : Payload{&filler, step.size == 0 ? 1U : 0U};
     if (payload.device != nullptr ||
-        (!matcher_.send_directly(*context, step.peer, tag, payload, running_->sends_whole) &&
-         !matcher_.push_directly(*context, step.peer, tag, payload, *this))) {
+        !matcher_.send_now_locked(*context, step.peer, tag, payload, manner())) {
         matcher_.start_send(make_part(step.peer, payload, false));
     }
 }
 
-void Operation::check_size(std::size_t size, std::size_t expected) noexcept {
-    if (size == 0 && expected > 0) [[unlikely]] {
-        note(Outcome::failed);
-    }
-}
-
-void Operation::receive(const Step& step, unsigned spins) noexcept {
-    const Payload payload = payload_at(step.place, step.size);
-    matching::Status status;
-    if (receives_ == 0 && payload.device == nullptr &&
-        matcher_.receive_next(*context, {step.peer, tag}, payload, spins, status)) {
-        check_size(status.size, step.size);
-    } else {
-        ++receives_;
-        matcher_.start_receive(make_part(step.peer, payload, false));
-    }
+/// A peer passes on its failure by a message of the wrong size.
+void Operation::check(const Part& part) noexcept {
+    const bool is_spoilt =
+        !part.is_send &&
+        (part.payload.size == 0 ? part.outcome == Outcome::truncated
+                                : part.status.size == 0 && part.outcome == Outcome::done);
+    note(is_spoilt ? Outcome::failed : part.outcome);
 }
 
 std::size_t Operation::copy(const Step& step, std::size_t most) noexcept {

@@ -35,19 +35,19 @@ class Operation : public Completion, matching::Task {
         outcome = is_mismatched ? matching::Outcome::truncated : matching::Outcome::done;
     }
     /// Starts it, after rewind() or start_directly(). Returns true if it has ended already.
-    /// Otherwise it is notified when it has. Up to `spins` times, it looks for a short message
+    /// Otherwise it is notified when it has. A blocking one looks for each message for a while,
     /// before it leaves that to progress.
-    bool go_on(unsigned spins) noexcept;
+    bool go_on() noexcept;
     /// Whether it may end with no request for any message, if each of them comes in time.
     [[nodiscard]] bool is_direct() const noexcept {
         return has_plain_operands && choice == nullptr && plan->longest_step <= longest_direct_step;
     }
     /// Runs such an operation again, after a run that has succeeded. Returns false if steps are
-    /// left for go_on(). The caller holds the lock.
-    bool start_directly(unsigned spins) noexcept {
+    /// left for go_on(). The caller holds the lock exactly once.
+    bool start_directly() noexcept {
         assert(is_direct() && running_ == plan && outcome == matching::Outcome::done);
         next_ = 0;
-        return run_directly(spins);
+        return run_directly();
     }
     /// The oldest send or receive that is under way, or null. The caller holds the lock.
     [[nodiscard]] matching::Request* blocked_on() const noexcept { return under_way_.front(); }
@@ -98,15 +98,15 @@ class Operation : public Completion, matching::Task {
         }
     }
     /// The short path: takes steps for as long as each ends at once. True if those were all.
-    bool run_directly(unsigned spins) noexcept;
+    bool run_directly() noexcept;
     /// Does the set-up that only a program's thread can do, because the background thread may take
     /// the later steps.
     [[gnu::noinline]] void prepare_for_progress() noexcept;
-    bool advance(unsigned spins) noexcept override;
+    bool advance() noexcept override;
     /// Takes as many steps as it can, and returns whether it has ended.
-    bool run(unsigned spins) noexcept;
+    bool run() noexcept;
     /// Returns whether all of the running plan's steps have ended.
-    bool run_plan(unsigned spins) noexcept;
+    bool run_plan() noexcept;
     bool kernels_have_run() noexcept;
     void reduce(const Step& step) noexcept;
     void reap() noexcept;
@@ -115,10 +115,14 @@ class Operation : public Completion, matching::Task {
         return operands[place.operand].part(place.offset, size);
     }
     void send(const Step& step) noexcept;
-    void receive(const Step& step, unsigned spins) noexcept;
-    /// Fails the operation if a message that should have had data is empty, which is how a peer
-    /// passes on its failure.
-    void check_size(std::size_t size, std::size_t expected) noexcept;
+    /// Returns whether the receive has ended already. Otherwise it is under way.
+    [[gnu::always_inline]] bool receive(int rank, const Payload& room) noexcept;
+    /// Notes the outcome of a part that is over.
+    void check(const Part& part) noexcept;
+    [[nodiscard]] matching::Manner manner() const noexcept {
+        return {.is_exchange = running_->sends_whole, .is_sure_of_match = true};
+    }
+    void adopt(Part& part, bool is_copy) noexcept;
     /// Goes on with a copy for up to so many bytes, and returns how many the CPU has moved.
     std::size_t copy(const Step& step, std::size_t most) noexcept;
     Part& make_part(int rank, const Payload& payload, bool is_copy) noexcept;
@@ -141,11 +145,13 @@ class Operation : public Completion, matching::Task {
     std::size_t next_ = 0;    // step
     std::size_t copied_ = 0;  // of that step
     bool follows_kernels_ = false;
+    bool in_progress_ = false;                    // which is advancing it, and does the polling
     FloatMode float_mode_ = FloatMode::standard;  // of the thread that started it
     std::size_t messages_ = 0;                    // parts under way that are no copies
     std::size_t receives_ = 0;                    // among those
     List<Part, 1> under_way_;
     Recycler<Part> parts_;
+    Part* spare_receive_ = nullptr;  // which has not been given this task yet
 };
 
 }  // namespace vrdma::coll

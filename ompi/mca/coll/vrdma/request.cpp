@@ -222,7 +222,7 @@ int Request::run_to_end() noexcept {
     req_complete_cb = nullptr;
     req_mpi_object.comm = module_->comm;
     int error = OMPI_SUCCESS;
-    if (go_on(pml::ring_spins())) {
+    if (go_on()) {
         error = close_operands();
         pml::progress_now_and_then();
     } else {
@@ -262,7 +262,7 @@ void Request::launch() noexcept {
     req_complete = REQUEST_PENDING;
     req_status.MPI_ERROR = MPI_SUCCESS;
     rewind();
-    if (go_on(1)) {
+    if (go_on()) {
         finish();
     }
 }

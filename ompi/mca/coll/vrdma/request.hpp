@@ -141,9 +141,9 @@ inline std::optional<int> Request::repeat(Module& module, const Signature& signa
                                           Signature::Buffers buffers) noexcept {
     Request* unfinished = nullptr;
     {
-        const Lock::Biased guard(pml::matcher->transport().lock());
+        const std::scoped_lock guard(pml::matcher->transport().lock());
         Request*& kept = repeatable_.at(signature.hash(repeatable_bits));
-        if (!guard || kept == nullptr || !(*kept->signature_ == signature)) {
+        if (kept == nullptr || !(*kept->signature_ == signature)) {
             return std::nullopt;
         }
         const auto point = [&](Place place, const void* address) {
@@ -157,8 +157,13 @@ inline std::optional<int> Request::repeat(Module& module, const Signature& signa
         }
         kept->context = &pml::context_of(module.comm);
         kept->tag = module.ledger->enter(Series::blocking, kept->call_);
-        if (!kept->start_directly(pml::ring_spins())) [[unlikely]] {
-            unfinished = std::exchange(kept, nullptr);
+        // Polling may drop the lock, and another thread must not find the request meanwhile.
+        unfinished = std::exchange(kept, nullptr);
+        if (unfinished->start_directly()) [[likely]] {
+            if (Request* other = std::exchange(kept, std::exchange(unfinished, nullptr)))
+                [[unlikely]] {
+                other->recycle();
+            }
         }
     }
     if (unfinished != nullptr) [[unlikely]] {

@@ -56,7 +56,7 @@ std::vector<Topology::Site> sites_of(ompi_group_t& group) {
     }
     const std::uint32_t here = sites[group.grp_my_rank].node;
     const bool may_be_crowded =
-        settings.shares_cores &&
+        settings.shares_cores() &&
         std::ranges::count(sites, here, &Topology::Site::node) <= Topology::most_in_crowd;
     for (int rank = 0; rank < group.grp_proc_count; ++rank) {
         if (!knows_nodes) {

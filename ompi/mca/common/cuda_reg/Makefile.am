@@ -3,7 +3,7 @@ noinst_LTLIBRARIES += libcuda_reg.la
 libcuda_reg_la_CPPFLAGS = $(AM_CPPFLAGS) $(CUDA_CPPFLAGS)
 libcuda_reg_la_LIBADD = -libverbs -ldl
 cuda_reg_files = \
-    %D%/errand.hpp \
+    %D%/async_call.hpp \
     %D%/gpu.hpp \
     %D%/host_registration.cpp \
     %D%/kernel/job.hpp \

@@ -11,8 +11,8 @@
 #include <unordered_map>
 #include <utility>
 
+#include "cuda_reg/async_call.hpp"
 #include "cuda_reg/driver.hpp"
-#include "cuda_reg/errand.hpp"
 #include "cuda_reg/gpu.hpp"
 
 namespace cuda_reg {
@@ -51,7 +51,7 @@ struct GpuQueue {
 struct Preparation {
     bool has_begun = false;
     bool works = false;
-    std::optional<Errand<std::string>> errand;  // which returns what went wrong, if anything
+    std::optional<AsyncCall<std::string>> call;  // which returns what went wrong, if anything
     std::string trouble;
 };
 

@@ -8,13 +8,13 @@
 namespace cuda_reg {
 namespace {
 
-/// If its errand is over, this takes the result, which ends that thread.
+/// If its call is over, this takes the result, which ends that thread.
 bool is_under_way(Preparation& preparation) {
-    if (preparation.errand && preparation.errand->is_over()) {
-        preparation.trouble = std::exchange(preparation.errand, std::nullopt)->take();
+    if (preparation.call && preparation.call->is_over()) {
+        preparation.trouble = std::exchange(preparation.call, std::nullopt)->take();
         preparation.works = preparation.trouble.empty();
     }
-    return preparation.errand.has_value();
+    return preparation.call.has_value();
 }
 
 }  // namespace
@@ -41,11 +41,11 @@ Gpu::State CudaGpu::prepare(GpuContext& context, Facility facility) noexcept {
     Preparation& preparation = context.facility(facility);
     if (!std::exchange(preparation.has_begun, true)) {
         preparation.trouble = "it was still loading after a second";
-        preparation.errand.emplace([this, &context, facility] {
+        preparation.call.emplace([this, &context, facility] {
             return facility == Facility::flags ? map_flags(context) : load_kernel(context);
         });
     }
-    if (is_under_way(preparation) && !preparation.errand->is_overdue()) {
+    if (is_under_way(preparation) && !preparation.call->is_overdue()) {
         return State::pending;
     }
     return preparation.works ? State::done : State::failed;

@@ -3,8 +3,8 @@
 #include <span>
 #include <utility>
 
+#include "cuda_reg/async_call.hpp"
 #include "cuda_reg/cuda_reg.hpp"
-#include "cuda_reg/errand.hpp"
 #include "cuda_reg/gpu.hpp"
 
 namespace cuda_reg {
@@ -13,7 +13,7 @@ struct Registration {
     using Causes = std::vector<std::string>;  // one for each Region, and empty if it was registered
 
     std::vector<Region*> regions;
-    Errand<Causes> errand;
+    AsyncCall<Causes> call;
 };
 
 void Registry::enlist(Region& region) {
@@ -59,11 +59,11 @@ GpuContext* Registry::locate(const void* address) noexcept {
 }
 
 bool Registry::is_registering() const noexcept {
-    return registration_ != nullptr && !registration_->errand.is_overdue();
+    return registration_ != nullptr && !registration_->call.is_overdue();
 }
 
 void Registry::register_waiting(GpuContext* context) noexcept {
-    if (registration_ != nullptr && registration_->errand.is_over()) {
+    if (registration_ != nullptr && registration_->call.is_over()) {
         finish_registration();
     }
     if (registration_ != nullptr ||
@@ -81,7 +81,7 @@ void Registry::register_waiting(GpuContext* context) noexcept {
     if (chosen.empty()) {
         return;
     }
-    Errand<Registration::Causes> errand([&gpu = *gpu_, context, chosen] {
+    AsyncCall<Registration::Causes> call([&gpu = *gpu_, context, chosen] {
         Registration::Causes causes;
         for (const Region* region : chosen) {
             const bool done = gpu.register_host(*context, region->data(), region->size());
@@ -89,7 +89,7 @@ void Registry::register_waiting(GpuContext* context) noexcept {
         }
         return causes;
     });
-    registration_ = std::make_shared<Registration>(Registration{chosen, std::move(errand)});
+    registration_ = std::make_shared<Registration>(Registration{chosen, std::move(call)});
     if (!aside_) {
         finish_registration();
     }
@@ -97,7 +97,7 @@ void Registry::register_waiting(GpuContext* context) noexcept {
 
 void Registry::finish_registration() noexcept {
     const std::shared_ptr<Registration> ended = std::move(registration_);
-    const Registration::Causes causes = ended->errand.take();
+    const Registration::Causes causes = ended->call.take();
     for (std::size_t i = 0; i < causes.size(); ++i) {
         ended->regions[i]->cuda_ =
             causes[i].empty() ? Region::Cuda::registered : Region::Cuda::refused;

@@ -81,7 +81,9 @@ void start_engine() {
             pml::Buffer::start();
         }
         patches::mend_arithmetic();
-        engine = new windows::Engine(mca::runtime->transport);
+        engine =
+            new windows::Engine(mca::runtime->transport,
+                                mca::pml_is_open("vrdma") ? Awaited::transport : Awaited::others);
         mca::runtime->window_handles_loss = Module::handles_loss_of;
     }
 }
@@ -89,6 +91,9 @@ void start_engine() {
 int select(ompi_win_t* win, void** base, std::size_t size, ompi::Unit unit,
            ompi_communicator_t* comm, opal_info_t* info, int flavor, int* model) noexcept {
     start_engine();
+    // Open MPI spins while it makes a communicator, so the ranks first wait for each other in our
+    // way.
+    comm->c_coll->coll_barrier(comm, comm->c_coll->coll_barrier_module);
     ompi_communicator_t* own = nullptr;
     if (const int error = ompi_comm_dup(comm, &own); error != OMPI_SUCCESS) {
         return error;

@@ -181,17 +181,6 @@ Peer* Module::find_peer(int rank) noexcept {
     return mca::find_peer(ompi_group_peer_lookup(win.w_group, rank)->super.proc_name);
 }
 
-void Module::make_progress() noexcept {
-    // Most waits end within a few looks at the transport, which is all that they depend on.
-    for (int looks = opal_progress_yield_when_idle ? 0 : 16; looks > 0; --looks) {
-        if (mca::progress() > 0) {
-            pml::progress_now_and_then();
-            return;
-        }
-    }
-    opal_progress();
-}
-
 bool Module::reduce(std::uint8_t effect, std::uint16_t type, Bytes in, std::byte* in_out) noexcept {
     return reduce_packed(effect, type, in, in_out);
 }

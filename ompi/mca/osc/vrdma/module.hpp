@@ -31,7 +31,7 @@ class Module final : public ompi_osc_base_module_t, public windows::Host {
     [[nodiscard]] bool barrier() const noexcept;
 
     Peer* find_peer(int rank) noexcept override;
-    void make_progress() noexcept override;
+
     bool reduce(std::uint8_t effect, std::uint16_t type, Bytes in,
                 std::byte* in_out) noexcept override;
     std::optional<cuda_reg::Reduction> device_reduction(std::uint8_t effect,

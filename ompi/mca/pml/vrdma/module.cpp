@@ -9,6 +9,7 @@
 #include "openmpi/component.hpp"
 #include "openmpi/modex.hpp"
 #include "openmpi/other_btls.hpp"
+#include "patches/request_functions.hpp"
 #include "reports/report.hpp"
 #include "runtime/runtime.hpp"
 #include "runtime/sockets.hpp"
@@ -138,6 +139,11 @@ int del_procs(ompi_proc_t** procs, std::size_t count) noexcept {
 
 }  // namespace
 
+void progress_all() noexcept {
+    opal_progress();
+    mca::runtime->transport.tick_now();
+}
+
 mca_pml_base_module_t& start_module() {
     mca::runtime->add_user();
     matcher = new matching::Matcher(mca::runtime->transport, ompi_proc_world_size(),
@@ -146,7 +152,7 @@ mca_pml_base_module_t& start_module() {
         return matcher == nullptr || matcher->can_outlive(peer);
     };
     mca::runtime->may_use_tcp = mca::listen_to_sockets();
-    start_noting_waits();
+    take_over_waits();
     start_packing_on_devices();
     mca::runtime->publish();  // the address now says which PML runs
     Buffer::start();
@@ -171,7 +177,7 @@ mca_pml_base_module_t& start_module() {
 void stop_module() {
     opal_progress_unregister(mca::progress);
     if (matcher != nullptr) {
-        stop_noting_waits();
+        patches::restore_request_functions();
         stop_packing_on_devices();
         delete std::exchange(matcher, nullptr);
         mca::runtime->remove_user();

@@ -21,10 +21,8 @@ inline matching::Context& context_of(const ompi_communicator_t* comm) {
     return *reinterpret_cast<matching::Context*>(comm->c_pml_comm);
 }
 
-/// How often a blocked rank looks at one sender's ring before it lets all else make progress.
-inline unsigned ring_spins() {
-    return opal_progress_yield_when_idle ? 1 : 4096;
-}
+/// Makes progress, and does all that is due now and then.
+void progress_all() noexcept;
 
 /// To be called for an operation that needed no progress, so that a long row of those does not
 /// starve windows and other peers.
@@ -33,7 +31,7 @@ inline void progress_now_and_then() {
     const std::uint8_t count = calls.load(std::memory_order_relaxed) + 1;
     calls.store(count, std::memory_order_relaxed);
     if (count == 0) [[unlikely]] {
-        opal_progress();
+        progress_all();
     }
 }
 

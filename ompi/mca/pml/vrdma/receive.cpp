@@ -41,96 +41,76 @@ int irecv_init(void* base, std::size_t count, ompi_datatype_t* type, int rank, i
     return request.wait(status);
 }
 
+/// A request that lives on the stack, for a call that returns once it is over.
+[[gnu::always_inline]] inline void describe(matching::Request& request, int rank, int tag,
+                                            const ompi_communicator_t* comm, bool blocking) {
+    request.context = &context_of(comm);
+    request.rank = rank;
+    request.tag = tag;
+    request.blocking = blocking;
+}
+
 int recv(void* base, std::size_t count, ompi_datatype_t* type, int rank, int tag,
          ompi_communicator_t* comm, ompi_status_public_t* status) noexcept {
     progress_now_and_then();
     const Buffer buffer{base, count, type};
-    matching::Status found;
-    if (buffer.needs_no_request() &&
-        matcher->receive_now(context_of(comm), {rank, tag}, buffer.host_payload(), ring_spins(),
-                             found)) {
-        set_status(status, found);
-        return OMPI_SUCCESS;
+    if (!buffer.needs_no_request()) [[unlikely]] {
+        return receive_by_request({base, count, type, buffer.location}, rank, tag, comm, status);
     }
-    return receive_by_request({base, count, type, buffer.location}, rank, tag, comm, status);
+    matching::Request request;
+    describe(request, rank, tag, comm, true);
+    request.payload = buffer.host_payload();
+    matcher->receive_and_wait(request);
+    set_status(status, request.status);
+    return request.outcome == matching::Outcome::done ? OMPI_SUCCESS : error_of(request.outcome);
 }
 
-/// Returns what `look()` finds, before or after one round of progress.
-template <typename Look>
-auto look_twice(Look look) {
-    auto found = look();
-    if (!found) {
-        opal_progress();
-        found = look();
-    } else {
+/// With a null `matched` it blocks. With a `handle` it claims the message.
+int improbe(int rank, int tag, ompi_communicator_t* comm, int* matched, ompi_message_t** handle,
+            ompi_status_public_t* status) noexcept {
+    matching::Request probe;
+    describe(probe, rank, tag, comm, matched == nullptr);
+    Message::Owner claimed;
+    const auto look = [&] { matcher->probe(probe, handle != nullptr ? &claimed : nullptr); };
+    look();
+    if (probe.is_over) {
         progress_now_and_then();
+    } else {
+        opal_progress();
+        look();
     }
-    return found;
+    const bool is_found = probe.is_over && probe.outcome == matching::Outcome::done;
+    if (matched != nullptr) {
+        *matched = is_found ? 1 : 0;
+    }
+    if (is_found) {
+        set_status(status, probe.status);
+    }
+    if (claimed) {
+        ompi::retain(comm);
+        *handle = ompi::make_message();
+        (*handle)->comm = comm;
+        (*handle)->peer = claimed->envelope.source;
+        (*handle)->count = claimed->size;
+        (*handle)->req_ptr = claimed.release();
+    } else if (handle != nullptr) {
+        *handle = &ompi_message_null.message;
+    }
+    return error_of(probe.outcome);
 }
 
-/// The result of a probe that found nothing.
-int result_of_miss(int rank, const ompi_communicator_t* comm, bool blocking) {
-    return error_of(matcher->outcome_of_miss(context_of(comm), rank, blocking));
-}
-
-/// With `blocking`, this is one try of a probe that goes on until it finds a message.
-template <bool blocking>
 int iprobe(int rank, int tag, ompi_communicator_t* comm, int* matched,
            ompi_status_public_t* status) noexcept {
-    const auto found = look_twice([&] { return matcher->probe(context_of(comm), {rank, tag}); });
-    *matched = found ? 1 : 0;
-    if (!found) {
-        return result_of_miss(rank, comm, blocking);
-    }
-    set_status(status, *found);
-    return OMPI_SUCCESS;
-}
-
-/// Calls `look(&matched)` until it finds a message or fails.
-template <typename Look>
-int await_message(int rank, int tag, const ompi_communicator_t* comm, Look look) {
-    int matched = 0;
-    int result = look(&matched);
-    std::optional<matching::Matcher::Probing> probing;
-    for (int misses = 1; matched == 0 && result == OMPI_SUCCESS; result = look(&matched)) {
-        if (!probing && ++misses == 100) {  // most end sooner, and need not pay for that
-            probing.emplace(*matcher, context_of(comm), matching::Pattern{rank, tag});
-        }
-    }
-    return result;
+    return improbe(rank, tag, comm, matched, nullptr, status);
 }
 
 int probe(int rank, int tag, ompi_communicator_t* comm, ompi_status_public_t* status) noexcept {
-    return await_message(rank, tag, comm, [&](int* matched) {
-        return iprobe<true>(rank, tag, comm, matched, status);
-    });
-}
-
-template <bool blocking>
-int improbe(int rank, int tag, ompi_communicator_t* comm, int* matched, ompi_message_t** handle,
-            ompi_status_public_t* status) noexcept {
-    auto found = look_twice([&] { return matcher->claim(context_of(comm), {rank, tag}); });
-    *matched = found ? 1 : 0;
-    if (!found) {
-        *handle = &ompi_message_null.message;
-        return result_of_miss(rank, comm, blocking);
-    }
-    set_status(status, found->status());
-    ompi::retain(comm);
-    ompi_message_t* message = ompi::make_message();
-    message->comm = comm;
-    message->peer = found->envelope.source;
-    message->count = found->size;
-    message->req_ptr = found.release();
-    *handle = message;
-    return OMPI_SUCCESS;
+    return improbe(rank, tag, comm, nullptr, nullptr, status);
 }
 
 int mprobe(int rank, int tag, ompi_communicator_t* comm, ompi_message_t** handle,
            ompi_status_public_t* status) noexcept {
-    return await_message(rank, tag, comm, [&](int* matched) {
-        return improbe<true>(rank, tag, comm, matched, handle, status);
-    });
+    return improbe(rank, tag, comm, nullptr, handle, status);
 }
 
 Request& receive_claimed(const Buffer& buffer, ompi_message_t** handle) {
@@ -162,9 +142,9 @@ void prepare_receives(mca_pml_base_module_t& module) {
     module.pml_irecv = irecv;
     module.pml_irecv_init = irecv_init;
     module.pml_probe = probe;
-    module.pml_iprobe = iprobe<false>;
+    module.pml_iprobe = iprobe;
     module.pml_mprobe = mprobe;
-    module.pml_improbe = improbe<false>;
+    module.pml_improbe = improbe;
     module.pml_mrecv = mrecv;
     module.pml_imrecv = imrecv;
 }

@@ -173,7 +173,10 @@ int Request::send_buffered() noexcept {
     void* copy = size > 0 ? ompi::take_send_buffer(req_mpi_object.comm, size) : nullptr;
     if (copy == nullptr && size > 0) {
         // The background thread may have ended earlier sends, and only progress frees their room.
-        matcher->transport().catch_up();
+        {
+            const std::scoped_lock guard(matcher->transport().lock());
+            matcher->transport().run_completions();
+        }
         copy = ompi::take_send_buffer(req_mpi_object.comm, size);
     }
     if (copy == nullptr && size > 0 && !matcher->is_eager(size)) {
@@ -202,7 +205,8 @@ int Request::restart() noexcept {
     buffer_.location = {};
     const bool is_plain = buffer_.is_known_plain();
     if (kind_ == Kind::send && !synchronous &&
-        ((is_plain && matcher->send_short(*context, rank, tag, buffer_.bytes())) ||
+        ((is_plain &&
+          matcher->send_now<false>(*context, rank, tag, Payload::of(buffer_.bytes()))) ||
          send_at_once(buffer_, rank, tag, *context, Haste::nonblocking))) {
         req_state = OMPI_REQUEST_ACTIVE;
         req_status = {context->my_rank, static_cast<int>(tag), MPI_SUCCESS, 0, buffer_.size()};

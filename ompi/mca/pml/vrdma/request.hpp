@@ -10,7 +10,7 @@ namespace vrdma::pml {
 [[gnu::always_inline]] inline bool send_at_once(const Buffer& buffer, int rank, int tag,
                                                 matching::Context& context, Haste haste) noexcept {
     return buffer.needs_no_request() &&
-           matcher->send_now(context, rank, tag, buffer.host_payload(), haste);
+           matcher->send_now<true>(context, rank, tag, buffer.host_payload(), {haste});
 }
 
 /// The program holds it until it frees it, and the matching layer while it is under way. It goes
@@ -42,18 +42,7 @@ class Request final : public ompi_request_t, public matching::Request {
     int send() noexcept;
     /// Starts a receive of a message that a probe has claimed.
     void post(matching::Message::Owner message) noexcept;
-    /// Ends a plain receive whose message is the next in its sender's ring. The calling thread
-    /// waits for it, and holds the lock.
-    [[gnu::always_inline]] bool receive_directly(unsigned spins) noexcept {
-        if (notify != finish_plain_receive || req_complete_cb != nullptr ||
-            !matcher->receive_posted(*this, spins)) {
-            return false;
-        }
-        req_status = {status.source, static_cast<int>(status.tag), MPI_SUCCESS, 0, status.size};
-        req_complete = REQUEST_COMPLETED;  // NOLINT: Open MPI's macro
-        --holders_;
-        return true;
-    }
+
     [[gnu::always_inline]] void drop_reference() noexcept {
         if (!opal_uses_threads && holders_ > 1) {
             --holders_;

@@ -6,6 +6,7 @@
 #include "openmpi/messages.hpp"
 #include "openmpi/mpi.hpp"
 #include "openmpi/other_btls.hpp"
+#include "patches/selection.hpp"
 #include "runtime/runtime.hpp"
 
 namespace vrdma::pml {
@@ -70,7 +71,7 @@ void steer_selection() {
     }
     // Open MPI reads this once all components are open, and tries only the one that it names.
     if (mca::pml_is_open(choice.c_str())) {
-        mca::select_for(ompi_pml_base_framework, choice);
+        patches::select_for(ompi_pml_base_framework, choice);
     }
 }
 

@@ -47,32 +47,25 @@ Request& make_send(const Buffer& buffer, int rank, int tag, mca_pml_base_send_mo
     return OMPI_SUCCESS;
 }
 
-/// The short path: from the program's buffer to the ring, with no request and no call. The version
-/// for jobs that span nodes also calls a lane, which costs every send some saved registers.
-template <bool spans_nodes>
+/// The short path: from the program's buffer to the peer's port, with no request and no call.
 [[gnu::always_inline]] inline bool send_short(const Buffer& buffer, int rank, int tag,
                                               mca_pml_base_send_mode_t mode,
-                                              const ompi_communicator_t* comm, Haste haste) {
+                                              const ompi_communicator_t* comm) {
     return mode != MCA_PML_BASE_SEND_SYNCHRONOUS && buffer.is_known_plain() &&
-           (spans_nodes
-                ? matcher->send_short_anywhere(context_of(comm), rank, tag, buffer.bytes(), haste)
-                : matcher->send_short(context_of(comm), rank, tag, buffer.bytes()));
+           matcher->send_now<false>(context_of(comm), rank, tag, Payload::of(buffer.bytes()));
 }
 
-template <bool spans_nodes>
 int send(const void* base, std::size_t count, ompi_datatype_t* type, int rank, int tag,
          mca_pml_base_send_mode_t mode, ompi_communicator_t* comm) noexcept {
-    return send_short<spans_nodes>({base, count, type}, rank, tag, mode, comm, Haste::at_once)
+    return send_short({base, count, type}, rank, tag, mode, comm)
                ? OMPI_SUCCESS
                : send_general(base, count, type, rank, tag, mode, comm, nullptr);
 }
 
-template <bool spans_nodes>
 int isend(const void* base, std::size_t count, ompi_datatype_t* type, int rank, int tag,
           mca_pml_base_send_mode_t mode, ompi_communicator_t* comm,
           ompi_request_t** handle) noexcept {
-    if (send_short<spans_nodes>({base, count, type}, rank, tag, mode, comm, Haste::nonblocking))
-        [[likely]] {
+    if (send_short({base, count, type}, rank, tag, mode, comm)) [[likely]] {
         *handle = &ompi_request_empty;
         return OMPI_SUCCESS;
     }
@@ -89,10 +82,8 @@ int isend_init(const void* base, std::size_t count, ompi_datatype_t* type, int r
 }  // namespace
 
 void prepare_sends(mca_pml_base_module_t& module) {
-    const Settings& settings = matcher->transport().services().settings;
-    const bool spans_nodes = settings.remote_ranks() > 0 || !settings.shm_lane;
-    module.pml_send = spans_nodes ? send<true> : send<false>;
-    module.pml_isend = spans_nodes ? isend<true> : isend<false>;
+    module.pml_send = send;
+    module.pml_isend = isend;
     module.pml_isend_init = isend_init;
 }
 

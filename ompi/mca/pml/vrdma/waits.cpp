@@ -1,6 +1,9 @@
 #include "ompi/mca/pml/vrdma/waits.hpp"
 
+#include <algorithm>
+
 #include "ompi/mca/pml/vrdma/request.hpp"
+#include "patches/request_functions.hpp"
 
 namespace vrdma::pml {
 namespace {
@@ -10,180 +13,244 @@ using Requests = std::span<ompi_request_t* const>;
 // A wait with this many requests left is in a stream, whose rate matters more than its latency.
 constexpr std::size_t long_run = 12;
 
-ompi_request_fns_t usual;
+const ompi_request_fns_t& usual = patches::usual_request_functions;
+
+/// The requests that the calling thread is blocked until all have ended.
+thread_local Requests* awaited = nullptr;
 
 /// If so, all that the thread which ended it has written can be read.
-bool has_ended(const ompi_request_t& request) {
+bool has_ended(const ompi_request_t* request) {
     // NOLINTNEXTLINE: Open MPI's macro
-    return __atomic_load_n(&request.req_complete, __ATOMIC_ACQUIRE) == REQUEST_COMPLETED;
+    return __atomic_load_n(&request->req_complete, __ATOMIC_ACQUIRE) == REQUEST_COMPLETED;
 }
 
-/// The requests from the first one that has not ended.
-Requests unfinished(Requests requests) {
-    while (!requests.empty() && has_ended(*requests.front())) {
+bool is_active(const ompi_request_t* request) {
+    return request->req_state != OMPI_REQUEST_INACTIVE;
+}
+
+/// Drops the requests that have ended from the front, and returns whether none is left.
+[[gnu::always_inline]] inline bool have_all_ended(Requests& requests) {
+    while (!requests.empty() && has_ended(requests.front())) {
         requests = requests.subspan(1);
     }
-    return requests;
+    return requests.empty();
 }
 
-/// The caller holds the lock.
-matching::Request* first_of_ours(Requests requests) {
-    ompi_request_t* first = requests.empty() ? nullptr : requests.front();
-    if (first != nullptr && first->req_type == OMPI_REQUEST_PML) {
-        return static_cast<Request*>(first);
+/// The send or receive of ours that this request waits for, if any. The caller holds the lock.
+matching::Request* part_of(ompi_request_t* request) {
+    if (request->req_type == OMPI_REQUEST_PML) [[likely]] {
+        return static_cast<Request*>(request);
     }
-    return first != nullptr && part_of_collective != nullptr ? part_of_collective(*first) : nullptr;
+    return part_of_collective != nullptr ? part_of_collective(*request) : nullptr;
 }
 
-/// While it lives, the calling thread is blocked until all of these requests have ended.
-class Waiting {
-  public:
-    explicit Waiting(Requests requests) noexcept
-        : left(requests), outer_(std::exchange(innermost, this)) {
-        tell_thread(true);
-    }
-    Waiting(const Waiting&) = delete;
-    Waiting& operator=(const Waiting&) = delete;
-    ~Waiting() {
-        innermost = outer_;
-        tell_thread(outer_ != nullptr);
-    }
-
-    static inline thread_local Waiting* innermost = nullptr;
-    Requests left;
-
-  private:
-    static void tell_thread(bool is_waiting) noexcept {
-        matcher->transport().services().alarm.is_rank_waiting.store(is_waiting,
-                                                                    std::memory_order_relaxed);
-    }
-
-    Waiting* const outer_;
-};
-
-/// Has the first request that has not ended watch its sender's ring. Returns false if no message
-/// came.
-[[gnu::always_inline]] inline bool watch_for(Requests left) {
-    Lock& lock = matcher->transport().lock();
-    if (!lock.try_lock_by_bias()) {
-        return false;
-    }
-    const std::scoped_lock guard(std::adopt_lock, lock);
-    if (left.front()->req_type == OMPI_REQUEST_PML) {
-        auto& request = static_cast<Request&>(*left.front());
-        const bool is_in_stream = left.size() >= long_run;
-        if (request.receive_directly(is_in_stream ? 1 : ring_spins())) {
-            return true;
-        }
-        if (is_in_stream && !opal_progress_yield_when_idle) {
-            matching::Matcher::let_sender_gain(request);
-        }
-    }
-    matching::Request* receive = first_of_ours(left);
-    return receive != nullptr && matcher->watch_ring(*receive, ring_spins());
+/// Open MPI's nonblocking collectives go on only as our messages arrive. Its files and the
+/// program's own requests may end with no message at all.
+Awaited awaited_by(Requests requests) {
+    const bool are_messages = std::ranges::all_of(requests, [](const ompi_request_t* request) {
+        return has_ended(request) || request->req_type == OMPI_REQUEST_PML ||
+               request->req_type == OMPI_REQUEST_COLL || request->req_type == OMPI_REQUEST_WIN;
+    });
+    return are_messages ? Awaited::transport : Awaited::others;
 }
 
-/// Ends the requests in turn for as long as their messages are the next in their senders' rings.
-/// Returns whether all have ended.
-[[gnu::always_inline]] inline bool take_directly(Requests requests) {
-    matcher->transport().end_bursts();
-    for (requests = unfinished(requests); !requests.empty(); requests = unfinished(requests)) {
-        if (!watch_for(requests)) {
+/// Ends the requests in turn for as long as their messages come, and returns whether all have
+/// ended. The caller holds the lock exactly once.
+[[gnu::always_inline]] inline bool poll_all(Requests& left, bool waits) {
+    while (!have_all_ended(left)) {
+        const matching::Request* part = part_of(left.front());
+        if (part == nullptr) {
             return false;
         }
+        if (left.size() >= long_run && waits && part->endpoint != nullptr && !part->is_send &&
+            matcher->transport().looks() > 1) {
+            part->endpoint->peer.port.let_writer_gain();
+        }
+        const bool is_of_task = part->task != nullptr;
+        if (!matcher->poll(*part, waits, left.size() > 2 ? left.size() - 1 : 0)) {
+            return false;
+        }
+        if (is_of_task) {
+            matcher->advance_tasks();
+        }
+        if (matcher->transport().run_completions() == 0 &&
+            (!is_of_task || part_of(left.front()) == part)) {
+            return have_all_ended(left);  // another thread is ending it, or it waits for more
+        }
     }
-    progress_now_and_then();
     return true;
 }
 
-/// Whether a request that has ended needs nothing more than dispose().
-bool is_simple(const ompi_request_t* request) {
-    return request == &ompi_request_empty ||
-           (request->req_type == OMPI_REQUEST_PML && request->req_status.MPI_ERROR == MPI_SUCCESS);
+/// Open MPI's MPI_Waitall returns as soon as one request has failed, and so does this.
+[[gnu::noinline]] void wait_for_rest(Requests left) {
+    Requests* const outer = std::exchange(awaited, &left);
+    Ticker ticker(Millis(4));
+    const auto has_failed = [](const ompi_request_t* request) {
+        return has_ended(request) && is_active(request) &&
+               request->req_status.MPI_ERROR != MPI_SUCCESS;
+    };
+    const Requests all = left;
+    matcher->transport().whole().wait(
+        awaited_by(left),
+        [&] {
+            return have_all_ended(left) ||
+                   (all.size() > 1 && ticker.due() && std::ranges::any_of(all, has_failed));
+        },
+        [&] { poll_all(left, true); });
+    awaited = outer;
 }
 
-[[gnu::always_inline]] inline void dispose(ompi_request_t*& request) {
+/// Returns whether all have ended. They have unless the caller does not wait, or one has failed.
+[[gnu::always_inline]] inline bool finish(Requests requests, bool waits) {
+    {
+        const std::scoped_lock guard(matcher->transport().lock());
+        matcher->transport().end_bursts();
+        if (!poll_all(requests, waits) && waits) {
+            wait_for_rest(requests);
+        }
+    }
+    progress_now_and_then();
+    return have_all_ended(requests);
+}
+
+/// Returns the first active request that has ended, or else the end.
+std::size_t finish_any(Requests requests, bool waits) {
+    std::size_t index = 0;
+    const auto has_one_ended = [&] {
+        index = std::ranges::find_if(requests,
+                                     [](const ompi_request_t* request) {
+                                         return has_ended(request) && is_active(request);
+                                     }) -
+                requests.begin();
+        return index < requests.size();
+    };
+    const auto look = [&] {
+        matcher->poll_any(waits);
+        matcher->transport().run_completions();
+    };
+    {
+        const std::scoped_lock guard(matcher->transport().lock());
+        matcher->transport().end_bursts();
+        if (!has_one_ended() && std::ranges::any_of(requests, is_active) &&
+            (look(), !has_one_ended()) && waits) {
+            matcher->transport().whole().wait(awaited_by(requests), has_one_ended, look);
+        }
+    }
+    progress_now_and_then();
+    return index;
+}
+
+/// Whether a request that has ended needs nothing more than dispose(). Open MPI sees to the others.
+bool is_simple(const ompi_request_t* request) {
+    return request == &ompi_request_empty || request == &ompi_request_null.request ||
+           (request->req_type == OMPI_REQUEST_PML && request->req_status.MPI_ERROR == MPI_SUCCESS &&
+            is_active(request));
+}
+
+[[gnu::always_inline]] inline void dispose(ompi_request_t*& request, ompi_status_public_t* status) {
+    if (status != nullptr) {  // MPI leaves its error as it is
+        const int error = status->MPI_ERROR;
+        *status = request != &ompi_request_null.request ? request->req_status : ompi_status_empty;
+        status->MPI_ERROR = error;
+    }
     if (request->req_persistent) {
         request->req_state = OMPI_REQUEST_INACTIVE;
     } else if (ompi_request_t* ended = std::exchange(request, &ompi_request_null.request);
-               ended != &ompi_request_empty) {
+               ended->req_type == OMPI_REQUEST_PML) {
         static_cast<Request*>(ended)->drop_reference();
     }
 }
 
-[[gnu::noinline]] int wait_as_usual(ompi_request_t** request, ompi_status_public_t* status) {
-    const Waiting waiting({request, 1});
-    return usual.req_wait(request, status);
-}
-
-[[gnu::noinline]] int wait_as_usual(std::span<ompi_request_t*> requests,
-                                    ompi_status_public_t* statuses) {
-    const Waiting waiting(requests);
-    return usual.req_wait_all(requests.size(), requests.data(), statuses);
-}
-
-int wait_for_one(ompi_request_t** request, ompi_status_public_t* status) noexcept {
-    if (!take_directly({request, 1}) || status != nullptr || !is_simple(*request)) {
-        return wait_as_usual(request, status);
-    }
-    dispose(*request);
-    return OMPI_SUCCESS;
-}
-
-/// Open MPI's own MPI_Waitall would set up a lock and a condition variable, even with nothing left
-/// to wait for.
-int wait_for_all(std::size_t count, ompi_request_t** handles,
-                 ompi_status_public_t* statuses) noexcept {
-    const std::span requests(handles, count);
-    if (!take_directly(requests) || statuses != nullptr ||
-        !std::ranges::all_of(requests, is_simple)) {
-        return wait_as_usual(requests, statuses);
+/// Returns false, and has done nothing, unless all are simple.
+[[gnu::always_inline]] inline bool dispose_all(std::span<ompi_request_t*> requests,
+                                               ompi_status_public_t* statuses) {
+    if (!std::ranges::all_of(requests, is_simple)) {
+        return false;
     }
     for (ompi_request_t*& request : requests) {
-        dispose(request);
+        dispose(request, statuses);
+        if (statuses != nullptr) {
+            statuses++->MPI_ERROR = MPI_SUCCESS;
+        }
     }
+    return true;
+}
+
+int wait(ompi_request_t** request, ompi_status_public_t* status) noexcept {
+    if (!finish({request, 1}, true) || !is_simple(*request)) {
+        return usual.req_wait(request, status);
+    }
+    dispose(*request, status);
     return OMPI_SUCCESS;
 }
 
-/// A program that tests or waits has started all that it had to start. It may also loop on calls
-/// that succeed at once, for which Open MPI makes no progress.
-template <auto function, typename... Arguments>
-int after_bursts(Arguments... arguments) {
-    matcher->transport().end_bursts();
-    progress_now_and_then();
-    return (usual.*function)(arguments...);
+int test(ompi_request_t** request, int* flag, ompi_status_public_t* status) noexcept {
+    if (!finish({request, 1}, false) || !is_simple(*request)) {
+        return usual.req_test(request, flag, status);
+    }
+    *flag = 1;
+    dispose(*request, status);
+    return OMPI_SUCCESS;
+}
+
+int wait_all(std::size_t count, ompi_request_t** requests,
+             ompi_status_public_t* statuses) noexcept {
+    return finish({requests, count}, true) && dispose_all({requests, count}, statuses)
+               ? OMPI_SUCCESS
+               : usual.req_wait_all(count, requests, statuses);
+}
+
+int test_all(std::size_t count, ompi_request_t** requests, int* flag,
+             ompi_status_public_t* statuses) noexcept {
+    *flag = finish({requests, count}, false) && dispose_all({requests, count}, statuses) ? 1 : 0;
+    return *flag != 0 ? OMPI_SUCCESS : usual.req_test_all(count, requests, flag, statuses);
+}
+
+int wait_any(std::size_t count, ompi_request_t** requests, int* index,
+             ompi_status_public_t* status) noexcept {
+    const std::size_t found = finish_any({requests, count}, true);
+    if (found == count || !is_simple(requests[found])) {
+        return usual.req_wait_any(count, requests, index, status);
+    }
+    *index = static_cast<int>(found);
+    dispose(requests[found], status);
+    return OMPI_SUCCESS;
+}
+
+int test_any(std::size_t count, ompi_request_t** requests, int* index, int* flag,
+             ompi_status_public_t* status) noexcept {
+    finish_any({requests, count}, false);
+    return usual.req_test_any(count, requests, index, flag, status);
+}
+
+/// With one request at an end, Open MPI's test does all that its wait would, at less cost.
+template <bool waits>
+int finish_some(std::size_t count, ompi_request_t** requests, int* ended, int* indices,
+                ompi_status_public_t* statuses) noexcept {
+    finish_any({requests, count}, waits);
+    return usual.req_test_some(count, requests, ended, indices, statuses);
 }
 
 }  // namespace
 
-void start_noting_waits() {
-    usual = ompi_request_functions;
-    ompi_request_functions.req_wait = wait_for_one;
-    ompi_request_functions.req_wait_all = wait_for_all;
-    ompi_request_functions.req_wait_any = after_bursts<&ompi_request_fns_t::req_wait_any>;
-    ompi_request_functions.req_wait_some = after_bursts<&ompi_request_fns_t::req_wait_some>;
-    ompi_request_functions.req_test = after_bursts<&ompi_request_fns_t::req_test>;
-    ompi_request_functions.req_test_all = after_bursts<&ompi_request_fns_t::req_test_all>;
-    ompi_request_functions.req_test_any = after_bursts<&ompi_request_fns_t::req_test_any>;
-    ompi_request_functions.req_test_some = after_bursts<&ompi_request_fns_t::req_test_some>;
-}
-
-void stop_noting_waits() {
-    ompi_request_functions = usual;
+void take_over_waits() {
+    patches::replace_request_functions({.req_test = test,
+                                        .req_test_any = test_any,
+                                        .req_test_all = test_all,
+                                        .req_test_some = finish_some<false>,
+                                        .req_wait = wait,
+                                        .req_wait_any = wait_any,
+                                        .req_wait_all = wait_all,
+                                        .req_wait_some = finish_some<true>});
 }
 
 void await(ompi_request_t& request) noexcept {
     ompi_request_t* const one = &request;
-    if (!take_directly({&one, 1})) {
-        const Waiting waiting({&one, 1});
-        ompi_request_wait_completion(one);
-        std::ignore = has_ended(request);  // ThreadSanitizer does not know Open MPI's fence
-    }
+    finish({&one, 1}, true);
 }
 
 matching::Request* blocked_on() noexcept {
-    Waiting* waiting = Waiting::innermost;
-    return waiting != nullptr ? first_of_ours(waiting->left = unfinished(waiting->left)) : nullptr;
+    return awaited != nullptr && !have_all_ended(*awaited) ? part_of(awaited->front()) : nullptr;
 }
 
 }  // namespace vrdma::pml

@@ -1,6 +1,5 @@
-// A thread that is blocked on requests. Open MPI does not tell a PML of that, so we stand in front
-// of its functions for MPI_Wait and MPI_Waitall, which its collectives use too. Such a thread
-// watches the ring that it needs, and the matching layer learns which peer it cannot go on without.
+// MPI's waits and tests. A thread in one polls the port that it needs, waits as the transport does,
+// and lets the matching layer know which peer it cannot go on without.
 #pragma once
 
 #include <span>
@@ -10,8 +9,7 @@
 
 namespace vrdma::pml {
 
-void start_noting_waits();
-void stop_noting_waits();
+void take_over_waits();
 
 /// Returns once the request has ended.
 void await(ompi_request_t& request) noexcept;

@@ -1,7 +1,9 @@
 // How the transport tells its background thread that there may be work, at the cost of one load.
 //
 // To wake a thread takes microseconds, and most of what a program starts is finished by its own
-// MPI_Wait. So a call only sets a timer, unless that is running already.
+// MPI_Wait. So a call only sets a timer, unless that is running already. A rank that stays in MPI
+// keeps putting that timer off, so the thread wakes soon after the rank has left, and seldom
+// before.
 #pragma once
 
 #include <sys/timerfd.h>
@@ -10,6 +12,7 @@
 #include <chrono>
 #include <optional>
 
+#include "core/clock.hpp"
 #include "core/thread.hpp"
 
 namespace vrdma {
@@ -18,6 +21,9 @@ namespace vrdma {
 class Alarm {
   public:
     using Micros = std::chrono::microseconds;
+    /// The time from a nonblocking call to the thread's look lies between these two.
+    static constexpr Micros shortest_delay{100};
+    static constexpr Micros longest_delay{16'000};
 
     /// An alarm that is not `wanted` does nothing. Throws std::system_error.
     explicit Alarm(bool wanted) : is_set_(!wanted) {
@@ -33,32 +39,65 @@ class Alarm {
             ring_after(delay.load(std::memory_order_relaxed));
         }
     }
+    /// The same with that delay, which a later set() may cut short.
+    void set(Micros time) noexcept {
+        if (!is_set_) {
+            ring_after(time);
+        }
+    }
     void ring() noexcept { ring_after(Micros(1)); }
+    [[gnu::noinline]] void ring_after(Micros time) noexcept {
+        if (!timer_) {
+            return;
+        }
+        is_set_ =
+            time <= delay.load(std::memory_order_relaxed);  // or else set() is to bring it forward
+        const Millis time_now = now();
+        set_at_ = time_now;
+        // The thread learns that it could help only by looking, so it does look now and then.
+        constexpr Millis longest_time_without_look{300};
+        may_be_put_off_until_ =
+            time >= longest_delay ? time_now + longest_time_without_look : Millis{};
+        start_timer(time);
+    }
+
+    /// The rank is in MPI, and will stay there for at least so long.
+    void put_off(Millis time = {}) noexcept {
+        const Millis until = may_be_put_off_until_.load(std::memory_order_relaxed);
+        if (until == Millis{}) {
+            return;
+        }
+        const Millis time_now = now();
+        const Millis age = time_now - set_at_.load(std::memory_order_relaxed);
+        // One that was put off for a sleep comes forward again if that has ended early.
+        if (time > Millis{} || age < Millis{} || (age >= longest_delay / 4 && time_now < until)) {
+            set_at_ = time_now + time;
+            may_be_put_off_until_ = time > Millis{} ? std::max(until, time_now + 2 * time) : until;
+            start_timer(longest_delay + time);
+        }
+    }
 
     /// This descriptor is readable from when the alarm rings until stop().
     [[nodiscard]] int descriptor() const noexcept { return timer_->number; }
     void stop() noexcept {
         std::uint64_t rings = 0;
         if (read(descriptor(), &rings, sizeof rings) > 0) {
+            may_be_put_off_until_ = Millis{};
             is_set_ = false;
         }
     }
 
-    /// Set while the rank is in a wait that makes progress. That tells the thread to keep out even
-    /// if the rank has lost its core. With several threads in waits, it may be false too early.
-    std::atomic<bool> is_rank_waiting = false;
-    std::atomic<Micros> delay{Micros(100)};  // less than a second
+    std::atomic<Micros> delay{shortest_delay};
 
   private:
-    [[gnu::noinline]] void ring_after(Micros time) noexcept {
-        is_set_ = true;
-        if (timer_) {
-            const itimerspec once{{}, {0, std::chrono::nanoseconds(time).count()}};
-            timerfd_settime(descriptor(), 0, &once, nullptr);
-        }
+    void start_timer(Micros time) noexcept {
+        const itimerspec once{{}, timespec_of(time)};
+        timerfd_settime(descriptor(), 0, &once, nullptr);
     }
 
     std::atomic<bool> is_set_;
+    std::atomic<Millis> set_at_{};
+    std::atomic<Millis> may_be_put_off_until_{};
     std::optional<FileDescriptor> timer_;
 };
 

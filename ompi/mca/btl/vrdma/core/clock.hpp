@@ -9,6 +9,14 @@ namespace vrdma {
 
 using Millis = std::chrono::milliseconds;
 
+using Nanos = std::chrono::nanoseconds;
+/// This one is exact, and takes several times as long to read.
+using Clock = std::chrono::steady_clock;
+
+inline timespec timespec_of(Nanos time) noexcept {
+    return {time.count() / std::nano::den, time.count() % std::nano::den};
+}
+
 inline Millis now() noexcept {
     timespec time{};
     clock_gettime(CLOCK_MONOTONIC_COARSE, &time);

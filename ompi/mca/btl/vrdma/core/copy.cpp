@@ -1,7 +1,5 @@
 #include "core/copy.hpp"
 
-#include "core/memory_checker.hpp"
-
 #ifdef __x86_64__
 #include <immintrin.h>
 #endif
@@ -10,17 +8,9 @@ namespace vrdma {
 
 #ifdef __x86_64__
 
-const bool is_amd = (__builtin_cpu_init(), __builtin_cpu_is("amd"));
-
 namespace {
 
 constexpr std::size_t line_size = 64;
-
-// From about 2 KiB on, glibc copies with "rep movsb". On AMD's processors that takes a third longer
-// unless both ends are aligned alike, which data behind a record's header is not. It takes 17 times
-// as long if the target lies just after the source modulo 4 KiB, as some of a ring's records do.
-const bool has_own_loop =
-    is_amd && __builtin_cpu_supports("avx2") && !MemoryChecker::get().is_present();
 
 [[gnu::target("avx2")]] void copy_line(std::byte* to, const std::byte* from) noexcept {
     const __m256i low = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from));
@@ -74,7 +64,7 @@ template <bool fetches_target>
 }  // namespace
 
 void copy_long(std::byte* to, Bytes from) noexcept {
-    if (has_own_loop) {
+    if (processor.has_own_copy_loop) {
         copy_by_lines<false>(to, from);
     } else {
         std::memcpy(to, from.data(), from.size());
@@ -82,7 +72,7 @@ void copy_long(std::byte* to, Bytes from) noexcept {
 }
 
 void copy_for_peer(std::byte* to, Bytes from, bool is_far) noexcept {
-    if (!has_own_loop) {
+    if (!processor.has_own_copy_loop) {
         std::memcpy(to, from.data(), from.size());
     } else if (is_far) {
         stream_lines(to, from);
@@ -92,8 +82,6 @@ void copy_for_peer(std::byte* to, Bytes from, bool is_far) noexcept {
 }
 
 #else
-
-const bool is_amd = false;
 
 void copy_long(std::byte* to, Bytes from) noexcept {
     std::memcpy(to, from.data(), from.size());

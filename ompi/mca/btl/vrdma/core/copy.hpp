@@ -3,12 +3,10 @@
 
 #include <algorithm>
 
+#include "core/processor.hpp"
 #include "core/wire.hpp"
 
 namespace vrdma {
-
-/// Whether the processor is one of AMD's, on which other ways of copying are the fastest.
-extern const bool is_amd;
 
 [[gnu::always_inline]] inline void prefetch_to_write(const std::byte* address) noexcept {
 #ifdef __x86_64__

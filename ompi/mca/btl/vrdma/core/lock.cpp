@@ -9,6 +9,8 @@
 #include <thread>
 #include <utility>
 
+#include "core/copy.hpp"
+
 namespace vrdma {
 namespace {
 
@@ -16,6 +18,9 @@ namespace {
 // a longer streak, so threads that take turns soon keep to the plain lock.
 constexpr unsigned streak_growth = 16;
 constexpr unsigned longest_streak = 1U << 20U;
+
+// Most holders leave within so many pauses, which is sooner than a thread could sleep and wake.
+constexpr unsigned tries_before_sleep = 200;
 
 bool membarrier(int command) {
     return syscall(SYS_membarrier, command, 0, 0) == 0;
@@ -29,11 +34,6 @@ bool Lock::can_be_biased() noexcept {
 }
 
 bool Lock::take(bool insists, bool is_guest) noexcept {
-    const void* found = holder_.load(std::memory_order_relaxed);
-    if (found != nullptr || (!insists && is_held()) ||
-        !holder_.compare_exchange_strong(found, this_thread(), std::memory_order_acquire)) {
-        return false;
-    }
     if (bias_.load(std::memory_order_relaxed) != nullptr) {
         bias_.store(nullptr, std::memory_order_relaxed);
         while (!membarrier(MEMBARRIER_CMD_PRIVATE_EXPEDITED)) {  // the kernel is out of memory
@@ -44,37 +44,67 @@ bool Lock::take(bool insists, bool is_guest) noexcept {
             streak_ = 0;
         }
     }
-    if (is_taken(favoured_.load(std::memory_order_relaxed)->mark.load(std::memory_order_acquire))) {
-        holder_.store(nullptr, std::memory_order_release);
-        return false;
+    // The favoured thread leaves by a plain store, which wakes nobody.
+    for (unsigned tries = 0;
+         is_taken(favoured_.load(std::memory_order_relaxed)->mark.load(std::memory_order_acquire));
+         ++tries) {
+        if (!insists) {
+            has_guest_ = false;
+            mutex_.unlock();
+            return false;
+        }
+        tries < tries_before_sleep ? pause_briefly()
+                                   : std::this_thread::sleep_for(std::chrono::microseconds(20));
     }
+    holder_.store(this_thread(), std::memory_order_relaxed);
     depth_ = 1;
     return true;
 }
 
 bool Lock::try_lock_as_guest() noexcept {
-    if (!take(false, true)) {
+    if (is_held() || !mutex_.try_lock()) {
         return false;
     }
-    has_guest_.store(1, std::memory_order_relaxed);
-    return true;
+    has_guest_ = true;
+    return take(false, true);
 }
 
-bool Lock::try_lock_plainly(bool insists) noexcept {
+bool Lock::reenter() noexcept {
     if (holder_.load(std::memory_order_relaxed) == this_thread()) {
         ++depth_;
         return true;
     }
     plain_uses_.store(plain_uses_.load(std::memory_order_relaxed) + 1, std::memory_order_relaxed);
-    if (has_guest_.load(std::memory_order_relaxed) != 0) {
-        has_guest_.wait(1);
-    }
-    return take(insists, false);
+    return false;
 }
 
-void Lock::lock_plainly() noexcept {
-    while (!try_lock_plainly(true)) {
-        std::this_thread::yield();
+bool Lock::try_lock_plainly() noexcept {
+    if (reenter()) {
+        return true;
+    }
+    if (has_guest_) {
+        mutex_.lock();
+    } else if (is_held() || !mutex_.try_lock()) {
+        return false;
+    }
+    return take(false, false);
+}
+
+void Lock::lock_plainly(bool idle) noexcept {
+    if (reenter()) {
+        return;
+    }
+    for (unsigned tries = 0;
+         holder_.load(std::memory_order_relaxed) != nullptr || !mutex_.try_lock();
+         pause_briefly()) {
+        if (++tries == tries_before_sleep || has_guest_) {
+            mutex_.lock();
+            break;
+        }
+    }
+    take(true, false);
+    if (!idle && sleepers != nullptr && sleepers->count > 0) {
+        sleepers->wake();
     }
 }
 
@@ -83,17 +113,16 @@ void Lock::unlock_plainly() noexcept {
     if (--depth_ > 0) {
         return;
     }
-    if (has_guest_.load(std::memory_order_relaxed) != 0) {
-        has_guest_ = 0;
-        holder_.store(nullptr, std::memory_order_release);
-        has_guest_.notify_all();
-        return;
+    if (has_guest_.load(std::memory_order_relaxed)) {
+        has_guest_ = false;
+    } else {
+        streak_ = std::exchange(last_holder_, this_thread()) == this_thread() ? streak_ + 1 : 1;
+        if (streak_ >= streak_needed_ && (sleepers == nullptr || sleepers->count == 0)) {
+            take_bias();
+        }
     }
-    streak_ = std::exchange(last_holder_, this_thread()) == this_thread() ? streak_ + 1 : 1;
-    if (streak_ >= streak_needed_) {
-        take_bias();
-    }
-    holder_.store(nullptr, std::memory_order_release);
+    holder_.store(nullptr, std::memory_order_relaxed);
+    mutex_.unlock();
 }
 
 void Lock::take_bias() noexcept {

@@ -4,7 +4,7 @@
 // It is biased to that thread, which marks its own seat as taken and then looks whether the bias
 // still stands. Another thread ends the bias, and has the kernel run a memory barrier on all cores.
 // After that, either it sees the mark, or the favoured thread sees that the bias has gone. Without
-// a bias this is a plain lock whose waiters yield. A thread that then has it to itself for long
+// a bias this is a plain mutex. A thread that then has it to itself for long
 // enough gets the bias.
 #pragma once
 
@@ -26,6 +26,16 @@ class Lock {
     };
 
   public:
+    /// Threads that sleep until something happens under the lock.
+    class Sleepers {
+      public:
+        virtual void wake() noexcept = 0;
+        unsigned count = 0;  // under the lock
+
+      protected:
+        ~Sleepers() = default;
+    };
+
     /// Holds the lock if the calling thread has the bias, and is false otherwise.
     class Biased {
       public:
@@ -50,28 +60,35 @@ class Lock {
     /// While this lives, the calling thread gives up a lock that it holds exactly once.
     class Dropped {
       public:
-        explicit Dropped(Lock& lock) noexcept : lock_(lock) { lock_.unlock(); }
+        /// A thread that is `idle` will have changed nothing by the end, and so wakes no sleeper.
+        explicit Dropped(Lock& lock, bool idle = false) noexcept : lock_(lock), idle_(idle) {
+            assert(lock.depth() == 1);
+            lock_.unlock();
+        }
         Dropped(const Dropped&) = delete;
         Dropped& operator=(const Dropped&) = delete;
-        ~Dropped() { lock_.lock(); }
+        ~Dropped() { lock_.lock(idle_); }
 
       private:
         Lock& lock_;
+        const bool idle_;
     };
 
     /// Whether the kernel has the barrier that a bias needs. The first call takes milliseconds.
     static bool can_be_biased() noexcept;
 
-    [[gnu::always_inline]] void lock() noexcept {
+    /// Wakes the sleepers, unless the caller is `idle`. No other thread has the bias while there
+    /// are
+    /// any, so whatever may end their wait passes here, or through try_lock().
+    [[gnu::always_inline]] void lock(bool idle = false) noexcept {
         if (!enter()) [[unlikely]] {
-            lock_plainly();
+            lock_plainly(idle);
         }
     }
     /// If the background thread has the lock, this waits for it, because that thread may need our
-    /// core in order to leave.
-    [[gnu::always_inline]] bool try_lock() noexcept { return enter() || try_lock_plainly(false); }
-    /// As Biased, for a holder that may drop the lock for a while.
-    [[gnu::always_inline]] bool try_lock_by_bias() noexcept { return enter(); }
+    /// core in order to leave. A caller that then changes something must wake the sleepers.
+    [[gnu::always_inline]] bool try_lock() noexcept { return enter() || try_lock_plainly(); }
+
     [[gnu::always_inline]] void unlock() noexcept {
         Seat& seat = *favoured_.load(std::memory_order_relaxed);
         const std::uint64_t mark = seat.mark.load(std::memory_order_relaxed);
@@ -92,6 +109,19 @@ class Lock {
     [[nodiscard]] bool is_held() const noexcept {
         return is_taken(favoured_.load()->mark.load()) || holder_.load() != nullptr;
     }
+
+    /// How many times the calling thread holds it. This is for assertions.
+    [[nodiscard]] unsigned depth() const noexcept {
+        const Seat& seat = *favoured_.load();
+        return (is_mine(seat) ? seat.mark.load() % one_try : 0) +
+               (holder_.load() == this_thread() ? depth_ : 0);
+    }
+    /// Whether one thread has it to itself.
+    [[nodiscard]] bool is_biased() const noexcept {
+        return bias_.load(std::memory_order_relaxed) != nullptr;
+    }
+
+    Sleepers* sleepers = nullptr;
 
   private:
     static constexpr std::uint64_t one_try = 1U << 16U;
@@ -121,9 +151,12 @@ class Lock {
         return enter(*favoured_.load(std::memory_order_relaxed), mark);
     }
 
-    void lock_plainly() noexcept;
-    /// Unless it `insists`, this fails if a thread holds the lock by its bias.
-    bool try_lock_plainly(bool insists) noexcept;
+    void lock_plainly(bool idle) noexcept;
+    bool try_lock_plainly() noexcept;
+    /// Counts a use, and returns whether the calling thread held the mutex already.
+    bool reenter() noexcept;
+    /// For a thread that has just got the mutex. Ends the bias, and returns true once the thread
+    /// that had it has left. Unless it `insists`, it gives up the mutex rather than wait for that.
     bool take(bool insists, bool is_guest) noexcept;
     void unlock_plainly() noexcept;
     void take_bias() noexcept;
@@ -132,9 +165,10 @@ class Lock {
     std::atomic<Seat*> favoured_ = seats_.data();  // the last to have had the bias
     std::atomic<Seat*> bias_ = nullptr;            // that one, or null
 
-    std::atomic<const void*> holder_ = nullptr;  // of the plain lock
+    std::mutex mutex_;
+    std::atomic<const void*> holder_ = nullptr;  // of that
     std::atomic<std::uint64_t> plain_uses_ = 0;
-    std::atomic<int> has_guest_ = 0;
+    std::atomic<bool> has_guest_ = false;
     // Only the thread that holds the lock uses the members below.
     unsigned depth_ = 0;
     const void* last_holder_ = nullptr;

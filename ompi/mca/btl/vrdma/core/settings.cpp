@@ -185,6 +185,19 @@ constexpr std::array table{
               [](Settings& s, Text text) {
                   return store(s.background_progress, parsing::parse_switch(text));
               }},
+    Parameter{"spin", "0", 4,
+              "Whether a rank that waits keeps its core busy. With 0 it gives way to other "
+              "threads, and sleeps once its wait is long",
+              parsing::switch_values,
+              [](Settings& s, Text text) { return store(s.spin, parsing::parse_switch(text)); }},
+    Parameter{"shared_cores", "auto", 5,
+              "Whether collectives are planned for ranks that take turns on cores. auto says so if "
+              "the node has more ranks than processors",
+              "auto, 1 or 0",
+              [](Settings& s, Text text) {
+                  s.shared_cores = parsing::parse_switch(text);
+                  return s.shared_cores || parsing::tidy(text) == "auto";
+              }},
     Parameter{
         "collectives", "1", 4,
         "Whether vrdma runs the common collective operations itself. With 0 they are left to Open "
@@ -202,18 +215,18 @@ constexpr std::array table{
               [](Settings& s, Text text) { return store(s.shm_cma, parsing::parse_switch(text)); }},
     Parameter{"shm_ring_size", "auto", 5,
               "Size of the shared-memory ring from each rank to each other that it talks to. auto "
-              "goes from 1M down to 32k as ranks on the node grow in number. "
-              "Ranks of other jobs get at most 256k",
+              "goes from 256k down to 8k as ranks on the node grow in number. "
+              "Ranks of other jobs get at most 64k. Longer messages lie in their sender's pool",
               "auto, or a power of two from 4k to 16M",
               [](Settings& s, Text text) {
                   return store_or_auto(s.shm_ring_size, text, 4 * kib, 16 * mib) &&
                          std::has_single_bit(s.shm_ring_size.value_or(1));
               }},
-    Parameter{"shm_path", "auto", 5,
-              "How pml/vrdma moves a long host message within a node: through the ring in "
-              "overlapped pieces, or by cross-memory attach. auto takes the one that it has "
-              "measured to be faster",
-              "auto, ring or cma", parse_shm_path},
+    Parameter{
+        "shm_path", "auto", 5,
+        "How pml/vrdma moves a long host message within a node: through shared memory in "
+        "overlapped pieces, or by cross-memory attach. auto chooses by the size and the processor",
+        "auto, ring or cma", parse_shm_path},
     Parameter{"unmatched_limit", "auto", 4,
               "How much of a rank's memory one sender's unmatched messages may take under "
               "pml/vrdma. Past that, only their envelopes travel. auto goes from 4M down to 256k "

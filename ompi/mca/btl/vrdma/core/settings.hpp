@@ -8,6 +8,7 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <thread>
 #include <vector>
 
 namespace vrdma {
@@ -50,6 +51,8 @@ struct Settings {  // NOLINT(clang-analyzer-optin.performance.Padding): one a pr
     std::size_t chunk_size = 0;
     std::size_t depth = 0;
     bool background_progress = false;
+    bool spin = false;
+    std::optional<bool> shared_cores;
     bool collectives = false;
     bool shm_cma = false;
     std::optional<std::size_t> shm_ring_size;
@@ -86,9 +89,17 @@ struct Settings {  // NOLINT(clang-analyzer-optin.performance.Padding): one a pr
     bool windows = true;
     /// Whether btl_base_verbose asks for each step of each protocol.
     bool trace = false;
-    /// Whether this rank yields its core in waits, as it does if the node has more ranks than
-    /// cores.
-    bool shares_cores = false;
+    /// A wait that nothing wakes still looks for work after at most this long. Without it, the wait
+    /// relies on being woken, as tests of that want.
+    std::optional<std::chrono::milliseconds> safety_timeout = std::chrono::milliseconds(250);
+
+    [[nodiscard]] bool reports() const noexcept {
+        return report || report_signal != 0 || report_stall.count() > 0 || !report_dir.empty();
+    }
+    /// Whether collectives are to be planned for ranks that take turns on cores.
+    [[nodiscard]] bool shares_cores() const noexcept {
+        return shared_cores.value_or(local_ranks > std::thread::hardware_concurrency());
+    }
 
     /// The ranks of this job that only the verbs lane reaches.
     [[nodiscard]] std::size_t remote_ranks() const noexcept {
@@ -101,13 +112,13 @@ struct Settings {  // NOLINT(clang-analyzer-optin.performance.Padding): one a pr
     /// The copier gathers the device data of messages in this many buffers. Each can hold the
     /// longest message that is pushed or eager.
     static constexpr std::size_t slabs = 4;
-    static constexpr std::size_t longest_pushed = std::size_t{1} << 20U;
+    static constexpr std::size_t longest_pushed = std::size_t{512} << 10U;
     /// The copier also has this many small buffers for single short messages, whose copies may wait
     /// behind kernels.
     static constexpr std::size_t cells = 16;
     static constexpr std::size_t cell_size = std::size_t{64} << 10U;
     [[nodiscard]] std::size_t slab_size() const noexcept {
-        return std::max(max_message, longest_pushed);
+        return std::max(max_message, 2 * longest_pushed);
     }
 };
 

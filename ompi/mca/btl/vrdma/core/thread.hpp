@@ -7,7 +7,7 @@
 #include <system_error>
 #include <thread>
 
-#include "cuda_reg/errand.hpp"
+#include "cuda_reg/async_call.hpp"
 
 namespace vrdma {
 

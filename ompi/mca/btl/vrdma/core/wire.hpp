@@ -16,7 +16,7 @@
 
 namespace vrdma {
 
-inline constexpr std::uint32_t wire_version = 13;
+inline constexpr std::uint32_t wire_version = 14;
 inline constexpr std::size_t max_rails = cuda_reg::max_domains;
 
 using cuda_reg::Access;
@@ -62,6 +62,8 @@ inline constexpr Tag stalled = 0xe5;
 inline constexpr Tag alias = 0xe6;
 inline constexpr Tag revoke = 0xe7;
 inline constexpr Tag awaiting = 0xe8;
+inline constexpr Tag pushed = 0xe9;
+inline constexpr Tag piece = 0xea;
 
 inline constexpr Tag access = 0xf8;
 inline constexpr Tag reply = 0xf9;
@@ -73,6 +75,13 @@ inline constexpr Tag bundle = 0xfc;
 /// The tag with which the TCP lane sends all of its packets through Open MPI's TCP BTL.
 inline constexpr Tag tcp = 0xfd;
 
+/// In a ring, a record that points to a message in its writer's pool.
+inline constexpr Tag pooled = 0xfe;
+
+/// Whether it is one of several that carry a long message's data.
+constexpr bool is_streamed(Tag tag) {
+    return tag == chunk || tag == pushed || tag == piece;
+}
 /// Whether it belongs to windows.
 constexpr bool is_one_sided(Tag tag) {
     return tag >= access && tag <= location;
@@ -80,7 +89,7 @@ constexpr bool is_one_sided(Tag tag) {
 
 /// Whether it belongs to the matching layer.
 constexpr bool is_matching(Tag tag) {
-    return tag >= eager && tag <= awaiting;
+    return tag >= eager && tag <= piece;
 }
 
 constexpr bool is_ours(Tag tag) {

@@ -21,6 +21,11 @@ struct Payload {
     bool broken = false;    // that event has failed, so the contents cannot be trusted
     std::size_t start = 0;  // the layout's packed bytes that come before it
 
+    /// Bytes that will only be read.
+    static Payload of(Bytes bytes) noexcept {
+        return {const_cast<std::byte*>(bytes.data()), bytes.size()};
+    }
+
     /// A payload for `length` of the packed bytes, from `offset` on. It waits for no kernels.
     [[nodiscard]] Payload part(std::size_t offset, std::size_t length) const noexcept {
         assert(offset + length <= size);

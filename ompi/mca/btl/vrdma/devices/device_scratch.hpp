@@ -6,7 +6,7 @@
 #include <list>
 #include <utility>
 
-#include "cuda_reg/errand.hpp"
+#include "cuda_reg/async_call.hpp"
 #include "cuda_reg/gpu.hpp"
 #include "lanes/lane.hpp"
 
@@ -61,7 +61,7 @@ class DeviceScratch {
         std::size_t size;
         std::byte* base = nullptr;
         bool is_taken = false;
-        std::optional<cuda_reg::Errand<std::byte*>> making{};
+        std::optional<cuda_reg::AsyncCall<std::byte*>> making{};
     };
 
     std::list<Block> blocks_;

@@ -3,16 +3,16 @@
 #include <algorithm>
 #include <utility>
 
+#include "core/bell.hpp"
+
 namespace vrdma {
 namespace {
 
 using namespace std::chrono_literals;
 using Micros = Alarm::Micros;
 
-// The time from a nonblocking call to the thread's look lies between these two. The longer is also
-// how often it looks at a rank that stays in MPI.
-constexpr Micros shortest_delay = 100us;
-constexpr Micros longest_delay = 16ms;
+constexpr Micros shortest_delay = Alarm::shortest_delay;
+constexpr Micros longest_delay = Alarm::longest_delay;
 // A rank that is in MPI takes the lock well within this time.
 constexpr Micros glance = 30us;
 // A peer that is at work answers within this time, which is about what it costs to sleep and wake.
@@ -22,7 +22,7 @@ constexpr Micros spin = 30us;
 constexpr Micros shortest_pause = 50us;
 constexpr Micros longest_pause = 2ms;
 // With nothing under way, the thread still looks this often, for peers that could not wake it.
-constexpr Micros longest_sleep = 250ms;
+constexpr Micros longest_sleep = 300ms;
 
 }  // namespace
 
@@ -38,17 +38,11 @@ Background::~Background() {
     thread_.join();
 }
 
-bool Background::sleep(Micros longest) noexcept {
-    watched_ = {{alarm_.descriptor(), POLLIN, 0}};
-    for (const int descriptor : doorbells_) {
-        watched_.push_back({descriptor, POLLIN, 0});
-    }
+bool Background::sleep(Nanos longest) noexcept {
+    doorbells_.push_back(alarm_.descriptor());
+    const bool was_woken = sleep_on(doorbells_, longest);
     doorbells_.clear();
-    const timespec timeout{0, std::chrono::nanoseconds(longest).count()};
-    const bool was_woken = ppoll(watched_.data(), watched_.size(), &timeout, nullptr) > 0;
-    if (watched_.front().revents != 0) {
-        alarm_.stop();
-    }
+    alarm_.stop();
     return was_woken;
 }
 
@@ -57,7 +51,7 @@ bool Background::is_rank_in_mpi() noexcept {
         const std::uint64_t uses = lock_.uses();
         return std::exchange(uses_, uses) != uses;
     };
-    if (alarm_.is_rank_waiting || lock_.is_held()) {
+    if (work_.is_rank_waiting() || lock_.is_held()) {
         return true;
     }
     if (!has_used_lock()) {
@@ -70,6 +64,9 @@ bool Background::is_rank_in_mpi() noexcept {
 std::optional<Background::Turn> Background::serve() noexcept {
     for (Turn sum; !stopping_ && lock_.uses() == uses_ && lock_.try_lock_as_guest();) {
         const std::scoped_lock guard(std::adopt_lock, lock_);
+        if (work_.is_rank_waiting()) {  // it may sleep on the same descriptors
+            break;
+        }
         Turn turn = work_.take_turn();
         if (turn.events == 0 && (!has_helped_ || Clock::now() - last_event_ > spin)) {
             work_.listen(doorbells_);
@@ -91,16 +88,23 @@ std::optional<Background::Turn> Background::serve() noexcept {
 
 void Background::run() noexcept {
     Micros delay = alarm_.delay = shortest_delay;
-    for (Micros pause = longest_delay; !stopping_;) {
-        const bool was_woken = sleep(pause);
+    Micros pause = longest_delay;
+    for (bool is_rank_away = true; !stopping_;) {
+        // A rank that is in MPI may leave with work under way, and no further call to set the
+        // alarm. It can put an alarm off while it stays, which it could not do with a timeout.
+        const bool sets_alarm = !is_rank_away && pause == longest_delay;
+        if (sets_alarm) {
+            alarm_.set(pause);
+        }
+        const bool was_woken = !stopping_ && sleep(sets_alarm ? 24h : pause);
         has_helped_ = false;
         const std::optional<Turn> served = is_rank_in_mpi() ? std::nullopt : serve();
+        is_rank_away = served.has_value();
         if (has_helped_ || was_woken) {
             alarm_.delay = delay =
                 has_helped_ ? shortest_delay : std::min(2 * delay, longest_delay);
         }
         if (!served) {
-            // The rank may leave MPI with work under way, and no further call to set the alarm.
             pause = was_woken || has_helped_ ? delay : std::min(2 * pause, longest_delay);
             last_event_ = Clock::now();
         } else if (served->events > 0 && !has_helped_) {

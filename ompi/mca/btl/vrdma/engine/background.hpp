@@ -5,11 +5,10 @@
 // lately helped, and ever more seldom in one that finishes its own transfers.
 #pragma once
 
-#include <poll.h>
-
 #include <vector>
 
 #include "core/alarm.hpp"
+#include "core/clock.hpp"
 #include "core/lock.hpp"
 
 namespace vrdma {
@@ -23,12 +22,14 @@ class Background {
         bool needs_clock = false;    // something is under way for which no descriptor would wake it
     };
 
-    /// The transport, as the thread sees it. Both calls are made under the lock.
+    /// The transport, as the thread sees it. The first two calls are made under the lock.
     class Work {
       public:
         virtual Turn take_turn() noexcept = 0;
-        /// As Lane::listen().
+        /// As Lanes::listen_in_background().
         virtual void listen(std::vector<int>& descriptors) noexcept = 0;
+        /// Whether a thread of the program's is in a wait, though it may have lost its core.
+        [[nodiscard]] virtual bool is_rank_waiting() const noexcept = 0;
 
       protected:
         ~Work() = default;
@@ -43,11 +44,10 @@ class Background {
 
   private:
     using Micros = Alarm::Micros;
-    using Clock = std::chrono::steady_clock;
 
     void run() noexcept;
     /// Returns whether a descriptor has woken it.
-    bool sleep(Micros longest) noexcept;
+    bool sleep(Nanos longest) noexcept;
     bool is_rank_in_mpi() noexcept;
     /// Makes progress for as long as things happen, and returns the total. Empty if the rank has
     /// come back into MPI.
@@ -61,7 +61,7 @@ class Background {
     bool has_helped_ = false;  // since it woke
     Clock::time_point last_event_;
     std::vector<int> doorbells_;
-    std::vector<pollfd> watched_;
+
     std::thread thread_;
 };
 

@@ -1,8 +1,6 @@
 // What the transport needs from the program that it runs in: Open MPI, or a test.
 #pragma once
 
-#include <thread>
-
 #include "lanes/outbox.hpp"
 #include "rma/memory_table.hpp"
 #include "rma/staging.hpp"
@@ -25,8 +23,13 @@ class TransportCallbacks : public PinCache {
     /// Comes before the completions that it causes. `culprit` is null unless a peer is at fault.
     /// For a peer that has left normally, it comes only if something fails for want of that peer.
     virtual void fail(const Notice& why, Peer* culprit) noexcept = 0;
-    /// The transport waits, and has found nothing to do.
-    virtual void idle() noexcept { std::this_thread::yield(); }
+    /// A thread waits in the transport, and lets all else make progress that it might wait for.
+    virtual void progress_others() noexcept {}
+
+    /// Whether some of that cannot wake a thread that sleeps.
+    [[nodiscard]] virtual bool others_need_polling() const noexcept { return false; }
+    /// Whether the user wants a thread that waits to give way at once.
+    [[nodiscard]] virtual bool yields_when_idle() const noexcept { return false; }
 
     // The callbacks below are called with the lock held, and may not call the transport.
 

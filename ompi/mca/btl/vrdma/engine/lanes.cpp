@@ -47,19 +47,33 @@ void Lanes::open_verbs() {
     }
 }
 
-void Lanes::listen(std::vector<int>& descriptors, bool wants_room) noexcept {
+void Lanes::listen_in_background(std::vector<int>& descriptors) noexcept {
     if (shm_) {
-        shm_->listen(descriptors, wants_room);
+        shm_->add_doorbell(descriptors);
+        shm_->listen();
     }
     if (verbs_) {
-        verbs_->listen(descriptors, wants_room);
+        verbs_->listen(descriptors);
     }
+}
+
+bool Lanes::listen(std::vector<int>& descriptors) noexcept {
+    if (shm_ && !shm_->stop_polling()) {
+        return false;
+    }
+    if (verbs_) {
+        verbs_->listen(descriptors);
+    }
+    if (shm_ && !descriptors.empty()) {
+        shm_->add_doorbell(descriptors);
+    }
+    return true;
 }
 
 Address Lanes::address() const noexcept {
     return {wire_version,
             static_cast<std::uint32_t>(services_.settings.max_message),
-            static_cast<std::uint16_t>(services_.settings.shares_cores),
+            static_cast<std::uint16_t>(services_.settings.shares_cores()),
             static_cast<std::uint16_t>(has_protocol),
             static_cast<std::uint16_t>(services_.settings.collectives),
             static_cast<std::uint16_t>(services_.settings.windows),

@@ -61,13 +61,21 @@ class Lanes {
     }
 
     bool end_bursts() noexcept { return verbs_ && verbs_->end_bursts(); }
-    /// These two are Lane::listen() and ShmLane::wake_peers().
-    void listen(std::vector<int>& descriptors, bool wants_room) noexcept;
-    void wake_peers() noexcept {
+    /// As ShmLane::await_any(). It looks only once if other lanes may bring the message.
+    Peer* await_any(unsigned looks, std::size_t likely_size) noexcept {
+        return shm_ ? shm_->await_any(uses_verbs_ || tcp_ ? 1 : looks, likely_size) : nullptr;
+    }
+    void tick() noexcept {
         if (shm_) {
-            shm_->wake_peers();
+            shm_->tick();
         }
     }
+
+    /// Adds the descriptors on which the background thread is to sleep.
+    void listen_in_background(std::vector<int>& descriptors) noexcept;
+    /// The same for one of the program's threads. It adds none if all messages ring the Bell. It
+    /// returns false if that thread must poll for a little longer.
+    bool listen(std::vector<int>& descriptors) noexcept;
     /// Whether no lane has a copy under way or a timer running.
     [[nodiscard]] bool are_quiet() const noexcept {
         return (!shm_ || shm_->is_quiet()) && (!verbs_ || verbs_->is_quiet());

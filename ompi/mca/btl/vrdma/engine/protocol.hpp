@@ -16,7 +16,7 @@ struct Completion {
 };
 
 /// None of these calls may leave the transport, except through Transport::complete(). Any but
-/// watch() and visit_pending() may come from the background thread.
+/// tick() and visit_pending() may come from the background thread.
 class Protocol {
   public:
     /// Takes a message with one of its tags. Returns false if it is malformed.
@@ -26,10 +26,16 @@ class Protocol {
     /// Called only while it is `busy`. Returns how many things happened.
     virtual int progress() noexcept = 0;
     /// Called once in every few of the program's progress calls, busy or not.
-    virtual void watch() noexcept = 0;
+    virtual void tick() noexcept = 0;
+    /// Whether tick() is waiting for some time to pass.
+    [[nodiscard]] virtual bool is_timing() const noexcept { return false; }
     /// Adds the peers that it is waiting for.
     virtual void list_peers(std::vector<Peer*>& peers) noexcept = 0;
     virtual void visit_pending(const VisitPending& visit) = 0;
+    /// A line for each kind of buffer, on how it is sent to that peer.
+    [[nodiscard]] virtual std::vector<std::string> describe_sends(const Peer& /*peer*/) const {
+        return {};
+    }
     /// The peer was lost, perhaps within one of the protocol's own calls.
     virtual void on_loss(Peer& peer) noexcept = 0;
 

@@ -1,14 +1,6 @@
 #include "engine/transport.hpp"
 
-#include <set>
-#include <thread>
-
 namespace vrdma {
-namespace {
-
-constexpr unsigned polls_between_watches = 16;
-
-}  // namespace
 
 Transport::Transport(PeerId me, Settings settings, cuda_reg::Registry& registry, Counters& counters,
                      TransportCallbacks& callbacks)
@@ -16,7 +8,7 @@ Transport::Transport(PeerId me, Settings settings, cuda_reg::Registry& registry,
       settings_(std::move(settings)),
       alarm_(settings_.background_progress),
       arena_(registry, settings_),
-      services_{me, settings_, registry, counters, *this, arena_, alarm_},
+      services_{me, settings_, registry, counters, *this, arena_, alarm_, bell_},
       lanes_(services_),
       copier_(services_),
       memories_(services_, callbacks, copier_),
@@ -38,76 +30,26 @@ Peer* Transport::add_peer(PeerId id, Bytes address) {
     return lanes_.choose(id, address);
 }
 
-void Transport::attach(Protocol* protocol) noexcept {
-    const std::scoped_lock guard(lock_);
-    matching_ = protocol;
-    lanes_.has_protocol = protocol != nullptr;
-    if (protocol != nullptr) {
-        services_.registry.register_only_arenas();  // as only ob1 copies from rings and packets
-    }
-}
-
-void Transport::attach_windows(Protocol* protocol) noexcept {
-    const std::scoped_lock guard(lock_);
-    windows_ = protocol;
-}
-
 void Transport::flush(Peer& peer) noexcept {
-    const auto drained = [&] {
-        const std::scoped_lock guard(lock_);
-        Peer* twin = peer.for_atomics;
+    const std::scoped_lock guard(lock_);
+    Peer* twin = peer.for_atomics;
+    wait(Awaited::departure, [&] {
         return peer.lost || (peer.backlog.empty() && peer.lane.flush(peer) &&
                              (twin == nullptr || twin->lost || twin->lane.flush(*twin)));
-    };
-    while (!drained()) {
-        wait_a_round();
-    }
-}
-
-void Transport::allocate_buffer(Fragment& fragment, std::size_t size) noexcept {
-    const std::scoped_lock guard(lock_);
-    outbox_.allocate_buffer(fragment, size);
-}
-
-void Transport::release_buffer(Fragment& fragment) noexcept {
-    const std::scoped_lock guard(lock_);
-    Outbox::release_buffer(fragment);
-}
-
-bool Transport::send(Fragment& fragment) noexcept {
-    const std::scoped_lock guard(lock_);
-    return outbox_.send(fragment);
+    });
 }
 
 void Transport::expect_device_data(const void* address) noexcept {
-    const auto is_registering = [&] {
-        const std::scoped_lock guard(lock_);
+    const std::scoped_lock guard(lock_);
+    wait(Awaited::driver, [&] {
         services_.registry.catch_up(services_.registry.locate(address));
-        return services_.registry.is_registering();
-    };
-    while (is_registering()) {
-        std::this_thread::yield();
-    }
+        return !services_.registry.is_registering();
+    });
 }
 
 cuda_reg::GpuContext* Transport::locate(const void* address) noexcept {
     const std::scoped_lock guard(lock_);
     return services_.registry.locate(address);
-}
-
-Memory& Transport::register_memory(Peer* peer, void* base, std::size_t size,
-                                   Access access) noexcept {
-    const std::scoped_lock guard(lock_);
-    Payload payload{static_cast<std::byte*>(base), size};
-    if (size > 0 && (payload.device = services_.registry.locate(base)) != nullptr) {
-        copier_.follow_kernels(payload);
-    }
-    // Wait for the kernels now. A window's handle is given out only once, so one that said "kernels
-    // pending" would make peers ask the owner before every access.
-    while (access == Access::all && copier_.poll_kernels(payload) == Result::pending) {
-        unlocked([] { std::this_thread::yield(); });
-    }
-    return register_payload(peer, payload, access, true);
 }
 
 Memory& Transport::register_payload(Peer* peer, Payload& payload, Access access,
@@ -128,60 +70,53 @@ Memory& Transport::register_payload(Peer* peer, Payload& payload, Access access,
     return memory;
 }
 
-Memory& Transport::expose(Payload payload, bool for_verbs) noexcept {
-    Memory& memory =
-        memories_.add(payload, Access::all, for_verbs ? lanes_.prepare_rdma(nullptr) : 0);
-    if (memory.device != nullptr) {
-        pipeline_.prepare(memory, !for_verbs, for_verbs);
-    }
-    return memory;
-}
-
-void Transport::deregister_memory(Memory& memory) noexcept {
-    const std::scoped_lock guard(lock_);
-    memories_.release(memory);
-}
-
-void Transport::start(Transfer& transfer) noexcept {
-    const std::scoped_lock guard(lock_);
-    pipeline_.start(transfer);
-    alarm_.set();
-    run_completions();
-}
-
 int Transport::progress() noexcept {
-    const std::unique_lock guard(lock_, std::try_to_lock);
-    if (!guard) {
+    if (!lock_.try_lock()) {
+        waits_.note_idle_poll();
         return 0;
     }
-    int count = has_postponed_ ? run_postponed() : 0;
-    count += lanes_.progress();
-    if (has_waiting_work()) {
-        count += progress_waiting_work();
+    const int count = make_progress();
+    lock_.unlock();
+    if (count == 0) {
+        waits_.note_idle_poll();
     }
-    if (++polls_ % polls_between_watches == 0) [[unlikely]] {
-        watch();
-    }
-    return count + run_completions();
+    return count;
 }
 
-void Transport::watch() noexcept {
-    for_each_protocol([](Protocol& protocol) { protocol.watch(); });
-    lanes_.wake_peers();
+void Transport::tick_now() noexcept {
+    if (const std::unique_lock guard(lock_, std::try_to_lock); guard) {
+        tick();
+    }
+}
+
+void Transport::tick() noexcept {
+    alarm_.put_off();
+    for_each_protocol([](Protocol& protocol) { protocol.tick(); });
+    lanes_.tick();
     pipeline_.sweep();
     probe_peers();
 }
 
+bool Transport::needs_polling() const noexcept {
+    return has_waiting_work() || !lanes_.are_quiet() || callbacks_.others_need_polling() ||
+           (matching_ != nullptr && matching_->is_timing());
+}
+
+/// A peer that has sent anything since the last time was alive then, and is left in peace.
 void Transport::probe_peers() noexcept {
-    if (probe_ticker_.due() && std::exchange(has_watched_, true)) {
+    if (probe_ticker_.due() && std::exchange(has_ticked_, true)) {
         for (Peer* peer : awaited_peers()) {
-            peer->lane.probe(*peer);
+            if (!peer->has_spoken) {
+                peer->lane.probe(*peer);
+            }
+        }
+        for (Peer* peer : lanes_.peers()) {
+            peer->has_spoken = false;
         }
     }
 }
 
 std::vector<Peer*> Transport::awaited_peers() noexcept {
-    const std::scoped_lock guard(lock_);
     std::vector<Peer*> awaited = outbox_.blocked();
     pipeline_.list_peers(awaited);
     for_each_protocol([&](Protocol& protocol) { protocol.list_peers(awaited); });
@@ -197,33 +132,6 @@ int Transport::progress_waiting_work() noexcept {
     count += is_busy(windows_) ? windows_->progress() : 0;
     count += pipeline_.idle() ? 0 : pipeline_.progress();
     return copier_.idle() ? count : count + copier_.progress();
-}
-
-std::uint64_t Transport::activity() noexcept {
-    const std::scoped_lock guard(lock_);
-    const Counters& counters = services_.counters;
-    std::uint64_t sum = arrivals_;
-    for (const LaneCounters* lane :
-         {&counters.self, &counters.shm, &counters.verbs, &counters.tcp}) {
-        sum += lane->messages.count + lane->one_sided;
-        for (const Tally& way : lane->transfers) {
-            sum += way.count;
-        }
-    }
-    return sum;
-}
-
-void Transport::visit_pending(const VisitPending& visit) {
-    const std::scoped_lock guard(lock_);
-    for_each_protocol([&](Protocol& protocol) { protocol.visit_pending(visit); });
-    for (Peer* peer : outbox_.blocked()) {
-        visit({"messages, waiting for room or a connection", peer});
-    }
-    std::vector<Peer*> awaited;
-    pipeline_.list_peers(awaited);
-    for (Peer* peer : std::set(awaited.begin(), awaited.end())) {
-        visit({"streams of chunks, under way", peer});
-    }
 }
 
 void Transport::run_failures() noexcept {
@@ -277,6 +185,7 @@ bool Transport::pass_on(Peer& from, Tag tag, Bytes message) noexcept {
 
 void Transport::receive(Peer& from, Tag tag, Bytes message) noexcept {
     ++arrivals_;
+    from.has_spoken = true;
     if (tag::is_ours(tag)) {
         protocol_steps_ += tag != tag::eager ? 1 : 0;
         if (!from.lost && !pass_on(from, tag, message)) [[unlikely]] {
@@ -296,14 +205,14 @@ void Transport::reject(Peer& from, Tag tag, Bytes message) noexcept {
 void Transport::lose(Peer& peer, Notice why) noexcept {
     if (!peer.lost) {
         peer.lost = true;
-        peer.ring = nullptr;
-        peer.inbound = nullptr;
+        peer.port = {};
         unreported_.emplace(&peer, std::move(why));
         if (!peer.left) {
             report_loss(peer);
         }
         pipeline_.abandon(peer);
         for_each_protocol([&](Protocol& protocol) { protocol.on_loss(peer); });
+        waits_.note_event();
     }
 }
 

@@ -1,4 +1,5 @@
-// The whole transport behind one interface that knows nothing of Open MPI.
+// The whole transport, which knows nothing of Open MPI. This is its life, its peers and its
+// progress. The BTL, the protocols and the report each use it through a face in faces.hpp.
 //
 // One lock covers it, and is never held across a callback that may call the transport. To the parts
 // inside, another thread, be it the program's or the background one, thus looks like a nested call.
@@ -13,6 +14,7 @@
 #include "engine/callbacks.hpp"
 #include "engine/lanes.hpp"
 #include "engine/protocol.hpp"
+#include "engine/wait.hpp"
 #include "rma/pipeline.hpp"
 
 namespace vrdma {
@@ -41,91 +43,45 @@ class Transport final : Listener, Background::Work {
     /// Waits until all that was sent to the peer will arrive even if this process exits.
     void flush(Peer& peer) noexcept;
 
-    /// Has `fill(std::byte*)` write a message straight into the lane, unless it would have to wait.
-    template <typename Fill>
-    bool send_now(Peer& peer, Tag tag, std::size_t size, Fill fill) noexcept {
-        const std::scoped_lock guard(lock_);
-        return Outbox::send_now(peer, tag, size, fill);
-    }
-    /// As Outbox::send_short(). False while several threads use the transport.
-    bool send_short(Peer& peer, Tag tag, Bytes head, Bytes body) noexcept {
-        const Lock::Biased guard(lock_);
-        return guard &&
-               Outbox::send_short(peer, tag, head.size() + body.size(), [&](std::byte* room) {
-                   copy_short(room, head);
-                   copy_short(room + head.size(), body);
-               });
-    }
-    /// Gives the fragment `size` bytes of room, until release_buffer().
-    void allocate_buffer(Fragment& fragment, std::size_t size) noexcept;
-    void release_buffer(Fragment& fragment) noexcept;
-    /// True if the fragment has been sent. Otherwise it is queued, and TransportCallbacks::sent()
-    /// follows.
-    bool send(Fragment& fragment) noexcept;
     /// To be called before the program's side copies device memory to or from a fragment or a
-    /// message. It waits, without the lock, until those are pinned.
+    /// message. It waits until those are pinned.
     void expect_device_data(const void* address) noexcept;
     /// As Registry::locate().
     cuda_reg::GpuContext* locate(const void* address) noexcept;
 
-    /// Never fails. A null `peer` stands for any.
-    Memory& register_memory(Peer* peer, void* base, std::size_t size, Access access) noexcept;
-    void deregister_memory(Memory& memory) noexcept;
-    /// Never refuses. TransportCallbacks::transferred() follows, perhaps before this returns.
-    void start(Transfer& transfer) noexcept;
-
-    /// Returns how many things happened.
+    /// Returns how many things happened. It returns at once if another thread is making progress.
     int progress() noexcept;
-    /// Tells the program of all that the background thread has ended.
-    void catch_up() noexcept {
-        const std::scoped_lock guard(lock_);
-        run_completions();
-    }
-    /// One round of a wait that Open MPI knows nothing of. The caller does not hold the lock.
-    void wait_a_round() noexcept {
-        if (progress() == 0) {
-            callbacks_.idle();
+    /// Does what must be done now and then, for a caller that seldom makes progress.
+    void tick_now() noexcept;
+
+    /// Returns once `done()`, which is called under the lock. The caller holds that exactly once.
+    /// Before each round of progress, `look()` may poll for what is expected.
+    template <typename Done, typename Look>
+    void wait(Awaited awaited, Done done, Look look) noexcept {
+        for (Wait wait(*this, awaited); !done();) {
+            if (wait.is_drowsy() || (look(), !done())) {
+                wait.go_on();
+            }
         }
     }
-    /// Sends the messages that were held back to share a packet. Call this before the program
-    /// waits.
-    void end_bursts() noexcept {
-        if (services_.is_in_burst.load(std::memory_order_relaxed)) [[unlikely]] {
-            const std::scoped_lock guard(lock_);
-            lanes_.end_bursts();
+    template <typename Done>
+    void wait(Awaited awaited, Done done) noexcept {
+        for (Wait wait(*this, awaited); !done();) {
+            wait.go_on();
         }
     }
 
-    /// Changes whenever a message or a transfer has come or gone.
-    std::uint64_t activity() noexcept;
-    void visit_pending(const VisitPending& visit);
-    /// Each peer that this rank is waiting for, once.
-    std::vector<Peer*> awaited_peers() noexcept;
-
-    /// The matching layer, and the engine of windows. Each must live until it is replaced by null.
-    void attach(Protocol* protocol) noexcept;
-    void attach_windows(Protocol* protocol) noexcept;
     [[nodiscard]] const Services& services() const noexcept { return services_; }
     Lock& lock() noexcept { return lock_; }
 
-    // The functions below are for a Protocol, which must hold the lock.
-
-    Outbox& outbox() noexcept { return outbox_; }
-    Copier& copier() noexcept { return copier_; }
-    rma::Pipeline& pipeline() noexcept { return pipeline_; }
-    /// The Memory takes over the payload's event. It is pinned only if it is for `direct` copies.
-    Memory& register_payload(Peer* peer, Payload& payload, Access access, bool direct) noexcept;
-    /// Registers memory for all kinds of access: by peers on the verbs lane if `for_verbs`, and
-    /// otherwise by those of this node.
-    Memory& expose(Payload payload, bool for_verbs) noexcept;
-    void complete(Completion& completion) noexcept { completions_.push(completion); }
-    /// A request has failed because this peer is lost. Tells the user why, unless that has been
-    /// done.
-    void report_loss(Peer& peer) noexcept;
-    /// Runs pending callbacks. The caller must hold the lock exactly once.
-    int run_completions() noexcept { return has_completions() ? run_queued_completions() : 0; }
-
   private:
+    friend class BtlFace;
+    friend class ProtocolFace;
+    friend class ReportFace;
+    friend class Wait;
+
+    static constexpr unsigned polls_between_ticks = 16;
+
     struct Failure {
         Notice why;
         Peer* culprit;
@@ -144,6 +100,8 @@ class Transport final : Listener, Background::Work {
 
     Background::Turn take_turn() noexcept override;
     void listen(std::vector<int>& descriptors) noexcept override;
+    [[nodiscard]] bool is_rank_waiting() const noexcept override { return waits_.are_under_way(); }
+
     /// Leaves a callback to the program's next progress call.
     void postpone(std::function<void()> call) noexcept;
     [[gnu::noinline]] int run_postponed() noexcept;
@@ -151,13 +109,36 @@ class Transport final : Listener, Background::Work {
 
     template <typename Call>
     void unlocked(Call call) noexcept {
+        assert(!services_.in_background);
         const Lock::Dropped dropped(lock_);
         call();
     }
     [[gnu::noinline]] void hold_message(Peer& from, Tag tag, Bytes message) noexcept;
     [[gnu::noinline]] void reject(Peer& from, Tag tag, Bytes message) noexcept;
     [[gnu::noinline]] int progress_waiting_work() noexcept;
-    [[gnu::noinline]] void watch() noexcept;
+    /// progress(), for a caller that holds the lock exactly once.
+    [[gnu::always_inline]] int make_progress() noexcept {
+        int count = has_postponed_ ? run_postponed() : 0;
+        count += lanes_.progress();
+        if (has_waiting_work()) {
+            count += progress_waiting_work();
+        }
+        if (++polls_ % polls_between_ticks == 0) [[unlikely]] {
+            tick();
+        }
+        count += run_completions();
+        if (count > 0) {
+            waits_.note_event();
+        }
+        return count;
+    }
+    [[gnu::noinline]] void tick() noexcept;
+    /// Whether something is under way whose end would not wake a thread that sleeps.
+    [[nodiscard]] bool needs_polling() const noexcept;
+    std::vector<Peer*> awaited_peers() noexcept;
+    Memory& register_payload(Peer* peer, Payload& payload, Access access, bool direct) noexcept;
+    void report_loss(Peer& peer) noexcept;
+    int run_completions() noexcept { return has_completions() ? run_queued_completions() : 0; }
     void probe_peers() noexcept;
     void end(Transfer& transfer) noexcept;
     void run_failures() noexcept;
@@ -187,8 +168,10 @@ class Transport final : Listener, Background::Work {
     Lock lock_;
     const Settings settings_;
     Alarm alarm_;
+    Bell bell_;
     Arena arena_;
     Services services_;
+    Waits waits_{services_, lock_};
     std::vector<std::function<void()>> tellings_;  // that the background thread has left
     Lanes lanes_;
     Copier copier_;
@@ -207,7 +190,8 @@ class Transport final : Listener, Background::Work {
     std::uint64_t arrivals_ = 0;
     std::uint64_t protocol_steps_ = 0;  // those of the arrivals that are ours, and not eager
     unsigned polls_ = 0;
-    bool has_watched_ = false;  // the ticker is due at once, when nothing has waited yet
+
+    bool has_ticked_ = false;  // the ticker is due at once, when nothing has waited yet
     Ticker probe_ticker_{Millis(1000)};
     bool wants_background_ = settings_.background_progress;
     std::optional<Background> background_;

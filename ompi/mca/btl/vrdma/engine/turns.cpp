@@ -13,6 +13,7 @@ constexpr int burst = 16;
 }  // namespace
 
 void Transport::stop_background() noexcept {
+    assert(lock_.depth() == 0);
     background_.reset();
     const std::scoped_lock guard(lock_);
     wants_background_ = false;
@@ -32,7 +33,7 @@ Background::Turn Transport::take_turn() noexcept {
             postpone([this, transfer] { end(*transfer); });
         }
     }
-    lanes_.wake_peers();
+    lanes_.tick();
     probe_peers();
     services_.in_background = false;
     services_.counters.background_steps += arrivals + steps;
@@ -42,7 +43,7 @@ Background::Turn Transport::take_turn() noexcept {
 
 void Transport::listen(std::vector<int>& descriptors) noexcept {
     if (held_bytes_ < most_held) {
-        lanes_.listen(descriptors, has_waiting_work());
+        lanes_.listen_in_background(descriptors);
     }
 }
 

@@ -4,12 +4,12 @@
 
 #ifdef __x86_64__
 #include <immintrin.h>
+
+#include "core/clock.hpp"
 #endif
 
 namespace vrdma {
 namespace {
-
-using Clock = std::chrono::steady_clock;
 
 // On Zen 3 a load takes about 30 ns from a core of the same chiplet, and 115 ns from any other.
 constexpr std::chrono::nanoseconds slow(65);
@@ -29,7 +29,7 @@ Clock::time_point read_clock() noexcept {
 
 }  // namespace
 
-DistanceGauge::Sample DistanceGauge::time_load(std::atomic_ref<std::uint64_t> word) noexcept {
+DistanceGauge::Sample DistanceGauge::time_load(const std::atomic<std::uint64_t>& word) noexcept {
     const Clock::time_point start = read_clock();
     const std::uint64_t found = word.load(std::memory_order_acquire);
     const Clock::time_point loaded = read_clock();

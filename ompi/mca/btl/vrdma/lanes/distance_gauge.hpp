@@ -1,5 +1,5 @@
-// Tells a ring's writer whether its reader is on another chiplet. Between AMD's chiplets, data
-// travels twice as fast through memory as from cache to cache. On one chiplet it is the reverse.
+// Tells a ring's writer whether its reader is on another chiplet. If so, data is best sent
+// through memory, and otherwise from cache to cache.
 //
 // The distance is measured, because a virtual machine hides it and an unbound rank may move. A
 // sample is the time that it takes to load a word which the reader has written since the last load.
@@ -20,7 +20,7 @@ class DistanceGauge {
         std::chrono::nanoseconds time;
     };
 
-    static Sample time_load(std::atomic_ref<std::uint64_t> word) noexcept;
+    static Sample time_load(const std::atomic<std::uint64_t>& word) noexcept;
 
     /// Counts the bytes of a message, and returns whether a sample is due.
     bool wants_sample(std::size_t size) noexcept {

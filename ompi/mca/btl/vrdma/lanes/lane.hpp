@@ -5,20 +5,21 @@
 #include <optional>
 
 #include "core/alarm.hpp"
+#include "core/bell.hpp"
 #include "core/copy.hpp"
 #include "core/counters.hpp"
 #include "core/notice.hpp"
 #include "core/queue.hpp"
 #include "core/settings.hpp"
 #include "core/wire.hpp"
+#include "datatypes/payload.hpp"
+#include "lanes/port.hpp"
 #include "memory/arena.hpp"
 
 namespace vrdma {
 
 class Lane;
 struct Fragment;
-class RingReader;
-class RingWriter;
 
 /// Another process, as one lane sees it. It lives as long as the lane.
 struct Peer {
@@ -28,16 +29,22 @@ struct Peer {
 
     /// Counts a message that has gone to it.
     void count_message(std::size_t size) noexcept;
+    /// How much data each message should carry behind such a head, of a stream that has so much in
+    /// all. Within a node, the reader copies one piece out while the next is being written.
+    [[nodiscard]] std::size_t piece_size(std::size_t head, std::size_t total) const noexcept;
+    /// Sends a message of up to Port::longest bytes with no call, if the port can.
+    [[gnu::always_inline]] bool try_send(Tag tag, Bytes head, Bytes body) noexcept {
+        const bool has_gone = backlog.empty() && port.try_send(tag, head, body);
+        if (has_gone) {
+            count_message(head.size() + body.size());
+        }
+        return has_gone;
+    }
 
     Lane& lane;
     const PeerId id;
     Queue<Fragment> backlog;
-    /// The ring to a shared-memory peer, which callers may write directly. Cleared when the peer is
-    /// lost.
-    RingWriter* ring = nullptr;
-    /// If set, the peer's messages come through this ring, and callers may read it outside of
-    /// progress.
-    RingReader* inbound = nullptr;
+    Port port;                     // closed once the peer is lost
     std::uint64_t bytes_to = 0;    // in messages, and written by us
     std::uint64_t bytes_from = 0;  // read by us
     void* endpoint = nullptr;      // what the Protocol keeps about it
@@ -45,6 +52,7 @@ struct Peer {
     Peer* for_atomics = nullptr;
     static constexpr std::uint32_t least_message = 256;  // the size that every rank accepts
     std::uint32_t max_message = least_message;           // the largest that both ranks accept
+    bool has_spoken = false;                             // since this rank last probed its peers
     bool is_chosen = false;  // this is the lane for that process's messages
     /// No more messages go to this peer or come from it. All that it had sent has been delivered.
     bool lost = false;
@@ -135,8 +143,12 @@ struct Services {
     Listener& listener;
     Arena& arena;
     Alarm& alarm;
+    Bell& bell;
     /// Whether the background thread is the one that holds the lock.
     bool in_background = false;
+    /// Whether another thread has lately taken this rank's core when the rank gave way. It may be
+    /// read without the lock.
+    mutable std::atomic<bool> is_core_wanted = false;
     /// Whether a lane is holding messages back until end_bursts(). It may be read without the lock.
     mutable std::atomic<bool> is_in_burst = false;
 };
@@ -163,20 +175,25 @@ class Lane {
     /// it.
     virtual void commit(Peer& peer, Tag tag, std::size_t size) noexcept = 0;
 
-    /// Does reserve(), the copy and commit() in one call, for a peer with no ring. False if there
-    /// is no room.
-    [[gnu::noinline]] virtual bool send(Peer& peer, Tag tag, Bytes head, Bytes body,
+    /// Does reserve(), the copy of `head` and a host payload, and commit(). False if there is no
+    /// room.
+    [[gnu::noinline]] virtual bool send(Peer& peer, Tag tag, Bytes head, const Payload& body,
                                         Haste /*haste*/) noexcept {
-        std::byte* room = reserve(peer, head.size() + body.size());
+        std::byte* room = reserve(peer, head.size() + body.size);
         if (room != nullptr) {
             copy_bytes(room, head);
-            copy_bytes(room + head.size(), body);
-            commit(peer, tag, head.size() + body.size());
-            peer.count_message(head.size() + body.size());
+            body.pack(0, {room + head.size(), body.size});
+            commit(peer, tag, head.size() + body.size);
         }
         return room != nullptr;
     }
 
+    /// Whether so many messages of that size would be taken now, one after the other. Only a lane
+    /// whose reader copies one while the next is written says yes.
+    virtual bool has_room_for(Peer& /*peer*/, std::size_t /*count*/,
+                              std::size_t /*size*/) noexcept {
+        return false;
+    }
     /// Sends the messages that were held back to share a packet, and returns whether there were
     /// any. progress() does so too.
     virtual bool end_bursts() noexcept { return false; }
@@ -206,11 +223,9 @@ class Lane {
 
     /// Returns how many things happened.
     virtual int progress() noexcept = 0;
-    /// Delivers just the next message of the peer's `inbound` ring, which must have one.
+    /// Delivers just the message that the peer's port has found.
     virtual void deliver_next(Peer& /*peer*/) noexcept {}
-    /// The background thread is about to sleep. Adds descriptors that become readable when a
-    /// message arrives, and with `wants_room` when there is room for one.
-    virtual void listen(std::vector<int>& /*descriptors*/, bool /*wants_room*/) noexcept {}
+
     /// Checks on a peer that we have been waiting for. If it is gone, a later progress call reports
     /// that through lose().
     virtual void probe(Peer& peer) noexcept = 0;
@@ -222,6 +237,14 @@ class Lane {
     LaneCounters& counters;
     const Traits traits;
 };
+
+inline std::size_t Peer::piece_size(std::size_t head, std::size_t total) const noexcept {
+    constexpr std::size_t least = 4096;
+    constexpr std::size_t pieces = 4;
+    const std::size_t wanted =
+        lane.traits.is_local ? std::max(least, total / pieces + RingLayout::line - 1) : SIZE_MAX;
+    return std::min(max_message - head, wanted) / RingLayout::line * RingLayout::line;
+}
 
 inline void Peer::count_message(std::size_t size) noexcept {
     lane.counters.messages.add(size);

@@ -3,20 +3,6 @@
 #include <algorithm>
 
 namespace vrdma {
-namespace {
-
-/// Only whole cache lines can bypass the caches, so rows are first packed side by side.
-[[gnu::noinline]] void pack_and_copy_in(RingWriter& ring, const Payload& body, std::size_t offset,
-                                        std::span<std::byte> room) {
-    std::array<std::byte, std::size_t{17} << 10U> between;  // NOLINT: written before it is read
-    for (std::size_t done = 0; done < room.size(); done += between.size()) {
-        const auto part = std::span(between).first(std::min(between.size(), room.size() - done));
-        body.pack(offset + done, part);
-        ring.copy_in(&room[done], part);
-    }
-}
-
-}  // namespace
 
 Outbox::Outbox(const Services& services)
     : counters_(services.counters),
@@ -44,20 +30,11 @@ void Outbox::release_buffer(Fragment& fragment) noexcept {
     }
 }
 
-bool Outbox::write(Fragment& fragment) noexcept {
-    const std::size_t size = fragment.size + fragment.tail.size();
-    fragment.delivered = write(*fragment.peer, fragment.tag, size, [&](std::byte* room) {
-        fill(*fragment.peer, room, {fragment.data, fragment.size}, fragment.tail);
-    });
-    return fragment.delivered;
-}
-
-bool Outbox::write_first(Peer& peer) noexcept {
-    Fragment& first = *peer.backlog.front();
-    if (peer.ring != nullptr || peer.lost || first.next == nullptr || !tag::is_ours(first.tag)) {
-        return write(first);
-    }
-    return peer.lane.send(peer, first.tag, {first.data, first.size}, first.tail, Haste::queued);
+bool Outbox::write(Fragment& fragment, bool is_last) noexcept {
+    return fragment.delivered = pass_to_lane(
+               *fragment.peer, fragment.tag, {fragment.data, fragment.size},
+               Payload::of(fragment.tail),
+               !is_last && tag::is_ours(fragment.tag) ? Haste::queued : Haste::at_once);
 }
 
 void Outbox::hold(Fragment& fragment) noexcept {
@@ -70,31 +47,15 @@ void Outbox::hold(Fragment& fragment) noexcept {
 }
 
 bool Outbox::send(Fragment& fragment) noexcept {
-    if (fragment.peer->backlog.empty() && write(fragment)) {
+    if (fragment.peer->backlog.empty() && write(fragment, true)) {
         return true;
     }
     hold(fragment);
     return false;
 }
 
-bool Outbox::write(Peer& peer, Tag tag, Bytes head, const Payload& body, std::size_t offset,
-                   std::size_t size) noexcept {
-    return send_now(peer, tag, head.size() + size, [&](std::byte* room) {
-        if (body.layout == nullptr) {
-            fill(peer, room, head, {body.base + offset, size});
-            return;
-        }
-        if (peer.ring != nullptr && peer.ring->bypasses_caches(size)) {
-            pack_and_copy_in(*peer.ring, body, offset, {room + head.size(), size});
-        } else {
-            body.pack(offset, {room + head.size(), size});
-        }
-        copy_bytes(room, head);
-    });
-}
-
 void Outbox::post(Peer& peer, Tag tag, Bytes head, const Payload& body) noexcept {
-    if (write(peer, tag, head, body, 0, body.size)) {
+    if (write(peer, tag, head, body)) {
         return;
     }
     Fragment& fragment = own_.take();
@@ -109,7 +70,9 @@ void Outbox::post(Peer& peer, Tag tag, Bytes head, const Payload& body) noexcept
 int Outbox::progress() noexcept {
     int moved = 0;
     std::erase_if(blocked_, [&](Peer* peer) {
-        while (!peer->backlog.empty() && (write_first(*peer) || peer->lost)) {
+        while (
+            !peer->backlog.empty() &&
+            (write(*peer->backlog.front(), peer->backlog.front()->next == nullptr) || peer->lost)) {
             Fragment& fragment = *peer->backlog.pop();
             if (tag::is_ours(fragment.tag)) {
                 release_buffer(fragment);

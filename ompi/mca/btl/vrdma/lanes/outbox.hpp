@@ -6,7 +6,7 @@
 
 #include "datatypes/payload.hpp"
 #include "lanes/lane.hpp"
-#include "lanes/ring.hpp"
+
 #include "memory/sized_pools.hpp"
 
 namespace vrdma {
@@ -34,30 +34,14 @@ class Outbox {
     /// wait.
     template <typename Compose>
     static bool send_now(Peer& peer, Tag tag, std::size_t size, Compose compose) noexcept {
-        return peer.backlog.empty() && write(peer, tag, size, compose);
-    }
-
-    /// As send_now(), but fully inlined. Returns false for a message that is longer than a cache
-    /// line.
-    template <typename Compose>
-    [[gnu::always_inline]] static bool send_short(Peer& peer, Tag tag, std::size_t size,
-                                                  Compose compose) noexcept {
-        RingWriter* ring = peer.backlog.empty() ? peer.ring : nullptr;
-        if (ring == nullptr || !ring->write_short(tag, size, compose)) {
-            return false;
+        std::byte* room =
+            peer.backlog.empty() && !peer.lost ? peer.lane.reserve(peer, size) : nullptr;
+        if (room != nullptr) {
+            compose(room);
+            peer.lane.commit(peer, tag, size);
+            peer.count_message(size);
         }
-        peer.count_message(size);
-        return true;
-    }
-
-    /// Copies `head`, then `body`, to the room that send_now() has passed on.
-    static void fill(Peer& peer, std::byte* room, Bytes head, Bytes body) noexcept {
-        if (peer.ring != nullptr) {
-            peer.ring->fill(room, head, body);
-        } else {
-            copy_bytes(room, head);
-            copy_bytes(room + head.size(), body);
-        }
+        return room != nullptr;
     }
 
     /// Gives the fragment `size` bytes at `data`. They are pinned memory, unless the pools have run
@@ -68,16 +52,13 @@ class Outbox {
     /// True if the fragment has been sent. Otherwise it is queued, and next_sent() returns it
     /// later.
     bool send(Fragment& fragment) noexcept;
-    /// Writes `head`, and then `size` packed bytes of host memory from `offset` on, straight into
-    /// the lane. False if there is no room just now.
-    static bool write(Peer& peer, Tag tag, Bytes head, const Payload& body, std::size_t offset,
-                      std::size_t size) noexcept;
-    /// These send one of the transport's own messages. If the lane has no room, a copy of it is
-    /// queued.
-    void post(Peer& peer, Tag tag, Bytes head, const Payload& body) noexcept;
-    void post(Peer& peer, Tag tag, Bytes head, Bytes body) noexcept {
-        post(peer, tag, head, Payload{const_cast<std::byte*>(body.data()), body.size()});
+    /// Writes `head` and a host payload straight into the lane. False if there is no room just now.
+    static bool write(Peer& peer, Tag tag, Bytes head, const Payload& body,
+                      Haste haste = Haste::at_once) noexcept {
+        return peer.backlog.empty() && pass_to_lane(peer, tag, head, body, haste);
     }
+    /// Sends one of the transport's own messages. If the lane has no room, a copy of it is queued.
+    void post(Peer& peer, Tag tag, Bytes head, const Payload& body) noexcept;
 
     [[nodiscard]] bool idle() const noexcept { return blocked_.empty(); }
     int progress() noexcept;
@@ -87,24 +68,16 @@ class Outbox {
     [[nodiscard]] const std::vector<Peer*>& blocked() const noexcept { return blocked_; }
 
   private:
-    template <typename Compose>
-    static bool write(Peer& peer, Tag tag, std::size_t size, Compose compose) noexcept {
-        if (peer.lost) {
-            return false;
+    static bool pass_to_lane(Peer& peer, Tag tag, Bytes head, const Payload& body,
+                             Haste haste) noexcept {
+        const bool has_gone = !peer.lost && peer.lane.send(peer, tag, head, body, haste);
+        if (has_gone) {
+            peer.count_message(head.size() + body.size);
         }
-        std::byte* room =
-            peer.ring != nullptr ? peer.ring->reserve(size) : peer.lane.reserve(peer, size);
-        if (room == nullptr) {
-            return false;
-        }
-        compose(room);
-        peer.ring != nullptr ? peer.ring->commit(tag, size) : peer.lane.commit(peer, tag, size);
-        peer.count_message(size);
-        return true;
+        return has_gone;
     }
-    static bool write(Fragment& fragment) noexcept;
-    /// Sends the first message of the peer's backlog, which may share a packet with the next.
-    static bool write_first(Peer& peer) noexcept;
+    /// One of ours may share a packet with those behind it, if there are any.
+    static bool write(Fragment& fragment, bool is_last) noexcept;
     void hold(Fragment& fragment) noexcept;
 
     Counters& counters_;

@@ -4,8 +4,7 @@
 // from its position, so two short messages share a line and the reader polls that line alone. A
 // record never wraps: it runs on into slack behind the ring, and the next one starts the next lap.
 //
-// The writer may leave a gap after a record. An AMD processor that copies a record goes on to fetch
-// the lines behind it, and the writer would have to take those back to write the next one there.
+// A record may instead point to a message that lies in its writer's pool.
 #pragma once
 
 #include <algorithm>
@@ -13,14 +12,34 @@
 #include <cassert>
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <utility>
 
+#include "core/clock.hpp"
 #include "core/copy.hpp"
 #include "lanes/distance_gauge.hpp"
+#include "memory/shared_memory.hpp"
 
 namespace vrdma {
 
-/// Where a ring lies. Its memory starts out zeroed.
+/// A message in a ring, or in the pool of that ring's writer.
+struct RingMessage {
+    Tag tag;
+    Bytes bytes;
+};
+
+/// The words by which a ring's reader speaks to its writer. Each has a pair of x86's cache lines,
+/// which are fetched together, or one line of any other processor.
+struct RingControl {
+    static constexpr std::size_t apart = std::max<std::size_t>(cache_line, 128);
+
+    alignas(apart) std::atomic<std::uint64_t> consumed;
+    /// The reader may stop polling the ring, so the writer must announce its next message.
+    alignas(apart) std::atomic<bool> wants_announcement;
+    std::atomic<bool> reads_pool;  // the reader has mapped the writer's
+};
+
+/// Where a ring lies. Its memory and its control start out zeroed.
 class RingLayout {
   public:
     /// The size of a line in the ring's format. A processor with longer cache lines has several of
@@ -28,19 +47,35 @@ class RingLayout {
     static constexpr std::size_t line = 64;
     static constexpr std::size_t cell = line / 2;  // a record is a whole number of these
     static constexpr std::size_t word = sizeof(std::uint64_t);
-    /// The space for the reader's position. It covers a pair of x86's cache lines, which are
-    /// fetched together, or one line of any other processor.
-    static constexpr std::size_t control = 4 * line;
-
     /// `capacity` is a power of two. It may be less than `max_message`.
-    RingLayout(std::byte* memory, std::size_t capacity)
-        : records_(memory + control), capacity_(capacity) {}
+    RingLayout(std::byte* memory, std::size_t capacity, RingControl& control)
+        : records_(memory), capacity_(capacity), control_(&control) {}
 
     static constexpr std::size_t footprint(std::size_t capacity, std::size_t max_message) {
-        return control + capacity + word + max_message;
+        return capacity + word + max_message;
+    }
+    /// The gap that suits a message of that size, in a ring or in a pool.
+    static std::size_t gap_after(std::size_t size) noexcept {
+        return std::min(2 * size, 32 * line) / line * line;
+    }
+    /// How much of a pool a message takes. Those that come as a stream have no gaps between them.
+    static std::size_t room_in_pool(Tag tag, std::size_t size) noexcept {
+        return (size + line - 1) / line * line +
+               (processor.fetches_past_messages && size > longest_claimed && !tag::is_streamed(tag)
+                    ? gap_after(size)
+                    : 0);
     }
 
   protected:
+    /// The contents of a record with tag::pooled.
+    struct Pointer {
+        std::uint32_t offset;
+        std::uint32_t size;
+        std::uint64_t tag;
+    };
+
+    /// A longer record may be followed by a gap, and then by no claims.
+    static constexpr std::size_t longest_claimed = 8 * line;
     /// The fields of a record's first word, whose low half is the stamp.
     static constexpr unsigned tag_shift = 32;
     static constexpr std::uint64_t gap_flag = std::uint64_t{1} << 40U;
@@ -52,19 +87,17 @@ class RingLayout {
     [[nodiscard]] auto header(std::uint64_t position) const noexcept {
         return std::atomic_ref(*reinterpret_cast<std::uint64_t*>(at(position)));
     }
-    [[nodiscard]] auto consumed() const noexcept {
-        return std::atomic_ref(*reinterpret_cast<std::uint64_t*>(records_ - control));
+    [[nodiscard]] RingControl& control() const noexcept { return *control_; }
+    [[nodiscard]] std::atomic<std::uint64_t>& consumed() const noexcept {
+        return control_->consumed;
     }
     static std::size_t size_in(std::uint64_t header) noexcept { return header >> size_shift; }
     static Tag tag_in(std::uint64_t header) noexcept {
         return static_cast<Tag>(header >> tag_shift);
     }
-    /// How far the processor fetches beyond a record grows with the record's size.
-    static std::size_t gap_after(std::size_t size) noexcept {
-        return std::min(2 * size, 32 * line) / line * line;
-    }
-    [[nodiscard]] std::uint64_t after(std::uint64_t position, std::size_t size,
-                                      bool has_gap = false) const noexcept {
+
+    [[nodiscard, gnu::always_inline]] std::uint64_t after(std::uint64_t position, std::size_t size,
+                                                          bool has_gap = false) const noexcept {
         const std::uint64_t next_lap = (position | (capacity_ - 1)) + 1;
         // A longer record ends with a line, so that the next of its kind shares none with it.
         return std::min(next_lap, word + size <= cell
@@ -76,18 +109,23 @@ class RingLayout {
         return static_cast<std::uint32_t>(position / cell + 1);
     }
     [[nodiscard]] std::size_t capacity() const noexcept { return capacity_; }
+    /// Whether a message of that size usually travels in the ring itself.
+    [[nodiscard]] bool is_small(std::size_t size) const noexcept { return 7 * size <= capacity_; }
 
   private:
     std::byte* records_;
     std::size_t capacity_;
+    RingControl* control_;
 };
 
 class RingWriter : RingLayout {
   public:
     using RingLayout::capacity;
 
-    RingWriter(std::byte* memory, std::size_t capacity, bool leaves_gaps = is_amd)
-        : RingLayout(memory, capacity), leaves_gaps_(leaves_gaps) {}
+    using RingLayout::RingLayout;
+
+    /// Called after a message has been written for a reader that wants to be told.
+    std::function<void()> announce;
 
     /// Null while the ring is too full.
     std::byte* reserve(std::size_t size) noexcept {
@@ -102,6 +140,20 @@ class RingWriter : RingLayout {
         return head_ + size <= limit_;
     }
 
+    /// Whether a message of that size is better placed in the ring than in the pool. It must leave
+    /// room for a burst of pointers, and touch none of the slack.
+    bool suits(std::size_t size) noexcept {
+        return word + size <= line ||
+               (is_small(size) && word + size <= left_in_lap() && has_spare_room(size));
+    }
+    [[nodiscard]] bool may_point() const noexcept {
+        return control().reads_pool.load(std::memory_order_relaxed);
+    }
+    /// The reader is done with all that has been written so far once it has passed this.
+    [[nodiscard]] std::uint64_t position() const noexcept { return head_; }
+    [[nodiscard]] bool has_passed(std::uint64_t position) const noexcept {
+        return consumed().load(std::memory_order_acquire) >= position;
+    }
     /// Whether the reader has taken all that was written.
     [[nodiscard]] bool is_drained() const noexcept {
         return consumed().load(std::memory_order_relaxed) == head_;
@@ -132,25 +184,17 @@ class RingWriter : RingLayout {
         copy_short(room + head.size(), in_line);
     }
 
-    /// The same for a head of a known size, and a body that reaches past the first line.
-    template <WireFormat Head>
-    [[gnu::always_inline]] void fill_long(std::byte* room, const Head& head, Bytes body) noexcept {
-        constexpr std::size_t in_line = line - word - sizeof head;
-        copy_in(room + line - word, body.subspan(in_line));
-        std::memcpy(room + sizeof head, body.data(), in_line);
-        std::memcpy(room, &head, sizeof head);
-    }
-
     void commit(Tag tag, std::size_t size) noexcept {
         const std::uint64_t start = head_;
         // Room for a stream's chunks is counted before the first is written, so they take no more.
-        const bool has_gap = leaves_gaps_ && size > longest_claimed && tag != tag::chunk &&
-                             has_spare_room(after(start, size, true) - start);
+        const bool is_long = processor.fetches_past_messages && size > longest_claimed;
+        const bool has_gap =
+            is_long && !tag::is_streamed(tag) && has_spare_room(after(start, size, true) - start);
         publish(after(start, size, has_gap), tag, size, has_gap);
         // The reader's cache has the lines from their last lap. Taking them back now, for another
         // record like this one, keeps that out of the next message's latency.
-        // On AMD's processors, many such claims hold up the reader, which is fetching this record.
-        if (size > longest_claimed && is_amd) {
+        // But many such claims hold up a reader that fetches far ahead.
+        if (is_long) {
             return;
         }
         const std::uint64_t end = std::min(head_ + (head_ - start) + lead, limit_);
@@ -159,10 +203,20 @@ class RingWriter : RingLayout {
         }
     }
 
+    /// Sends a message that lies in the pool. There must be room for a cell.
+    void commit_pointer(Tag tag, std::size_t offset, std::size_t size) noexcept {
+        new (at(head_) + word)
+            Pointer{static_cast<std::uint32_t>(offset), static_cast<std::uint32_t>(size), tag};
+        // If the message was only too long for the rest of this lap, its like go into the next.
+        const bool ends_lap =
+            is_small(size) && word + size > left_in_lap() && has_room(left_in_lap());
+        commit(tag::pooled, ends_lap ? left_in_lap() - word : sizeof(Pointer));
+    }
+
     /// For a caller that is likely to write a short message at once. Starts to take its line from
     /// the reader, so that the line travels while the message is made.
     [[gnu::always_inline]] void expect_short() const noexcept {
-        if (is_amd) {
+        if (processor.polls_with_pauses) {
             claim(head_);
         }
     }
@@ -185,8 +239,7 @@ class RingWriter : RingLayout {
   private:
     /// The reader is polling the next line, and fetches the one beside it too.
     static constexpr std::size_t lead = 2 * line;
-    /// On AMD's processors, a longer record is followed by a gap, and by no claims.
-    static constexpr std::size_t longest_claimed = 8 * line;
+
     /// For less data, the wait until it has reached memory costs more than that way saves.
     static constexpr std::size_t shortest_past_caches = 14 * line;
 
@@ -201,10 +254,10 @@ class RingWriter : RingLayout {
         return head_ + size <= limit_;
     }
 
-    /// Whether the reader is on another of an AMD processor's chiplets. The caller is about to send
+    /// Whether the reader is on another of the processor's chiplets. The caller is about to send
     /// `size` bytes, which count toward the next measurement.
     bool is_reader_far(std::size_t size) noexcept {
-        if (is_amd && gauge_.wants_sample(size)) [[unlikely]] {
+        if (processor.has_chiplets && gauge_.wants_sample(size)) [[unlikely]] {
             const DistanceGauge::Sample sample = DistanceGauge::time_load(consumed());
             const std::uint64_t limit = sample.word + capacity();
             const bool is_new = std::exchange(limit_, limit) != limit;
@@ -228,92 +281,50 @@ class RingWriter : RingLayout {
         mine.store(stamp(start) | std::uint64_t{tag} << tag_shift | (has_gap ? gap_flag : 0) |
                        std::uint64_t{size} << size_shift,
                    std::memory_order_release);
+        // There is no fence before this load. The reader makes up for that by polling a while
+        // longer.
+        std::atomic_signal_fence(std::memory_order_seq_cst);
+        if (control().wants_announcement.load(std::memory_order_relaxed)) [[unlikely]] {
+            control().wants_announcement = false;
+            announce();
+        }
     }
 
+    [[nodiscard]] std::size_t left_in_lap() const noexcept {
+        return capacity() - (head_ & (capacity() - 1));
+    }
     void claim(std::uint64_t position) const noexcept { prefetch_to_write(at(position)); }
 
     std::uint64_t head_ = 0;
     std::uint64_t limit_ = 0;
     std::uint64_t next_look_ = 0;  // the position from which has_spare_room() looks again
-    bool leaves_gaps_;
+
     DistanceGauge gauge_;
 };
 
 class RingReader : RingLayout {
   public:
-    using RingLayout::RingLayout;
+    /// No message is longer than `longest`.
+    RingReader(std::byte* memory, std::size_t capacity, RingControl& control, std::size_t longest)
+        : RingLayout(memory, capacity, control), longest_(longest) {}
 
-    /// Passes the next message, if there is one, to `take(tag, bytes)`, which may call read()
-    /// again.
-    template <typename Take>
-    bool read(Take take) noexcept {
-        const std::uint64_t position = tail_;
-        const std::uint64_t found = header(position).load(std::memory_order_acquire);
-        if (static_cast<std::uint32_t>(found) != stamp(position)) {
-            return false;
-        }
-        const std::size_t size = size_in(found);
-        tail_ = after(position, size, (found & gap_flag) != 0);
-        // These come from the writer's cache while the message is matched: the rest of it,
-        // and the next header, which is looked at before the program gets to answer.
-        for (std::size_t offset = line; offset < std::min(word + size, 16 * line); offset += line) {
-            __builtin_prefetch(at(position) + offset);
-        }
-        __builtin_prefetch(at(tail_));
-        ++lent_;
-        take(tag_in(found), Bytes(at(position) + word, size));
-        if (--lent_ == 0) {
-            consumed().store(tail_, std::memory_order_release);
-        }
-        return true;
+    /// Lets the writer point into its pool, which is mapped there.
+    void read_pool(Bytes pool) noexcept {
+        pool_ = pool;
+        control().reads_pool = true;
     }
-
-    /// Shows the next message, if there is one, to `take(tag, bytes)`. It is used up only if that
-    /// returns true. `take` may not call the ring.
-    template <typename Take>
-    [[gnu::always_inline]] bool read_if(Take take) noexcept {
-        const std::uint64_t found = header(tail_).load(std::memory_order_acquire);
-        const std::size_t size = size_in(found);
-        if (static_cast<std::uint32_t>(found) != stamp(tail_) ||
-            !take(tag_in(found), Bytes(at(tail_) + word, size))) {
-            return false;
-        }
-        tail_ = after(tail_, size, (found & gap_flag) != 0);
-        if (lent_ == 0) {
-            consumed().store(tail_, std::memory_order_release);
-        }
-        return true;
-    }
-
-    /// A second reader, which starts where this one is. What it reads stays in the ring, and will
-    /// be read again unless this one catches up with it.
-    [[nodiscard]] RingReader scout() const noexcept {
-        RingReader scout = *this;
-        ++scout.lent_;
-        return scout;
-    }
-    void catch_up_with(const RingReader& scout) noexcept {
-        tail_ = scout.tail_;
-        if (lent_ == 0) {
-            consumed().store(tail_, std::memory_order_release);
-        }
-    }
-
-    /// For a reader that has fallen behind: starts to fetch the records after the next few.
-    void look_ahead() const noexcept { __builtin_prefetch(at(tail_ + 4 * line)); }
 
     [[nodiscard]] bool has_message() const noexcept {
         return static_cast<std::uint32_t>(header(tail_).load(std::memory_order_acquire)) ==
                stamp(tail_);
     }
-    /// Looks for a message, for about as long as so many loads from the cache take.
-    ///
-    /// On AMD's processors it pauses between looks, so as not to take the line from a writer that
-    /// is filling it. It also fetches the first `likely_size` bytes at each look. Those then arrive
-    /// together with the first line, and not after it.
-    [[nodiscard, gnu::always_inline]] bool await_message(
-        unsigned looks, std::size_t likely_size = 0) const noexcept {
-        if (!is_amd) {
+
+    /// Looks for a message, for about as long as so many loads from the cache take. It may also
+    /// fetch the first `likely_size` bytes at each look. Those then arrive together with the first
+    /// line, and not after it.
+    [[nodiscard, gnu::always_inline]] bool await_message(unsigned looks,
+                                                         std::size_t likely_size) const noexcept {
+        if (!processor.polls_with_pauses) {
             while (!has_message()) {
                 if (--looks == 0) {
                     return false;
@@ -321,30 +332,90 @@ class RingReader : RingLayout {
             }
             return true;
         }
+        const bool is_pooled = !is_small(likely_size);
+        const std::byte* likely = is_pooled ? next_in_pool_ : at(tail_) + line;
+        const std::size_t size =
+            is_pooled ? likely_size : word + likely_size - std::min(word + likely_size, line);
         for (;; looks -= looks_in_a_pause, pause_briefly()) {
             const bool has_come = has_message();
-            for (std::size_t offset = line; offset < word + likely_size; offset += line) {
-                __builtin_prefetch(at(tail_) + offset);
+            for (std::size_t offset = 0; offset < size; offset += line) {
+                __builtin_prefetch(likely + offset);
             }
             if (has_come || looks <= looks_in_a_pause) {
                 return has_come;
             }
         }
     }
-    /// Call this only if there is a message.
-    [[nodiscard]] Tag next_tag() const noexcept {
-        return tag_in(header(tail_).load(std::memory_order_relaxed));
-    }
-    /// Whether this is called from within read().
-    [[nodiscard]] bool is_reading() const noexcept { return lent_ > 0; }
-    /// Whether every message has been read and is done with.
-    [[nodiscard]] bool idle() const noexcept { return lent_ == 0 && !has_message(); }
 
-  private:
+    /// The next message, of which there must be one. It has tag::pooled if the ring is corrupt.
+    [[nodiscard, gnu::always_inline]] RingMessage peek() noexcept {
+        const std::uint64_t found = header(tail_).load(std::memory_order_relaxed);
+        const RingMessage record{tag_in(found), {at(tail_) + word, size_in(found)}};
+        return record.tag != tag::pooled && record.bytes.size() <= longest_ ? record
+                                                                            : follow(record);
+    }
+    [[gnu::always_inline]] void consume() noexcept {
+        step();
+        if (reads_ == 0) {
+            consumed().store(tail_, std::memory_order_release);
+        }
+    }
+
+    /// Passes the next message, if there is one, to `take(RingMessage)`, which may call the ring
+    /// again.
+    template <typename Take>
+    bool read(Take take) noexcept {
+        if (!has_message()) {
+            return false;
+        }
+        const RingMessage record = peek();
+        step();
+        // These come from the writer's cache while the message is matched: the rest of it,
+        // and the next header, which is looked at before the program gets to answer.
+        for (std::size_t offset = line; offset < std::min(record.bytes.size(), 16 * line);
+             offset += line) {
+            __builtin_prefetch(record.bytes.data() + offset);
+        }
+        __builtin_prefetch(at(tail_));
+        ++reads_;
+        take(record);
+        if (--reads_ == 0) {
+            consumed().store(tail_, std::memory_order_release);
+        }
+        return true;
+    }
+
+    /// It changes with each message that is read.
+    [[nodiscard]] std::uint64_t position() const noexcept { return tail_; }
+    /// Whether this is called from within read().
+    [[nodiscard]] bool is_reading() const noexcept { return reads_ > 0; }
+    /// Whether every message has been read and is done with.
+    [[nodiscard]] bool idle() const noexcept { return reads_ == 0 && !has_message(); }
+
     static constexpr unsigned looks_in_a_pause = 16;
 
+  private:
+    [[gnu::always_inline]] void step() noexcept {
+        const std::uint64_t found = header(tail_).load(std::memory_order_relaxed);
+        tail_ = after(tail_, size_in(found), (found & gap_flag) != 0);
+    }
+    [[gnu::noinline]] RingMessage follow(RingMessage record) noexcept {
+        const auto pointer = decode_front<Pointer>(record.bytes);
+        if (!pointer || pointer->size > longest_ ||
+            std::size_t{pointer->offset} + pointer->size > pool_.size()) {
+            return {tag::pooled, {}};
+        }
+        const auto tag = static_cast<Tag>(pointer->tag);
+        next_in_pool_ = pool_.data() +
+                        std::min(pool_.size(), pointer->offset + room_in_pool(tag, pointer->size));
+        return {tag, pool_.subspan(pointer->offset, pointer->size)};
+    }
+
     std::uint64_t tail_ = 0;
-    unsigned lent_ = 0;  // messages still in use, which the writer must not overwrite
+    unsigned reads_ = 0;  // of messages that are still in use, which the writer must not overwrite
+    std::size_t longest_;
+    Bytes pool_;
+    const std::byte* next_in_pool_ = at(0);  // if the writer sends to no other rank first
 };
 
 }  // namespace vrdma

@@ -49,8 +49,6 @@ inline constexpr bool is_cuda_aware = OPAL_CUDA_SUPPORT;
 /// Whether Open MPI can take device buffers. From 5.0 any build can, with vrdma as its accelerator.
 inline constexpr bool passes_device_buffers = is_cuda_aware || OPAL_MAJOR_VERSION >= 5;
 
-/// `is_base` says that it is the base of a datatype, which may be MPI_BOTTOM.
-using IsOnDevice = bool(const void* address, bool is_base) noexcept;
 /// Returns once the bytes are there.
 using CopyBlock = void(void* to, const void* from, std::size_t size) noexcept;
 /// Gets a message that another BTL has received, in one segment.
@@ -111,20 +109,6 @@ inline bool is_on_device(const void* address) {
     return opal_accelerator.check_addr(address, &device, &flags) > 0;
 }
 
-/// 5.0 has chosen its accelerator by now. If that is ours, it goes by the name for which
-/// MPIX_Query_cuda_support() looks: the component itself needs its own, but this is a copy.
-/// Returns whether Open MPI uses our functions.
-template <IsOnDevice* on_device, CopyBlock* copy, CopyBlock* move>
-bool offer_device_functions() {
-    const bool is_ours = accelerator() == "vrdma";
-    if (is_ours) {
-        std::memcpy(static_cast<char*>(
-                        opal_accelerator_base_selected_component.base_version.mca_component_name),
-                    "cuda", sizeof "cuda");
-    }
-    return is_ours;
-}
-
 #else
 
 inline constexpr std::uint32_t device_get_flag = MCA_BTL_FLAGS_CUDA_GET;
@@ -173,30 +157,6 @@ inline bool is_on_device([[maybe_unused]] const void* address) {
 #else
     return false;
 #endif
-}
-
-/// 4.1 takes every buffer for host memory until some BTL has given it these functions.
-template <IsOnDevice* on_device, CopyBlock* copy, CopyBlock* move>
-bool offer_device_functions() {
-#if OPAL_CUDA_SUPPORT
-    if (opal_cuda_support) {
-        opal_cuda_add_initialization_function([](opal_common_cuda_function_table_t* table) {
-            table->gpu_is_gpu_buffer = [](const void* address, opal_convertor_t* convertor) {
-                return on_device(address, convertor != nullptr) ? 1 : 0;
-            };
-            table->gpu_cu_memcpy = [](void* to, const void* from, std::size_t size) {
-                copy(to, from, size);
-                return 0;
-            };
-            table->gpu_memmove = [](void* to, void* from, std::size_t size) {
-                move(to, from, size);
-                return 0;
-            };
-            return 0;  // the fourth is for BTLs that ask for asynchronous copies
-        });
-    }
-#endif
-    return has_accelerator();
 }
 
 #endif

@@ -73,14 +73,6 @@ std::string peek(const char* project, const char* framework, const char* compone
     return value;
 }
 
-void select_for(const mca_base_framework_t& framework, const std::string& choice) {
-    const int index =
-        mca_base_var_find(framework.framework_project, framework.framework_name, nullptr, nullptr);
-    mca_base_var_set_flag(index, MCA_BASE_VAR_FLAG_SETTABLE, true);
-    mca_base_var_set_value(index, choice.c_str(), choice.size(), MCA_BASE_VAR_SOURCE_SET, nullptr);
-    mca_base_var_set_flag(index, MCA_BASE_VAR_FLAG_SETTABLE, false);
-}
-
 bool is_named(const std::string& btl) {
     return std::ranges::count(named_btls(), btl) > 0;
 }

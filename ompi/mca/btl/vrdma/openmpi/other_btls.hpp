@@ -11,8 +11,6 @@ namespace vrdma::mca {
 /// name does not have.
 std::string peek(const char* project, const char* framework, const char* component,
                  const char* name, const char* usual);
-/// Sets the parameter by which Open MPI chooses among a framework's components.
-void select_for(const mca_base_framework_t& framework, const std::string& choice);
 
 /// Whether `--mca btl` names that one, or vrdma.
 bool is_named(const std::string& btl);

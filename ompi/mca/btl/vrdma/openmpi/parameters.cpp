@@ -149,11 +149,9 @@ Settings read_parameters(const mca_btl_base_module_t& module) {
     settings.local_rank = opal_process_info.my_local_rank;
     settings.job_ranks = ompi_proc_world_size();
     settings.trace = wants_trace();
-    const bool* yields = nullptr;
-    mca_base_var_get_value(mca_base_var_find("ompi", "mpi", nullptr, "yield_when_idle"), &yields,
-                           nullptr, nullptr);
+
     settings.windows = may_have_windows("vrdma");
-    settings.shares_cores = yields != nullptr && *yields;
+
     return settings;
 }
 

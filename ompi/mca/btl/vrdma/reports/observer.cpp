@@ -20,11 +20,11 @@ Millis Observer::sample(Millis time) {
         return time - active_;
     }
     sampled_ = time;
-    const std::uint64_t activity = transport_.activity();
+    const std::uint64_t activity = ReportFace(transport_).activity();
     const bool idle = std::exchange(activity_, activity) == activity && gap < longest_gap;
     active_ = idle ? active_ : time;
     if (idle) {
-        for (const Peer* peer : transport_.awaited_peers()) {
+        for (const Peer* peer : ReportFace(transport_).awaited_peers()) {
             waited_[peer->id] += std::min(gap, 2 * period);
         }
     }
@@ -39,7 +39,7 @@ std::vector<Observer::Entry> Observer::pending(Millis time) {
     // In tenths of a second, and never 0. The differences below hold when it wraps.
     const std::uint32_t stamp = std::max(static_cast<std::uint32_t>(time / 100ms), 1U);
     std::vector<Entry> entries;
-    transport_.visit_pending([&](const Pending& item) {
+    ReportFace(transport_).visit_pending([&](const Pending& item) {
         if (item.first_seen != nullptr && *item.first_seen == 0) {
             *item.first_seen = stamp;
         }

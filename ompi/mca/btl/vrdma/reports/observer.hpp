@@ -1,10 +1,10 @@
-// Watches a rank for its report: since when each thing has been pending, how long the rank has
+// Follows a rank for its report: since when each thing has been pending, how long the rank has
 // waited for each peer, and whether it has stalled. It samples, so the data path reads no clock.
 #pragma once
 
 #include <map>
 
-#include "engine/transport.hpp"
+#include "engine/faces.hpp"
 
 namespace vrdma {
 

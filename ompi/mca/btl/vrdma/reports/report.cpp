@@ -202,6 +202,9 @@ Report::Report(Transport& transport, Observer& observer)
             peers.push_back({peer->id, peer->lane.name,
                              peer->lost && !peer->left ? "it was lost" : peer->lane.state_of(*peer),
                              peer->bytes_to, peer->bytes_from, observer.waited_for(peer->id)});
+            if (auto table = ReportFace(transport).describe_sends(*peer); !table.empty()) {
+                protocols[std::move(table)].push_back(peer->id);
+            }
         }
     }
     std::ranges::sort(peers, {}, &PeerRow::id);
@@ -212,6 +215,12 @@ std::string Report::text() const {
     out << "vrdma report of " << name_of(me, me) << " on " << host << ", under pml/" << pml << ", "
         << occasion << (call.empty() ? "" : ", in " + call) << '\n';
     add_paths(out, *this);
+    for (const auto& [table, ids] : protocols) {
+        out << "  Protocols       to " << list_of_ranks(ids) << '\n';
+        for (const std::string& line : table) {
+            out << "    " << line << '\n';
+        }
+    }
     add_totals(out, *this);
     add_pending(out, *this);
     return out.str();

@@ -37,6 +37,8 @@ struct Report {
     std::size_t pinned_bytes = 0;
     std::vector<Observer::Entry> pending;
     std::vector<PeerRow> peers;
+    /// The peers for which each table of protocols holds.
+    std::map<std::vector<std::string>, std::vector<PeerId>> protocols;
 };
 
 }  // namespace vrdma

@@ -36,8 +36,7 @@ struct Cts {
     Carrier carrier;
 };
 
-/// Source to sink. With tag::chunk, its bytes follow. Stream 0 is one that needed no Cts: that of
-/// the last message which the source has pushed.
+/// Source to sink. With tag::chunk, its bytes follow.
 struct Chunk {
     std::uint64_t stream;
     std::uint64_t offset;

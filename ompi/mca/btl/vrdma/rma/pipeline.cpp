@@ -36,35 +36,6 @@ void Pipeline::ask_for(Transfer& transfer) noexcept {
     sink_.start(transfer, false);
 }
 
-void Pipeline::expect(Transfer& transfer, std::size_t size) noexcept {
-    begin(transfer, TransferPath::pushed);
-    sink_.expect(transfer, size);
-}
-
-bool Pipeline::take_pushed(Peer& peer, RingReader& ring, const Payload& room,
-                           unsigned spins) const noexcept {
-    std::size_t done = 0;
-    const auto take = [&](Tag tag, Bytes message) {
-        const auto chunk = tag == tag::chunk ? decode_front<Chunk>(message) : std::nullopt;
-        if (!chunk || chunk->stream != 0 || chunk->offset != done ||
-            message.size() - sizeof(Chunk) - 1 >= room.size - done) {
-            return false;
-        }
-        room.unpack(done, message.subspan(sizeof(Chunk)));
-        done += message.size() - sizeof(Chunk);
-        return true;
-    };
-    while (done < room.size) {
-        if (!ring.await_message(spins) || !ring.read_if(take)) {
-            return false;
-        }
-    }
-    if (room.size > staging_.services.settings.max_message) {
-        peer.lane.counters[TransferPath::pushed].add(room.size);
-    }
-    return true;
-}
-
 void Pipeline::anticipate(Peer& peer, const Memory& memory) noexcept {
     if (memory.device != nullptr && memory.handle.has_keys == 0 && !staging_.may_use_ipc(peer)) {
         source_.stage_ahead(peer, memory);
@@ -164,9 +135,7 @@ void Pipeline::count(const Transfer& transfer) const noexcept {
         return;  // the target has got it, and counted that
     }
     if (transfer.way == TransferPath::pushed) {  // its sender has counted the messages
-        if (transfer.stream.number != 0 || transfer.size > staging_.services.settings.max_message) {
-            transfer.peer->lane.counters[transfer.way].add(transfer.size);
-        }
+        transfer.peer->lane.counters[transfer.way].add(transfer.size);
         return;
     }
     transfer.peer->lane.counters[transfer.way].add(transfer.size);

@@ -31,17 +31,7 @@ class Pipeline {
     /// As start(), for a get whose data the peer is to send as a stream. If both buffers are the
     /// host's, the chunks come in messages.
     void ask_for(Transfer& transfer) noexcept;
-    /// As start(), for a get of which the peer is already pushing `size` bytes without a CTS.
-    void expect(Transfer& transfer, std::size_t size) noexcept;
-    /// Copies all that the peer is pushing from `ring` to host memory, with no transfer. Returns
-    /// false if a chunk has not come after so many looks.
-    bool take_pushed(Peer& peer, RingReader& ring, const Payload& room,
-                     unsigned spins) const noexcept;
-    [[nodiscard]] bool is_expecting(const Peer& peer) const noexcept {
-        return sink_.pushed_by(peer) != nullptr;
-    }
-    /// As Source::push().
-    void push(Peer& peer, const Payload& payload) const noexcept { source_.push(peer, payload); }
+
     /// The peer has been told of this memory and will soon ask for it, so its first chunks may be
     /// staged now.
     void anticipate(Peer& peer, const Memory& memory) noexcept;

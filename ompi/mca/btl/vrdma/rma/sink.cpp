@@ -20,12 +20,6 @@ void Sink::start(Transfer& transfer, bool in_place) noexcept {
     }
 }
 
-void Sink::expect(Transfer& transfer, std::size_t size) noexcept {
-    assert(pushed_by(*transfer.peer) == nullptr);
-    transfer.stream = {0, size, size, size};
-    pushed_.push_back(&transfer);
-}
-
 bool Sink::begin(Transfer& transfer) noexcept {
     const Result state =
         transfer.peer->lost ? Result::failed : staging_.copier.readiness(*transfer.memory);
@@ -54,8 +48,8 @@ void Sink::ask(Transfer& transfer, std::size_t offset, std::size_t size) noexcep
 }
 
 Transfer* Sink::claim(Peer& peer, std::uint64_t stream, std::size_t size) noexcept {
-    Transfer* transfer = stream == 0 ? pushed_by(peer) : nullptr;
-    if (const auto flow = stream != 0 ? flows_.find(&peer) : flows_.end(); flow != flows_.end()) {
+    Transfer* transfer = nullptr;
+    if (const auto flow = flows_.find(&peer); flow != flows_.end()) {
         const auto found = flow->second.streams.find(stream);
         transfer = found != flow->second.streams.end() ? found->second : nullptr;
     }
@@ -63,9 +57,7 @@ Transfer* Sink::claim(Peer& peer, std::uint64_t stream, std::size_t size) noexce
         return nullptr;
     }
     transfer->stream.awaited -= size;
-    if (stream == 0 && transfer->stream.awaited == 0) {
-        std::erase(pushed_, transfer);
-    }
+
     return transfer;
 }
 
@@ -84,7 +76,7 @@ bool Sink::on_chunk(Peer& peer, Bytes message) noexcept {
 
 void Sink::take(Transfer& transfer, std::size_t offset, Bytes bytes,
                 std::uint64_t ticket) noexcept {
-    // If the receive is too short, the pushed data runs past its end. Drop that part.
+    // No byte past the end is written, whatever the peer says.
     const Bytes wanted =
         bytes.first(std::min(bytes.size(), transfer.size - std::min(offset, transfer.size)));
     const auto done = [this, &transfer, ticket, size = bytes.size()](Result result) {
@@ -103,9 +95,8 @@ void Sink::take(Transfer& transfer, std::size_t offset, Bytes bytes,
 
 bool Sink::on_chunk_ready(Peer& peer, Bytes message) noexcept {
     const auto ready = decode_front<ChunkReady>(message);
-    Transfer* transfer = ready && ready->chunk.stream != 0 && ready->ticket != 0
-                             ? claim(peer, ready->chunk.stream, ready->size)
-                             : nullptr;
+    Transfer* transfer =
+        ready && ready->ticket != 0 ? claim(peer, ready->chunk.stream, ready->size) : nullptr;
     if (transfer == nullptr) {
         return false;
     }
@@ -140,10 +131,7 @@ bool Sink::on_refusal(Peer& peer, const Refusal& refusal) noexcept {
 
 void Sink::abandon(Peer& peer) noexcept {
     std::vector<Transfer*> waiting;
-    if (Transfer* pushed = pushed_by(peer)) {
-        waiting.push_back(pushed);
-        std::erase(pushed_, pushed);
-    }
+
     if (const auto flow = flows_.find(&peer); flow != flows_.end()) {
         for (const auto& [number, transfer] : flow->second.streams) {
             waiting.push_back(transfer);
@@ -160,7 +148,6 @@ void Sink::list_peers(std::vector<Peer*>& peers) const {
     for (const auto& [peer, flow] : flows_) {
         peers.push_back(peer);
     }
-    std::ranges::transform(pushed_, std::back_inserter(peers), &Transfer::peer);
 }
 
 int Sink::progress() noexcept {
@@ -327,9 +314,7 @@ void Sink::count(Transfer& transfer, std::size_t size, Result result) noexcept {
     if (stream.uncounted > 0) {
         return;
     }
-    if (stream.number != 0) {
-        flows_[transfer.peer].streams.erase(stream.number);
-    }
+    flows_[transfer.peer].streams.erase(stream.number);
     transfer.finish(stream.failed ? Result::failed : Result::done);
 }
 

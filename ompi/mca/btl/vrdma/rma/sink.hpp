@@ -20,13 +20,6 @@ class Sink {
     /// With `in_place`, chunks are read from the peer's buffer itself; otherwise its owner sends
     /// them, in messages if the transfer's way is TransferPath::pushed.
     void start(Transfer& transfer, bool in_place) noexcept;
-    /// The peer is about to push `size` bytes, of which the transfer takes the first.
-    void expect(Transfer& transfer, std::size_t size) noexcept;
-    /// The transfer that awaits what this peer pushes, or null.
-    [[nodiscard]] Transfer* pushed_by(const Peer& peer) const noexcept {
-        const auto found = std::ranges::find(pushed_, &peer, &Transfer::peer);
-        return found != pushed_.end() ? *found : nullptr;
-    }
 
     /// These return false for a malformed message.
     bool on_chunk(Peer& peer, Bytes message) noexcept;
@@ -84,7 +77,6 @@ class Sink {
     std::uint64_t streams_started_ = 0;
     std::unordered_map<Peer*, Flow> flows_;
     std::list<Transfer*> unready_;
-    std::vector<Transfer*> pushed_;  // seldom more than one, as a push is written in one go
 };
 
 }  // namespace vrdma::rma

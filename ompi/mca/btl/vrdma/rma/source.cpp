@@ -17,35 +17,6 @@ void shorten(Cts& cts, std::size_t size) {
 
 }  // namespace
 
-/// Through a ring, the sink copies one piece out while the source copies the next one in.
-std::size_t Source::piece_size(const Peer& peer, std::size_t stream_size) noexcept {
-    constexpr std::size_t least = 4096;
-    constexpr std::size_t pieces = 4;
-    const std::size_t most = peer.max_message - sizeof(Chunk);
-    const std::size_t wanted =
-        peer.ring != nullptr ? std::max(least, stream_size / pieces + RingLayout::line - 1) : most;
-    return std::min(most, wanted) / RingLayout::line * RingLayout::line;
-}
-
-bool Source::can_push(Peer& peer, std::size_t size) noexcept {
-    if (peer.ring == nullptr || !peer.backlog.empty() || size > Settings::longest_pushed) {
-        return false;
-    }
-    const std::size_t records = size / piece_size(peer, size) + 5;
-    return peer.ring->has_room(size + records * RingLayout::line);
-}
-
-void Source::push(Peer& peer, const Payload& payload) const noexcept {
-    const std::size_t piece = piece_size(peer, payload.size);
-    for (std::size_t offset = 0; offset < payload.size; offset += piece) {
-        staging_.trace(peer, tag::chunk);
-        [[maybe_unused]] const bool has_gone =
-            Outbox::write(peer, tag::chunk, encode(Chunk{0, offset}), payload, offset,
-                          std::min(piece, payload.size - offset));
-        assert(has_gone);
-    }
-}
-
 void Source::stage_ahead(Peer& peer, const Memory& memory) noexcept {
     if (const auto [entry, is_new] = flows_.try_emplace(&peer); is_new) {
         const std::size_t chunk = staging_.chunk_size(memory.size, peer.lane.outbound());
@@ -62,11 +33,11 @@ void Source::settle_ahead(Flow& flow, Cts* cts) noexcept {
     const Cts ahead = *std::exchange(flow.ahead, std::nullopt);
     const bool suits = cts != nullptr && cts->memory == ahead.memory && cts->offset == 0 &&
                        cts->address == ahead.address - ahead.offset && cts->size >= ahead.offset &&
-                       cts->chunk >= ahead.chunk && cts->window >= flow.loans.size();
-    for (Loan& loan : flow.loans) {
-        assert(loan.stage == Loan::Stage::ahead);
-        loan.stage = suits ? Loan::Stage::due : Loan::Stage::over;
-        loan.ready.chunk.stream = suits ? cts->stream : 0;
+                       cts->chunk >= ahead.chunk && cts->window >= flow.chunks.size();
+    for (StagedChunk& staged : flow.chunks) {
+        assert(staged.stage == StagedChunk::Stage::ahead);
+        staged.stage = suits ? StagedChunk::Stage::due : StagedChunk::Stage::over;
+        staged.ready.chunk.stream = suits ? cts->stream : 0;
     }
     if (suits) {
         shorten(*cts, ahead.offset);
@@ -111,9 +82,10 @@ bool Source::begin(Peer& peer, const Cts& cts) noexcept {
 
 bool Source::on_chunk_done(Peer& peer, const ChunkDone& done) noexcept {
     if (const auto flow = flows_.find(&peer); flow != flows_.end()) {
-        for (Loan& loan : flow->second.loans) {
-            if (loan.ready.ticket == done.ticket && loan.stage == Loan::Stage::lent) {
-                loan.stage = Loan::Stage::over;
+        for (StagedChunk& staged : flow->second.chunks) {
+            if (staged.ready.ticket == done.ticket &&
+                staged.stage == StagedChunk::Stage::announced) {
+                staged.stage = StagedChunk::Stage::over;
                 return true;
             }
         }
@@ -140,11 +112,11 @@ int Source::progress() noexcept {
             flow.in_messages.clear();
             flow.staged.clear();
         }
-        steps += tend_loans(*peer, flow);
+        steps += tend_chunks(*peer, flow);
         steps += send_messages(*peer, flow);
         steps += stage_chunks(*peer, flow);
         const bool is_over =
-            flow.in_messages.empty() && flow.staged.empty() && !flow.ahead && flow.loans.empty();
+            flow.in_messages.empty() && flow.staged.empty() && !flow.ahead && flow.chunks.empty();
         entry = is_over ? flows_.erase(entry) : ++entry;
     }
     return steps;
@@ -158,9 +130,10 @@ int Source::send_messages(Peer& peer, Flow& flow) noexcept {
         Cts& cts = flow.in_messages.front();
         const Memory* memory = find_or_refuse(peer, cts);
         if (memory != nullptr) {
-            const std::size_t size = std::min(cts.size, piece_size(peer, cts.offset + cts.size));
-            if (!Outbox::write(peer, tag::chunk, encode(Chunk{cts.stream, cts.offset}), *memory,
-                               memory->offset_of(cts.address), size)) {
+            const std::size_t size =
+                std::min(cts.size, peer.piece_size(sizeof(Chunk), cts.offset + cts.size));
+            if (!Outbox::write(peer, tag::chunk, encode(Chunk{cts.stream, cts.offset}),
+                               memory->part(memory->offset_of(cts.address), size))) {
                 break;
             }
             staging_.trace(peer, tag::chunk);
@@ -175,14 +148,14 @@ int Source::send_messages(Peer& peer, Flow& flow) noexcept {
 
 int Source::stage_chunks(Peer& peer, Flow& flow) noexcept {
     const auto has_place = [&](const Cts& cts) {
-        return flow.loans.size() <
+        return flow.chunks.size() <
                std::min<std::size_t>(cts.window, staging_.services.settings.depth);
     };
     int steps = 0;
     for (; !flow.staged.empty() && has_place(flow.staged.front()); ++steps) {
         Cts& cts = flow.staged.front();
-        const Memory* memory = find_or_refuse(peer, cts);
-        if (memory != nullptr && !lend(peer, flow, cts, *memory) &&
+        Memory* memory = find_or_refuse(peer, cts);
+        if (memory != nullptr && !stage_in_buffer(peer, flow, cts, *memory) &&
             !enclose(peer, flow, cts, *memory)) {
             break;
         }
@@ -197,7 +170,7 @@ int Source::stage_chunks(Peer& peer, Flow& flow) noexcept {
             settle_ahead(flow, nullptr);
         } else if (staging_.copier.readiness(*memory) == Result::done) {
             while (cts.size > 0 && has_place(cts) && !peer.lane.outbound().exhausted() &&
-                   lend(peer, flow, cts, *memory)) {
+                   stage_in_buffer(peer, flow, cts, *memory)) {
                 ++steps;
             }
         }
@@ -205,15 +178,15 @@ int Source::stage_chunks(Peer& peer, Flow& flow) noexcept {
     return steps;
 }
 
-Source::Loan& Source::add_loan(Flow& flow, Cts& cts, std::size_t size) noexcept {
-    Loan& loan = flow.loans.emplace_back();
-    loan.ready = {{cts.stream, cts.offset}, ++tickets_, size, 0, {}};
-    loan.stage = cts.stream != 0 ? Loan::Stage::due : Loan::Stage::ahead;
+Source::StagedChunk& Source::add_chunk(Flow& flow, Cts& cts, std::size_t size) noexcept {
+    StagedChunk& staged = flow.chunks.emplace_back();
+    staged.ready = {{cts.stream, cts.offset}, ++tickets_, size, 0, {}};
+    staged.stage = cts.stream != 0 ? StagedChunk::Stage::due : StagedChunk::Stage::ahead;
     shorten(cts, size);
-    return loan;
+    return staged;
 }
 
-bool Source::lend(Peer& peer, Flow& flow, Cts& cts, const Memory& memory) noexcept {
+bool Source::stage_in_buffer(Peer& peer, Flow& flow, Cts& cts, const Memory& memory) noexcept {
     DeviceSlots* on_device = nullptr;
     if (cts.carrier == Carrier::any_buffers && memory.device != nullptr &&
         staging_.may_use_ipc(peer)) {
@@ -223,8 +196,8 @@ bool Source::lend(Peer& peer, Flow& flow, Cts& cts, const Memory& memory) noexce
         // A device slot that this peer holds will soon come back. Waiting for it is faster than
         // staging through the host.
         if (slots.are_coming() ||
-            (slots.free.empty() && std::ranges::any_of(flow.loans, &Loan::device_slots))) {
-            flow.last_lent = now();
+            (slots.free.empty() && std::ranges::any_of(flow.chunks, &StagedChunk::device_slots))) {
+            flow.last_staged = now();
             return false;
         }
         on_device = slots.free.empty() ? nullptr : &slots;
@@ -238,66 +211,74 @@ bool Source::lend(Peer& peer, Flow& flow, Cts& cts, const Memory& memory) noexce
     const std::size_t offset = memory.offset_of(cts.address);
     const std::size_t room =
         slot != nullptr ? std::min(cts.chunk, slot->pool->buffer_size()) : DeviceSlots::size;
-    Loan& loan = add_loan(flow, cts, std::min(cts.size, room));
-    loan.slot = slot;
-    loan.device_slots = on_device;
-    loan.ready.slot = to_wire(slot != nullptr ? slot->data : on_device->take());
-    loan.ready.handle = host_handle(slot != nullptr ? slot->pin : nullptr, Access::remote_read);
-    loan.ready.handle.on_device = on_device != nullptr ? 1 : 0;
-    staging_.copier.copy(memory, offset, {from_wire(loan.ready.slot), loan.ready.size}, true,
-                         on_device != nullptr, [&loan](Result result) { loan.filled = result; });
-    flow.last_lent = now();
+    StagedChunk& staged = add_chunk(flow, cts, std::min(cts.size, room));
+    staged.slot = slot;
+    staged.device_slots = on_device;
+    staged.ready.slot = to_wire(slot != nullptr ? slot->data : on_device->take());
+    staged.ready.handle = host_handle(slot != nullptr ? slot->pin : nullptr, Access::remote_read);
+    staged.ready.handle.on_device = on_device != nullptr ? 1 : 0;
+    staging_.copier.copy(memory, offset, {from_wire(staged.ready.slot), staged.ready.size}, true,
+                         on_device != nullptr,
+                         [&staged](Result result) { staged.filled = result; });
+    flow.last_staged = now();
     return true;
 }
 
-bool Source::enclose(Peer& peer, Flow& flow, Cts& cts, const Memory& memory) noexcept {
-    const auto has_buffer = [](const Loan& loan) { return loan.ready.slot != 0; };
-    if (std::ranges::any_of(flow.loans, has_buffer) || now() - flow.last_lent < patience) {
+bool Source::enclose(Peer& peer, Flow& flow, Cts& cts, Memory& memory) noexcept {
+    const auto has_buffer = [](const StagedChunk& staged) { return staged.ready.slot != 0; };
+    if (std::ranges::any_of(flow.chunks, has_buffer) || now() - flow.last_staged < patience) {
         return false;
     }
-    const Cts before = cts;
     const std::size_t offset = memory.offset_of(cts.address);
-    Loan& loan =
-        add_loan(flow, cts, std::min({cts.size, cts.chunk, peer.max_message - sizeof(ChunkReady)}));
-    loan.enclosed.resize(loan.ready.size);
-    const auto take = [&loan](Result result, Bytes bytes) {
-        copy_bytes(loan.enclosed.data(), bytes);
-        loan.filled = result;
-    };
+    const std::size_t size = std::min({cts.size, cts.chunk, peer.max_message - sizeof(ChunkReady)});
+    Readback readback;
+    if (memory.device != nullptr) {
+        readback.poll(staging_.copier, memory, offset, size);
+        if (!readback.has_begun()) {
+            return false;
+        }
+    }
+    StagedChunk& staged = add_chunk(flow, cts, size);
+    staged.readback = std::move(readback);
+    staged.offset = offset;
     if (memory.device == nullptr) {
-        memory.pack(offset, loan.enclosed);
-        loan.filled = Result::done;
-    } else if (!staging_.copier.read(memory, offset, loan.ready.size, take)) {
-        flow.loans.pop_back();
-        cts = before;
-        return false;
+        staging_.tell(peer, tag::chunk_ready, staged.ready, memory.part(offset, size));
+        staged.filled = Result::done;
+        staged.stage = StagedChunk::Stage::announced;
     }
     return true;
 }
 
-int Source::tend_loans(Peer& peer, Flow& flow) noexcept {
+int Source::tend_chunks(Peer& peer, Flow& flow) noexcept {
     int steps = 0;
-    flow.loans.remove_if([&](Loan& loan) {
-        if (loan.filled == Result::pending) {
+    flow.chunks.remove_if([&](StagedChunk& staged) {
+        if (staged.readback.has_begun()) {
+            staged.filled = staged.readback.result();
+        }
+        if (staged.filled == Result::pending) {
             return false;
         }
-        if (loan.stage == Loan::Stage::due && loan.filled == Result::done) {
-            staging_.tell(peer, tag::chunk_ready, loan.ready,
-                          loan.device_slots != nullptr ? encode(loan.device_slots->share)
-                                                       : Bytes(loan.enclosed));
-            loan.stage = Loan::Stage::lent;
+        if (staged.stage == StagedChunk::Stage::due && staged.filled == Result::done) {
+            staging_.tell(
+                peer, tag::chunk_ready, staged.ready,
+                staged.device_slots != nullptr
+                    ? Payload::of(encode(staged.device_slots->share))
+                    : staged.readback.part(staged.offset, staged.ready.size).value_or(Payload{}));
+            staged.stage = StagedChunk::Stage::announced;
             ++steps;
-        } else if (loan.stage == Loan::Stage::due) {
-            staging_.tell(peer, tag::refusal, Refusal{loan.ready.chunk.stream, loan.ready.size});
-            loan.stage = Loan::Stage::over;
+        } else if (staged.stage == StagedChunk::Stage::due) {
+            staging_.tell(peer, tag::refusal,
+                          Refusal{staged.ready.chunk.stream, staged.ready.size});
+            staged.stage = StagedChunk::Stage::over;
         }
-        if (loan.stage != Loan::Stage::over && (loan.stage != Loan::Stage::lent || !peer.lost)) {
+        if (staged.stage != StagedChunk::Stage::over &&
+            (staged.stage != StagedChunk::Stage::announced || !peer.lost)) {
             return false;
         }
-        if (loan.slot != nullptr) {
-            staging_.give_slot(loan.slot);
-        } else if (loan.device_slots != nullptr) {
-            loan.device_slots->free.push_back(from_wire(loan.ready.slot));
+        if (staged.slot != nullptr) {
+            staging_.give_slot(staged.slot);
+        } else if (staged.device_slots != nullptr) {
+            staged.device_slots->free.push_back(from_wire(staged.ready.slot));
         }
         return true;
     });

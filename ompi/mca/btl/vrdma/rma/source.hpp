@@ -1,11 +1,12 @@
 // The sending end of the chunk stream. It drives each stream as far as the sink's window allows:
-// host data in messages, and any other through bounce buffers that it lends to the sink.
+// host data in messages, and any other through bounce buffers that the sink reads.
 #pragma once
 
 #include <list>
 #include <unordered_map>
 
 #include "core/clock.hpp"
+#include "devices/readback.hpp"
 #include "rma/cuda/device_slots.hpp"
 
 namespace vrdma::rma {
@@ -14,10 +15,6 @@ class Source {
   public:
     explicit Source(Staging& staging) : staging_(staging) {}
 
-    /// Whether the ring to that peer has room for all of push(), and for a short message before it.
-    static bool can_push(Peer& peer, std::size_t size) noexcept;
-    /// Sends all of a host payload as stream 0.
-    void push(Peer& peer, const Payload& payload) const noexcept;
     /// The peer is likely to ask for all of this device memory, so its first chunks may be staged.
     void stage_ahead(Peer& peer, const Memory& memory) noexcept;
 
@@ -30,17 +27,19 @@ class Source {
     int progress() noexcept;
 
   private:
-    /// A chunk that is staged or lent to the sink, and so takes a place in the window.
-    struct Loan {
-        enum class Stage : std::uint8_t { ahead, due, lent, over };
+    /// A chunk that is being staged, or that the sink has been told of, and so takes a place in the
+    /// window.
+    struct StagedChunk {
+        enum class Stage : std::uint8_t { ahead, due, announced, over };
 
         ChunkReady ready{};
         Stage stage = Stage::due;
         Result filled = Result::pending;
-        // The chunk lies in exactly one of these three.
+        // The chunk lies in one of these two, or else goes within its message.
         cuda_reg::Buffer* slot = nullptr;
         DeviceSlots* device_slots = nullptr;
-        std::vector<std::byte> enclosed{};
+        Readback readback{};
+        std::size_t offset = 0;  // of that, in its memory
     };
     /// The streams to one peer, each of which shrinks from the front as its chunks are started.
     /// They hold at most `depth` buffers, so a peer that stops leaves the rest of the pool to
@@ -51,11 +50,10 @@ class Source {
         /// The CTS that we expect, for which chunks are staged in advance. Those are dropped if any
         /// other stream needs their buffers.
         std::optional<Cts> ahead;
-        std::list<Loan> loans;
-        Millis last_lent = now();
+        std::list<StagedChunk> chunks;
+        Millis last_staged = now();
     };
 
-    static std::size_t piece_size(const Peer& peer, std::size_t stream_size) noexcept;
     /// Returns false while the kernels on the requested buffer are still running.
     bool begin(Peer& peer, const Cts& cts) noexcept;
     /// Returns null if the memory is not registered for reading, after sending the sink a Refusal.
@@ -64,13 +62,13 @@ class Source {
     static void settle_ahead(Flow& flow, Cts* cts) noexcept;
     int send_messages(Peer& peer, Flow& flow) noexcept;
     int stage_chunks(Peer& peer, Flow& flow) noexcept;
-    bool lend(Peer& peer, Flow& flow, Cts& cts, const Memory& memory) noexcept;
+    bool stage_in_buffer(Peer& peer, Flow& flow, Cts& cts, const Memory& memory) noexcept;
     /// Sends a chunk inside its ChunkReady message. This is for when peers that have stopped hold
     /// all of the bounce buffers.
-    bool enclose(Peer& peer, Flow& flow, Cts& cts, const Memory& memory) noexcept;
-    Loan& add_loan(Flow& flow, Cts& cts, std::size_t size) noexcept;
+    bool enclose(Peer& peer, Flow& flow, Cts& cts, Memory& memory) noexcept;
+    StagedChunk& add_chunk(Flow& flow, Cts& cts, std::size_t size) noexcept;
     /// Announces the chunks that are filled, and frees those that are over.
-    int tend_loans(Peer& peer, Flow& flow) noexcept;
+    int tend_chunks(Peer& peer, Flow& flow) noexcept;
 
     Staging& staging_;
     std::uint64_t tickets_ = 0;

@@ -53,7 +53,7 @@ class Staging {
                                          const cuda_reg::Pool& pool) const noexcept;
 
     template <WireFormat Message>
-    void tell(Peer& peer, Tag tag, const Message& message, Bytes enclosed = {}) noexcept {
+    void tell(Peer& peer, Tag tag, const Message& message, const Payload& enclosed = {}) noexcept {
         trace(peer, tag);
         outbox.post(peer, tag, encode(message), enclosed);
     }

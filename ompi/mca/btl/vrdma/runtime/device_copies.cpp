@@ -5,6 +5,7 @@
 #include "memory/host_memory.hpp"
 #include "openmpi/messages.hpp"
 #include "openmpi/other_btls.hpp"
+#include "patches/device_functions.hpp"
 #include "runtime/runtime.hpp"
 
 namespace vrdma::mca::device_copies {
@@ -61,14 +62,12 @@ void finish() noexcept {
 }
 
 bool has_kernel(cuda_reg::GpuContext& context) noexcept {
-    const auto readiness = [&context] {
-        const std::scoped_lock guard(runtime->transport.lock());
-        return runtime->transport.copier().kernel_readiness(context);
-    };
+    const ProtocolFace transport(runtime->transport);
+    const std::scoped_lock guard(transport.lock());
     Result state = Result::pending;
-    while ((state = readiness()) == Result::pending) {
-        std::this_thread::yield();
-    }
+    transport.whole().wait(Awaited::driver, [&] {
+        return (state = transport.copier().kernel_readiness(context)) != Result::pending;
+    });
     return state == Result::done;
 }
 
@@ -116,7 +115,7 @@ void start(bool allowed) {
     }
     // On 4.1, the smcuda and openib BTLs install device functions of their own.
     if (allowed && (OPAL_MAJOR_VERSION >= 5 || (!is_open("smcuda") && !is_open("openib")))) {
-        has_offered = ompi::offer_device_functions<is_on_device, copy, move>();
+        has_offered = patches::offer_device_functions<is_on_device, copy, move>();
     }
 }
 

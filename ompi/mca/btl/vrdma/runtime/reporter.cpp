@@ -153,8 +153,7 @@ void restore(int number, const void* ours, const struct sigaction& earlier) {
 
 void start(Transport& transport) {
     const Settings& settings = transport.services().settings;
-    if (!settings.report && settings.report_signal == 0 && settings.report_stall.count() == 0 &&
-        settings.report_dir.empty()) {
+    if (!settings.reports()) {
         return;
     }
     state = new State(transport);

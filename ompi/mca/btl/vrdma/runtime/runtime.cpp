@@ -70,12 +70,11 @@ Runtime::Runtime(Settings settings, cuda_reg::Options options)
     reporter::start(transport);
 }
 
-/// The TCP lane's sockets are served only by Open MPI's own progress.
-void Runtime::idle() noexcept {
-    if (transport.lanes().tcp() != nullptr) {
-        opal_progress();
-    }
-    std::this_thread::yield();
+/// Open MPI's sockets are served only by its own progress. A first message may come by those too.
+bool Runtime::others_need_polling() const noexcept {
+    const Settings& settings = transport.services().settings;
+    return transport.lanes().tcp() != nullptr ||
+           (may_use_tcp && settings.remote_ranks() > 0 && !transport.lanes().has_verbs());
 }
 
 void Runtime::publish() const {

@@ -4,7 +4,7 @@
 #include <optional>
 #include <set>
 
-#include "engine/transport.hpp"
+#include "engine/faces.hpp"
 #include "openmpi/ompi.hpp"
 #include "patches/memory_hooks.hpp"
 
@@ -59,6 +59,7 @@ class Runtime final : public TransportCallbacks {
 
     cuda_reg::Registry registry;
     Transport transport;
+    const BtlFace for_btl{transport};
 
   private:
     Runtime(Settings settings, cuda_reg::Options options);
@@ -68,7 +69,11 @@ class Runtime final : public TransportCallbacks {
     }
     void sent(Fragment& fragment) noexcept override { client->sent(fragment); }
     void transferred(Transfer& transfer) noexcept override { client->transferred(transfer); }
-    void idle() noexcept override;
+    void progress_others() noexcept override { opal_progress(); }
+    [[nodiscard]] bool others_need_polling() const noexcept override;
+    [[nodiscard]] bool yields_when_idle() const noexcept override {
+        return opal_progress_yield_when_idle;
+    }
     void warn(const Notice& notice) noexcept override;
     void log(const std::string& line) noexcept override;
     void trace(const Peer& peer, const std::string& step,

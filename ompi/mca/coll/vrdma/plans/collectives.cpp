@@ -349,7 +349,7 @@ void make_plan(Plan& plan, const Topology& topology, const Shape& shape,
                std::span<const std::size_t> sizes) {
     plan.clear();
     plan.is_coarse = shape.is_coarse;
-    plan.is_reduction = reduces(shape.kind);
+
     plan.sends_whole = shape.kind == Kind::reduce ? shape.size > topology.node().pieces.fine
                                                   : shape.kind != Kind::bcast;
     if (shape.kind != Kind::barrier && shape.size == 0 && sizes.empty()) {

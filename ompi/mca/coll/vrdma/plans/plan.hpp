@@ -97,7 +97,7 @@ class Plan {
         steps.clear();
         destinations.clear();
         sources.clear();
-        scratch_size = longest_step = bytes_sent = top_ = 0;
+        scratch_size = longest_step = top_ = 0;
     }
 
     /// Aligned for any element.
@@ -110,7 +110,7 @@ class Plan {
 
     void send(int to, Place from, std::size_t size) {
         add({Action::send, to, from, {}, size});
-        bytes_sent += size;
+
         note(destinations, to);
     }
     void receive(int from, Place to, std::size_t size) {
@@ -152,11 +152,11 @@ class Plan {
     std::vector<int> sources;
     std::size_t scratch_size = 0;
     std::size_t longest_step = 0;
-    std::size_t bytes_sent = 0;
+
     /// Whether an eager message goes in one piece. Pieces let its receiver copy while its sender
     /// does, but that gains nothing if the receiver is busy with another message.
     bool sends_whole = false;
-    bool is_reduction = false;
+
     bool is_coarse = false;  // as in its Shape
 
   private:

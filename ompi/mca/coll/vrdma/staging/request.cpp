@@ -57,7 +57,7 @@ void Request::activate() {
 
 void Request::start() {
     activate();
-    watch(*this);
+    enlist(*this);
 }
 
 void Request::start_and_fetch() {
@@ -70,7 +70,7 @@ void Request::follow_exchange() {
         return (*request = std::exchange(exchange, nullptr)) != nullptr ? OMPI_SUCCESS : OMPI_ERROR;
     });
     stage_ = Stage::exchanging;
-    watch(*this);
+    enlist(*this);
 }
 
 bool Request::advance() {
@@ -89,7 +89,7 @@ bool Request::advance() {
     return stage_ == Stage::delivering && reduction.delivering.reap();
 }
 
-void Request::watch(Request& request) {
+void Request::enlist(Request& request) {
     if (!is_registered.exchange(true)) {
         opal_progress_register(progress);
     }

@@ -32,7 +32,7 @@ class Request final : public ompi::CollectiveRequest {
     void activate();
     /// Returns whether it has ended.
     bool advance();
-    static void watch(Request& request);
+    static void enlist(Request& request);
     static int progress();
 
     Stage stage_ = Stage::fetching;

@@ -3,6 +3,9 @@
 #include <atomic>
 #include <climits>
 
+#include "ompi/mca/pml/vrdma/module.hpp"
+#include "ompi/mca/pml/vrdma/waits.hpp"
+
 namespace vrdma::coll::staging {
 namespace {
 
@@ -34,7 +37,8 @@ bool Requests::reap() noexcept {
 
 int Requests::wait() noexcept {
     while (!reap()) {
-        opal_progress();
+        pml::matcher != nullptr ? pml::await(*pending_.front())
+                                : static_cast<void>(opal_progress());
     }
     return error;
 }

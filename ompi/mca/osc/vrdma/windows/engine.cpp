@@ -21,8 +21,8 @@ const char* epoch_of(const Partner& partner) {
 
 }  // namespace
 
-Engine::Engine(Transport& transport) : transport_(transport) {
-    transport.attach_windows(this);
+Engine::Engine(Transport& transport, Awaited awaited) : transport_(transport), awaited_(awaited) {
+    transport_.attach_windows(this);
 }
 
 Engine::~Engine() {
@@ -57,10 +57,8 @@ void Engine::map(Window& window, const SharedWindow& shared) noexcept {
 
 void Engine::close(Window& window) noexcept {
     const std::scoped_lock guard(lock_);
-    while (!window.jobs.empty()) {  // of a peer that was lost
-        const Lock::Dropped dropped(lock_);
-        window.host.make_progress();
-    }
+    transport_.whole().wait(awaited_,
+                            [&] { return window.jobs.empty(); });  // of a peer that was lost
     for (Partner* partner : std::exchange(window.lock_queue, {})) {
         locks_.abandon(*partner);
     }
@@ -77,10 +75,9 @@ Error Engine::attach(Window& window, Payload memory) noexcept {
     if (memory.device != nullptr) {
         transport_.copier().follow_kernels(memory);
     }
-    while (transport_.copier().poll_kernels(memory) == Result::pending) {
-        const Lock::Dropped dropped(lock_);
-        window.host.make_progress();
-    }
+    transport_.whole().wait(Awaited::others, [&] {
+        return transport_.copier().poll_kernels(memory) != Result::pending;
+    });
     return Target::attach(window, memory);
 }
 

@@ -1,8 +1,7 @@
 // MPI's windows on the transport, as the glue sees them. It needs no matching layer, and so serves
 // jobs under ob1 too.
 //
-// Any thread may make any call. A call that must wait for a peer makes progress meanwhile, through
-// the window's Host.
+// Any thread may make any call. A call that must wait for a peer makes progress meanwhile.
 #pragma once
 
 #include "ompi/mca/osc/vrdma/windows/locks.hpp"
@@ -13,7 +12,8 @@ namespace vrdma::windows {
 
 class Engine final : Protocol {
   public:
-    explicit Engine(Transport& transport);
+    /// `awaited` is what its waits are for. Under ob1, other BTLs must be polled during them.
+    Engine(Transport& transport, Awaited awaited);
     Engine(const Engine&) = delete;
     Engine& operator=(const Engine&) = delete;
     ~Engine();
@@ -62,7 +62,7 @@ class Engine final : Protocol {
     bool receive(Peer& from, Tag tag, Bytes message) noexcept override;
     void transferred(Transfer& transfer) noexcept override { origin_.transferred(transfer); }
     int progress() noexcept override;
-    void watch() noexcept override {}
+    void tick() noexcept override {}
     void list_peers(std::vector<Peer*>& peers) noexcept override;
     void visit_pending(const VisitPending& visit) override;
     void on_loss(Peer& peer) noexcept override;
@@ -98,12 +98,19 @@ class Engine final : Protocol {
         if (done()) {
             return;
         }
+        const auto look = [&] {
+            const bool is_done = transport_.poll(
+                &partner.peer, transport_.looks(), 0, [](Peer&, RingMessage) { return false; },
+                done);
+            transport_.run_completions();
+            return is_done;
+        };
+        if (look() && done()) {
+            return;
+        }
         partner.first_seen = partner.waiters++ == 0 ? 0 : partner.first_seen;
-        do {
-            partner.awaited_step = step;
-            const Lock::Dropped dropped(lock_);
-            partner.window.host.make_progress();
-        } while (!done());
+        partner.awaited_step = step;
+        transport_.whole().wait(awaited_, done, look);
         --partner.waiters;
     }
     /// As wait_until(), for something that only the peer can bring about. It fails if the peer is
@@ -119,7 +126,8 @@ class Engine final : Protocol {
         return Error::lost;
     }
 
-    Transport& transport_;
+    const ProtocolFace transport_;
+    const Awaited awaited_;
     Lock& lock_ = transport_.lock();
     Origin origin_{transport_, *this};
     Target target_{transport_};

@@ -15,7 +15,7 @@ namespace vrdma::windows {
 /// The caller of each function holds the transport's lock.
 class Locks {
   public:
-    explicit Locks(Transport& transport) : transport_(transport) {}
+    explicit Locks(ProtocolFace transport) : transport_(transport) {}
 
     /// Takes a peer's lock of a mapped window, or with LockKind::none gives it up. Returns false
     /// if the peer must be asked to do that.
@@ -36,7 +36,7 @@ class Locks {
     int grant(Window& window) noexcept;
     static bool holds_readers_back(Window& window) noexcept;
 
-    Transport& transport_;
+    const ProtocolFace transport_;
     std::vector<Window*> holding_back_;
 };
 

@@ -221,34 +221,17 @@ std::optional<Payload> Origin::data_of(Operation& operation, std::size_t size) n
                    ? origin
                    : origin.part(operation.sent, size);
     }
-    if (operation.is_staging) {
-        return std::nullopt;
+    Readback& readback = operation.readback;
+    if (readback.has_begun() && readback.result() == Result::done &&
+        !readback.part(operation.sent, size)) {
+        readback.reset();
     }
-    if (!operation.staged.empty() &&
-        operation.sent + size <= operation.staged_from + operation.staged.size()) {
-        return Payload{&operation.staged[operation.sent - operation.staged_from], size};
-    }
-    const auto take = [this, &operation](Result result, Bytes bytes) {
-        operation.is_staging = false;
-        operation.staged.assign(bytes.begin(), bytes.end());
-        if (result != Result::done) {
-            fail(operation, Error::lost);
-        }
-        release(operation);
-    };
-    Copier& copier = transport_.copier();
-    const Result state = copier.readiness(origin);
-    const std::size_t most = transport_.services().settings.slab_size();
-    if (state == Result::failed) {
+    const std::size_t most =
+        std::min(transport_.services().settings.slab_size(), operation.size - operation.sent);
+    if (readback.poll(transport_.copier(), origin, operation.sent, most) == Result::failed) {
         fail(operation, Error::lost);
-    } else if (state == Result::done &&
-               copier.read(origin, operation.sent, std::min(most, operation.size - operation.sent),
-                           take)) {
-        operation.is_staging = true;
-        operation.staged_from = operation.sent;
-        ++operation.holds;
     }
-    return std::nullopt;
+    return readback.part(operation.sent, size);
 }
 
 bool Origin::send_next_message(Partner& to, Operation& operation) noexcept {
@@ -274,7 +257,7 @@ bool Origin::send_next_message(Partner& to, Operation& operation) noexcept {
                              : asks  ? Response::receipt
                                      : Response::none)};
     std::memcpy(head_.data(), &access, sizeof access);
-    if (!Outbox::write(to.peer, tag::access, head_, *data, 0, data->size)) {
+    if (!Outbox::write(to.peer, tag::access, head_, *data)) {
         return false;
     }
     if (transport_.services().settings.trace) [[unlikely]] {
@@ -469,7 +452,7 @@ void Origin::release(Operation& operation) noexcept {
     }
     transport_.copier().forget_kernels(operation.origin);
     transport_.copier().forget_kernels(operation.result);
-    operation.staged = std::vector<std::byte>();
+    operation.readback.reset();
     operation.notify = [](Completion& completion) noexcept {
         auto& self = static_cast<Kept&>(completion);
         {

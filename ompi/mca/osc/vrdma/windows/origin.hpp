@@ -20,7 +20,8 @@ namespace vrdma::windows {
 /// The caller of each function holds the lock.
 class Origin {
   public:
-    Origin(Transport& transport, Protocol& protocol) : transport_(transport), protocol_(protocol) {}
+    Origin(ProtocolFace transport, Protocol& protocol)
+        : transport_(transport), protocol_(protocol) {}
 
     /// Returns an operation whose caller-filled members have their defaults.
     Operation& make_operation() noexcept;
@@ -81,7 +82,7 @@ class Origin {
         Origin* owner = nullptr;
     };
 
-    Transport& transport_;
+    const ProtocolFace transport_;
     Protocol& protocol_;
     Recycler<Kept> operations_;
     Recycler<Row> rows_;

@@ -7,7 +7,8 @@
 
 #include "core/clock.hpp"
 #include "core/list.hpp"
-#include "engine/transport.hpp"
+#include "devices/readback.hpp"
+#include "engine/faces.hpp"
 #include "ompi/mca/osc/vrdma/windows/messages.hpp"
 #include "ompi/mca/osc/vrdma/windows/shared_window.hpp"
 
@@ -67,10 +68,7 @@ struct Operation : Completion, Link<0>, Link<1> {
     unsigned holds = 0;  // by messages, copies and transfers that are under way
     Error error = Error::none;
     Memory* memory = nullptr;  // of a direct transfer
-    /// The part of a device's `origin` that is on the host, or on its way there.
-    std::vector<std::byte> staged;
-    std::size_t staged_from = 0;
-    bool is_staging = false;
+    Readback readback;         // of a device's `origin`
 
     [[nodiscard]] Extent extent() const noexcept { return {address + low, address + high}; }
     [[nodiscard]] bool writes() const noexcept { return effect != effect::none; }
@@ -149,9 +147,8 @@ struct Region {
 /// What a window needs of MPI.
 class Host {
   public:
-    /// Null if no lane reaches that rank. This and the next are called with no lock held.
+    /// Null if no lane reaches that rank. It is called with no lock held.
     virtual Peer* find_peer(int rank) noexcept = 0;
-    virtual void make_progress() noexcept = 0;
     /// Applies a reduction to packed elements at any alignment. False if it is none that can be
     /// applied to them. It may be called on the background thread.
     virtual bool reduce(std::uint8_t effect, std::uint16_t type, Bytes in,
@@ -244,7 +241,7 @@ struct Window {
 
 /// Sends one of the messages, through a copy if there is no room.
 template <WireFormat Message>
-void tell(Transport& transport, Peer& peer, Tag tag, const Message& message,
+void tell(ProtocolFace transport, Peer& peer, Tag tag, const Message& message,
           const Payload& data = {}) noexcept {
     if (transport.services().settings.trace) [[unlikely]] {
         transport.services().listener.trace(peer, std::string("sends ") + name_of(tag) + " to");

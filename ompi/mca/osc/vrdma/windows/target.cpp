@@ -149,7 +149,7 @@ void Target::apply_on_host(Partner& from, Bytes message, const Payload& target) 
     const Bytes old_data =
         access.change.response == Response::old_data ? effects_.gather(target) : Bytes{};
     from.was_refused |= !effects_.apply(from.window.host, access.change, data_of(message), target);
-    reply(from, access, {const_cast<std::byte*>(old_data.data()), old_data.size()});
+    reply(from, access, Payload::of(old_data));
 }
 
 bool Target::on_access(Partner& from, Bytes message) noexcept {

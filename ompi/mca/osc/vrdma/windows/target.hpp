@@ -9,7 +9,7 @@ namespace vrdma::windows {
 
 class Target {
   public:
-    explicit Target(Transport& transport) : transport_(transport) {}
+    explicit Target(ProtocolFace transport) : transport_(transport) {}
 
     /// The caller holds the lock, as for all calls here.
     static Error attach(Window& window, const Payload& memory) noexcept;
@@ -37,7 +37,7 @@ class Target {
     bool start_job(Window& window) noexcept;
     void end_job(Window& window, Result result) noexcept;
 
-    Transport& transport_;
+    const ProtocolFace transport_;
     std::vector<Window*> with_jobs_;
     Effects effects_;
 };

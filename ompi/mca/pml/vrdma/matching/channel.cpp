@@ -11,7 +11,8 @@ void Channel::post(Peer& peer, Tag tag, Bytes header, const Payload& payload) co
 
 void Channel::trace(const Peer& peer, bool outward, Tag tag, Bytes message,
                     std::size_t size) const {
-    const auto envelope = tag <= tag::rts ? decode_front<Envelope>(message) : std::nullopt;
+    const auto envelope =
+        tag <= tag::rts || tag == tag::pushed ? decode_front<Envelope>(message) : std::nullopt;
     transport.services().listener.trace(
         peer, std::string(outward ? "sends " : "gets ") + name_of(tag) + " (" +
                   (envelope ? "tag " + std::to_string(envelope->tag) + ", " : "") +

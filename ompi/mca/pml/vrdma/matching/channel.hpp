@@ -1,7 +1,7 @@
 // What the parts of the matching layer share: their way to the transport, with the trace.
 #pragma once
 
-#include "engine/transport.hpp"
+#include "engine/faces.hpp"
 #include "matching/endpoint.hpp"
 
 namespace vrdma::matching {
@@ -9,7 +9,7 @@ namespace vrdma::matching {
 /// All calls are made under the transport's lock.
 class Channel {
   public:
-    Channel(Transport& its_transport, Protocol& its_protocol)
+    Channel(ProtocolFace its_transport, Protocol& its_protocol)
         : transport(its_transport),
           settings(its_transport.services().settings),
           counters(its_transport.services().counters),
@@ -17,8 +17,9 @@ class Channel {
 
     /// Writes `header` and a host payload straight into the lane. False if there is no room just
     /// now.
-    bool write(Peer& peer, Tag tag, Bytes header, const Payload& payload = {}) const noexcept {
-        const bool has_gone = Outbox::write(peer, tag, header, payload, 0, payload.size);
+    bool write(Peer& peer, Tag tag, Bytes header, const Payload& payload = {},
+               Haste haste = Haste::at_once) const noexcept {
+        const bool has_gone = Outbox::write(peer, tag, header, payload, haste);
         if (has_gone && settings.trace) [[unlikely]] {
             trace(peer, true, tag, header, header.size() + payload.size);
         }
@@ -33,21 +34,18 @@ class Channel {
             transport.copier().follow_kernels(request.payload);
         }
     }
-    void finish(Request& request, Outcome outcome) noexcept {
+    [[gnu::always_inline]] void finish(Request& request, Outcome outcome) noexcept {
         request.outcome = outcome;
         if (request.payload.device != nullptr) [[unlikely]] {
             transport.copier().forget_kernels(request.payload);
-            request.fetched.reset();
+            request.readback.reset();
         }
-        hand_back(request);
-    }
-    /// As finish(), for a request of host memory whose outcome is already set.
-    [[gnu::always_inline]] void hand_back(Request& request) noexcept {
-        if (request.task == nullptr) {
-            transport.complete(request);
-        } else {
+        request.is_over = true;
+        if (request.task != nullptr) {
             request.task->ended.push(request);
             resume(*request.task);
+        } else if (request.notify != nullptr) {
+            transport.complete(request);
         }
     }
     void resume(Task& task) noexcept {
@@ -72,7 +70,7 @@ class Channel {
     /// `message` is the start of one that has `size` bytes in all.
     void trace(const Peer& peer, bool outward, Tag tag, Bytes message, std::size_t size) const;
 
-    Transport& transport;
+    const ProtocolFace transport;
     const Settings& settings;
     Counters& counters;
     Protocol& protocol;

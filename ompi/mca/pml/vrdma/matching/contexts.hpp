@@ -13,18 +13,13 @@ class Contexts {
   public:
     static constexpr std::uint32_t max_index = UINT16_MAX;
 
-    /// Null unless there is a context with this index.
-    [[nodiscard]] Context* find(std::uint32_t index) const noexcept {
-        return index < indexed_.size() ? indexed_[index].get() : nullptr;
-    }
     /// The context that a peer's id stands for. It is made if this rank has not opened it yet. Null
     /// if the id is invalid.
-    Context* find(const Endpoint& from, std::uint32_t id) {
-        if (id <= max_index) {
-            return &at(id);
-        }
-        const auto alias = from.aliases.find(id);
-        return alias != from.aliases.end() ? &at(alias->second) : nullptr;
+    [[gnu::always_inline]] Context* find(Endpoint& from, std::uint32_t id) {
+        Context* known = id < indexed_.size()          ? indexed_[id].get()
+                         : id == from.last_alias.first ? from.last_alias.second
+                                                       : nullptr;
+        return known != nullptr ? known : look_up(from, id);
     }
 
     Context& at(std::uint32_t index) {
@@ -58,6 +53,15 @@ class Contexts {
     }
 
   private:
+    [[gnu::noinline]] Context* look_up(Endpoint& from, std::uint32_t id) {
+        if (id <= max_index) {
+            return &at(id);
+        }
+        const auto alias = from.aliases.find(id);
+        from.last_alias = {id, alias != from.aliases.end() ? &at(alias->second) : nullptr};
+        return from.last_alias.second;
+    }
+
     std::vector<std::unique_ptr<Context>> indexed_;
     std::map<GlobalName, Context> named_;
 };

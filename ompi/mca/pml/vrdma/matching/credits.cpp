@@ -1,11 +1,13 @@
 #include "matching/credits.hpp"
 
+#include "matching/rendezvous.hpp"
+
 namespace vrdma::matching {
 namespace {
 
 // A rank has stopped matching a sender's messages once it has polled often and for a while with no
 // match. One that polls seldom has stopped after the longer time.
-constexpr unsigned watches_before_loan = 64;
+constexpr unsigned ticks_before_loan = 64;
 constexpr Millis time_before_loan(10);
 constexpr Millis longest_time_before_loan(100);
 
@@ -77,18 +79,18 @@ void Credits::on_blocked(Endpoint& peer) noexcept {
     }
 }
 
-void Credits::watch() noexcept {
+void Credits::tick() noexcept {
     const Millis time = now();
     std::erase_if(senders_, [&](Endpoint* sender) {
         Deferred& deferred = sender->deferred;
         if (std::exchange(deferred.owed, sender->owed) != sender->owed) {
             deferred.unmatched_since = time;
-            deferred.watches = 0;
+            deferred.ticks = 0;
         } else if (sender->owed > 0) {
             spend(*sender, sender->owed, false);
             deferred.owed = sender->owed;
         } else if (!deferred.short_ones.empty() &&
-                   time - deferred.unmatched_since >= (++deferred.watches >= watches_before_loan
+                   time - deferred.unmatched_since >= (++deferred.ticks >= ticks_before_loan
                                                            ? time_before_loan
                                                            : longest_time_before_loan)) {
             lend(*sender, true);

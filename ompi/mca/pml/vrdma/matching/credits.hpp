@@ -11,9 +11,11 @@
 // that sender, and for any when the two ranks are blocked on each other.
 #pragma once
 
-#include "matching/rendezvous.hpp"
+#include "matching/channel.hpp"
 
 namespace vrdma::matching {
+
+class Rendezvous;
 
 class Credits {
   public:
@@ -38,7 +40,7 @@ class Credits {
 
     [[nodiscard]] bool has_deferred() const noexcept { return !senders_.empty(); }
     /// To be called once in every few progress calls.
-    void watch() noexcept;
+    void tick() noexcept;
 
   private:
     /// Uses up to `budget` of the sender's credit to fetch its deferred messages, and gives the

@@ -8,7 +8,7 @@ namespace vrdma::matching {
 void Matcher::list_peers(std::vector<Peer*>& peers) noexcept {
     for (Endpoint& endpoint : endpoints_) {
         if (std::exchange(endpoint.probed, false) || endpoint.named_receives > 0 ||
-            endpoint.sending || endpoint.outgoing > 0) {
+            endpoint.sending || endpoint.outgoing > 0 || endpoint.assembly.left > 0) {
             peers.push_back(&endpoint.peer);
         }
     }
@@ -16,7 +16,7 @@ void Matcher::list_peers(std::vector<Peer*>& peers) noexcept {
 
 void Matcher::on_loss(Peer& peer) noexcept {
     lost_.push_back(&peer);
-    has_lost_a_peer_ = true;
+
     some_peer_has_left_ = some_peer_has_left_ || peer.left;
     busy = true;
 }
@@ -24,12 +24,13 @@ void Matcher::on_loss(Peer& peer) noexcept {
 void Matcher::abandon(Peer& peer) noexcept {
     Endpoint& endpoint = endpoint_for(peer);
     sender_.abandon(endpoint);
+    receiver_.abandon(endpoint);
     if (endpoint.named_receives == 0) {
         return;
     }
     contexts_.for_each([&](Context& context) {
         const auto fails = [&](const Request& receive) {
-            return receive.rank != any_source && context.sources.find(receive.rank) == &endpoint &&
+            return receive.endpoint == &endpoint &&
                    prospect(context, receive.rank, receive.blocking) != Outcome::done;
         };
         for (Request* receive : context.posted.select(fails)) {
@@ -120,16 +121,14 @@ void Matcher::flush() noexcept {
         receiver_.drop_unmatched(context);
     });
     transport_.run_completions();
-    while (!sender_.is_done() || !rendezvous_.under_way().empty() || !transport_.copier().idle()) {
-        guard.unlock();
-        transport_.wait_a_round();
-        guard.lock();
-    }
+    transport_.whole().wait(Awaited::departure, [this] {
+        return sender_.is_done() && rendezvous_.under_way().empty() && transport_.copier().idle();
+    });
     // NOLINTNEXTLINE(modernize-loop-convert): progress may add an endpoint
     for (std::size_t i = 0; i < endpoints_.size(); ++i) {
         Peer& peer = endpoints_[i].peer;
         guard.unlock();
-        transport_.flush(peer);
+        transport_.whole().flush(peer);
         guard.lock();
     }
 }

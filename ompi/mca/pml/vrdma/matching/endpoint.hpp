@@ -7,7 +7,7 @@
 #include <unordered_map>
 
 #include "core/clock.hpp"
-#include "matching/path_chooser.hpp"
+#include "matching/protocols.hpp"
 #include "matching/queues.hpp"
 
 namespace vrdma::matching {
@@ -30,7 +30,7 @@ struct Deferred {
     /// been matched since.
     std::optional<std::int64_t> owed;
     Millis unmatched_since{};
-    unsigned watches = 0;
+    unsigned ticks = 0;
 
     [[nodiscard]] bool empty() const noexcept { return short_ones.empty() && longer_ones.empty(); }
     /// Short ones come first. Null if there is none.
@@ -39,18 +39,27 @@ struct Deferred {
     }
 };
 
+/// A pushed message of which pieces are still to come. Its sender writes all of them in one go.
+struct Assembly {
+    Request* receive = nullptr;  // that it has matched, if any
+    Message::Owner message;      // which takes the pieces, unless the receive can
+    std::size_t size = 0;
+    std::size_t left = 0;
+    std::int64_t credit = 0;
+};
+
 struct Endpoint {
-    Endpoint(Peer& its_peer, std::int64_t its_credit, std::size_t its_no_request_limit)
-        : peer(its_peer), credit(its_credit), no_request_limit(its_no_request_limit) {}
+    Endpoint(Peer& its_peer, const Services& services, std::int64_t its_credit)
+        : peer(its_peer), credit(its_credit), protocols(its_peer, services) {}
 
     Peer& peer;
 
     // This rank's state as the sender to the peer.
-    std::int64_t credit;           // data may go with its envelope while this is above 0
-    std::size_t no_request_limit;  // a send below this size may go with no request
-    bool short_only = false;       // as the last CreditReturn said
-    List<Request> pending_sends;   // sends that wait for room or for their data, in order
-    Millis pending_since{};        // when the first of them came to the front
+    std::int64_t credit;  // data may go with its envelope while this is above 0
+
+    bool short_only = false;      // as the last CreditReturn said
+    List<Request> pending_sends;  // sends that wait for room or for their data, in order
+    Millis pending_since{};       // when the first of them came to the front
     /// The thread and the CUDA context whose kernels the last pending send waits for. The context
     /// is null for host memory.
     std::pair<std::thread::id, cuda_reg::GpuContext*> last_stream;
@@ -58,17 +67,16 @@ struct Endpoint {
     std::size_t outgoing = 0;   // how many sends to it have an Outgoing
     bool said_stalled = false;  // since it last answered a deferred send
     bool sending = false;       // it is on the Sender's list
-    bool in_burst = false;      // a long message has gone to it since the last progress
-    /// A chooser for each bit width of the size, and each Task::name(). The program's own sends
-    /// have an empty name.
-    std::map<std::pair<std::string_view, std::size_t>, PathChooser> choosers;
+    const Protocols protocols;
 
     // This rank's state as the receiver from the peer.
     std::int64_t owed = 0;           // credit to return; below 0 after a loan
     std::size_t named_receives = 0;  // posted ones that name it
     bool probed = false;  // a probe for it has found nothing since the peers were last listed
     Deferred deferred;
+    Assembly assembly;
     std::unordered_map<std::uint32_t, GlobalName> aliases;
+    std::pair<std::uint32_t, Context*> last_alias{};  // and what it stands for
 };
 
 inline Endpoint& endpoint_of(const Peer& peer) noexcept {

@@ -7,8 +7,9 @@ namespace vrdma::matching {
 
 /// For the trace.
 constexpr const char* name_of(Tag tag) {
-    constexpr std::array names{"Eager",   "Synchronous", "RTS",    "FIN",     "CreditReturn",
-                               "Stalled", "Alias",       "Revoke", "Awaiting"};
+    constexpr std::array names{"Eager",        "Synchronous", "RTS",   "FIN",
+                               "CreditReturn", "Stalled",     "Alias", "Revoke",
+                               "Awaiting",     "Pushed",      "Piece"};
     return names[tag - tag::eager];
 }
 
@@ -33,12 +34,20 @@ struct Synchronous {
     std::uint64_t send;  // for the Fin
 };
 
+/// The start of a message whose data follows at once, in pieces. The first is behind this, and each
+/// of the others is a message with tag::piece.
+struct Pushed {
+    Envelope envelope;
+    std::uint64_t send;  // for the Fin that is due at the match; with 0 none is
+    std::uint64_t size;
+};
+
 /// How the data of a message that is announced by an Rts may travel.
 enum class Offering : std::uint32_t {
     /// The receiver may get it by `address` and `handle`, in one copy or staged, as it sees fit.
     readable,
     on_request,  // as a stream, once the receiver has sent a Cts for it
-    pushed,      // as a stream that follows at once, for which credit has been spent
+
 };
 
 /// Whether the receiver may fetch the data before the message is matched, which ends the send. It
@@ -55,15 +64,9 @@ struct Rts {
     Offering offering;
     Deferral deferral;
     std::uint64_t size;
-    /// The id for the Fin, which is due once the data has been taken. For a pushed message the Fin
-    /// is due at the match, and with an id of 0 none is due.
-    std::uint64_t send;
+    std::uint64_t send;  // for the Fin, which is due once the data has been taken
     std::uint64_t address;
     Handle handle;
-
-    [[nodiscard]] bool is_paid() const noexcept {
-        return offering == Offering::pushed || deferral == Deferral::paid;
-    }
 };
 
 /// The receiver needs nothing more of this send.

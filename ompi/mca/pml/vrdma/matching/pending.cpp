@@ -14,22 +14,13 @@ int shown(MatchTag tag) {
 
 }  // namespace
 
-Matcher::Probing::Probing(Matcher& matcher, Context& context, Pattern pattern) : matcher_(matcher) {
-    request_.context = &context;
-    request_.rank = pattern.source;
-    request_.tag = pattern.tag;
-    request_.blocking = true;
-    const std::scoped_lock guard(matcher_.lock_);
-    matcher_.probes_.push_back(&request_);
-}
-
-Matcher::Probing::~Probing() {
-    const std::scoped_lock guard(matcher_.lock_);
-    std::erase(matcher_.probes_, &request_);
+std::vector<std::string> Matcher::describe_sends(const Peer& peer) const {
+    return peer.endpoint != nullptr ? endpoint_of(peer).protocols.describe()
+                                    : std::vector<std::string>();
 }
 
 void Matcher::visit_pending(const VisitPending& visit) {
-    const Request* awaited = blocked_on_();
+    const Request* awaited = blocked_on();
     const auto show = [&](const char* what, Request& request, Peer* peer) {
         visit({what, peer, &request.first_seen, request.context->group->name(), shown(request.tag),
                request.payload.size, true, request.blocking || &request == awaited,

@@ -43,7 +43,7 @@ Request* PostedQueue::search_index(const Envelope& envelope) noexcept {
     return oldest;
 }
 
-Request* PostedQueue::take(const Envelope& envelope) noexcept {
+Request* PostedQueue::search(const Envelope& envelope) noexcept {
     Request* found = index_.empty() ? nullptr : search_index(envelope);
     if (found == nullptr) {
         found = search_list(

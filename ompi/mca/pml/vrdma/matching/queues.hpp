@@ -39,17 +39,19 @@ class PostedQueue {
     void push(Request& receive) noexcept {
         receive.sequence = 0;
         receive.first_seen = 0;
-        receive.is_send = false;
+
         recent_.push(receive);
     }
 
-    /// The oldest posted receive. Null if there is none, or if it is in the index. The caller may
-    /// unlink it.
-    [[nodiscard]] Request* oldest() const noexcept {
-        return index_.empty() ? recent_.front() : nullptr;
-    }
     /// Removes the oldest receive that matches. Null if none does.
-    Request* take(const Envelope& envelope) noexcept;
+    [[gnu::always_inline]] Request* take(const Envelope& envelope) noexcept {
+        Request* oldest = index_.empty() ? recent_.front() : nullptr;
+        if (oldest == nullptr || !pattern_of(*oldest).matches(envelope)) [[unlikely]] {
+            return search(envelope);
+        }
+        oldest->unlink();
+        return oldest;
+    }
 
     void remove(Request& receive) noexcept;
 
@@ -76,6 +78,8 @@ class PostedQueue {
     static Pattern pattern_of(const Request& receive) noexcept {
         return {receive.rank, receive.tag};
     }
+    /// take(), where the oldest of all does not match.
+    Request* search(const Envelope& envelope) noexcept;
     Request* search_index(const Envelope& envelope) noexcept;
 
     List<Request> recent_;
@@ -83,7 +87,6 @@ class PostedQueue {
     std::uint64_t indexed_ = 0;
 };
 
-struct Endpoint;
 struct Prefetch;
 
 /// What is kept of an Rts that came before its receive. If it was deferred, it is on a list of its

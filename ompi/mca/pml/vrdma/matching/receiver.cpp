@@ -2,13 +2,6 @@
 
 namespace vrdma::matching {
 
-Request* Receiver::take_posted(Endpoint& from, Context& context,
-                               const Envelope& envelope) noexcept {
-    Request* receive = context.posted.take(envelope);
-    from.named_receives -= receive != nullptr && receive->rank != any_source ? 1 : 0;
-    return receive;
-}
-
 Message::Owner Receiver::make(Endpoint& from, Tag kind, const Envelope& envelope,
                               std::size_t size) noexcept {
     Message::Owner message =
@@ -77,58 +70,75 @@ void Receiver::accept(Request& receive, Message::Owner message) noexcept {
     }
 }
 
-bool Receiver::take_whole(Context& context, Message& message, const Payload& room,
-                          Status& status) noexcept {
-    if (message.kind != tag::eager || message.size > room.size) {
+void Receiver::keep_eager(Endpoint& from, Context& context, Envelope envelope, Bytes data,
+                          std::uint64_t send) noexcept {
+    Message::Owner message = make(from, tag::eager, envelope, data.size());
+    message->send = send;
+    copy_bytes(message->bytes().data(), data);
+    keep(context, std::move(message));
+}
+
+bool Receiver::on_pushed(Endpoint& from, Context& context, Bytes message) noexcept {
+    const auto head = decode_front<Pushed>(message);
+    Assembly& assembly = from.assembly;
+    if (!head || assembly.left > 0 || head->size == 0 ||
+        head->size > channel_.settings.slab_size()) {
         return false;
     }
-    status = message.status();
-    room.unpack(0, message.bytes());
-    drop(context.unexpected.take(message), false);
+    Request* receive = take_posted(from, context, head->envelope, head->size, head->send);
+    assembly = {receive, nullptr, head->size, head->size, credit_for(head->size, head->send != 0)};
+    if (receive == nullptr || receive->payload.device != nullptr ||
+        receive->status.size < head->size) {
+        assembly.message = make(from, tag::eager, head->envelope, head->size);
+        assembly.message->send = head->send;
+    }
+    return on_piece(from, message.subspan(sizeof(Pushed)));
+}
+
+bool Receiver::on_piece(Endpoint& from, Bytes piece) noexcept {
+    Assembly& assembly = from.assembly;
+    if (piece.empty() || piece.size() > assembly.left) {
+        return false;
+    }
+    const Payload room =
+        assembly.message ? Payload::of(assembly.message->bytes()) : assembly.receive->payload;
+    room.unpack(assembly.size - assembly.left, piece);
+    assembly.left -= piece.size();
+    if (assembly.left == 0) {
+        end_assembly(from);
+    }
     return true;
 }
 
-bool Receiver::take_pushed(Endpoint& from, const Context& context, Pattern pattern,
-                           const Payload& room, unsigned spins, Status& status) noexcept {
-    Rts rts{};
-    const auto suits = [&](Tag tag, Bytes message) {
-        if (tag != tag::rts || message.size() != sizeof rts) {
-            return false;
-        }
-        rts = load<Rts>(message);
-        return rts.offering == Offering::pushed && rts.send == 0 && rts.size > 0 &&
-               rts.size <= room.size && rts.envelope.context == context.id &&
-               rts.envelope.source >= 0 && pattern.matches(rts.envelope);
-    };
-    RingReader scout = from.peer.inbound->scout();
-    if (spins == 1 || !scout.read_if(suits) ||
-        !channel_.transport.pipeline().take_pushed(from.peer, scout, room.part(0, rts.size),
-                                                   spins)) {
-        return false;
+void Receiver::end_assembly(Endpoint& from) noexcept {
+    Assembly assembly = std::exchange(from.assembly, {});
+    if (assembly.size > channel_.settings.max_message) {
+        from.peer.lane.counters[TransferPath::pushed].add(assembly.size);
     }
-    from.peer.inbound->catch_up_with(scout);
-    status = {rts.envelope.source, rts.envelope.tag, rts.size};
-    credits_.give_back(from, cost_with_rts(rts.size));
-    return true;
-}
-
-void Receiver::acknowledge(Endpoint& from, std::uint64_t send, bool revoked) noexcept {
-    if (send != 0) {
-        channel_.post(from.peer, tag::fin, encode(Fin{send, revoked ? 1U : 0U}));
+    if (!assembly.message) {
+        rendezvous_.end(*assembly.receive, Result::done, {&from, assembly.credit});
+        return;
     }
-}
-
-void Receiver::on_eager(Endpoint& from, Context& context, const Envelope& envelope, Bytes data,
-                        std::uint64_t send) noexcept {
-    if (Request* receive = take_posted(from, context, envelope)) {
-        match(*receive, envelope, data.size());
-        acknowledge(from, send);
-        rendezvous_.deliver(*receive, data, {&from, credit_for(data.size(), send != 0)});
+    Message& message = *assembly.message;
+    Context& context = *contexts_.find(from, message.envelope.context);
+    // A receive for it may have been posted since its first piece came.
+    if (Request* receive =
+            assembly.receive != nullptr
+                ? assembly.receive
+                : take_posted(from, context, message.envelope, message.size, message.send)) {
+        rendezvous_.deliver(*receive, message.bytes(), release(message));
     } else {
-        Message::Owner message = make(from, tag::eager, envelope, data.size());
-        message->send = send;
-        copy_bytes(message->bytes().data(), data);
-        keep(context, std::move(message));
+        keep(context, std::move(assembly.message));
+    }
+}
+
+void Receiver::abandon(Endpoint& from) noexcept {
+    const Assembly assembly = std::exchange(from.assembly, {});
+    if (assembly.message) {
+        release(*assembly.message);
+    }
+    if (assembly.receive != nullptr) {
+        channel_.fail(*assembly.receive, from.peer);
     }
 }
 
@@ -137,28 +147,23 @@ bool Receiver::on_rts(Endpoint& from, Context& context, Bytes message) noexcept 
         return false;
     }
     const auto rts = load<Rts>(message);
-    const bool is_pushed = rts.offering == Offering::pushed;
-    if (((is_pushed || rts.deferral != Deferral::none) &&
-         rts.size > channel_.settings.slab_size()) ||
-        (is_pushed && (rts.size == 0 || channel_.transport.pipeline().is_expecting(from.peer)))) {
+    if (rts.deferral != Deferral::none && rts.size > channel_.settings.slab_size()) {
         return false;
     }
-    const bool is_unpaid = !rts.is_paid() && rts.deferral != Deferral::none;
-    if (Request* receive = take_posted(from, context, rts.envelope)) {
-        match(*receive, rts.envelope, rts.size);
-        acknowledge(from, is_pushed ? rts.send : 0);  // so that the Fin travels while the chunks do
+    const bool is_paid = rts.deferral == Deferral::paid;
+    const bool is_unpaid = !is_paid && rts.deferral != Deferral::none;
+    if (Request* receive = take_posted(from, context, rts.envelope, rts.size, 0)) {
         // More credit would only pile up data behind the receive's kernels.
         if (is_unpaid && channel_.transport.copier().behind_kernels() == 0) {
             credits_.on_deferred_match(from, rts);
         }
-        rendezvous_.start(*receive, rts, {&from, rts.is_paid() ? cost_with_rts(rts.size) : 0},
-                          false);
+        rendezvous_.start(*receive, rts, {&from, is_paid ? cost_with_rts(rts.size) : 0}, false);
         return true;
     }
     Message::Owner kept = make(from, tag::rts, rts.envelope, rts.size);
     auto* announcement = new (kept->bytes().data()) Announcement{{}, rts};
-    kept->send = is_pushed ? rts.send : 0;
-    if (rts.is_paid()) {
+
+    if (is_paid) {
         rendezvous_.prefetch(from, *announcement);
     }
     if (keep(context, std::move(kept)) && is_unpaid) {

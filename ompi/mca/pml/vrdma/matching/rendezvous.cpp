@@ -1,26 +1,11 @@
 #include "matching/rendezvous.hpp"
 
-#include "matching/credits.hpp"
-
 namespace vrdma::matching {
 
-void Rendezvous::end(Request& receive, Result result, Debt debt) noexcept {
-    channel_.finish(receive, result == Result::done ? receive.outcome : Outcome::failed);
-    credits_.give_back(*debt.to, debt.credit);
-}
-
-void Rendezvous::deliver(Request& receive, Bytes data, Debt debt) noexcept {
-    data = data.first(receive.status.size);
-    if (receive.payload.device != nullptr && !data.empty()) [[unlikely]] {
-        channel_.transport.copier().write(
-            receive.payload, 0, data,
-            [this, &receive, debt](Result result) { end(receive, result, debt); });
-        return;
-    }
-    if (!data.empty()) {
-        receive.payload.unpack(0, data);
-    }
-    end(receive, Result::done, debt);
+void Rendezvous::write_to_device(Request& receive, Bytes data, Debt debt) noexcept {
+    channel_.transport.copier().write(
+        receive.payload, 0, data,
+        [this, &receive, debt](Result result) { end(receive, result, debt); });
 }
 
 bool Rendezvous::deliver_after_kernels(Request& receive, Bytes data, Debt debt) noexcept {
@@ -39,21 +24,20 @@ bool Rendezvous::may_read(const Payload& payload, Peer& owner, const Rts& rts) c
     }
     // Between host buffers of one node, the ring is faster than the bounce buffers of a staged get.
     return payload.layout == nullptr && channel_.settings.gets &&
-           (owner.inbound == nullptr || owner.lane.reaches(owner, rts.handle));
+           (!owner.lane.traits.is_local || owner.lane.reaches(owner, rts.handle));
 }
 
 Incoming& Rendezvous::fetch(Payload& payload, std::size_t size, Peer& owner, const Rts& rts,
                             bool may_wait) noexcept {
-    Transport& transport = channel_.transport;
-    const bool is_pushed = rts.offering == Offering::pushed;
-    const bool reads = size == 0 ? !is_pushed : may_read(payload, owner, rts);
+    const ProtocolFace transport = channel_.transport;
+    const bool reads = size == 0 || may_read(payload, owner, rts);
     Payload wanted = payload;
     wanted.size = size;
     payload.kernels = nullptr;
 
     Incoming& incoming = incoming_.take() = {};
     incoming.protocol = &channel_.protocol;
-    incoming.send = is_pushed ? 0 : rts.send;
+    incoming.send = rts.send;
     incoming.peer = &owner;
     incoming.size = size;
     incoming.remote = rts.address;
@@ -61,9 +45,7 @@ Incoming& Rendezvous::fetch(Payload& payload, std::size_t size, Peer& owner, con
     incoming.memory = &transport.register_payload(&owner, wanted, Access::local_write, reads);
     incoming.local = wanted.base;
     under_way_.push(incoming);
-    if (is_pushed) {
-        transport.pipeline().expect(incoming, rts.size);
-    } else if (!reads) {
+    if (!reads) {
         transport.pipeline().ask_for(incoming);
     } else if (may_wait && owner.lane.traits.is_local && size > channel_.settings.chunk_size) {
         transport.pipeline().start_later(incoming);

@@ -4,11 +4,9 @@
 
 #include <list>
 
-#include "matching/channel.hpp"
+#include "matching/credits.hpp"
 
 namespace vrdma::matching {
-
-class Credits;
 
 /// Credit that goes back to a sender once its message has left our memory.
 struct Debt {
@@ -41,7 +39,22 @@ class Rendezvous {
     Rendezvous(Channel& channel, Credits& credits) : channel_(channel), credits_(credits) {}
 
     /// Ends a receive with data that is here.
-    void deliver(Request& receive, Bytes data, Debt debt) noexcept;
+    [[gnu::always_inline]] void deliver(Request& receive, Bytes data, Debt debt) noexcept {
+        data = data.first(receive.status.size);
+        if (!data.empty()) {
+            if (receive.payload.device != nullptr) [[unlikely]] {
+                write_to_device(receive, data, debt);
+                return;
+            }
+            receive.payload.unpack(0, data);
+        }
+        end(receive, Result::done, debt);
+    }
+    /// Ends a receive whose data is in place, or never will be.
+    [[gnu::always_inline]] void end(Request& receive, Result result, Debt debt) noexcept {
+        channel_.finish(receive, result == Result::done ? receive.outcome : Outcome::failed);
+        credits_.give_back(*debt.to, debt.credit);
+    }
     /// As deliver(), by Copier::write_after_kernels(). Returns false if that cannot be used.
     bool deliver_after_kernels(Request& receive, Bytes data, Debt debt) noexcept;
     /// With `may_wait`, a long copy within the node is left to a later progress call.
@@ -58,7 +71,7 @@ class Rendezvous {
     Incoming& fetch(Payload& payload, std::size_t size, Peer& owner, const Rts& rts,
                     bool may_wait) noexcept;
     [[nodiscard]] bool may_read(const Payload& payload, Peer& owner, const Rts& rts) const noexcept;
-    void end(Request& receive, Result result, Debt debt) noexcept;
+    void write_to_device(Request& receive, Bytes data, Debt debt) noexcept;
     void end(Prefetch& prefetch) noexcept;
 
     Channel& channel_;

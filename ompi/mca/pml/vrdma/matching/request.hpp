@@ -3,6 +3,7 @@
 
 #include "core/list.hpp"
 #include "datatypes/payload.hpp"
+#include "devices/readback.hpp"
 #include "engine/protocol.hpp"
 #include "matching/messages.hpp"
 
@@ -22,37 +23,26 @@ struct Status {
 };
 
 struct Context;
-
-/// The host's copy of a short send's device data. It is shared, because the copier may hold it
-/// after the request has ended.
-struct Fetched {
-    Result result = Result::pending;
-    std::vector<std::byte> bytes;
-};
+struct Endpoint;
 
 /// Work that is made of sends and receives, such as a collective operation. It goes on under the
 /// lock, on whichever thread makes progress. It is linked while it waits for its turn.
 class Task : public Link<0> {
   public:
     /// Called once one of the task's requests has ended, or it has asked to be resumed. Returns
-    /// false if it could do nothing. It may look for each further message up to `spins` times.
-    virtual bool advance(unsigned spins) noexcept = 0;
+    /// false if it could do nothing.
+    virtual bool advance() noexcept = 0;
     /// For the report, such as "a broadcast".
     [[nodiscard]] virtual const char* name() const noexcept = 0;
 
     Queue<Completion> ended;  // its requests, for it to take
-    /// The size of the whole task. All of its long messages within the node take one path, which is
-    /// chosen by this size.
-    std::size_t bulk = 0;
-    std::optional<ShmPath> path;
-    bool is_reduction = false;
 
   protected:
     ~Task() = default;
 };
 
-/// The caller fills in the first group of members and Completion::notify, and leaves the request
-/// alone until it is notified.
+/// The caller fills in the first group of members, and leaves the request alone until it is over.
+/// It hears of that through its task, or else by Completion::notify if it has set that.
 struct Request : Completion, Link<0> {
     Context* context = nullptr;
     int rank = 0;
@@ -63,14 +53,16 @@ struct Request : Completion, Link<0> {
     Task* task = nullptr;   // which then gets it back, in place of a call to notify()
 
     bool is_send = false;
+    bool is_over = false;
+    Endpoint* endpoint = nullptr;  // of its rank, unless that is a wildcard
     bool is_deferred = false;  // a send that is out of credit, and has yet to be asked for its data
     Outcome outcome = Outcome::done;
     Status status;  // of a receive, with the size that it took
 
     /// The place of a posted receive in the order of posting, once it is in the index; else 0.
     std::uint64_t sequence = 0;
-    std::uint32_t first_seen = 0;      // by the report's observer; 0 until then
-    std::shared_ptr<Fetched> fetched;  // once that copy has begun
+    std::uint32_t first_seen = 0;  // by the report's observer; 0 until then
+    Readback readback;             // of an eager send's device data
 
     /// A task's requests do not, as the task has waited for the kernels itself.
     [[nodiscard]] bool follows_kernels() const noexcept {

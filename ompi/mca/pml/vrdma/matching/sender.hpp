@@ -9,59 +9,45 @@
 
 namespace vrdma::matching {
 
+/// What the caller knows about a send.
+struct Manner {
+    Haste haste = Haste::at_once;
+    /// The peer is busy with its own send, and so gains nothing from getting this one in pieces.
+    bool is_exchange = false;
+    /// Its receive is sure to be posted, as a collective's is, so it need not wait for the match.
+    bool is_sure_of_match = false;
+    bool must_go = false;  // as a copy in the backlog, if the lane has no room
+};
+
 class Sender {
   public:
-    explicit Sender(Channel& channel);
+    explicit Sender(Channel& channel) : channel_(channel) {}
 
-    /// Sends a standard message of host memory if all of it can go now. In an exchange the peer is
-    /// busy with its own send, and so gains nothing from getting this one in pieces.
-    bool send_now(Endpoint& to, const Envelope& envelope, const Payload& payload, bool is_exchange,
-                  Haste haste = Haste::at_once) noexcept;
-    /// Inlined send_now(), for a message that fits one cache line of a ring.
-    [[gnu::always_inline]] static bool send_short(Endpoint& to, Envelope envelope,
-                                                  Bytes data) noexcept {
-        const auto fill = [&](std::byte * room) __attribute__((always_inline)) {
-            new (room) Envelope(envelope);
-            copy_short(room + sizeof envelope, data);
-        };
-        if (!may_send_now(to, data.size()) ||
-            !Outbox::send_short(to.peer, tag::eager, sizeof envelope + data.size(), fill)) {
+    /// Sends a standard message of host memory with no request, if all of it can go now. With
+    /// `may_call` false it takes only what the peer's port does, and is inlined whole.
+    template <bool may_call>
+    [[gnu::always_inline]] bool send_now(Endpoint& to, Envelope envelope, const Payload& payload,
+                                         Manner manner) const noexcept {
+        if (!to.pending_sends.empty() || !has_credit(to, payload.size)) {
             return false;
         }
-        to.credit -= cost_of(data.size());
-        return true;
-    }
-
-    /// Inlined send_now(), for host memory with no gaps and a peer with no ring.
-    [[gnu::always_inline]] static bool send_by_lane(Endpoint& to, Envelope envelope, Bytes data,
-                                                    Haste haste) noexcept {
-        Peer& peer = to.peer;
-        if (!may_send_now(to, data.size()) ||
-            sizeof(Synchronous) + data.size() > peer.max_message || !peer.backlog.empty() ||
-            peer.lost || !peer.lane.send(peer, tag::eager, encode(envelope), data, haste)) {
-            return false;
+        if constexpr (may_call) {
+            const Protocols::Row& row = to.protocols.row_for(payload);
+            if (payload.size > row.longest_eager &&
+                (!manner.is_sure_of_match || !may_push(to, row, payload.size))) {
+                return false;
+            }
         }
-        to.credit -= cost_of(data.size());
-        return true;
+        return write<may_call>(to, envelope, payload, 0, manner);
     }
-
-    /// Pushes a task's long message of host memory with no request, if the ring is the path for it
-    /// and has room. A task's receive is sure to be posted, so its send need not wait for the
-    /// match.
-    bool push_now(Endpoint& to, const Envelope& envelope, const Payload& payload,
-                  Task& task) noexcept;
-
     void start(Endpoint& to, Request& send) noexcept;
-    [[nodiscard]] bool fits_eager_limit(const Payload& payload) const noexcept;
 
     /// These return false for a malformed message.
     bool on_fin(Endpoint& from, const Fin& fin) noexcept;
-    bool on_credit_return(Endpoint& from, const CreditReturn& credit_return) const noexcept;
+    static bool on_credit_return(Endpoint& from, const CreditReturn& credit_return) noexcept;
     /// The program is blocked in a deferred send to this peer.
     void say_stalled(Endpoint& to) noexcept;
 
-    /// Sends below this size need no request. It is 0 when tracing, as they write no trace.
-    [[nodiscard]] std::size_t no_request_limit() const noexcept { return no_request_limit_; }
     [[nodiscard]] bool has_deferred() const noexcept { return deferred_ > 0; }
     [[nodiscard]] bool idle() const noexcept { return sending_.empty(); }
     /// Whether every send has ended.
@@ -77,45 +63,60 @@ class Sender {
     void revoke(Endpoint& to, const Context& context) noexcept;
 
   private:
-    static bool may_send_now(const Endpoint& to, std::size_t size) noexcept {
-        return to.pending_sends.empty() && to.credit > 0 && size < to.no_request_limit;
+    [[gnu::always_inline]] static bool has_credit(const Endpoint& to, std::size_t size) noexcept {
+        return to.credit > 0 && (size <= short_message || !to.short_only);
     }
     /// Whether the send's data may go with its envelope.
     static bool has_credit(const Endpoint& to, const Request& send) noexcept;
-    [[nodiscard]] bool is_eager(const Endpoint& to, const Payload& payload) const noexcept;
+    static bool is_eager(const Endpoint& to, const Payload& payload) noexcept {
+        return payload.size <= to.protocols.row_for(payload).longest_eager;
+    }
+    [[nodiscard]] bool may_push(Endpoint& to, const Protocols::Row& row,
+                                std::size_t size) const noexcept;
+
+    /// Writes an envelope with all of its data, and debits the credit for that. Unless `send` is 0,
+    /// a Fin is due at the match. False if there is no room just now.
+    template <bool may_call = true>
+    [[gnu::always_inline]] bool write(Endpoint& to, Envelope envelope, const Payload& data,
+                                      std::uint64_t send, Manner manner) const noexcept {
+        const Synchronous head{envelope, send};
+        const Bytes bytes(data.base, data.size);
+        const bool has_gone =
+            (data.layout == nullptr && !traces_ &&
+             (send == 0 ? to.peer.try_send(tag::eager, encode(envelope), bytes)
+                        : to.peer.try_send(tag::synchronous, encode(head), bytes))) ||
+            (may_call && pass_to_lane(to.peer, head, data, manner));
+        if (has_gone) {
+            to.credit -= credit_for(data.size, send != 0);
+        }
+        return has_gone;
+    }
+    bool pass_to_lane(Peer& peer, const Synchronous& head, const Payload& data,
+                      Manner manner) const noexcept;
+    /// Writes the data in pieces.
+    [[gnu::noinline]] void push(Peer& peer, const Synchronous& head,
+                                const Payload& data) const noexcept;
     /// These two return true if the send is finished or under way, and false if it must wait.
     bool advance(Endpoint& to, Request& send) noexcept;
     bool send_eager(Endpoint& to, Request& send) noexcept;
+    void send_long(Endpoint& to, Request& send) noexcept;
     /// Has a short send's data copied to the host right behind the kernels. For any other send,
     /// notes which kernels it must wait for.
     void follow_kernels(const Endpoint& to, Request& send) const noexcept;
     bool holds_rts(Endpoint& to, Request& send) const noexcept;
     /// Pending until a short send's device data is on the host.
-    Result fetch(Request& send) const noexcept;
-    /// Writes an eager message of host memory into the lane. False if there is no room just now.
-    bool write(Endpoint& to, const Envelope& envelope, const Payload& payload) noexcept;
-    /// As write(), for a message that may share a packet with those that are queued behind it.
-    bool gather(Endpoint& to, const Envelope& envelope, const Payload& payload) const noexcept;
-    void push(Endpoint& to, const Envelope& envelope, const Payload& payload,
-              std::uint64_t send) noexcept;
-    void send_long(Endpoint& to, Request& send) noexcept;
+    Result read_back(Request& send) const noexcept;
     void defer(Endpoint& to, Request& send, Deferral deferral) noexcept;
-    void send_rts(Endpoint& to, Request& send, bool readable, Deferral deferral) noexcept;
-    static bool may_push(Endpoint& to, std::size_t size) noexcept;
-    /// The path that the settings leave no choice about, if any.
-    [[nodiscard]] std::optional<ShmPath> fixed_path() const noexcept;
-    ShmPath choose_path(Endpoint& to, const Request& send) noexcept;
-    ShmPath choose_path(Endpoint& to, Task& task, std::size_t size) const noexcept;
-    void watch(Endpoint& endpoint) noexcept;
+    void send_rts(Endpoint& to, Request& send, Way way, Deferral deferral) noexcept;
     int start_pending(Endpoint& to) noexcept;
     Outgoing& track(Endpoint& to, Request& send) noexcept;
     void end(Outgoing& outgoing, Outcome outcome) noexcept;
 
     Channel& channel_;
-    const std::size_t no_request_limit_;
+    const bool traces_ = channel_.settings.trace;
     std::size_t deferred_ = 0;  // requests for which is_deferred holds
     Table<Outgoing> outgoing_;
-    std::vector<Endpoint*> sending_;  // those with pending sends, or in a burst
+    std::vector<Endpoint*> sending_;  // those with pending sends
 };
 
 }  // namespace vrdma::matching

@@ -15,11 +15,14 @@ SelfLane::SelfLane(const Services& services)
       me_(*this, services.me),
       memory_(services.registry, RingLayout::footprint(ring_size, services.settings.max_message),
               Access::none),
-      writer_(memory_.data(), ring_size),
-      reader_(memory_.data(), ring_size),
+      writer_(memory_.data(), ring_size, control_),
+      reader_(memory_.data(), ring_size, control_, services.settings.max_message),
       buffers_(services.registry,
                services.arena.cut(services.settings.chunk_size, services.settings.local_slots(),
-                                  Access::none)) {}
+                                  Access::none)) {
+    me_.port.send_through(&writer_);
+    me_.port.receive_through(&reader_);
+}
 
 std::byte* SelfLane::reserve(Peer& /*peer*/, std::size_t size) noexcept {
     return writer_.reserve(size);
@@ -27,7 +30,6 @@ std::byte* SelfLane::reserve(Peer& /*peer*/, std::size_t size) noexcept {
 
 void SelfLane::commit(Peer& /*peer*/, Tag tag, std::size_t size) noexcept {
     writer_.commit(tag, size);
-    ++unread_;
 }
 
 void SelfLane::start(Peer& /*peer*/, Copy& copy) noexcept {
@@ -44,15 +46,15 @@ const std::byte* SelfLane::view(Peer& /*peer*/, std::uint64_t address,
     return from_wire(address);
 }
 
+void SelfLane::deliver_next(Peer& /*peer*/) noexcept {
+    reader_.read([this](RingMessage record) { listener_.receive(me_, record.tag, record.bytes); });
+}
+
 int SelfLane::deliver() noexcept {
-    const auto take = [this](Tag tag, Bytes message) {
-        --unread_;
-        listener_.receive(me_, tag, message);
-    };
     // Take only the messages that are there now, because handling one may send another.
     int count = 0;
-    for (unsigned left = unread_; left > 0 && reader_.read(take); --left) {
-        ++count;
+    for (const std::uint64_t end = writer_.position(); reader_.position() < end; ++count) {
+        deliver_next(me_);
     }
     return count;
 }

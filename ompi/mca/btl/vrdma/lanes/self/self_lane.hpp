@@ -2,7 +2,6 @@
 #pragma once
 
 #include "lanes/lane.hpp"
-#include "lanes/ring.hpp"
 
 namespace vrdma {
 
@@ -20,7 +19,8 @@ class SelfLane final : public Lane {
     cuda_reg::Pool& outbound() noexcept override { return buffers_; }
     cuda_reg::Pool& inbound() noexcept override { return buffers_; }
     const std::byte* view(Peer& peer, std::uint64_t address, std::size_t size) noexcept override;
-    int progress() noexcept override { return unread_ == 0 ? 0 : deliver(); }
+    int progress() noexcept override { return reader_.has_message() ? deliver() : 0; }
+    void deliver_next(Peer& peer) noexcept override;
     void probe(Peer& /*peer*/) noexcept override {}
     bool flush(Peer& /*peer*/) noexcept override { return true; }
 
@@ -29,7 +29,7 @@ class SelfLane final : public Lane {
 
     Listener& listener_;
     Peer me_;
-    unsigned unread_ = 0;
+    RingControl control_{};
     cuda_reg::Region memory_;
     RingWriter writer_;
     RingReader reader_;

@@ -68,7 +68,7 @@ bool add_up_to(std::span<const Range> ranges, std::size_t total) {
 
 CrossCopy::CrossCopy(const Services& services)
     : listener_(services.listener),
-      settings_(services.settings),
+      is_core_wanted_(services.is_core_wanted),
       in_background_(services.in_background),
       cma_(services),
       most_copies_(std::min(Cma::most_ranges,
@@ -170,7 +170,7 @@ void CrossCopy::start_batch() noexcept {
     const bool backs_off = batch.short_writes && peer.short_write_backoff > 0;
     peer.short_write_backoff -= backs_off ? 1 : 0;
     const bool is_enclosed = batch.short_writes && !backs_off && offer(batch, Part::whole);
-    if (!is_enclosed && batch.bytes >= share_from && !settings_.shares_cores &&
+    if (!is_enclosed && batch.bytes >= share_from && !is_core_wanted_ &&
         has_time(peer, *batch.copies.front()) && offer(batch, Part::second_halves)) {
         batch.own_part_done = move(batch, Part::first_halves);
     }

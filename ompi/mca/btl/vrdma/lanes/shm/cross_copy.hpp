@@ -28,7 +28,6 @@ class CrossCopy {
     int progress() noexcept;
 
   private:
-    using Clock = std::chrono::steady_clock;
     enum class Part : std::uint8_t { whole, first_halves, second_halves };
 
     struct Batch {
@@ -59,7 +58,7 @@ class CrossCopy {
     static void finish(Batch& batch, bool done) noexcept;
 
     Listener& listener_;
-    const Settings& settings_;
+    const std::atomic<bool>& is_core_wanted_;
     const bool& in_background_;
     Cma cma_;
     const std::size_t most_copies_;

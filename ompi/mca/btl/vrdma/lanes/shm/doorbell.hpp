@@ -1,5 +1,6 @@
-// How a rank wakes the background thread of another on its node: a datagram to an abstract socket.
-// Where that cannot be sent, as between network namespaces, the thread wakes later by the clock.
+// How a rank wakes a thread of another on its node that sleeps on descriptors: by a datagram to an
+// abstract socket. Where that cannot be sent, as between network namespaces, the thread wakes later
+// by the clock.
 #pragma once
 
 #include <sys/socket.h>
@@ -24,13 +25,10 @@ class Doorbell {
         }
     }
 
-    /// Wakes that rank's background thread, if its `flag` says that it wants to be woken.
-    void ring(const Address& other, std::atomic<std::uint32_t>& flag) const noexcept {
-        if (flag.exchange(0) != 0) {
-            const sockaddr_un name = name_of(other);
-            sendto(socket_.number, nullptr, 0, 0, reinterpret_cast<const sockaddr*>(&name),
-                   sizeof name);
-        }
+    void ring(const Address& other) const noexcept {
+        const sockaddr_un name = name_of(other);
+        sendto(socket_.number, nullptr, 0, 0, reinterpret_cast<const sockaddr*>(&name),
+               sizeof name);
     }
 
     /// Returns a descriptor that the next ring makes readable.

@@ -4,19 +4,22 @@
 #include "lanes/lane.hpp"
 #include "lanes/ring.hpp"
 #include "lanes/shm/segment.hpp"
+#include "lanes/shm/send_pool.hpp"
 
 namespace vrdma::shm {
 
 /// One end of a ring. It is a Region because ob1 copies device data straight from it.
 template <typename End>
 struct RingEnd {
-    /// `its_part` maps the ring if the segment is a peer's.
+    /// `its_part` maps the ring if the segment is a peer's. `more` is for the End.
+    template <typename... More>
     RingEnd(cuda_reg::Registry& registry, const Segment& segment, std::size_t number,
-            Mapping its_part = {})
+            Mapping its_part, More... more)
         : part(std::move(its_part)),
           region(registry, segment.rings(number).stride, Access::none,
                  part ? part.get() : segment.ring(number)),
-          end(region.data(), segment.rings(number).capacity),
+          end(region.data(), segment.rings(number).capacity, segment.claims()[number].control,
+              more...),
           claim(segment.claims()[number]) {
         Segment::populate(region.data(), segment.rings(number).capacity);
     }
@@ -51,10 +54,17 @@ struct LocalPeer : Peer {
     unsigned short_write_backoff = 0;
     unsigned offers_missed = 0;  // in a row
     unsigned long_copy_backoff = 0;
-    std::optional<Segment> segment;          // attached when first needed
-    std::optional<RingEnd<RingWriter>> out;  // in its segment
-    std::optional<RingEnd<RingReader>> in;   // in ours
-    std::optional<Slots> slots;              // once it has lent us one
+    std::optional<Segment> segment;               // attached when first needed
+    std::optional<RingEnd<RingWriter>> out;       // in its segment
+    std::optional<RingEnd<RingReader>> in;        // in ours
+    std::optional<Slots> slots;                   // once it has sent a chunk in one
+    Mapping pool;                                 // its own, once it has a ring here
+    std::optional<cuda_reg::Region> pool_region;  // as a RingEnd's
+
+    SendPool::Reader in_our_pool;
+    bool is_written_to = false;  // it is on the lane's list of those
+    bool is_polled = false;
+    std::uint64_t swept_at = 0;  // the position of `in` then
 };
 
 }  // namespace vrdma::shm

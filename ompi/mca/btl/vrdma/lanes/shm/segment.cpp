@@ -12,6 +12,7 @@
 
 #include "core/notice.hpp"
 #include "lanes/ring.hpp"
+#include "lanes/shm/send_pool.hpp"
 
 namespace vrdma::shm {
 namespace {
@@ -20,10 +21,9 @@ using cuda_reg::whole_pages;
 
 // A ring that is never used takes no memory, unless the kernel is set never to overcommit.
 constexpr std::size_t spare_rings = 256;
-constexpr std::size_t smallest_ring = std::size_t{32} << 10U;
-constexpr std::size_t spare_ring = std::size_t{256} << 10U;
-// Some cores take twice as long over a ring whose last lap is still in their own caches.
-constexpr std::size_t largest_ring = std::size_t{1} << 20U;
+constexpr std::size_t smallest_ring = std::size_t{8} << 10U;
+constexpr std::size_t spare_ring = std::size_t{64} << 10U;
+constexpr std::size_t largest_ring = std::size_t{256} << 10U;
 
 std::uint64_t namespace_of(const std::string& kind) {
     struct stat status {};
@@ -44,9 +44,9 @@ std::uint64_t node_key() {
            1U;
 }
 
-/// About 4 MiB of rings for each rank, within bounds.
+/// About 1 MiB of rings for each rank, within bounds.
 std::size_t ring_capacity(const Settings& settings) {
-    const std::size_t share = std::bit_floor((std::size_t{4} << 20U) / settings.local_ranks);
+    const std::size_t share = std::bit_floor((std::size_t{1} << 20U) / settings.local_ranks);
     return settings.shm_ring_size.value_or(std::clamp(share, smallest_ring, largest_ring));
 }
 
@@ -71,7 +71,8 @@ Segment::Segment(const Settings& settings) {
     const Rings spare = lay_out(spare_rings, std::min(first.capacity, spare_ring), settings);
     const std::size_t slot_stride = whole_pages(settings.chunk_size);
     const std::size_t size = rings_offset(first.count + spare.count) + first.bytes() +
-                             spare.bytes() + settings.bounce_slots() * slot_stride;
+                             spare.bytes() + SendPool::size_for(settings.max_message) +
+                             settings.bounce_slots() * slot_stride;
 
     int segment = 0;
     try {
@@ -82,8 +83,16 @@ Segment::Segment(const Settings& settings) {
     size_ = size;
     address_ = {node_key(), namespace_of("pid"), make_secret(), to_wire(base_.get()), segment,
                 getpid()};
-    new (base_.get())
-        Header{address_.secret, first, spare, settings.bounce_slots(), slot_stride, {}, {}, {}};
+    new (base_.get()) Header{address_.secret,
+                             first,
+                             spare,
+                             SendPool::size_for(settings.max_message),
+                             settings.bounce_slots(),
+                             slot_stride,
+                             {},
+                             {},
+                             {},
+                             {}};
 }
 
 Segment::Segment(const Address& address)
@@ -96,7 +105,8 @@ Segment::Segment(const Address& address)
     const Header& layout = header();
     const std::uint64_t most = size_;  // so that nothing below overflows
     if (!could_fit(layout.first, most) || !could_fit(layout.spare, most) ||
-        layout.slot_count > UINT16_MAX || layout.slot_stride == 0 || layout.slot_stride > most ||
+        layout.pool_size > most || layout.slot_count > UINT16_MAX || layout.slot_stride == 0 ||
+        layout.slot_stride > most ||
         to_wire(slots()) + layout.slot_count * layout.slot_stride > to_wire(base_.get()) + most) {
         throw std::system_error(EBADMSG, std::generic_category(), "its header");
     }
@@ -122,7 +132,7 @@ std::span<RingClaim> Segment::claims() const noexcept {
 
 void Segment::populate(std::byte* ring, std::size_t capacity) noexcept {
     constexpr int populate_write = 23;  // Linux 5.14 on; older kernels decline, and fault instead
-    madvise(ring, whole_pages(RingLayout::control + capacity), populate_write);
+    madvise(ring, whole_pages(capacity), populate_write);
 }
 
 void Segment::vacate(std::size_t claim) const noexcept {
@@ -132,6 +142,7 @@ void Segment::vacate(std::size_t claim) const noexcept {
     for (auto& offer : claims()[claim].offers) {
         offer = 0;
     }
+    new (&claims()[claim].control) RingControl{};
     claims()[claim].state = RingClaim::vacant;
 }
 

@@ -1,4 +1,5 @@
-// A rank's shared memory: the rings on which others write to it, and its outbound bounce buffers.
+// A rank's shared memory: the rings on which others write to it, its pool, and its outbound bounce
+// buffers.
 #pragma once
 
 #include <atomic>
@@ -7,6 +8,7 @@
 
 #include "core/settings.hpp"
 #include "core/wire.hpp"
+#include "lanes/ring.hpp"
 #include "memory/shared_memory.hpp"
 
 namespace vrdma::shm {
@@ -30,8 +32,7 @@ struct alignas(cache_line) RingClaim {
     std::atomic<State> state;
     PeerId sender;
     Address address;
-    /// The sender's background thread sleeps, and is to be woken once the ring is empty.
-    std::atomic<std::uint32_t> wants_room;
+    RingControl control;
     /// For the sender's offers to share a copy; see cross_copy.hpp.
     alignas(cache_line) std::array<std::atomic<std::uint64_t>, offer_count> offers;
 };
@@ -49,13 +50,15 @@ struct Header {  // NOLINT(clang-analyzer-optin.performance.Padding): on purpose
     std::uint64_t secret;
     Rings first;  // as many as the job has ranks on the node
     Rings spare;  // for those of spawned and connected jobs
+    std::uint64_t pool_size;
     std::uint64_t slot_count;
     std::uint64_t slot_stride;
     std::atomic<std::uint32_t> closed;
     /// The owner's background thread sleeps, and is to be woken if a ring has a message.
     std::atomic<std::uint32_t> listens;
-    /// Raised after each change of a claim, so that the owner polls one word for all of them.
-    alignas(cache_line) std::atomic<std::uint32_t> claim_generation;
+    std::atomic<std::uint32_t> claims_used;  // no later one has ever been made
+    /// The word of the owner's Bell. The owner polls it in place of the claims and the quiet rings.
+    alignas(cache_line) std::atomic<std::uint32_t> bell;
 };
 
 class Segment {
@@ -70,16 +73,20 @@ class Segment {
         return *reinterpret_cast<Header*>(base_.get());
     }
     [[nodiscard]] std::span<RingClaim> claims() const noexcept;
+    [[nodiscard]] std::span<RingClaim> used_claims() const noexcept {
+        return claims().first(std::min<std::size_t>(header().claims_used, claims().size()));
+    }
     [[nodiscard]] std::byte* ring(std::size_t claim) const noexcept;
     /// The group that this ring belongs to: this job's, or other jobs'.
     [[nodiscard]] const Rings& rings(std::size_t claim) const noexcept {
         return claim < header().first.count ? header().first : header().spare;
     }
-    [[nodiscard]] std::byte* slots() const noexcept { return ring(claims().size()); }
+    [[nodiscard]] std::byte* pool() const noexcept { return ring(claims().size()); }
+    [[nodiscard]] std::byte* slots() const noexcept { return pool() + header().pool_size; }
     [[nodiscard]] std::size_t slots_size() const noexcept {
         return header().slot_count * header().slot_stride;
     }
-    /// Maps whole pages of a peer's segment. `start` comes from ring() or slots(). Throws
+    /// Maps whole pages of a peer's segment. `start` comes from ring(), pool() or slots(). Throws
     /// std::system_error.
     [[nodiscard]] Mapping map(const std::byte* start, std::size_t size) const;
     /// Maps a ring's pages in one go. Page faults would double the latency of its first lap.

@@ -14,14 +14,25 @@ LocalPeer& local_peer(Peer& peer) {
     return static_cast<LocalPeer&>(peer);
 }
 
+/// Only whole cache lines can bypass the caches, so rows are first packed side by side.
+[[gnu::noinline]] void pack_and_copy_in(RingWriter& ring, const Payload& body, std::byte* room) {
+    std::array<std::byte, std::size_t{17} << 10U> between;  // NOLINT: written before it is read
+    for (std::size_t done = 0; done < body.size; done += between.size()) {
+        const auto part = std::span(between).first(std::min(between.size(), body.size - done));
+        body.pack(done, part);
+        ring.copy_in(room + done, part);
+    }
+}
+
 }  // namespace
 
 ShmLane::ShmLane(const Services& services)
     : Lane("shm", services.counters.shm, {.needs_registration = false, .is_local = true}),
       services_(services),
       listener_(services.listener),
-      largest_(services.settings.max_message),
       segment_(services.settings),
+      pool_region_(services.registry, segment_.header().pool_size, Access::none, segment_.pool()),
+      pool_(segment_.pool(), services.settings.max_message),
       slots_(services.registry, segment_.slots(), segment_.slots_size()),
       cross_copy_(services),
       outbound_(services.registry, {services.settings.chunk_size, 1,
@@ -29,6 +40,7 @@ ShmLane::ShmLane(const Services& services)
       inbound_(services.registry,
                services.arena.cut(services.settings.chunk_size, services.settings.local_slots(),
                                   Access::none)) {
+    services.bell.move_to(&bell_);
     try {
         doorbell_.emplace(address());
     } catch (const std::system_error& error) {
@@ -37,6 +49,7 @@ ShmLane::ShmLane(const Services& services)
 }
 
 ShmLane::~ShmLane() {
+    services_.bell.move_to(nullptr);
     segment_.header().closed = 1;
     for (auto& [id, peer] : peers_) {
         if (peer.out) {
@@ -58,6 +71,7 @@ LocalPeer* ShmLane::peer(PeerId id, const Address& address) {
 }
 
 void ShmLane::lose(LocalPeer& peer, const std::string& why) noexcept {
+    pool_.forget(peer.in_our_pool);
     listener_.lose(peer, {"neighbour-lost", {std::to_string(peer.address.pid), why}});
 }
 
@@ -71,14 +85,14 @@ bool ShmLane::attach(LocalPeer& peer) noexcept {
     }
     try {
         peer.segment.emplace(peer.address);
-        ++segment_.header().claim_generation;  // which has us clear up after those who have left
+        bell_ |= PolledRings::claims_changed;  // which has us clear up after those who have left
     } catch (const std::system_error& error) {
         if (error.code().value() != EINVAL && error.code().value() != EIDRM) {
             lose(peer, std::string("its shared memory is closed to us (") + error.what() + ")");
             return false;
         }
         // The peer counts as having finalized, unless it has left a claim open.
-        peer.left = std::ranges::none_of(segment_.claims(), [&](const RingClaim& claim) {
+        peer.left = std::ranges::none_of(segment_.used_claims(), [&](const RingClaim& claim) {
             return claim.state == RingClaim::open && claim.sender == peer.id;
         });
         peer.why_gone = peer.left ? "it has finalized MPI or ended" : "the process has ended";
@@ -102,7 +116,7 @@ bool ShmLane::is_gone(LocalPeer& peer) noexcept {
 
 void ShmLane::lose_once_drained(LocalPeer& peer) noexcept {
     if (!peer.lost && to_lose_.insert(&peer).second) {
-        ++segment_.header().claim_generation;  // which brings the next progress call there
+        bell_ |= PolledRings::claims_changed;  // which brings the next progress call there
     }
 }
 
@@ -125,7 +139,8 @@ bool ShmLane::open_ring(LocalPeer& peer) noexcept {
     for (std::size_t number = 0; number < claims.size(); ++number) {
         RingClaim& claim = claims[number];
         RingClaim::State expected = RingClaim::vacant;
-        if (claim.state.compare_exchange_strong(expected, RingClaim::claimed)) {
+        if (claim.state == expected &&
+            claim.state.compare_exchange_strong(expected, RingClaim::claimed)) {
             auto part =
                 map_part(peer, peer.segment->ring(number), peer.segment->rings(number).stride);
             if (!part) {
@@ -135,10 +150,16 @@ bool ShmLane::open_ring(LocalPeer& peer) noexcept {
             claim.sender = services_.me;
             claim.address = address();
             peer.out.emplace(services_.registry, *peer.segment, number, std::move(part));
-            peer.ring = peer.lost ? nullptr : &peer.out->end;
-            receivers_.push_back(&peer);
+            peer.out->end.announce = [this, &peer, number] {
+                ring_bell(peer, PolledRings::news_of(number));
+            };
+            peer.port.send_through(peer.lost ? nullptr : &peer.out->end);
+            std::atomic<std::uint32_t>& used = peer.segment->header().claims_used;
+            for (std::uint32_t seen = used;
+                 seen <= number && !used.compare_exchange_weak(seen, number + 1);) {
+            }
             claim.state = RingClaim::open;
-            ++peer.segment->header().claim_generation;
+            ring_bell(peer, PolledRings::claims_changed);
             return true;
         }
     }
@@ -148,17 +169,50 @@ bool ShmLane::open_ring(LocalPeer& peer) noexcept {
     return false;
 }
 
+void ShmLane::ring_bell(const LocalPeer& peer, std::uint32_t news) noexcept {
+    if (Bell::ring(peer.segment->header().bell, news) && doorbell_) {
+        doorbell_->ring(peer.address);
+    }
+}
+
+void ShmLane::take_news() noexcept {
+    const std::uint32_t news = bell_.fetch_and(~Bell::news) & Bell::news;
+    polled_.take_news(news);
+    if ((news & PolledRings::claims_changed) != 0) {
+        accept_claims();
+    }
+}
+
+void ShmLane::accept(LocalPeer& sender, std::size_t number) noexcept {
+    RingReader& ring = sender.in
+                           .emplace(services_.registry, segment_, number, Mapping(),
+                                    services_.settings.max_message)
+                           .end;
+    sender.port.receive_through(sender.lost ? nullptr : &ring);
+    polled_.add(sender, number);
+    // The sender uses its pool only once we have mapped that, or its messages would vanish if it
+    // ended first.
+    try {
+        if (attach(sender)) {
+            const std::size_t size = sender.segment->header().pool_size;
+            sender.pool = sender.segment->map(sender.segment->pool(), size);
+            sender.pool_region.emplace(services_.registry, size, Access::none, sender.pool.get());
+            ring.read_pool({sender.pool.get(), size});
+        }
+    } catch (const std::system_error& error) {
+        listener_.fall_back(std::string("shared memory: a peer's pool cannot be mapped: ") +
+                            error.what());
+    }
+}
+
 void ShmLane::accept_claims() noexcept {
-    accepted_generation_ = segment_.header().claim_generation;
-    const std::span claims = segment_.claims();
+    const std::span claims = segment_.used_claims();
     for (std::size_t number = 0; number < claims.size(); ++number) {
         const RingClaim& claim = claims[number];
         LocalPeer* sender =
             claim.state >= RingClaim::open ? peer(claim.sender, claim.address) : nullptr;
         if (sender != nullptr && !sender->in) {
-            sender->in.emplace(services_.registry, segment_, number);
-            sender->inbound = sender->lost ? nullptr : &sender->in->end;
-            senders_.push_back(sender);
+            accept(*sender, number);
         }
     }
     for (auto& [id, peer] : peers_) {
@@ -181,28 +235,76 @@ void ShmLane::release_peer(LocalPeer& peer) noexcept {
     }
     if (peer.in) {
         const auto number = static_cast<std::size_t>(&peer.in->claim - segment_.claims().data());
-        std::erase(senders_, &peer);
-        peer.inbound = nullptr;
+        polled_.remove(peer);
+        peer.port.receive_through(nullptr);
         peer.in.reset();
+        peer.pool_region.reset();
+        peer.pool.reset();
         segment_.vacate(number);
     }
     // A rank that was killed may have left us copying from its bounce buffers.
     if (peer.segment && (!peer.slots || peer.segment->header().closed != 0)) {
-        std::erase(receivers_, &peer);
+        std::erase(written_to_, &peer);
+        pool_.forget(peer.in_our_pool);
         peer.slots.reset();
-        peer.ring = nullptr;
+        peer.port.send_through(nullptr);
         peer.out.reset();
         peer.segment.reset();
     }
 }
 
+inline std::byte* ShmLane::reserve(LocalPeer& to, std::size_t size, bool is_streamed) noexcept {
+    if (!to.out && !open_ring(to)) {
+        return nullptr;
+    }
+    if (!std::exchange(to.is_written_to, true)) {
+        written_to_.push_back(&to);
+    }
+    RingWriter& ring = to.out->end;
+    std::byte* pooled =
+        (is_streamed || !ring.suits(size)) && ring.may_point() && ring.has_room(RingLayout::cell)
+            ? pool_.reserve(to.in_our_pool, size)
+            : nullptr;
+    is_reserved_in_pool_ = pooled != nullptr;
+    // A peer that has its share of the pool will soon free some. Until then, a long message would
+    // only fill its ring.
+    return pooled != nullptr || (to.in_our_pool.blocks > 1 && size > ring.capacity() / 2)
+               ? pooled
+               : ring.reserve(size);
+}
+
 std::byte* ShmLane::reserve(Peer& peer, std::size_t size) noexcept {
-    LocalPeer& to = local_peer(peer);
-    return to.out || open_ring(to) ? to.out->end.reserve(size) : nullptr;
+    return reserve(local_peer(peer), size, false);
 }
 
 void ShmLane::commit(Peer& peer, Tag tag, std::size_t size) noexcept {
-    local_peer(peer).out->end.commit(tag, size);
+    LocalPeer& to = local_peer(peer);
+    is_reserved_in_pool_ ? pool_.commit(to.in_our_pool, to.out->end, tag, size)
+                         : to.out->end.commit(tag, size);
+}
+
+[[gnu::flatten]] bool ShmLane::send(Peer& peer, Tag tag, Bytes head, const Payload& body,
+                                    Haste /*haste*/) noexcept {
+    std::byte* room = reserve(local_peer(peer), head.size() + body.size, tag::is_streamed(tag));
+    if (room == nullptr) {
+        return false;
+    }
+    RingWriter& ring = local_peer(peer).out->end;
+    if (body.layout == nullptr) {
+        ring.fill(room, head, {body.base, body.size});
+    } else {
+        ring.bypasses_caches(body.size) ? pack_and_copy_in(ring, body, room + head.size())
+                                        : body.pack(0, {room + head.size(), body.size});
+        copy_bytes(room, head);
+    }
+    commit(peer, tag, head.size() + body.size);
+    return true;
+}
+
+bool ShmLane::has_room_for(Peer& peer, std::size_t count, std::size_t size) noexcept {
+    LocalPeer& to = local_peer(peer);
+    return to.out && to.out->end.may_point() && to.out->end.has_room(count * RingLayout::cell) &&
+           pool_.has_room(to.in_our_pool, count, size);
 }
 
 bool ShmLane::reaches(Peer& peer, const Handle& /*handle*/) noexcept {
@@ -247,89 +349,84 @@ const std::byte* ShmLane::view(Peer& peer, std::uint64_t address, std::size_t si
     return owner.slots->part.get() + offset;
 }
 
-void ShmLane::look_into(LocalPeer& peer, Bytes message) noexcept {
-    if (message.size() > largest_) {
+void ShmLane::look_into(LocalPeer& peer, RingMessage record) noexcept {
+    if (record.tag == tag::pooled) {
         lose(peer, "its ring holds a message of an impossible size");
-    } else if (!cross_copy_.consider(peer, message)) {
+    } else if (!cross_copy_.consider(peer, record.bytes)) {
         lose(peer, "it sent a malformed offer");
     }
 }
 
-inline void ShmLane::deliver(LocalPeer& from, Tag tag, Bytes message) noexcept {
-    if (message.size() <= largest_ && tag != tag::offer) [[likely]] {
-        listener_.receive(from, tag, message);
+inline void ShmLane::deliver(LocalPeer& from, RingMessage record) noexcept {
+    if (record.tag != tag::pooled && record.tag != tag::offer) [[likely]] {
+        listener_.receive(from, record.tag, record.bytes);
     } else {
-        look_into(from, message);
+        look_into(from, record);
     }
 }
 
 void ShmLane::deliver_next(Peer& peer) noexcept {
-    peer.inbound->read([&](Tag tag, Bytes message) { deliver(local_peer(peer), tag, message); });
+    local_peer(peer).in->end.read([&](RingMessage record) { deliver(local_peer(peer), record); });
 }
 
 int ShmLane::drain(LocalPeer& from) noexcept {
-    bool has_had_chunks = false;
-    const auto take = [&](Tag tag, Bytes message) {
-        has_had_chunks = has_had_chunks || tag == tag::chunk;
-        deliver(from, tag, message);
+    bool has_had_stream = false;
+    const auto take = [&](RingMessage record) {
+        has_had_stream = has_had_stream || tag::is_streamed(record.tag);
+        deliver(from, record);
     };
     int count = 0;
     while (count < burst && from.in && from.in->end.read(take)) {
         ++count;
-        // Those chunks may have ended a receive. The program gets to post its next one first, or a
+        // That stream may have ended a receive. The program gets to post its next one first, or a
         // rank that has fallen behind would copy each long message twice, and so stay behind.
-        if (has_had_chunks && from.in && from.in->end.has_message() &&
-            from.in->end.next_tag() == tag::rts) {
+        if (has_had_stream && from.in && from.in->end.has_message() &&
+            from.in->end.peek().tag == tag::pushed) {
             break;
         }
     }
     return count;
 }
 
-int ShmLane::progress() noexcept {
-    if (segment_.header().claim_generation.load(std::memory_order_relaxed) != accepted_generation_)
-        [[unlikely]] {
-        accept_claims();
-    }
-    int count = 0;
-    // NOLINTNEXTLINE(modernize-loop-convert): a nested call may add a sender
-    for (std::size_t i = 0; i < senders_.size(); ++i) {
-        if (senders_[i]->in->end.has_message()) {
-            count += drain(*senders_[i]);
+Peer* ShmLane::await_any(unsigned looks, std::size_t likely_size) noexcept {
+    const std::vector<LocalPeer*>& peers = polled_.peers();
+    const std::size_t count = peers.size();
+    for (std::size_t looked = 0; count > 0 && !has_news(); pause_briefly()) {
+        for (std::size_t i = 0; i < count; ++i) {
+            next_looked_at_ = next_looked_at_ + 1 < count ? next_looked_at_ + 1 : 0;
+            if (peers[next_looked_at_]->port.await([] { return 1; }, likely_size)) {
+                return peers[next_looked_at_];
+            }
+        }
+        if ((looked += RingReader::looks_in_a_pause + count) >= looks) {
+            break;
         }
     }
-    return cross_copy_.idle() ? count : count + cross_copy_.progress();
+    return nullptr;
 }
 
-void ShmLane::listen(std::vector<int>& descriptors, bool wants_room) noexcept {
-    if (!doorbell_) {
-        return;
-    }
-    descriptors.push_back(doorbell_->listen());
-    segment_.header().listens = 1;
-    for (LocalPeer* peer : receivers_) {
-        if (wants_room && !peer->out->end.is_drained()) {
-            peer->out->claim.wants_room = 1;
-        }
+void ShmLane::add_doorbell(std::vector<int>& descriptors) noexcept {
+    if (doorbell_) {
+        descriptors.push_back(doorbell_->listen());
     }
 }
 
-void ShmLane::wake_peers() noexcept {
-    if (!doorbell_) {
+void ShmLane::tick() noexcept {
+    polled_.drop_idle();
+    if (written_to_.empty()) {
         return;
     }
-    for (LocalPeer* peer : receivers_) {
+    // A thread that starts to listen looks at its rings once more, so one look here is enough.
+    std::atomic_thread_fence(std::memory_order_seq_cst);
+    for (LocalPeer* peer : written_to_) {
         auto& listens = peer->segment->header().listens;
-        if (listens.load(std::memory_order_relaxed) != 0 && !peer->out->end.is_drained()) {
-            doorbell_->ring(peer->address, listens);
+        if (listens.load(std::memory_order_relaxed) != 0 && doorbell_ &&
+            !peer->out->end.is_drained() && listens.exchange(0) != 0) {
+            doorbell_->ring(peer->address);
         }
+        peer->is_written_to = false;
     }
-    for (LocalPeer* peer : senders_) {
-        auto& wants_room = peer->in->claim.wants_room;
-        if (wants_room.load(std::memory_order_relaxed) != 0 && peer->in->end.idle()) {
-            doorbell_->ring(peer->address, wants_room);
-        }
-    }
+    written_to_.clear();
 }
 
 std::string ShmLane::state_of(Peer& peer) {

@@ -110,15 +110,13 @@ void VerbsLane::commit(Peer& peer, Tag tag, std::size_t size) noexcept {
     entry_of(peer).verbs->send(*reserved_, tag, size);
 }
 
-bool VerbsLane::send(Peer& peer, Tag tag, Bytes head, Bytes body, Haste haste) noexcept {
-    Endpoint* endpoint = entry_of(peer).verbs.get();
-    if (endpoint != nullptr &&
-        ((haste != Haste::at_once && endpoint->gather(tag, head, body, haste)) ||
-         endpoint->send_now(tag, head, body))) [[likely]] {
-        peer.count_message(head.size() + body.size());
-        return true;
-    }
-    return Lane::send(peer, tag, head, body, haste);
+bool VerbsLane::send(Peer& peer, Tag tag, Bytes head, const Payload& body, Haste haste) noexcept {
+    Endpoint* endpoint = body.layout == nullptr ? entry_of(peer).verbs.get() : nullptr;
+    const Bytes data(body.base, body.size);
+    return (endpoint != nullptr &&
+            ((haste != Haste::at_once && endpoint->gather(tag, head, data, haste)) ||
+             endpoint->send_now(tag, head, data))) ||
+           Lane::send(peer, tag, head, body, haste);
 }
 
 bool VerbsLane::end_bursts() noexcept {
@@ -285,7 +283,7 @@ int VerbsLane::progress() noexcept {
     }
     // While completions keep coming, the clock is seldom read.
     if ((count == 0 || ++busy_calls_ % 16 == 0) &&
-        (!context_.watched.empty() || context_.connections.has_retired() || crowded_until_) &&
+        (!context_.ticking.empty() || context_.connections.has_retired() || crowded_until_) &&
         ticker_.due()) {
         tick();
     }
@@ -293,7 +291,7 @@ int VerbsLane::progress() noexcept {
 }
 
 /// Room comes with an acknowledgement or a completion, so it needs no descriptor of its own.
-void VerbsLane::listen(std::vector<int>& descriptors, bool /*wants_room*/) noexcept {
+void VerbsLane::listen(std::vector<int>& descriptors) noexcept {
     for (Rail* rail : context_.rails) {
         if (rail->has_connections() && !rail->gone) {
             descriptors.push_back(rail->listen());
@@ -319,7 +317,7 @@ void VerbsLane::tick() noexcept {
         context_.connections.close_idle();
         crowded_until_ = now() < *crowded_until_ ? crowded_until_ : std::nullopt;
     }
-    std::erase_if(context_.watched, [checking](Endpoint* endpoint) {
+    std::erase_if(context_.ticking, [checking](Endpoint* endpoint) {
         if (endpoint->tick(checking)) {
             return false;
         }

@@ -32,7 +32,7 @@ class VerbsLane final : public Lane {
 
     std::byte* reserve(Peer& peer, std::size_t size) noexcept override;
     void commit(Peer& peer, Tag tag, std::size_t size) noexcept override;
-    bool send(Peer& peer, Tag tag, Bytes head, Bytes body, Haste haste) noexcept override;
+    bool send(Peer& peer, Tag tag, Bytes head, const Payload& body, Haste haste) noexcept override;
     bool end_bursts() noexcept override;
     bool is_present(Peer& peer) noexcept override { return !entry_of(peer).left; }
     bool reaches(Peer& /*peer*/, const Handle& handle) noexcept override {
@@ -47,9 +47,10 @@ class VerbsLane final : public Lane {
         return nullptr;
     }
     int progress() noexcept override;
-    void listen(std::vector<int>& descriptors, bool wants_room) noexcept override;
+    /// A thread is about to sleep. Adds descriptors that become readable when a message arrives.
+    void listen(std::vector<int>& descriptors) noexcept;
     /// Whether nothing is under way, or has lately been.
-    [[nodiscard]] bool is_quiet() const noexcept { return context_.watched.empty(); }
+    [[nodiscard]] bool is_quiet() const noexcept { return context_.ticking.empty(); }
     std::string state_of(Peer& peer) override;
     void probe(Peer& peer) noexcept override;
     bool flush(Peer& peer) noexcept override;

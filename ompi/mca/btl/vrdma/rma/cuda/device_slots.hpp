@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "core/clock.hpp"
-#include "cuda_reg/errand.hpp"
+#include "cuda_reg/async_call.hpp"
 #include "rma/staging.hpp"
 
 namespace vrdma::rma {
@@ -52,7 +52,7 @@ class DeviceSlots {
     std::vector<std::byte*> free;
 
   private:
-    /// Runs on the errand's thread. Returns what went wrong, if anything.
+    /// Runs on the AsyncCall's thread. Returns what went wrong, if anything.
     std::string make() {
         cuda_reg::Gpu& gpu = *services_.registry.gpu();
         if (made_.allocation.size == 0) {
@@ -71,7 +71,7 @@ class DeviceSlots {
     cuda_reg::GpuContext& context_;
     Backoff backoff_;
     Share made_{};
-    std::optional<cuda_reg::Errand<std::string>> making_;
+    std::optional<cuda_reg::AsyncCall<std::string>> making_;
 };
 
 }  // namespace vrdma::rma

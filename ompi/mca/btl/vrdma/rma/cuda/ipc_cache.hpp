@@ -6,7 +6,7 @@
 #include <memory>
 
 #include "core/clock.hpp"
-#include "cuda_reg/errand.hpp"
+#include "cuda_reg/async_call.hpp"
 #include "lanes/lane.hpp"
 #include "rma/messages.hpp"
 
@@ -74,7 +74,7 @@ class IpcCache {
     List imports_;  // the latest first
     std::map<Key, List::iterator> index_;
     List unwanted_;
-    std::optional<cuda_reg::Errand<void>> closing_;
+    std::optional<cuda_reg::AsyncCall<void>> closing_;
 };
 
 }  // namespace vrdma::rma

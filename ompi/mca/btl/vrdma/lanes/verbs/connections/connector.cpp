@@ -25,6 +25,7 @@ Connector::Connector(const Services& services, Rails& rails, std::vector<Skipped
                      std::size_t max_connections)
     : alarm_("eventfd", eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)),
       background_(services.alarm),
+      bell_(services.bell),
       context_{services.me, services.settings.peer_timeout, max_connections,
                [this](ControlEvent event) { publish(std::move(event)); }},
       ports_(context_, services.settings, std::move(skipped)) {
@@ -82,6 +83,7 @@ void Connector::publish(ControlEvent event) {
     const bool is_first = !has_events_.exchange(true);
     lock.unlock();
     if (is_first) {
+        bell_.ring();
         background_.ring();
     }
 }
@@ -105,13 +107,13 @@ void Connector::wake(Handshake& handshake) {
 }
 
 void Connector::sleep_until(Millis due) {
-    std::vector<pollfd> watched{{alarm_.number, POLLIN, 0}};
+    std::vector<pollfd> polled{{alarm_.number, POLLIN, 0}};
     for (const int descriptor : ports_.descriptors()) {
-        watched.push_back({descriptor, POLLIN, 0});
+        polled.push_back({descriptor, POLLIN, 0});
     }
     const Millis sleep = due == Millis::max() ? -1ms : std::max(due - now(), 1ms);
     working_.unlock();
-    poll(watched.data(), watched.size(), static_cast<int>(sleep.count()));
+    poll(polled.data(), polled.size(), static_cast<int>(sleep.count()));
     working_.lock();
     eventfd_t unused = 0;
     eventfd_read(alarm_.number, &unused);

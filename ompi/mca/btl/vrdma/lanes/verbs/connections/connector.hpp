@@ -55,6 +55,7 @@ class Connector {
     Address first_address_{};
     FileDescriptor alarm_;  // an eventfd
     Alarm& background_;
+    Bell& bell_;
 
     // Only the control thread uses the members below.
     ControlContext context_;

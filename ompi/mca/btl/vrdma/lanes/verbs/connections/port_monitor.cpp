@@ -11,10 +11,10 @@ using namespace std::chrono_literals;
 PortMonitor::PortMonitor(ControlContext& context, const Settings& settings,
                          std::vector<Skipped> skipped)
     : context_(context), settings_(settings) {
-    watch(std::move(skipped));
+    follow(std::move(skipped));
 }
 
-void PortMonitor::watch(std::vector<Skipped> skipped) {
+void PortMonitor::follow(std::vector<Skipped> skipped) {
     dormant_.clear();
     for (Skipped& port : skipped) {
         if (port.context) {
@@ -135,7 +135,7 @@ void PortMonitor::search() {
     Survey survey;
     try {
         survey = survey_ports(settings_, "");
-        watch(std::move(survey.skipped));
+        follow(std::move(survey.skipped));
     } catch (const std::exception&) {
         return;  // none of the ports that were asked for is there
     }

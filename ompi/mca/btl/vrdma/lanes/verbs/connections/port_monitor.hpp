@@ -1,4 +1,4 @@
-// The control thread's watch on this host's ports: it keeps the address true, and finds new rails.
+// The control thread follows this host's ports: it keeps the address true, and finds new rails.
 #pragma once
 
 #include "lanes/verbs/connections/handshake.hpp"
@@ -24,7 +24,7 @@ class PortMonitor {
     [[nodiscard]] std::vector<int> descriptors() const;
 
   private:
-    void watch(std::vector<Skipped> skipped);
+    void follow(std::vector<Skipped> skipped);
     void read_events(ControlPort& port);
     void refresh(ControlPort& port);
     /// Takes up the numbers of UD queue pairs that have been replaced.

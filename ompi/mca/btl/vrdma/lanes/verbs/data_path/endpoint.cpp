@@ -112,7 +112,7 @@ void Endpoint::join_burst() noexcept {
         lane_.in_burst.push_back(this);
         lane_.services.is_in_burst.store(true, std::memory_order_relaxed);
         lane_.services.alarm.set();
-        watch();
+        start_ticking();
     }
 }
 
@@ -137,7 +137,7 @@ bool Endpoint::on_datagram(Rail& rail, const Datagram& datagram) noexcept {
     if (link_.pairs().empty() || link_.has_earned_connection()) {
         reroute();
     }
-    watch();
+    start_ticking();
     return arrival == MessageQueue::Arrival::fresh;
 }
 
@@ -150,14 +150,14 @@ void Endpoint::on_odd_packet(MessageQueue::Arrival arrival) noexcept {
 }
 
 void Endpoint::start(Copy& copy) noexcept {
-    if (!watched_) {
+    if (!is_ticking_) {
         routes_.update();  // a failed route's back-off may have expired
     }
     rdma_.add(copy);
     if (rdma_.is_in_burst()) {
         join_burst();
     }
-    watch();
+    start_ticking();
 }
 
 RailSet Endpoint::rails() const noexcept {
@@ -203,7 +203,7 @@ void Endpoint::probe() noexcept {
     }
     routes_.submit([in_use](Handshake& handshake) { handshake.probe(in_use, true); });
     progress_at_probe_ = progress_count();
-    watch();
+    start_ticking();
 }
 
 void Endpoint::reroute() noexcept {
@@ -212,7 +212,7 @@ void Endpoint::reroute() noexcept {
         choose_message_route();
     }
     rdma_.reroute();
-    watch();
+    start_ticking();
 }
 
 /// Messages go to a better route only when none is under way, so that none need be replayed.
@@ -257,7 +257,7 @@ bool Endpoint::can_do_without_connection(PortPair pair) noexcept {
 bool Endpoint::tick(bool checking) noexcept {
     if (has_ended()) {
         messages_.discard();
-        return watched_ = connections_ > 0;
+        return is_ticking_ = connections_ > 0;
     }
     const Millis time = now();
     for (Route& route : routes_) {
@@ -291,7 +291,7 @@ bool Endpoint::tick(bool checking) noexcept {
         lane_.services.counters.replays += messages_.repeat_datagrams();
     }
     const bool has_more = messages_.tick();
-    return watched_ = has_more || is_waiting() || spare_ != nullptr;
+    return is_ticking_ = has_more || is_waiting() || spare_ != nullptr;
 }
 
 /// A port takes seconds to give up on a silent link. A probe finds that out sooner.

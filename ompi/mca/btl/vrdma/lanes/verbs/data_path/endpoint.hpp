@@ -21,7 +21,7 @@ struct LaneContext {
     RdmaPools stock;
     ConnectionTable connections;
     PairHistory history;
-    std::vector<Endpoint*> watched;   // those with business pending
+    std::vector<Endpoint*> ticking;   // those with business pending
     std::vector<Endpoint*> in_burst;  // those that wait for end_burst()
     /// Counts the calls in which the program has waited or made progress. Each ends all bursts.
     std::uint64_t pauses = 0;
@@ -38,7 +38,7 @@ class Endpoint {
     cuda_reg::Buffer* reserve(std::size_t size) noexcept;
     void send(cuda_reg::Buffer& buffer, Tag tag, std::size_t size) noexcept {
         messages_.send(buffer, tag, size);
-        watch();
+        start_ticking();
     }
     /// Does reserve(), the copy and send() in one call, if the connection has room. Returns whether
     /// it had.
@@ -53,7 +53,7 @@ class Endpoint {
         copy_bytes(MessageQueue::room_in(*buffer), head);
         copy_bytes(MessageQueue::room_in(*buffer) + head.size(), body);
         messages_.send_now(*buffer, tag, size);
-        watch();
+        start_ticking();
         return true;
     }
     /// Has the message share a packet with those that follow it, if it is part of a burst. Returns
@@ -74,7 +74,7 @@ class Endpoint {
                                           Bytes packet) noexcept {
         const MessageQueue::Arrival arrival =
             messages_.on_packet(connection.rail, immediate, packet);
-        watch();
+        start_ticking();
         if (arrival != MessageQueue::Arrival::fresh) [[unlikely]] {
             on_odd_packet(arrival);
         }
@@ -125,10 +125,10 @@ class Endpoint {
         parked,      // our connection was closed with all delivered, so there is no hurry to replay
     };
 
-    void watch() noexcept {
-        if (!watched_) {
-            watched_ = true;
-            lane_.watched.push_back(this);
+    void start_ticking() noexcept {
+        if (!is_ticking_) {
+            is_ticking_ = true;
+            lane_.ticking.push_back(this);
         }
     }
     [[nodiscard]] bool has_ended() const noexcept { return peer.left || peer.lost; }
@@ -173,7 +173,7 @@ class Endpoint {
     unsigned burst_ = 0;  // sends since the last of those
     Routes routes_;
     RdmaQueue rdma_;
-    bool watched_ = false;
+    bool is_ticking_ = false;
     bool is_in_burst_ = false;
     bool is_flushing_ = false;
     Demand demand_ = Demand::none;

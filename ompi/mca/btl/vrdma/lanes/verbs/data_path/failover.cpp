@@ -181,7 +181,7 @@ void Endpoint::end() noexcept {
     }
     messages_.discard();
     rdma_.abandon();
-    watch();  // until it can be deleted
+    start_ticking();  // until it can be deleted
 }
 
 }  // namespace vrdma::verbs

@@ -23,11 +23,8 @@ Rail::Rail(Port its_port, std::uint8_t its_index, const Services& services, cons
 }
 
 void Rail::open(cuda_reg::Registry& registry) {
-    if (settings.background_progress) {
-        channel_.reset(
-            made("ibv_create_comp_channel", ibv_create_comp_channel(port.context.get())));
-        make_non_blocking(channel_->fd);
-    }
+    channel_.reset(made("ibv_create_comp_channel", ibv_create_comp_channel(port.context.get())));
+    make_non_blocking(channel_->fd);
     ibv_td_init_attr nothing{};
     thread_.reset(ibv_alloc_td(port.context.get(), &nothing));
     if (thread_) {

@@ -112,7 +112,7 @@ class Rail {
     // Where the provider has thread domains, queues that are made in `unshared_` take no locks.
     ThreadDomain thread_;
     Pd unshared_;
-    CompletionChannel channel_;  // only with a background thread
+    CompletionChannel channel_;
     Cq completions_;
     ibv_cq_ex* unlocked_ = nullptr;  // the same queue, if it can be polled with no lock
     ibv_sge send_piece_{};

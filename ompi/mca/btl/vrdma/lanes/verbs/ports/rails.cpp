@@ -47,8 +47,7 @@ ControlPort* Rails::add(Port port) {
         try_out(rail, services_.listener);
         if (rail.caps.message_datagrams.receives > 0) {
             rail.datagrams =
-                &message_ports_.emplace_back(*registry_, rail, rail.caps.message_datagrams,
-                                             services_.settings.background_progress);
+                &message_ports_.emplace_back(*registry_, rail, rail.caps.message_datagrams, true);
             rail.message_qp = rail.datagrams->number();
         }
         control_ports_.emplace_back(*registry_, rail);

@@ -33,10 +33,10 @@ class SignalsBlocked {
 
 /// Its destructor waits for the call.
 template <typename T>
-class Errand {
+class AsyncCall {
   public:
     template <typename Call>
-    explicit Errand(Call call) {
+    explicit AsyncCall(Call call) {
         const SignalsBlocked blocked;
         result_ = std::async([call = std::move(call)]() mutable {
             pthread_setname_np(pthread_self(), "vrdma-cuda");

@@ -1,0 +1,33 @@
+// All that vrdma does differently from one make of processor to another. Each choice is right on
+// any processor, and only faster on some.
+#pragma once
+
+#include <cstddef>
+
+namespace vrdma {
+
+struct Processor {
+    /// The choices for AMD's processors, or those for all others.
+    static Processor of(bool is_amd) noexcept;
+
+    /// From about 2 KiB on, glibc copies with "rep movsb". On AMD's processors that takes a third
+    /// longer unless both ends are aligned alike, which data behind a header is not. It takes 17
+    /// times as long if the target lies just after the source modulo 4 KiB.
+    bool has_own_copy_loop;
+    /// Between chiplets, data travels twice as fast through memory as from cache to cache.
+    bool has_chiplets;
+    /// A core that copies a message goes on to fetch the lines behind it. The writer would have to
+    /// take those back for its next message, so it leaves a gap.
+    bool fetches_past_messages;
+    /// A reader that polls with no pause takes a line from the writer that is filling it. Such a
+    /// reader also gains by fetching the lines that it expects to need.
+    bool polls_with_pauses;
+    /// Up to this size, a message within a node is faster as two copies that overlap than as one
+    /// copy by the kernel, which pins each page.
+    std::size_t longest_copied_twice;
+};
+
+/// This machine's. A test may replace it while no transport exists.
+extern Processor processor;
+
+}  // namespace vrdma

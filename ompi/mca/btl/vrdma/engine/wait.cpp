@@ -1,0 +1,206 @@
+#include "engine/wait.hpp"
+
+#include <sched.h>
+#include <sys/resource.h>
+
+#include <thread>
+
+#include "engine/transport.hpp"
+
+namespace vrdma {
+namespace {
+
+using namespace std::chrono_literals;
+
+// Waking takes up to 50 µs, which is under 2% of a pause that is longer than this.
+constexpr Nanos longest_spin = 3ms;
+// Where the core is wanted, or the last pause was long, a thread sleeps after this.
+constexpr Nanos shortest_spin = 80us;
+constexpr Nanos long_pause = 4 * longest_spin;
+// A core counts as shared for this long after another thread has taken it.
+constexpr Nanos shared_for = 20ms;
+// On a core of its own, a thread gives way only this often, to find out whether that still holds.
+constexpr Nanos time_between_yields = 5us;
+constexpr unsigned most_vain_yields = 32;
+
+// Open MPI serves its sockets and timers in one progress call of eight, and the transport ticks in
+// one of sixteen. Both must happen before each sleep.
+constexpr unsigned rounds_between_others = 2;
+constexpr unsigned rounds_before_sleep = 16;
+
+// What cannot wake a thread is polled in steps of this share of the pause so far.
+constexpr int steps_in_a_pause = 64;
+constexpr Nanos shortest_step = 20us;
+constexpr Nanos longest_step = 250ms;
+// The observer of a report samples this often.
+constexpr Nanos step_of_reports = 20ms;
+
+}  // namespace
+
+void Waits::wake_followers() noexcept {
+    if (count > (is_leader_asleep_ ? 1 : 0)) {
+        ++followers_word_;
+        wake_all_on(followers_word_);
+    }
+}
+
+void Waits::wake() noexcept {
+    if (is_leader_asleep_) {
+        services_.bell.ring();
+    }
+    wake_followers();
+}
+
+/// A yield that was slow may only have been interrupted. The kernel's count of switches tells.
+void Waits::give_way(Clock::time_point time) noexcept {
+    thread_local long switches = 0;
+    sched_yield();
+    const Clock::time_point after = Clock::now();
+    rusage usage{};
+    if (after - time > 700ns && getrusage(RUSAGE_THREAD, &usage) == 0 &&
+        std::exchange(switches, usage.ru_nivcsw) != usage.ru_nivcsw) {
+        last_switch_.store(after, std::memory_order_relaxed);
+        vain_yields_.store(0, std::memory_order_relaxed);
+        services_.is_core_wanted.store(true, std::memory_order_relaxed);
+    } else if (is_core_wanted() && ++vain_yields_ >= most_vain_yields) {
+        services_.is_core_wanted = false;
+    }
+}
+
+Wait::Wait(Transport& transport, Awaited awaited) noexcept
+    : transport_(transport), waits_(transport.waits_), awaited_(awaited), events_(waits_.events_) {
+    assert(transport.lock_.depth() == 1);
+    waits_.under_way_.store(
+        waits_.under_way_.load(std::memory_order_relaxed) + (awaited != Awaited::driver ? 1 : 0),
+        std::memory_order_relaxed);
+}
+
+Wait::~Wait() {
+    waits_.under_way_.store(
+        waits_.under_way_.load(std::memory_order_relaxed) - (awaited_ != Awaited::driver ? 1 : 0),
+        std::memory_order_relaxed);
+    end_pause();
+    if (waits_.leader_ == this) {
+        waits_.leader_ = nullptr;
+        waits_.wake_followers();  // of which one takes over
+    }
+    if (has_slept_) {
+        transport_.alarm_.put_off();
+    }
+}
+
+void Wait::end_pause() noexcept {
+    if (paused_ > Nanos::zero()) {
+        waits_.expects_long_pause_.store(paused_ > long_pause, std::memory_order_relaxed);
+    }
+    pause_began_ = {};
+    paused_ = {};
+    rounds_ = 0;
+    is_drowsy_ = false;
+}
+
+void Wait::go_on() noexcept {
+    if (is_drowsy_ && events_ == waits_.events_ && sleep()) {
+        has_slept_ = true;
+        is_drowsy_ = false;
+        rounds_ = 0;
+        paused_ = Clock::now() - pause_began_;
+        return;
+    }
+    if (awaited_ != Awaited::driver) {
+        transport_.make_progress();
+    }
+    const bool is_idle = std::exchange(events_, waits_.events_) == waits_.events_;
+    if (!is_idle) {
+        end_pause();
+    }
+    const bool is_alone = transport_.lock_.is_biased();
+    const Lock::Dropped dropped(transport_.lock_, true);
+    const bool polls_others =
+        awaited_ == Awaited::others ||
+        (awaited_ == Awaited::departure && transport_.callbacks_.others_need_polling());
+    if (++calls_ % rounds_between_others == 0 && (polls_others || awaited_ == Awaited::transport)) {
+        transport_.callbacks_.progress_others();
+    }
+    for (int pauses = is_alone ? 0 : 8; pauses > 0; --pauses) {  // for others to take the lock
+        pause_briefly();
+    }
+    if (is_idle) {
+        rest();
+    }
+}
+
+void Wait::rest() noexcept {
+    if (waits_.services_.settings.spin) {
+        return;
+    }
+    const Clock::time_point time = Clock::now();
+    if (pause_began_ == Clock::time_point{}) {
+        pause_began_ = time;
+        next_yield_ = time + time_between_yields;
+    }
+    paused_ = time - pause_began_;
+    const bool is_shared = time - waits_.last_switch_.load(std::memory_order_relaxed) < shared_for;
+    is_drowsy_ = ++rounds_ >= rounds_before_sleep &&
+                 paused_ > (is_shared || waits_.expects_long_pause_.load(std::memory_order_relaxed)
+                                ? shortest_spin
+                                : longest_spin);
+    // A thread that is about to sleep, or to sleep again, would lose the core for longer by
+    // yielding.
+    const bool is_settling = is_drowsy_ || (has_slept_ && paused_ > shortest_spin);
+    if (!is_settling && (time >= next_yield_ || waits_.is_core_wanted() ||
+                         transport_.callbacks_.yields_when_idle())) {
+        waits_.give_way(time);
+        next_yield_ = time + std::max(time_between_yields, paused_ / 8);
+    }
+}
+
+Nanos Wait::longest_sleep() const noexcept {
+    const Settings& settings = waits_.services_.settings;
+    Nanos longest =
+        settings.safety_timeout ? std::clamp<Nanos>(paused_, 2ms, *settings.safety_timeout) : 24h;
+    if (awaited_ == Awaited::others || awaited_ == Awaited::driver || transport_.needs_polling()) {
+        longest = std::clamp(paused_ / steps_in_a_pause, shortest_step, longest_step);
+    }
+    return settings.reports() ? std::min(longest, step_of_reports) : longest;
+}
+
+bool Wait::sleep() noexcept {
+    const Nanos longest = longest_sleep();
+    if (awaited_ == Awaited::driver) {
+        const Lock::Dropped dropped(transport_.lock_, true);
+        std::this_thread::sleep_for(longest);
+        return true;
+    }
+    waits_.leader_ = waits_.leader_ != nullptr ? waits_.leader_ : this;
+    const bool leads = waits_.leader_ == this;
+    Bell& bell = transport_.bell_;
+    if (leads) {
+        waits_.descriptors_.clear();
+        if (!transport_.lanes_.listen(waits_.descriptors_)) {
+            return false;
+        }
+        bell.prepare(waits_.descriptors_);
+        transport_.make_progress();  // for what came before that
+        if (events_ != waits_.events_) {
+            bell.sleep(waits_.descriptors_, {});
+            return true;
+        }
+        waits_.is_leader_asleep_ = true;
+    }
+    if (longest >= Alarm::longest_delay / 4) {
+        transport_.alarm_.put_off(std::chrono::ceil<Millis>(std::min(longest, longest_step)));
+    }
+    ++waits_.count;
+    {
+        const std::uint32_t word = waits_.followers_word_;
+        const Lock::Dropped dropped(transport_.lock_, true);
+        leads ? bell.sleep(waits_.descriptors_, longest)
+              : sleep_on(waits_.followers_word_, word, longest);
+    }
+    --waits_.count;
+    waits_.is_leader_asleep_ = waits_.is_leader_asleep_ && !leads;
+    return true;
+}
+
+}  // namespace vrdma

@@ -1,0 +1,122 @@
+// How a thread waits for the transport. Every blocking call comes here.
+//
+// It polls while that pays, gives way if another thread wants its core, and then sleeps. Of several
+// threads, one sleeps on the Bell and the lanes. The others follow it: they sleep until it, or any
+// other thread, has made something happen.
+#pragma once
+
+#include <vector>
+
+#include "core/bell.hpp"
+#include "core/lock.hpp"
+#include "lanes/lane.hpp"
+
+namespace vrdma {
+
+class Transport;
+class Wait;
+
+/// What a wait is for.
+enum class Awaited : std::uint8_t {
+    transport,  // something that the transport wakes it for
+    others,     // something of Open MPI's own, which must be polled
+    departure,  // the transport, while Open MPI is closing and may not be called
+    driver,     // a GPU, within a call that may make no progress
+};
+
+/// What all of a rank's waits share.
+class Waits final : public Lock::Sleepers {
+  public:
+    Waits(const Services& services, Lock& lock) : services_(services) { lock.sleepers = this; }
+
+    /// How often a thread may look at a ring before all else gets its turn.
+    [[nodiscard]] unsigned looks() const noexcept { return is_core_wanted() ? 1 : most_looks; }
+    /// Whether a thread is in a wait. It needs no lock.
+    [[nodiscard]] bool are_under_way() const noexcept {
+        return under_way_.load(std::memory_order_relaxed) > 0;
+    }
+
+    /// The caller holds the lock, and has made something happen.
+    void note_event() noexcept {
+        ++events_;
+        if (count > 0) [[unlikely]] {
+            wake();
+        }
+    }
+    /// For a progress call that has found nothing, as in a loop of MPI_Test. The caller does not
+    /// hold the lock.
+    void note_idle_poll() noexcept {
+        const unsigned polls =
+            idle_polls_.load(std::memory_order_relaxed) + 1;  // threads may lose one
+        idle_polls_.store(polls, std::memory_order_relaxed);
+        if (polls % (is_core_wanted() ? 8 : 1024) == 0 && !are_under_way() &&
+            !services_.settings.spin) [[unlikely]] {
+            give_way(Clock::now());
+        }
+    }
+
+  private:
+    friend class Wait;
+    static constexpr unsigned most_looks = 2048;
+
+    [[nodiscard]] bool is_core_wanted() const noexcept {
+        return services_.is_core_wanted.load(std::memory_order_relaxed);
+    }
+    void wake() noexcept override;
+    void wake_followers() noexcept;
+    /// Lets any other thread have the core, and notes whether one did. `time` is the present.
+    void give_way(Clock::time_point time) noexcept;
+
+    const Services& services_;
+    std::atomic<unsigned> idle_polls_ = 0;
+    std::atomic<unsigned> vain_yields_ = 0;         // in a row
+    std::atomic<Clock::time_point> last_switch_{};  // to another thread, when one gave way
+    std::atomic<bool> expects_long_pause_ = false;  // as the last one was
+    // Only the thread that holds the lock changes the members below.
+    std::atomic<unsigned> under_way_ = 0;
+    std::uint64_t events_ = 0;
+
+    const Wait* leader_ = nullptr;
+    bool is_leader_asleep_ = false;
+    std::vector<int> descriptors_;
+    std::atomic<std::uint32_t> followers_word_ = 0;
+};
+
+/// One thread's wait. It holds the lock exactly once between the calls, which drop that for a
+/// while.
+class Wait {
+  public:
+    Wait(Transport& transport, Awaited awaited) noexcept;
+    Wait(const Wait&) = delete;
+    Wait& operator=(const Wait&) = delete;
+    ~Wait();
+
+    /// To be called when the caller has just seen that the wait is not over. It has held the lock
+    /// since, so no wake-up can be lost.
+    void go_on() noexcept;
+    /// Whether the next of those calls may sleep.
+    [[nodiscard]] bool is_drowsy() const noexcept { return is_drowsy_; }
+
+  private:
+    void end_pause() noexcept;
+    /// Gives way if that is due, and decides whether to sleep next.
+    void rest() noexcept;
+    /// Returns false if there was more to do.
+    bool sleep() noexcept;
+    [[nodiscard]] Nanos longest_sleep() const noexcept;
+
+    Transport& transport_;
+    Waits& waits_;
+    const Awaited awaited_;
+    std::uint64_t events_;  // when last seen
+    unsigned calls_ = 0;
+    unsigned rounds_ = 0;  // since the last event or sleep
+    bool is_drowsy_ = false;
+    bool has_slept_ = false;
+    // A pause is the time since the last event.
+    Clock::time_point pause_began_{};
+    Clock::time_point next_yield_{};
+    Nanos paused_{};
+};
+
+}  // namespace vrdma

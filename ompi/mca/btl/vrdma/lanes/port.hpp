@@ -1,0 +1,77 @@
+// The inlined way to and from a peer whose messages travel in rings. It is only ever a shortcut:
+// where it is closed or says no, the peer's lane does the same work.
+#pragma once
+
+#include "lanes/ring.hpp"
+
+namespace vrdma {
+
+class Port {
+  public:
+    /// The most that try_send() takes.
+    static constexpr std::size_t longest = RingLayout::line - RingLayout::word;
+
+    /// These are for the lane. Null closes that direction.
+    void send_through(RingWriter* ring) noexcept { out_ = ring; }
+    void receive_through(RingReader* ring) noexcept { in_ = ring; }
+
+    [[gnu::always_inline]] bool try_send(Tag tag, Bytes head, Bytes body) noexcept {
+        return out_ != nullptr &&
+               out_->write_short(
+                   tag,
+                   head.size() + body.size(), [&](std::byte * room) __attribute__((always_inline)) {
+                       copy_short(room, head);
+                       copy_short(room + head.size(), body);
+                   });
+    }
+
+    /// Looks for a message up to `looks()` times, and returns whether there is one. It is likely to
+    /// have that size, or 0 if the caller cannot tell.
+    template <typename Looks>
+    [[nodiscard, gnu::always_inline]] bool await(Looks looks,
+                                                 std::size_t likely_size) const noexcept {
+        if (in_ == nullptr ||
+            (!in_->has_message() && !in_->await_message(looks(), worth_fetching(likely_size)))) {
+            return false;
+        }
+        // A short message is often answered by another.
+        if (likely_size <= longest && out_ != nullptr) {
+            out_->expect_short();
+        }
+        return true;
+    }
+    [[nodiscard, gnu::always_inline]] bool has_message() const noexcept {
+        return in_ != nullptr && in_->has_message();
+    }
+    /// These two are for the message that has been found. Between them, nothing may read from
+    /// this port or drop the transport's lock.
+    [[nodiscard, gnu::always_inline]] RingMessage peek() const noexcept { return in_->peek(); }
+    [[gnu::always_inline]] void consume() const noexcept {
+        if (in_ != nullptr) {  // or the peer has been lost meanwhile
+            in_->consume();
+        }
+    }
+
+    /// For a reader that expects many more messages. If there is none, it leaves the ring alone for
+    /// a microsecond. A reader that has caught up takes the line that the writer is filling from
+    /// under it, for each message.
+    void let_writer_gain() const noexcept {
+        if (in_ != nullptr && !in_->has_message()) {
+            for (const auto end = Clock::now() + std::chrono::microseconds(1);
+                 Clock::now() < end;) {
+            }
+        }
+    }
+
+  private:
+    /// A longer message would be taken from under its writer, unless that writes past the caches.
+    [[nodiscard, gnu::always_inline]] std::size_t worth_fetching(std::size_t size) const noexcept {
+        return size <= 576 || (size <= 2112 && out_ != nullptr && out_->gauge().is_far()) ? size
+                                                                                          : 0;
+    }
+
+    RingWriter* out_ = nullptr;
+    RingReader* in_ = nullptr;
+};
+
+}  // namespace vrdma

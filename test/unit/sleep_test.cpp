@@ -1,0 +1,78 @@
+// Waits that sleep. With no safety timeout, a wake-up that is lost leaves a test hanging.
+#include <sys/resource.h>
+
+#include <thread>
+
+#include "unit/world.hpp"
+
+namespace vrdma::test {
+namespace {
+
+using std::chrono::microseconds;
+
+class Sleepers : public EveryLane {
+  protected:
+    Sleepers() { settings.safety_timeout.reset(); }
+};
+INSTANTIATE_TEST_SUITE_P(Every, Sleepers, testing::Values("self", "shm", "verbs"), lane_name);
+
+long sleeps_so_far() {
+    rusage usage{};
+    getrusage(RUSAGE_THREAD, &usage);
+    return usage.ru_nvcsw;
+}
+
+/// Two threads on each side play ping-pong. Each answer is late by about the time after which its
+/// receiver goes to sleep.
+TEST_P(Sleepers, AreWokenWheneverTheirMessageComes) {
+    constexpr int rounds = 150;
+    const bool is_alone = std::string_view(GetParam()) == "self";
+    World world(is_alone ? 1 : 2, settings);
+    const int last = is_alone ? 0 : 1;
+    world.flush(0, last);
+    world.flush(last, 0);
+    std::atomic<long> sleeps = 0;
+    const auto play = [&](int side, int pair, std::mt19937_64 random) {
+        World::Member& me = world[side * last];
+        const int peer = (1 - side) * last;
+        for (int turn = 0; turn < 2 * rounds; ++turn) {
+            const std::size_t size = turn % 10 < 8 ? 8 : 100 * kib;
+            if (turn % 2 == side) {
+                // Now and then a long pause has the receiver expect another, and sleep early.
+                const auto delay = microseconds(turn % 50 < 2 ? 15'000 : random() % 200);
+                for (const auto end = Clock::now() + delay; Clock::now() < end;) {
+                    std::this_thread::yield();
+                }
+                me.wait(me.send(peer, 2 * pair + side, size, turn, {.blocking = true}));
+                continue;
+            }
+            const Post& receive = me.receive({peer, 2 * pair + 1 - side}, size, {.blocking = true});
+            const long before = sleeps_so_far();
+            me.wait(receive);
+            sleeps += sleeps_so_far() - before;
+            EXPECT_TRUE(receive.holds(size, turn));
+        }
+    };
+    auto seeds = seeded_random();
+    for (const int pairs : {1, 2}) {
+        std::vector<std::jthread> players;
+        for (int player = 0; player < 2 * pairs; ++player) {
+            players.emplace_back(play, player % 2, player / 2, std::mt19937_64(seeds()));
+        }
+    }
+    EXPECT_GT(sleeps, 10);
+}
+
+TEST_P(Sleepers, AreWokenByAnotherThreadThatCancelsTheirReceive) {
+    World world(1, settings);
+    Post& receive = world[0].receive({matching::any_source, 0}, 8);
+    const std::jthread other([&] {
+        std::this_thread::sleep_for(Millis(30));
+        world[0].matcher.cancel(receive);
+    });
+    world[0].wait(receive);
+    EXPECT_EQ(receive.outcome, Outcome::cancelled);
+}
+
+}  // namespace
+}  // namespace vrdma::test
