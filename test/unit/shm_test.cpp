@@ -316,5 +316,34 @@ TEST(Shm, AnOfferThatIsShorterThanItSaysLosesItsSender) {
     }
 }
 
+TEST(Shm, ShortGetsAreRightWhetherTheOwnerAnswersTooEarlyOrNever) {
+    enum class Owner { answers, is_overtaken, away };
+    for (const Owner owner : {Owner::answers, Owner::is_overtaken, Owner::away}) {
+        Settings settings = settings_for("shm");
+        settings.shm_ring_size = 4 * kib;
+        Pair pair(settings);
+        pair.connect();
+        Buffer from(Place::host, 300);
+        Buffer to(Place::host, 300);
+        from.fill(0, 300, 1);
+        pair.b.start(Direction::read, pair.b_to_a,
+                     pair.b.expose(pair.b_to_a, to, Access::local_write),
+                     pair.a.expose(pair.a_to_b, from, Access::all));
+        if (owner != Owner::away) {
+            pair.a.transport.progress();
+        }
+        for (int i = 0; owner == Owner::is_overtaken && i < 100;
+             ++i) {  // more than a lap of the ring
+            pair.b.send(pair.b_to_a, 50, i);
+            pair.a.transport.progress();
+        }
+        if (owner == Owner::answers) {
+            from.fill(0, 300, 2);
+        }  // which the get has come before
+        ASSERT_TRUE(run({&pair.b}, [&] { return pair.b.unfinished == 0; }));
+        EXPECT_EQ(to.check(0, 300, 1), std::nullopt);
+    }
+}
+
 }  // namespace
 }  // namespace vrdma::test

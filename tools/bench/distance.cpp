@@ -63,6 +63,7 @@ Figure at_distance(const Options& options, int rank, const std::function<double(
     const Interval wanted = options.distance.value_or(Interval{0, SIZE_MAX});
     std::size_t found = 0;
     const auto look = [&]() -> std::optional<std::string_view> {
+        MPI_Barrier(world);  // a send may still need progress, which the next call does not make
         found = std::lround(nanoseconds_to_cross(window, rank));
         if (found < wanted.min || found > wanted.max) {
             return std::nullopt;

@@ -144,6 +144,18 @@ void progress_all() noexcept {
     mca::runtime->transport.tick_now();
 }
 
+bool progress_in_loop() noexcept {
+    static std::atomic<unsigned> calls;  // threads may lose a count
+    const unsigned count = calls.load(std::memory_order_relaxed) + 1;
+    calls.store(count, std::memory_order_relaxed);
+    Transport& transport = mca::runtime->transport;
+    if (count % 16 == 0 || mca::runtime->others_need_polling() || opal_progress_yield_when_idle) {
+        opal_progress();
+        return true;
+    }
+    return transport.progress() > 0;
+}
+
 mca_pml_base_module_t& start_module() {
     mca::runtime->add_user();
     matcher = new matching::Matcher(mca::runtime->transport, ompi_proc_world_size(),

@@ -24,6 +24,10 @@ inline matching::Context& context_of(const ompi_communicator_t* comm) {
 /// Makes progress, and does all that is due now and then.
 void progress_all() noexcept;
 
+/// For a call that programs repeat until it finds something. Open MPI's other components get one
+/// turn in several. Returns whether anything may have happened.
+bool progress_in_loop() noexcept;
+
 /// To be called for an operation that needed no progress, so that a long row of those does not
 /// starve windows and other peers.
 inline void progress_now_and_then() {

@@ -75,8 +75,7 @@ int improbe(int rank, int tag, ompi_communicator_t* comm, int* matched, ompi_mes
     look();
     if (probe.is_over) {
         progress_now_and_then();
-    } else {
-        opal_progress();
+    } else if (progress_in_loop()) {
         look();
     }
     const bool is_found = probe.is_over && probe.outcome == matching::Outcome::done;

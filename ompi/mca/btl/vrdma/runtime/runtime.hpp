@@ -60,6 +60,7 @@ class Runtime final : public TransportCallbacks {
     cuda_reg::Registry registry;
     Transport transport;
     const BtlFace for_btl{transport};
+    [[nodiscard]] bool others_need_polling() const noexcept override;
 
   private:
     Runtime(Settings settings, cuda_reg::Options options);
@@ -70,7 +71,6 @@ class Runtime final : public TransportCallbacks {
     void sent(Fragment& fragment) noexcept override { client->sent(fragment); }
     void transferred(Transfer& transfer) noexcept override { client->transferred(transfer); }
     void progress_others() noexcept override { opal_progress(); }
-    [[nodiscard]] bool others_need_polling() const noexcept override;
     [[nodiscard]] bool yields_when_idle() const noexcept override {
         return opal_progress_yield_when_idle;
     }

@@ -100,8 +100,7 @@ class Engine final : Protocol {
         }
         const auto look = [&] {
             const bool is_done = transport_.poll(
-                &partner.peer, transport_.looks(), 0, [](Peer&, RingMessage) { return false; },
-                done);
+                &partner.peer, true, 0, [](Peer&, RingMessage) { return false; }, done);
             transport_.run_completions();
             return is_done;
         };

@@ -118,6 +118,15 @@ void Origin::start(Partner& to, Operation& operation) noexcept {
     if (!to.Link<1>::is_linked()) {
         to.window.touched.push(to);
     }
+    // In a mapped window, most accesses end within their call, and so need no place in a queue.
+    if (to.window.shared != nullptr && to.operations.empty() && !operation.attachment &&
+        operation.size <= longest_piece && !to.peer.lost) {
+        assert(operation.origin.device == nullptr && operation.result.device == nullptr);
+        apply_next_piece(to, operation);
+        ++to.peer.lane.counters.one_sided;
+        discard(operation);
+        return;
+    }
     to.operations.push(operation);
     to.since_flush += operation.size > 0 ? 1 : 0;
     for (Payload* payload : {&operation.origin, &operation.result}) {

@@ -12,7 +12,7 @@ namespace {
 constexpr std::size_t share_from = std::size_t{32} << 10U;
 // A batch of this many bytes is large enough that the system call's own cost no longer matters.
 constexpr std::size_t batch_bytes = std::size_t{512} << 10U;
-// Up to this, copying through the ring twice beats the kernel, which pins the pages of each write.
+// Up to this, copying through the ring twice beats the kernel, which pins the pages of each copy.
 constexpr std::size_t enclose_up_to = std::size_t{2} << 10U;
 // An owner that is polling answers an offer well within `patience`. One that does not gets no offer
 // for some batches. Their number doubles with each miss in a row, as one may be just an interrupt.
@@ -23,9 +23,10 @@ constexpr unsigned most_misses_counted = 6;
 // An offer's word holds one of these, or else the number of an offer that is still open.
 enum Word : std::uint64_t { unused, taken, made, not_made, refused, first_number };
 
-enum class Task : std::uint16_t { read, write, unpack };
+enum class Task : std::uint16_t { read, write, unpack, pack };
 
-/// Followed by `count` Ranges as the owner sees them, and to unpack, by their data.
+/// Followed by `count` Ranges as the owner sees them, and then by their data if it is to
+/// unpack that, or by room for it if it is to pack.
 struct Offer {
     std::uint64_t number;
     std::uint32_t word;  // index in the claim of the ring that carries this
@@ -76,7 +77,7 @@ CrossCopy::CrossCopy(const Services& services)
 
 bool CrossCopy::may_join(const LocalPeer& peer, const Copy& copy) const noexcept {
     const Batch& batch = gathering_;
-    const bool to_enclose = batch.short_writes && peer.short_write_backoff == 0;
+    const bool to_enclose = batch.are_short && peer.short_copy_backoff == 0;
     return batch.peer == &peer && batch.copies.front()->direction == copy.direction &&
            (!to_enclose ||
             offer_size(batch.count + 1, batch.bytes + copy.size) <= peer.max_message);
@@ -90,14 +91,16 @@ void CrossCopy::start(LocalPeer& peer, Copy& copy) noexcept {
     gathering_.copies.push(copy);
     ++gathering_.count;
     gathering_.bytes += copy.size;
-    gathering_.short_writes &= copy.direction == Direction::write && copy.size <= enclose_up_to;
-    // A read waits only within a progress call, for the messages behind the one that asked for it.
-    // A write that follows another waits for the flush that must come.
+    const bool is_one_sided =
+        copy.direction == Direction::write || copy.handle.access == Access::all;
+    gathering_.are_short &= is_one_sided && copy.size <= enclose_up_to;
+    // A message's read waits only within a progress call, for the messages behind the one that
+    // asked
+    // for it. Any other copy that follows another waits for the flush that must come.
     const bool after_another = std::exchange(busy_, true);
     const bool more_to_come =
-        copy.direction == Direction::read
-            ? peer.in && peer.in->end.is_reading() && peer.in->end.has_message()
-            : after_another;
+        is_one_sided ? after_another
+                     : peer.in && peer.in->end.is_reading() && peer.in->end.has_message();
     if (!more_to_come || gathering_.count == most_copies_ || gathering_.bytes >= batch_bytes) {
         start_batch();
     }
@@ -124,11 +127,12 @@ bool CrossCopy::offer(Batch& batch, Part part) noexcept {
     Ranges storage;
     const std::span ranges = list(batch, part, storage);
     const bool encloses = part == Part::whole;
-    const Task halves =
-        batch.copies.front()->direction == Direction::read ? Task::write : Task::read;
+    const bool reads = batch.copies.front()->direction == Direction::read;
+    const Task halves = reads ? Task::write : Task::read;
+    const Task whole = reads ? Task::pack : Task::unpack;
     const Offer offer{first_number + offers_made_,
                       static_cast<std::uint32_t>(offers_made_ % RingClaim::offer_count),
-                      static_cast<std::uint16_t>(ranges.size()), encloses ? Task::unpack : halves};
+                      static_cast<std::uint16_t>(ranges.size()), encloses ? whole : halves};
     ++offers_made_;
     const std::size_t size = offer_size(ranges.size(), encloses ? batch.bytes : 0);
     auto& ring = *batch.peer->out;
@@ -145,7 +149,9 @@ bool CrossCopy::offer(Batch& batch, Part part) noexcept {
     }
     word.store(offer.number, std::memory_order_relaxed);
     std::byte* data = room + offer_size(ranges.size(), 0);
-    for (const Range& range : ranges.first(encloses ? ranges.size() : 0)) {
+    batch.enclosed = data;
+    batch.position = ring.end.position();
+    for (const Range& range : ranges.first(offer.task == Task::unpack ? ranges.size() : 0)) {
         ring.end.copy_in(std::exchange(data, data + range.size),
                          {from_wire(range.remote), range.size});
     }
@@ -167,9 +173,9 @@ void CrossCopy::start_batch() noexcept {
     finish_offers();  // which frees their words
     Batch batch = std::exchange(gathering_, {});
     LocalPeer& peer = *batch.peer;
-    const bool backs_off = batch.short_writes && peer.short_write_backoff > 0;
-    peer.short_write_backoff -= backs_off ? 1 : 0;
-    const bool is_enclosed = batch.short_writes && !backs_off && offer(batch, Part::whole);
+    const bool backs_off = batch.are_short && peer.short_copy_backoff > 0;
+    peer.short_copy_backoff -= backs_off ? 1 : 0;
+    const bool is_enclosed = batch.are_short && !backs_off && offer(batch, Part::whole);
     if (!is_enclosed && batch.bytes >= share_from && !is_core_wanted_ &&
         has_time(peer, *batch.copies.front()) && offer(batch, Part::second_halves)) {
         batch.own_part_done = move(batch, Part::first_halves);
@@ -193,6 +199,21 @@ bool CrossCopy::is_overdue(Batch& batch) const noexcept {
     return time >= batch.deadline;
 }
 
+bool CrossCopy::take_enclosed(const Batch& batch) noexcept {
+    if (batch.offered != Part::whole || batch.copies.front()->direction != Direction::read) {
+        return true;
+    }
+    const RingWriter& ring = batch.peer->out->end;
+    if (ring.position() - batch.position > ring.capacity()) {
+        return false;
+    }
+    const std::byte* data = batch.enclosed;
+    for (const Copy* copy = batch.copies.front(); copy != nullptr; copy = copy->next) {
+        copy_bytes(copy->local, {std::exchange(data, data + copy->size), copy->size});
+    }
+    return true;
+}
+
 bool CrossCopy::try_finish(Batch& batch) noexcept {
     std::uint64_t state = batch.word->load(std::memory_order_acquire);
     if (state >= first_number) {
@@ -204,7 +225,7 @@ bool CrossCopy::try_finish(Batch& batch) noexcept {
         if (may_wait) {
             unsigned& misses = batch.peer->offers_missed;
             misses = std::min(misses + 1, most_misses_counted);
-            batch.peer->short_write_backoff = 1U << misses;
+            batch.peer->short_copy_backoff = 1U << misses;
         }
     } else if (state == taken && !batch.peer->lost) {
         return false;
@@ -215,7 +236,7 @@ bool CrossCopy::try_finish(Batch& batch) noexcept {
     // A copy that was refused is retried by staging, which checks it against its window and reports
     // the error.
     finish(batch, batch.own_part_done && state != refused &&
-                      (state == made || move(batch, batch.offered)));
+                      ((state == made && take_enclosed(batch)) || move(batch, batch.offered)));
     return true;
 }
 
@@ -244,7 +265,7 @@ int CrossCopy::progress() noexcept {
 bool CrossCopy::consider(LocalPeer& peer, Bytes message) noexcept {
     auto offer = decode_front<Offer>(message);
     if (!offer || offer->word >= RingClaim::offer_count || offer->number < first_number ||
-        offer->task > Task::unpack || offer->count > Cma::most_ranges ||
+        offer->task > Task::pack || offer->count > Cma::most_ranges ||
         message.size() < offer_size(offer->count, 0)) {
         return false;
     }
@@ -253,8 +274,8 @@ bool CrossCopy::consider(LocalPeer& peer, Bytes message) noexcept {
     copy_bytes(std::as_writable_bytes(ranges).data(),
                message.subspan(sizeof(Offer), ranges.size_bytes()));
     Bytes data = message.subspan(offer_size(ranges.size(), 0));
-    const bool unpacks = offer->task == Task::unpack;
-    if (unpacks && !add_up_to(ranges, data.size())) {
+    const bool encloses = offer->task >= Task::unpack;
+    if (encloses && !add_up_to(ranges, data.size())) {
         return false;
     }
     std::atomic<std::uint64_t>& word = peer.in->claim.offers[offer->word];
@@ -265,17 +286,20 @@ bool CrossCopy::consider(LocalPeer& peer, Bytes message) noexcept {
         in_background_ || (offer->task == Task::write && MemoryChecker::get().is_valgrind());
     // This check comes before the word is taken, so that the sender has little time to fetch the
     // word's line back before the answer is in it.
-    const bool is_allowed = !unpacks || std::ranges::all_of(ranges, [this](const Range& range) {
+    const bool is_allowed = !encloses || std::ranges::all_of(ranges, [this](const Range& range) {
         return listener_.is_writable(range.local, range.size);
     });
-    if (declines || !(unpacks || works(peer)) ||
+    if (declines || !(encloses || works(peer)) ||
         !word.compare_exchange_strong(offer->number, is_allowed ? taken : refused) || !is_allowed) {
         return true;
     }
     bool done = true;
-    if (unpacks) {
+    if (encloses) {
         for (const Range& range : ranges) {
-            copy_bytes(from_wire(range.local), data.first(range.size));
+            std::byte* window = from_wire(range.local);
+            offer->task == Task::unpack
+                ? copy_bytes(window, data.first(range.size))
+                : copy_bytes(const_cast<std::byte*>(data.data()), {window, range.size});
             data = data.subspan(range.size);
         }
     } else {

@@ -2,8 +2,8 @@
 //
 // Copies that come in a row make one batch, as a system call costs as much as copying 16 KiB. The
 // owner of the far memory is usually spinning in MPI_Wait, so it is offered work: the second half
-// of each long copy, or all of a run of short writes, with their data. An offer that it does not
-// take in time is withdrawn, so nothing depends on the owner calling MPI.
+// of each long copy, or all of a run of short ones, whose data then goes through the ring. An offer
+// that it does not take in time is withdrawn, so nothing depends on the owner calling MPI.
 #pragma once
 
 #include <chrono>
@@ -35,11 +35,13 @@ class CrossCopy {
         Queue<Copy> copies;
         std::size_t count = 0;
         std::size_t bytes = 0;
-        bool short_writes = true;  // and nothing else
+        bool are_short = true;  // all of them
         // The members below are set once the owner has been offered a part.
         Part offered = Part::whole;
         std::atomic<std::uint64_t>* word = nullptr;
-        unsigned looks = 0;  // at a word that was still open
+        const std::byte* enclosed = nullptr;  // the data, in the ring
+        std::uint64_t position = 0;           // of the offer there
+        unsigned looks = 0;                   // at a word that was still open
         Clock::time_point deadline{};
         bool own_part_done = true;
     };
@@ -52,6 +54,8 @@ class CrossCopy {
     bool offer(Batch& batch, Part part) noexcept;
     void start_batch() noexcept;
     bool is_overdue(Batch& batch) const noexcept;
+    /// Takes what the owner has written into an offer. False if later messages have overwritten it.
+    static bool take_enclosed(const Batch& batch) noexcept;
     /// Returns whether the batch has ended.
     bool try_finish(Batch& batch) noexcept;
     std::size_t finish_offers() noexcept;

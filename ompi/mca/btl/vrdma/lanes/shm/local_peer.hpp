@@ -51,7 +51,7 @@ struct LocalPeer : Peer {
     /// has been read to the end.
     const char* why_gone = nullptr;
     // Batches left until the peer is offered work again.
-    unsigned short_write_backoff = 0;
+    unsigned short_copy_backoff = 0;
     unsigned offers_missed = 0;  // in a row
     unsigned long_copy_backoff = 0;
     std::optional<Segment> segment;               // attached when first needed
