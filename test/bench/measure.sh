@@ -60,14 +60,14 @@ figures() {
 # bench TABLE [ARGUMENT OF vrdma-bench...]
 bench() {
     start "$prefix/bin/vrdma-bench" --sizes 8,256,2k,16k,64k,128k,1M --seconds "$seconds" \
-        ${distance:+--distance "$distance"} ${near:+--near "$near"} "${@:2}"
+        ${distance:+--distance "$distance"} ${near:+--near "$near"} ${full_node:+--pair} "${@:2}"
     [[ $transport != vrdma ]] || grep -q "^# Lane: $lane" "$scratch/output" || die "vrdma took another lane than $lane"
     figures "$1"
 }
 
 # points TABLE [ARGUMENT OF vrdma-bench...]: every point of tests that print times.
 points() {
-    start "$prefix/bin/vrdma-bench" --seconds "$seconds" ${distance:+--distance "$distance"} ${near:+--near "$near"} "${@:2}"
+    start "$prefix/bin/vrdma-bench" --seconds "$seconds" ${distance:+--distance "$distance"} ${near:+--near "$near"} ${full_node:+--pair} "${@:2}"
     awk -v OFS='\t' -v table="$1" -v transport="$transport" "$split_by_cores"'
         /Test/ { name = tolower($3) }
         /^[0-9]/ { print table cores, name " " ($1 >= 2^20 ? $1 / 2^20 " MiB" : $1 >= 1024 ? $1 / 1024 " KiB" : $1 " B"), transport, $2 }' \
@@ -131,6 +131,35 @@ shm_exchanges() {
     done
 }
 
+shm_calls() {
+    for transport in vrdma btl/sm UCX; do
+        points 'Other point-to-point calls, µs' ssend bsend probe iprobe mprobe waitany waitsome test cold faces reorder self \
+            --sizes 8,3000,100k --touch
+    done
+}
+
+shm_datatypes() {
+    for transport in vrdma btl/sm UCX; do
+        points 'Datatypes, µs' column plane pack type-once --sizes 2k,128k --touch
+    done
+}
+
+# waits TABLE [ARGUMENT OF vrdma-bench...]: its sizes are microseconds.
+waits() { distance='' near='' points "$@" | sed 's/ B\t/ µs\t/'; }
+
+shm_waits() {
+    local ranks where seconds=0.3
+    for transport in vrdma btl/sm UCX; do
+        ranks=2 where=(--bind-to core)
+        waits 'Processor time of a wait, µs' idle --sizes 1000000 --iterations 1
+        waits 'Delay after a wait, µs' wake --sizes 50,1000,5000,100000
+        where=(--bind-to none)
+        waits 'One rank works on two threads, µs' serial --sizes 10000
+        ranks=4 where=(-H localhost:4 --bind-to none)
+        waits 'Four ranks that mpirun takes to have a core each, µs' steps --sizes 50 --iterations 200
+    done
+}
+
 shm_collectives() {
     for transport in vrdma btl/sm UCX UCC; do
         points 'Collectives, µs' barrier bcast reduce allreduce iallreduce reduce-scatter allgather alltoall \
@@ -151,9 +180,10 @@ shm_crowded() {
 
 shm_windows() {
     for transport in vrdma btl/sm UCX; do
-        points 'Windows, µs' put-latency --sizes 8,64k
+        points 'Windows, µs' put-latency get --sizes 8,64k,256k
         points 'Windows, µs' accumulate fetch-add --sizes 8,16k
-        points 'Windows, µs' put-fence --sizes 1k
+        points 'Windows, µs' put-fence gets lock-get post-start --sizes 8,1k
+        points 'Allocated windows, µs' put-latency get accumulate lock-get --sizes 8,64k --allocated
         points 'Making and freeing a window, µs' window --sizes 8
     done
 }
@@ -228,7 +258,8 @@ shm_programs() {
 }
 
 measure_shm() {
-    local lane=shm where=(--bind-to core) seconds=0.05 run transport group
+    local lane=shm where=(--bind-to core) seconds=0.05 run transport group ranks=${full_node:-2}
+    [ -z "$full_node" ] || where=(-H "localhost:$full_node" --bind-to none)
     for ((run = 0; run < runs; run++)); do
         for group in "${groups[@]}"; do
             ! wanted "$group" || "shm_$group"

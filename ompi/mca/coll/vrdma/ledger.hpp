@@ -5,6 +5,7 @@
 // another call than this rank did.
 #pragma once
 
+#include <cassert>
 #include <memory>
 
 #include "matching/context.hpp"

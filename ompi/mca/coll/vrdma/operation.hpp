@@ -1,6 +1,12 @@
 // Carries out a plan as sends and receives of the matching layer. Whichever thread makes progress
 // advances it, the background thread included. It knows nothing of Open MPI.
+//
+// A long reduction begins with a ballot on whether all operands are on GPUs, because each rank
+// chooses its own memory and all must agree on the segments. If they are, its plan has larger
+// segments, whose reductions are launches.
 #pragma once
+
+#include <cassert>
 
 #include "core/float_mode.hpp"
 #include "matching/matcher.hpp"

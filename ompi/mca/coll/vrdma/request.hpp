@@ -2,6 +2,8 @@
 // operands. The blocking, nonblocking and persistent forms differ only in who waits for it.
 #pragma once
 
+#include <cassert>
+
 #include "ompi/mca/coll/vrdma/ledger.hpp"
 #include "ompi/mca/coll/vrdma/module.hpp"
 #include "ompi/mca/coll/vrdma/operation.hpp"

@@ -2,6 +2,10 @@
 //
 // Streams and events are never destroyed: they go with their context, which the program may have
 // ended, and then any use of them can crash the driver.
+//
+// An event is a flag that the stream writes in pinned memory, as CUDA's own cost three driver calls
+// for each look. Calls that a graph capture forbids are made in CUDA's relaxed mode, or they would
+// break another thread's capture.
 #pragma once
 
 #include <deque>

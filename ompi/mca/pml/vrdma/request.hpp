@@ -1,6 +1,8 @@
 // A send or a receive, as both Open MPI and the matching layer see it.
 #pragma once
 
+#include <cassert>
+
 #include "ompi/mca/pml/vrdma/module.hpp"
 #include "ompi/mca/pml/vrdma/payload.hpp"
 

@@ -1,4 +1,7 @@
 // Which PML runs a job that has named vrdma.
+//
+// The PML sets Open MPI's pml parameter as it opens, because a priority could not keep UCX from a
+// job that is left to ob1.
 #pragma once
 
 #include <optional>

@@ -10,6 +10,7 @@
 
 #include <array>
 #include <atomic>
+#include <cassert>
 #include <cstdint>
 #include <mutex>
 
@@ -78,8 +79,7 @@ class Lock {
     static bool can_be_biased() noexcept;
 
     /// Wakes the sleepers, unless the caller is `idle`. No other thread has the bias while there
-    /// are
-    /// any, so whatever may end their wait passes here, or through try_lock().
+    /// are any, so whatever may end their wait passes here, or through try_lock().
     [[gnu::always_inline]] void lock(bool idle = false) noexcept {
         if (!enter()) [[unlikely]] {
             lock_plainly(idle);

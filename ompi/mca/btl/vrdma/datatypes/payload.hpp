@@ -2,6 +2,8 @@
 // is, and where its data lies.
 #pragma once
 
+#include <cassert>
+
 #include "core/copy.hpp"
 #include "datatypes/blocks.hpp"
 #include "datatypes/layout.hpp"

@@ -1,5 +1,8 @@
 // All copies between a payload and packed bytes that the transport makes of device memory. None of
 // them waits: each goes through pinned memory, once the kernels that came before it have run.
+//
+// The wait for kernels is one event on the calling thread's own default stream. That stream follows
+// the legacy one, so the event covers both.
 #pragma once
 
 #include <deque>

@@ -3,6 +3,9 @@
 // It shares the rank's core, so each time that it wakes, it takes microseconds from the program.
 // It therefore learns how soon to look after a nonblocking call: at once in a program that it has
 // lately helped, and ever more seldom in one that finishes its own transfers.
+//
+// It never lends credit, nor takes up a peer's offer to share a copy. The rank would pay, in memory
+// or in time, for a peer that is merely ahead.
 #pragma once
 
 #include <vector>

@@ -106,8 +106,9 @@ std::vector<Peer*> ReportFace::awaited_peers() const noexcept {
 
 std::vector<std::string> ReportFace::describe_sends(const Peer& peer) const {
     const std::scoped_lock guard(transport_.lock_);
-    return transport_.matching_ != nullptr ? transport_.matching_->describe_sends(peer)
-                                           : std::vector<std::string>();
+    return transport_.describe_sends_ != nullptr
+               ? transport_.describe_sends_(peer, transport_.services_)
+               : std::vector<std::string>();
 }
 
 }  // namespace vrdma

@@ -2,6 +2,8 @@
 // nothing to make or to copy.
 #pragma once
 
+#include <cassert>
+
 #include "engine/transport.hpp"
 
 namespace vrdma {
@@ -58,6 +60,10 @@ class ProtocolFace {
     /// The matching layer, and the engine of windows. Each must live until it is replaced by null.
     void attach_matching(Protocol* protocol) const noexcept;
     void attach_windows(Protocol* protocol) const noexcept;
+    /// The report at the end of the job uses this after the matching layer has gone.
+    void describe_sends_by(DescribeSends* describe) const noexcept {
+        transport_.describe_sends_ = describe;
+    }
 
     [[nodiscard]] Outbox& outbox() const noexcept { return locked().outbox_; }
     [[nodiscard]] Copier& copier() const noexcept { return locked().copier_; }
@@ -146,7 +152,7 @@ class ReportFace {
     void visit_pending(const VisitPending& visit) const;
     /// Each peer that this rank is waiting for, once.
     [[nodiscard]] std::vector<Peer*> awaited_peers() const noexcept;
-    /// As Protocol::describe_sends().
+    /// As DescribeSends. It is empty under ob1.
     [[nodiscard]] std::vector<std::string> describe_sends(const Peer& peer) const;
 
   private:

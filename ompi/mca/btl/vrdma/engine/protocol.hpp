@@ -15,6 +15,9 @@ struct Completion {
     Completion* next = nullptr;
 };
 
+/// Says, a line at a time, which protocol each kind of message to that peer takes.
+using DescribeSends = std::vector<std::string>(const Peer& peer, const Services& services);
+
 /// None of these calls may leave the transport, except through Transport::complete(). Any but
 /// tick() and visit_pending() may come from the background thread.
 class Protocol {
@@ -32,10 +35,7 @@ class Protocol {
     /// Adds the peers that it is waiting for.
     virtual void list_peers(std::vector<Peer*>& peers) noexcept = 0;
     virtual void visit_pending(const VisitPending& visit) = 0;
-    /// A line for each kind of buffer, on how it is sent to that peer.
-    [[nodiscard]] virtual std::vector<std::string> describe_sends(const Peer& /*peer*/) const {
-        return {};
-    }
+
     /// The peer was lost, perhaps within one of the protocol's own calls.
     virtual void on_loss(Peer& peer) noexcept = 0;
 

@@ -5,6 +5,7 @@
 // inside, another thread, be it the program's or the background one, thus looks like a nested call.
 #pragma once
 
+#include <cassert>
 #include <deque>
 #include <unordered_map>
 
@@ -180,6 +181,7 @@ class Transport final : Listener, Background::Work {
     rma::Pipeline pipeline_;
     Protocol* matching_ = nullptr;
     Protocol* windows_ = nullptr;
+    DescribeSends* describe_sends_ = nullptr;
     Queue<Completion> completions_;
     std::deque<Failure> failures_;
     /// Why each peer that finalized is gone. The user is told only if a request needs that peer.

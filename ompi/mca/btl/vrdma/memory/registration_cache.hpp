@@ -1,5 +1,8 @@
 // Verbs registrations of the program's host memory. One is kept for later transfers only if we will
 // hear of its pages' end, through invalidate(). Any other serves one transfer.
+//
+// Open MPI's grdma would not do. It widens a send buffer's key to allow writes, ends the job if any
+// part of a registration in use is unmapped, and unpins freed memory only at the next registration.
 #pragma once
 
 #include <array>

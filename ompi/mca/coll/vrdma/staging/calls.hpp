@@ -1,5 +1,9 @@
 // The reductions and scans that are left to the component below, which would hand device buffers to
 // the CPU. It gets copies on the host in their place.
+//
+// A nonblocking one becomes a persistent request of that component's, which is started once the
+// data is on the host. It thus takes its place among the collectives in the same order on all
+// ranks.
 #pragma once
 
 #include <tuple>

@@ -2,6 +2,7 @@
 // itself, and so gets all that those do: any datatype, pinned chunks, and no wait in progress.
 #pragma once
 
+#include <cassert>
 #include <memory>
 #include <span>
 #include <vector>

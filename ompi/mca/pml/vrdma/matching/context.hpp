@@ -1,6 +1,7 @@
 // A communicator, as far as matching needs it.
 #pragma once
 
+#include <cassert>
 #include <vector>
 
 #include "matching/queues.hpp"

@@ -1,6 +1,11 @@
 // All communicators of a rank, by what stands for them in an envelope.
+//
+// The index of a Session's communicator differs from rank to rank, so a sender tells each peer
+// once, in an Alias, what its index stands for. A receive sends nothing, as its sender may have
+// finalized.
 #pragma once
 
+#include <cassert>
 #include <map>
 #include <memory>
 

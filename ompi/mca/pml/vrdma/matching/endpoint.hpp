@@ -1,6 +1,7 @@
 // The matching layer's state for one peer. It is made when the first message goes either way.
 #pragma once
 
+#include <cassert>
 #include <map>
 #include <string_view>
 #include <thread>

@@ -11,6 +11,9 @@ Matcher::Matcher(Transport& transport, std::size_t job_ranks, const bool& thread
       credits_(channel_, rendezvous_, job_ranks),
       blocked_on_(std::move(blocked_on)) {
     transport_.attach_matching(this);
+    transport_.describe_sends_by([](const Peer& peer, const Services& services) {
+        return Protocols(peer, services).describe();
+    });
 }
 
 Matcher::~Matcher() {

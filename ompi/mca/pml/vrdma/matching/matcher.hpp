@@ -143,7 +143,7 @@ class Matcher final : Protocol {
     [[gnu::noinline]] int progress() noexcept override;
     void tick() noexcept override;
     [[nodiscard]] bool is_timing() const noexcept override { return credits_.has_deferred(); }
-    [[nodiscard]] std::vector<std::string> describe_sends(const Peer& peer) const override;
+
     void list_peers(std::vector<Peer*>& peers) noexcept override;
     void visit_pending(const VisitPending& visit) override;
     void on_loss(Peer& peer) noexcept override;

@@ -14,11 +14,6 @@ int shown(MatchTag tag) {
 
 }  // namespace
 
-std::vector<std::string> Matcher::describe_sends(const Peer& peer) const {
-    return peer.endpoint != nullptr ? endpoint_of(peer).protocols.describe()
-                                    : std::vector<std::string>();
-}
-
 void Matcher::visit_pending(const VisitPending& visit) {
     const Request* awaited = blocked_on();
     const auto show = [&](const char* what, Request& request, Peer* peer) {

@@ -5,6 +5,7 @@
 // every entry on the list.
 #pragma once
 
+#include <cassert>
 #include <memory>
 #include <new>
 #include <unordered_map>

@@ -22,8 +22,7 @@ class Receiver {
     void refuse_unmatched() noexcept { refuses_unmatched_ = true; }
 
     /// Matches a message that has all of its data, and delivers that or keeps it. Unless `send` is
-    /// 0,
-    /// a Fin is due at the match.
+    /// 0, a Fin is due at the match.
     [[gnu::always_inline]] void on_eager(Endpoint& from, Context& context, Envelope envelope,
                                          Bytes data, std::uint64_t send) noexcept {
         if (Request* receive = take_posted(from, context, envelope, data.size(), send)) [[likely]] {

@@ -95,8 +95,7 @@ void CrossCopy::start(LocalPeer& peer, Copy& copy) noexcept {
         copy.direction == Direction::write || copy.handle.access == Access::all;
     gathering_.are_short &= is_one_sided && copy.size <= enclose_up_to;
     // A message's read waits only within a progress call, for the messages behind the one that
-    // asked
-    // for it. Any other copy that follows another waits for the flush that must come.
+    // asked for it. Any other copy that follows another waits for the flush that must come.
     const bool after_another = std::exchange(busy_, true);
     const bool more_to_come =
         is_one_sided ? after_another

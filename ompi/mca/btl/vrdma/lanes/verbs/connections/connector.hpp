@@ -2,6 +2,9 @@
 //
 // The thread sleeps until a datagram, a port event or a retry is due, so a rank that is computing
 // can be connected to, probed and reset. It never calls Open MPI, nor the rest of the transport.
+//
+// Where there are thread domains the queues have no lock. Only the data path then destroys a queue
+// pair, as that changes the completion queue.
 #pragma once
 
 #include <atomic>

@@ -3,6 +3,10 @@
 // Both sides run the same steps, so it does not matter who starts or whether both do. Each new
 // queue pair on a route has a higher epoch, and a side kills its old one before it names the new.
 // Word that a queue pair is dead may travel on any pair of ports, so a live one can carry it.
+//
+// An endpoint that has stalled probes its pairs of ports sooner than the device's retries end, so
+// that those can stay long enough for a congested fabric. A Close is honoured unless RDMA is in
+// flight, so a peer that computes holds no queue pair of ours for good.
 #pragma once
 
 #include <functional>

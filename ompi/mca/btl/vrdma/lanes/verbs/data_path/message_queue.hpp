@@ -10,6 +10,10 @@
 //
 // The unacknowledged packets are the sender's credits in use. It has the window that the receiver
 // named when they connected, and whatever more the receiver has lent it since it was last idle.
+//
+// Every request completes when its queue pair fails, and the completion queue must hold them all,
+// so a rail's sends are capped. Peers that have stopped could hold all shared send buffers, so a
+// peer that finds none gets one of its own.
 #pragma once
 
 #include "lanes/verbs/data_path/datagram_link.hpp"

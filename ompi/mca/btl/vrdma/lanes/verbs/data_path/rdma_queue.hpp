@@ -1,6 +1,9 @@
 // RDMA to one peer. Reads and writes are striped over the routes by their speed, cut to the ports'
 // largest message, and repeated on another route if one fails under them. An atomic operation goes
 // to the one port that its handle names, and is never repeated.
+//
+// No device is atomic against another, or against the CPU. A write's completion does not say that
+// it has reached memory, so to a rank with several ports one read follows each burst of writes.
 #pragma once
 
 #include "lanes/verbs/data_path/routes.hpp"
