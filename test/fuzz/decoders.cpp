@@ -133,12 +133,12 @@ void matching_messages(Input& input) {
     using namespace matching;
     constexpr std::uint64_t first_send = std::uint64_t{1} << 32U;
     const std::array<rma::Chunk, 2> data{};  // a header and 16 bytes
-    const std::array<std::function<void()>, 13> moves{
+    const std::array<std::function<void()>, 14> moves{
         [&] {
             send(tag::eager, Envelope{0, 1, 0});
         },
         [&] {
-            send(tag::synchronous, Synchronous{{0, 1, 1}, 0, 1});
+            send(tag::synchronous, Synchronous{{0, 1, 1}, 1});
         },
         [&] { send(tag::chunk, data); },
         [&] {
@@ -180,7 +180,7 @@ void matching_messages(Input& input) {
 
 class SummingHost final : public windows::Host {
     Peer* find_peer(int /*rank*/) noexcept override { return nullptr; }
-    void make_progress() noexcept override {}
+
     bool reduce(std::uint8_t /*effect*/, std::uint16_t /*type*/, Bytes in,
                 std::byte* in_out) noexcept override {
         std::ranges::transform(in, std::span(in_out, in.size()), in_out, std::bit_xor<>());
@@ -193,7 +193,7 @@ void window_messages(Pair& pair, Input& input) {
     using namespace windows;
     std::vector<std::byte> memory(100);
     SummingHost host;
-    Engine engine(pair.a.transport);
+    Engine engine(pair.a.transport, Awaited::transport);
     engine.attach(engine.open(host, 1, 0, input.ConsumeBool(), 1), {memory.data(), memory.size()});
     const std::uint64_t here = to_wire(memory.data());
     const auto send = [&](Tag tag, const auto& message) {
@@ -201,6 +201,9 @@ void window_messages(Pair& pair, Input& input) {
         BtlFace(pair.b.transport).send_now(pair.b_to_a, tag, bytes.size(), [&](std::byte* room) {
             std::ranges::copy(bytes, room);
         });
+    };
+    const auto fetching = [](std::uint8_t its_effect) {
+        return Change{0, FloatMode::standard, its_effect, Response::old_data, {}};
     };
     struct Strided {
         AccessHead head;
@@ -213,16 +216,15 @@ void window_messages(Pair& pair, Input& input) {
     };
     const std::array<std::function<void()>, 6> moves{
         [&] {
-            send(tag::access, AccessHead{1, here, 100, 0, 0, effect::none, Response::old_data});
-        },
-        [&] {
-            send(tag::access, Strided{{1, 0, 16, 1, 0, effect::first_reduction, Response::old_data},
-                                      {here + 90, 4, 4, -30},
-                                      {}});
+            send(tag::access, AccessHead{1, here, 100, 0, fetching(effect::none)});
         },
         [&] {
             send(tag::access,
-                 Swap{{1, here + 92, 8, 0, 0, effect::compare_and_swap, Response::old_data}, {}});
+                 Strided{
+                     {1, 0, 16, 1, fetching(effect::first_reduction)}, {here + 90, 4, 4, -30}, {}});
+        },
+        [&] {
+            send(tag::access, Swap{{1, here + 92, 8, 0, fetching(effect::compare_and_swap)}, {}});
         },
         [&] {
             send(tag::signal,

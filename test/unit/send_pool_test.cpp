@@ -1,7 +1,6 @@
 // Longer messages within a node, which go through their sender's pool, and the rings that a rank
 // leaves alone.
 #include <list>
-#include <ranges>
 
 #include "unit/world.hpp"
 
@@ -54,7 +53,8 @@ TEST(SendPool, PeersThatStopLeaveRoomForTheOthers) {
         }
         EXPECT_FALSE(peer.backlog.empty());
     }
-    for (Rank& other : others | std::views::reverse) {
+    others.reverse();
+    for (Rank& other : others) {
         ASSERT_TRUE(run({&sender, &other}, [&] { return other.inbox.size() == 1000; }));
         for (int i = 1; i < 1000; ++i) {
             ASSERT_TRUE(is_message(other.inbox[i], 16 * kib, i));

@@ -55,7 +55,7 @@ TEST_P(Sleepers, AreWokenWheneverTheirMessageComes) {
     };
     auto seeds = seeded_random();
     for (const int pairs : {1, 2}) {
-        std::vector<std::jthread> players;
+        std::deque<std::jthread> players;
         for (int player = 0; player < 2 * pairs; ++player) {
             players.emplace_back(play, player % 2, player / 2, std::mt19937_64(seeds()));
         }

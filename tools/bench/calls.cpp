@@ -95,6 +95,7 @@ class Calls final : public Workload {
         touches_ ? read(data, size_) : void();
     }
 
+    // NOLINTBEGIN(clang-analyzer-optin.mpi.MPI-Checker): it knows none of these waits
     void receive_by_request(std::byte* data, MPI_Status& status) const {
         MPI_Request request = MPI_REQUEST_NULL;
         int index = 0;
@@ -106,6 +107,8 @@ class Calls final : public Workload {
                                       : MPI_Test(&request, &ended, &status);
         }
     }
+
+    // NOLINTEND(clang-analyzer-optin.mpi.MPI-Checker)
 
     void swap(const std::byte* out, std::byte* in) {
         const bool are_early = test_ == Test::reorder;

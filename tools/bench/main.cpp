@@ -110,6 +110,18 @@ void tell_lane() {
     std::printf("\n# Lane: none, as vrdma was not used (--mca btl vrdma selects it)\n");
 }
 
+void run_tests(const Options& options, int rank) {
+    if (options.pair) {
+        keep_pair();
+    }
+    for (const Test test : world != MPI_COMM_NULL ? options.tests : std::vector<Test>()) {
+        is_overlap(test) ? run_overlap(options, test, rank) : run(options, test, rank);
+    }
+    if (options.pair) {
+        release_pair();
+    }
+}
+
 int run_all(const Options& options, int& rank) {
     const bool any_device = std::ranges::count(options.places, Place::device) > 0;
     // Before MPI_Init, which other transports than vrdma need.
@@ -139,11 +151,7 @@ int run_all(const Options& options, int& rank) {
                 "this job takes no device buffers. Run it with --mca btl vrdma, in any Open MPI 5 "
                 "or in a CUDA-aware 4.1");
         }
-        options.pair ? keep_pair() : void();
-        for (const Test test : world != MPI_COMM_NULL ? options.tests : std::vector<Test>()) {
-            is_overlap(test) ? run_overlap(options, test, rank) : run(options, test, rank);
-        }
-        options.pair ? release_pair() : void();
+        run_tests(options, rank);
     }
     if (rank == 0 && can_run) {
         tell_lane();

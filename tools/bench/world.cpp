@@ -60,11 +60,11 @@ void release_pair() {
         return;
     }
     // Other transports would spin in a blocking call.
-    MPI_Request request = MPI_REQUEST_NULL;
-    MPI_Irecv(nullptr, 0, MPI_INT, 0, 0, MPI_COMM_WORLD, &request);
-    for (int is_over = 0; MPI_Test(&request, &is_over, MPI_STATUS_IGNORE), is_over == 0;) {
+    for (int is_over = 0; is_over == 0;) {
         std::this_thread::sleep_for(std::chrono::milliseconds(500));
+        MPI_Iprobe(0, 0, MPI_COMM_WORLD, &is_over, MPI_STATUS_IGNORE);
     }
+    MPI_Recv(nullptr, 0, MPI_INT, 0, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
 }
 
 }  // namespace vrdma::bench

@@ -122,6 +122,15 @@ void aim(Operation& operation, const Buffer& target, std::ptrdiff_t displacement
                                        : type.true_lb + static_cast<std::int64_t>(size);
 }
 
+[[gnu::always_inline]] inline void set_effect(Operation& operation, const Call& call) {
+    operation.effect = call.effect;
+    operation.type = call.element != nullptr ? call.element->id : 0;
+    operation.element = call.element != nullptr ? call.element->super.size : 0;
+    if (call.effect >= effect::first_reduction) {
+        operation.mode = InFloatMode::current();
+    }
+}
+
 /// With a null `handle` there is no request. Each caller has its own copy of this function, from
 /// which the compiler drops the buffers that the call lacks.
 [[gnu::always_inline]] inline int start(const Call& call, int rank, std::ptrdiff_t displacement,
@@ -149,12 +158,7 @@ void aim(Operation& operation, const Buffer& target, std::ptrdiff_t displacement
                 operation.result =
                     (leases ? leases->result : call.result.host_payload()).part(0, size);
             }
-            operation.effect = call.effect;
-            operation.type = call.element != nullptr ? call.element->id : 0;
-            operation.element = call.element != nullptr ? call.element->super.size : 0;
-            if (call.effect >= effect::first_reduction) {
-                operation.mode = InFloatMode::current();
-            }
+            set_effect(operation, call);
             aim(operation, call.target, displacement, size, layout);
             operation.attachment = std::move(leases);
         });

@@ -1,6 +1,7 @@
 // MPI's predefined operations and datatypes as numbers that mean the same on every rank.
 #pragma once
 
+#include "core/wire.hpp"
 #include "ompi/mca/osc/vrdma/ompi.hpp"
 
 namespace vrdma::osc {

@@ -90,7 +90,7 @@ class Alarm {
     std::atomic<Micros> delay{shortest_delay};
 
   private:
-    void start_timer(Micros time) noexcept {
+    void start_timer(Micros time) const noexcept {
         const itimerspec once{{}, timespec_of(time)};
         timerfd_settime(descriptor(), 0, &once, nullptr);
     }

@@ -13,7 +13,7 @@
 
 namespace vrdma {
 
-class Lanes {
+class Lanes {  // NOLINT(clang-analyzer-optin.performance.Padding): a rank has only one
   public:
     /// A lane that fails is left out with a warning. Throws Error if it was asked for by name.
     explicit Lanes(const Services& services);

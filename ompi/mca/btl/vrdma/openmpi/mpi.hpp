@@ -29,7 +29,7 @@ extern "C" {
 #include "ompi/message/message.h"
 #include "ompi/request/request.h"
 #include "ompi/runtime/mpiruntime.h"
-extern bool ompi_async_mpi_finalize;
+extern bool ompi_async_mpi_finalize;  // NOLINT(readability-redundant-declaration): not in 4.1
 extern mca_base_framework_t ompi_osc_base_framework;
 extern int ompi_op_ddt_map[];  // NOLINT(modernize-avoid-c-arrays): Open MPI's
 

@@ -4,6 +4,7 @@
 #include <functional>
 #include <optional>
 
+#include "core/wire.hpp"
 #include "ompi/mca/coll/vrdma/staging/staged_buffer.hpp"
 
 namespace vrdma::coll::staging {

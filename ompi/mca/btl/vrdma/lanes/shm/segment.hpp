@@ -24,7 +24,7 @@ struct Address {
 };
 
 /// One sender's claim on the ring of the same number.
-struct alignas(cache_line) RingClaim {
+struct RingClaim {  // NOLINT(clang-analyzer-optin.performance.Padding): on purpose
     /// A sender that finalizes MPI closes its claims, and one that dies leaves them open.
     enum State : std::uint32_t { vacant, claimed, open, closed };
     static constexpr std::size_t offer_count = 16;
