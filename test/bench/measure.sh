@@ -149,6 +149,7 @@ waits() { distance='' near='' points "$@" | sed 's/ B\t/ µs\t/'; }
 
 shm_waits() {
     local ranks where seconds=0.3
+    need_packages lammps
     for transport in vrdma btl/sm UCX; do
         ranks=2 where=(--bind-to core)
         waits 'Processor time of a wait, µs' idle --sizes 1000000 --iterations 1
@@ -157,6 +158,12 @@ shm_waits() {
         waits 'One rank works on two threads, µs' serial --sizes 10000
         ranks=4 where=(-H localhost:4 --bind-to none)
         waits 'Four ranks that mpirun takes to have a core each, µs' steps --sizes 50 --iterations 200
+        lammps_time 'LAMMPS, four ranks on two cores' 50
+        ranks=2 where=(--bind-to none)
+        mkdir -p "$scratch/other"
+        scratch=$scratch/other lammps_time 'LAMMPS, two jobs at once' 5000 &
+        lammps_time 'LAMMPS, two jobs at once' 5000
+        wait
     done
 }
 
@@ -223,13 +230,13 @@ shm_queues() {
 }
 
 # These two are as small for each rank as a job is that has been spread over many.
-lammps_time() {
+lammps_time() { # [ROW STEPS]
     printf '%s\n' 'lattice fcc 0.8442' 'region box block 0 4 0 4 0 4' 'create_box 1 box' 'create_atoms 1 box' \
         'mass 1 1' 'velocity all create 1.44 1' 'pair_style lj/cut 2.5' 'pair_coeff 1 1 1 1' 'fix 1 all nvt temp 1 1 0.5' \
-        'run 10000' >"$scratch/fluid.in"
+        "run ${2:-10000}" >"$scratch/fluid.in"
     start lmp -log none -in "$scratch/fluid.in"
-    awk -v OFS='\t' -v transport="$transport" '/^Loop time/ {
-        print "Real programs, µs for each step", "LAMMPS, 256 atoms", transport, 1e6 * $4 / $9 }' "$scratch/output"
+    awk -v OFS='\t' -v transport="$transport" -v row="${1:-LAMMPS, 256 atoms}" '/^Loop time/ {
+        print "Real programs, µs for each step", row, transport, 1e6 * $4 / $9 }' "$scratch/output"
 }
 
 gromacs_time() {

@@ -185,8 +185,7 @@ TEST(NoBackground, ThereIsNoThread) {
     EXPECT_EQ(read_variable("background_steps"), 0U);
 }
 
-/// Rank 1 answers by a put, which needs nothing of rank 0 once it has made one before.
-TEST(NoBackground, ABurstLeavesThoughTheCallThatEndsItSucceedsAtOnce) {
+TEST(Bursts, LeaveThoughTheCallThatEndsThemSucceedsAtOnce) {
     using Requests = std::array<MPI_Request, 20>;
     static int flag = 0;
     static int index = 0;
@@ -198,32 +197,28 @@ TEST(NoBackground, ABurstLeavesThoughTheCallThatEndsItSucceedsAtOnce) {
         [](Requests& all) {
             MPI_Testsome(all.size(), all.data(), &index, indices.data(), MPI_STATUSES_IGNORE);
         }};
-    int answer = -1;
-    MPI_Win window = MPI_WIN_NULL;
-    MPI_Win_create(&answer, sizeof answer, 1, MPI_INFO_NULL, MPI_COMM_WORLD, &window);
-    MPI_Win_lock_all(MPI_MODE_NOCHECK, window);
-    for (int round = 0; round <= std::ssize(endings); ++round) {
-        Requests requests{};
-        requests.fill(MPI_REQUEST_NULL);
-        for (MPI_Request& request : requests) {
-            if (rank() == 0) {
-                MPI_Isend(nullptr, 0, MPI_BYTE, 1, 0, MPI_COMM_WORLD, &request);
-            } else if (rank() == 1) {
-                receive(nullptr, 0, 0);
-            }
-        }
-        if (rank() == 1) {
-            MPI_Put(&round, 1, MPI_INT, 0, 0, 1, MPI_INT, window);
-            MPI_Win_flush(0, window);
-        } else if (rank() == 0 && round > 0) {
-            endings.at(round - 1)(requests);
-            EXPECT_TRUE(comes_about([&] { return std::atomic_ref(answer) == round; })) << round;
-        }
-        MPI_Waitall(requests.size(), requests.data(), MPI_STATUSES_IGNORE);
+    const auto sends = [] { return read_variable("rail0_sends"); };
+    for (int round = 0; round < 200; ++round) {
         MPI_Barrier(MPI_COMM_WORLD);
+    }  // which earn the ranks a connection
+    for (const auto& ending : endings) {
+        int ended_by_call = 0;  // and not by the background thread, which may come first
+        for (int round = 0; round < 8; ++round) {
+            MPI_Barrier(MPI_COMM_WORLD);
+            Requests requests{};
+            for (MPI_Request& request : requests) {
+                rank() == 0 ? MPI_Isend(nullptr, 0, MPI_BYTE, 1, 0, MPI_COMM_WORLD, &request)
+                            : MPI_Irecv(nullptr, 0, MPI_BYTE, 0, 0, MPI_COMM_WORLD, &request);
+            }
+            const auto steps = read_variable("background_steps");
+            const auto before = sends();
+            ending(requests);
+            ended_by_call += sends() > before && read_variable("background_steps") == steps ? 1 : 0;
+            MPI_Waitall(requests.size(), requests.data(), MPI_STATUSES_IGNORE);
+        }
+        EXPECT_TRUE(rank() != 0 || ended_by_call > 2)
+            << &ending - endings.data() << ": " << ended_by_call;
     }
-    MPI_Win_unlock_all(window);
-    MPI_Win_free(&window);
 }
 
 }  // namespace

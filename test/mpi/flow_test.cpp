@@ -77,7 +77,7 @@ TEST(Flow, TwoRanksThatBothSendFarPastTheLimitBeforeTheyReceiveGoOn) {
 
 TEST(Flow, NoSendAboveTheEagerLimitEndsBeforeItIsMatched) {
     const Buffer buffer(host, 64 * kib);
-    for (int round = 0; round < 100; ++round) {  // the path chooser tries both ways in that time
+    for (int round = 0; round < 100; ++round) {
         MPI_Request request = MPI_REQUEST_NULL;
         int done = 0;
         if (rank() == 0) {

@@ -285,7 +285,8 @@ TEST_F(CountedStreams, ProgressCallsTheDriverOnlyForTheOldestEventThatItWaitsFor
     gate.close();
     std::vector<MPI_Request> requests(2000);
     std::ranges::generate(requests, [&] { return start_pass(buffer); });
-    EXPECT_LE(make_progress().event_queries, 2 * calls + 1) << "for its request and its copy";
+    EXPECT_LE(make_progress().event_queries, 2 * calls + calls / 10)
+        << "for its request and its copy, and in a few turns of the background thread";
     gate.open();
     MPI_Waitall(static_cast<int>(requests.size()), requests.data(), MPI_STATUSES_IGNORE);
     EXPECT_EQ(make_progress().calls, 0U);

@@ -70,6 +70,13 @@ TEST_P(Matching, ALongSendEndsOnlyOnceMatchedOnEitherPath) {
     }
 }
 
+TEST_P(Matching, ARankThatHasOnlyHeardFromAPeerStillSendsToItEagerly) {
+    World world(2, settings);
+    world[0].send(1, 0, 8, 0);
+    ASSERT_TRUE(world.finish(world[1].receive({matching::any_source, 0}, 8)));
+    EXPECT_TRUE(world.finish(world[1].send(0, 0, 16'000, 1)));
+}
+
 INSTANTIATE_TEST_SUITE_P(Every, Matching, lanes_between_ranks, lane_name);
 
 TEST(Endpoints, ExistOnlyForRanksThatTalk) {

@@ -311,6 +311,14 @@ TEST(Plans, GiveTheRightResultOnAnyNumberOfRanksAndNodes) {
     }
 }
 
+TEST(Plans, GatherLongBlocksOfWhichSomeAreEmpty) {
+    std::mt19937_64 random = seeded_random();
+    for (std::uint32_t trial = 0; trial < 24 && !HasFailure(); ++trial) {
+        Trial(full_nodes(1 + trial % 2, 2 + trial % 3, trial % 4 < 2), Kind::allgather, 60 * kib,
+              true, random);
+    }
+}
+
 TEST(Plans, TakeTwoRoundsAtMostOnlyIfAllRanksShareCores) {
     std::mt19937_64 random = seeded_random();
     for (std::uint32_t ranks = 5; ranks <= 16; ++ranks) {

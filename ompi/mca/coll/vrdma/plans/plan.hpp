@@ -79,6 +79,9 @@ class Plan {
                 steps.push_back(step);
                 continue;
             }
+            if (step.size == 0) {  // the other end of an empty message may name another operand
+                steps.push_back({step.action, step.peer, {}, {}, 0});
+            }
             for (std::size_t done = 0; done < step.size;) {
                 const std::size_t start = step.place.offset + done;
                 const Piece& piece = *std::ranges::upper_bound(pieces, start, {}, &Piece::end);

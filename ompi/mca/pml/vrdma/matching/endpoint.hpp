@@ -68,7 +68,7 @@ struct Endpoint {
     std::size_t outgoing = 0;   // how many sends to it have an Outgoing
     bool said_stalled = false;  // since it last answered a deferred send
     bool sending = false;       // it is on the Sender's list
-    const Protocols protocols;
+    Protocols protocols;
 
     // This rank's state as the receiver from the peer.
     std::int64_t owed = 0;           // credit to return; below 0 after a loan

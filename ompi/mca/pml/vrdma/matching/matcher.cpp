@@ -76,7 +76,10 @@ Endpoint* Matcher::connect(Context& context, RankMap& map, int rank) noexcept {
     if (peer != nullptr && !context.revoked && map.find(rank) == nullptr) {
         // The first look at a local peer maps its segment, which will tell how it has ended.
         peer->lane.is_present(*peer);
-        map.add(rank, endpoint_for(*peer));
+        // The peer's limits were not known yet if its message has made the endpoint.
+        Endpoint& endpoint = endpoint_for(*peer);
+        endpoint.protocols = Protocols(*peer, transport_.services());
+        map.add(rank, endpoint);
         if (context.has_alias() && &map == &context.destinations) {
             channel_.post(*peer, tag::alias, encode(Alias{context.id, context.name}));
         }

@@ -60,8 +60,11 @@ bool could_fit(const Rings& rings, std::uint64_t segment_size) {
            std::has_single_bit(rings.capacity) && rings.capacity < rings.stride;
 }
 
+constexpr std::size_t claims_offset =
+    (sizeof(Header) + alignof(RingClaim) - 1) / alignof(RingClaim) * alignof(RingClaim);
+
 std::size_t rings_offset(std::size_t ring_count) {
-    return whole_pages(sizeof(Header) + ring_count * sizeof(RingClaim));
+    return whole_pages(claims_offset + ring_count * sizeof(RingClaim));
 }
 
 }  // namespace
@@ -126,7 +129,7 @@ Mapping Segment::map(const std::byte* start, std::size_t size) const {
 }
 
 std::span<RingClaim> Segment::claims() const noexcept {
-    return {reinterpret_cast<RingClaim*>(base_.get() + sizeof(Header)),
+    return {reinterpret_cast<RingClaim*>(base_.get() + claims_offset),
             header().first.count + header().spare.count};
 }
 
