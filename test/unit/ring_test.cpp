@@ -175,25 +175,6 @@ TEST(Ring, AnnouncesOneMessageForEachTimeThatItIsAsked) {
     EXPECT_EQ(announced, 1);
 }
 
-TEST(Ring, PointsToAtMostOneMessageOfASteadySizeInEachLap) {
-    constexpr std::size_t size = 2000;
-    Ring ring(64 * kib, size);
-    const std::vector<std::byte> pool(size);
-    ring.reader.read_pool(pool);
-    int pointers = 0;
-    while (ring.writer.position() < 10 * ring.writer.capacity()) {
-        if (ring.writer.suits(size)) {
-            ASSERT_TRUE(ring.write(size, 1));
-        } else {
-            ring.writer.commit_pointer(1, 0, size);
-            ++pointers;
-        }
-        ASSERT_TRUE(
-            ring.reader.read([&](RingMessage message) { EXPECT_EQ(message.bytes.size(), size); }));
-    }
-    EXPECT_LE(pointers, 10);
-}
-
 TEST(Ring, FollowsNoPointerPastTheEndOfThePool) {
     Ring ring(4 * kib, kib);
     const std::vector<std::byte> pool(2 * kib);

@@ -111,7 +111,9 @@ class ProtocolFace {
                                      Done done) const noexcept {
         constexpr int most = 256;  // before all else has its turn
         for (int taken = 0; taken < most; ++taken) {
-            const auto looks = [&] { return waits ? this->looks() : 1; };
+            const auto looks = [&]() __attribute__((always_inline)) {
+                return waits ? this->looks() : 1;
+            };
             Peer* from = peer == nullptr ? locked().lanes_.await_any(looks(), likely_size)
                          : peer->port.await(looks, likely_size) ? peer
                                                                 : nullptr;

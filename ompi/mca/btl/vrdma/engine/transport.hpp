@@ -139,7 +139,15 @@ class Transport final : Listener, Background::Work {
     std::vector<Peer*> awaited_peers() noexcept;
     Memory& register_payload(Peer* peer, Payload& payload, Access access, bool direct) noexcept;
     void report_loss(Peer& peer) noexcept;
-    int run_completions() noexcept { return has_completions() ? run_queued_completions() : 0; }
+    [[gnu::always_inline]] int run_completions() noexcept {
+        int count = 0;
+        for (; !completions_.empty() && failures_.empty();
+             ++count) {  // the usual case, with no further call
+            Completion& completion = *completions_.pop();
+            completion.notify(completion);
+        }
+        return has_completions() ? count + run_queued_completions() : count;
+    }
     void probe_peers() noexcept;
     void end(Transfer& transfer) noexcept;
     void run_failures() noexcept;

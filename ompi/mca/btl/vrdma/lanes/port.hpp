@@ -30,8 +30,7 @@ class Port {
     template <typename Looks>
     [[nodiscard, gnu::always_inline]] bool await(Looks looks,
                                                  std::size_t likely_size) const noexcept {
-        if (in_ == nullptr ||
-            (!in_->has_message() && !in_->await_message(looks(), worth_fetching(likely_size)))) {
+        if (in_ == nullptr || !in_->await_message(looks, worth_fetching(likely_size))) {
             return false;
         }
         // A short message is often answered by another.

@@ -133,31 +133,21 @@ class RingWriter : RingLayout {
     }
 
     /// Whether messages that take so much of the ring, records and all, could be written now.
-    bool has_room(std::size_t size) noexcept {
-        if (head_ + size > limit_) {
-            limit_ = consumed().load(std::memory_order_acquire) + capacity();
-        }
-        return head_ + size <= limit_;
-    }
+    bool has_room(std::size_t size) noexcept { return may_reach(head_ + size); }
 
     /// Whether a message of that size is better placed in the ring than in the pool. It must leave
-    /// room for a burst of pointers, and touch none of the slack.
+    /// room for a burst of pointers.
     bool suits(std::size_t size) noexcept {
-        return word + size <= line ||
-               (is_small(size) && word + size <= left_in_lap() && has_spare_room(size));
+        return word + size <= line || (is_small(size) && has_spare_room(size));
     }
     [[nodiscard]] bool may_point() const noexcept {
         return control().reads_pool.load(std::memory_order_relaxed);
     }
     /// The reader is done with all that has been written so far once it has passed this.
     [[nodiscard]] std::uint64_t position() const noexcept { return head_; }
-    [[nodiscard]] bool has_passed(std::uint64_t position) const noexcept {
-        return consumed().load(std::memory_order_acquire) >= position;
-    }
+    bool has_passed(std::uint64_t position) noexcept { return may_reach(position + capacity()); }
     /// Whether the reader has taken all that was written.
-    [[nodiscard]] bool is_drained() const noexcept {
-        return consumed().load(std::memory_order_relaxed) == head_;
-    }
+    bool is_drained() noexcept { return has_passed(head_); }
 
     /// Copies data to room that was reserved, in the way that gets it to the reader soonest.
     [[gnu::always_inline]] void copy_in(std::byte* room, Bytes data) noexcept {
@@ -207,10 +197,7 @@ class RingWriter : RingLayout {
     void commit_pointer(Tag tag, std::size_t offset, std::size_t size) noexcept {
         new (at(head_) + word)
             Pointer{static_cast<std::uint32_t>(offset), static_cast<std::uint32_t>(size), tag};
-        // If the message was only too long for the rest of this lap, its like go into the next.
-        const bool ends_lap =
-            is_small(size) && word + size > left_in_lap() && has_room(left_in_lap());
-        commit(tag::pooled, ends_lap ? left_in_lap() - word : sizeof(Pointer));
+        commit(tag::pooled, sizeof(Pointer));
     }
 
     /// For a caller that is likely to write a short message at once. Starts to take its line from
@@ -242,6 +229,16 @@ class RingWriter : RingLayout {
 
     /// For less data, the wait until it has reached memory costs more than that way saves.
     static constexpr std::size_t shortest_past_caches = 14 * line;
+
+    /// Each load of the reader's position must be noted in the limit. Otherwise the gauge would
+    /// take
+    /// a value from our own cache for a new one, and the reader for near.
+    bool may_reach(std::uint64_t position) noexcept {
+        if (position > limit_) {
+            limit_ = consumed().load(std::memory_order_acquire) + capacity();
+        }
+        return position <= limit_;
+    }
 
     /// Whether half of the ring would still be free. That half is kept for a burst of messages.
     /// While it is in use, this seldom asks the reader, as that takes a cache line from it.
@@ -290,9 +287,6 @@ class RingWriter : RingLayout {
         }
     }
 
-    [[nodiscard]] std::size_t left_in_lap() const noexcept {
-        return capacity() - (head_ & (capacity() - 1));
-    }
     void claim(std::uint64_t position) const noexcept { prefetch_to_write(at(position)); }
 
     std::uint64_t head_ = 0;
@@ -319,13 +313,15 @@ class RingReader : RingLayout {
                stamp(tail_);
     }
 
-    /// Looks for a message, for about as long as so many loads from the cache take. It may also
-    /// fetch the first `likely_size` bytes at each look. Those then arrive together with the first
-    /// line, and not after it.
-    [[nodiscard, gnu::always_inline]] bool await_message(unsigned looks,
+    /// Looks for a message, for about as long as `most_looks()` loads from the cache take. It may
+    /// also fetch the first `likely_size` bytes at each look. Those then arrive together with the
+    /// first line, and not after it.
+    template <typename Looks>
+    [[nodiscard, gnu::always_inline]] bool await_message(Looks most_looks,
                                                          std::size_t likely_size) const noexcept {
         if (!processor.polls_with_pauses) {
-            while (!has_message()) {
+            for (unsigned looks = 0; !has_message();) {
+                looks = looks != 0 ? looks : most_looks();
                 if (--looks == 0) {
                     return false;
                 }
@@ -336,11 +332,12 @@ class RingReader : RingLayout {
         const std::byte* likely = is_pooled ? next_in_pool_ : at(tail_) + line;
         const std::size_t size =
             is_pooled ? likely_size : word + likely_size - std::min(word + likely_size, line);
-        for (;; looks -= looks_in_a_pause, pause_briefly()) {
+        for (unsigned looks = 0;; looks -= looks_in_a_pause, pause_briefly()) {
             const bool has_come = has_message();
             for (std::size_t offset = 0; offset < size; offset += line) {
                 __builtin_prefetch(likely + offset);
             }
+            looks = looks != 0 || has_come ? looks : most_looks();
             if (has_come || looks <= looks_in_a_pause) {
                 return has_come;
             }
@@ -400,7 +397,7 @@ class RingReader : RingLayout {
         tail_ = after(tail_, size_in(found), (found & gap_flag) != 0);
     }
     [[gnu::noinline]] RingMessage follow(RingMessage record) noexcept {
-        const auto pointer = decode_front<Pointer>(record.bytes);
+        const auto pointer = decode<Pointer>(record.bytes);
         if (!pointer || pointer->size > longest_ ||
             std::size_t{pointer->offset} + pointer->size > pool_.size()) {
             return {tag::pooled, {}};

@@ -1,6 +1,7 @@
 #include "lanes/shm/send_pool.hpp"
 
 #include "cuda_reg/round_up.hpp"
+#include "lanes/shm/segment.hpp"
 
 namespace vrdma::shm {
 
@@ -61,7 +62,9 @@ std::byte* SendPool::reserve(const Reader& reader, std::size_t size) noexcept {
         block_ = (block_ + 1) % block_count;
     } while (!holders_[block_].empty());
     --free_;
-    ++turn_;
+    if (++turn_ <= block_count) {
+        Segment::populate(memory_ + block_ * block_size_, block_size_);
+    }
     used_ = 0;
     return memory_ + block_ * block_size_;
 }

@@ -19,7 +19,7 @@ class SendPool {
   public:
     /// What the pool keeps about one peer.
     struct Reader {
-        const RingWriter* ring = nullptr;
+        RingWriter* ring = nullptr;
         std::size_t blocks = 0;  // in which it may have unread messages
         std::uint64_t turn = 0;  // of the last block in which it had one
         std::size_t place = 0;   // among that block's holders
