@@ -124,7 +124,11 @@ int Request::cancel(ompi_request_t* request, int /*complete*/) noexcept {
     }
     self.req_status = {self.status.source, static_cast<int>(self.status.tag), MPI_SUCCESS, 0,
                        self.status.size};
-    ompi_request_complete(&self, true);
+    if (&self == polled && self.req_complete == REQUEST_PENDING) {
+        self.req_complete = REQUEST_COMPLETED;
+    } else {
+        ompi_request_complete(&self, true);
+    }
     --self.holders_;
 }
 

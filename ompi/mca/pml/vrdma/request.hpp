@@ -63,6 +63,10 @@ class Request final : public ompi_request_t, public matching::Request {
     static int start_all(std::size_t count, ompi_request_t** requests) noexcept;
     static void free_spares() noexcept;
 
+    /// The request that a thread is ending within its own wait or test, under the transport's lock.
+    /// MPI lets no other thread wait for that one, so its end needs no atomic instruction.
+    static inline const ompi_request_t* polled = nullptr;
+
   private:
     Request();
     ~Request();

@@ -73,8 +73,10 @@ Awaited awaited_by(Requests requests) {
         if (is_of_task) {
             matcher->advance_tasks();
         }
-        if (matcher->transport().run_completions() == 0 &&
-            (!is_of_task || part_of(left.front()) == part)) {
+        Request::polled = left.front();
+        const int completed = matcher->transport().run_completions();
+        Request::polled = nullptr;
+        if (completed == 0 && (!is_of_task || part_of(left.front()) == part)) {
             return have_all_ended(left);  // another thread is ending it, or it waits for more
         }
     }
