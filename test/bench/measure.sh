@@ -68,9 +68,9 @@ bench() {
 # points TABLE [ARGUMENT OF vrdma-bench...]: every point of tests that print times.
 points() {
     start "$prefix/bin/vrdma-bench" --seconds "$seconds" ${distance:+--distance "$distance"} ${near:+--near "$near"} ${full_node:+--pair} "${@:2}"
-    awk -v OFS='\t' -v table="$1" -v transport="$transport" "$split_by_cores"'
+    awk -v OFS='\t' -v table="$1" -v transport="$transport" -v unit="${unit:-}" "$split_by_cores"'
         /Test/ { name = tolower($3) }
-        /^[0-9]/ { print table cores, name " " ($1 >= 2^20 ? $1 / 2^20 " MiB" : $1 >= 1024 ? $1 / 1024 " KiB" : $1 " B"), transport, $2 }' \
+        /^[0-9]/ { print table cores, name " " (unit ? $1 " " unit : $1 >= 2^20 ? $1 / 2^20 " MiB" : $1 >= 1024 ? $1 / 1024 " KiB" : $1 " B"), transport, $2 }' \
         "$scratch/output"
 }
 
@@ -145,7 +145,7 @@ shm_datatypes() {
 }
 
 # waits TABLE [ARGUMENT OF vrdma-bench...]: its sizes are microseconds.
-waits() { distance='' near='' points "$@" | sed 's/ B\t/ µs\t/'; }
+waits() { distance='' near='' unit=µs points "$@"; }
 
 shm_waits() {
     local ranks where seconds=0.3

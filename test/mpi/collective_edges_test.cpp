@@ -93,7 +93,7 @@ TEST(OwnCollectives, LongBlocksThatLieApartNeedNoSecondBuffer) {
     const std::size_t before = most_memory_used();
     MPI_Allgatherv(MPI_IN_PLACE, 0, MPI_BYTE, all.data(), counts.data(), places.data(), MPI_BYTE,
                    MPI_COMM_WORLD);
-    EXPECT_LT(most_memory_used() - before, std::size_t{block});
+    EXPECT_LT(most_memory_used(), before + block);
     for (int other = 0; other < ranks(); ++other) {
         EXPECT_EQ(all.check(places[other], block, other), std::nullopt);
     }
