@@ -76,10 +76,8 @@ TEST_F(Datagrams, MessagesOfEverySizeAreCutToTheSmallerMtuAndOutliveHeavyLoss) {
     exchange(pair, 1, 0);
     exchange(pair, 40, settings.max_message);
     EXPECT_EQ(verbs_counts().queue_pairs, 0U);
-    // A receipt tells only of the latest datagrams. After many lost receipts in a row, one that has
-    // arrived may be older than those, and is then sent again.
-    EXPECT_LT(pair.a.counters.duplicates * 20, pair.b.counters.replays)
-        << "next to nothing but what was lost has been sent again";
+    EXPECT_GT(pair.b.counters.replays, 0U);
+    EXPECT_EQ(pair.a.counters.duplicates, 0U) << "only what was lost has been sent again";
 }
 
 TEST_F(Datagrams, AGapIsMendedWithNoTimeout) {
@@ -97,6 +95,26 @@ TEST_F(Datagrams, AGapIsMendedWithNoTimeout) {
     }
     ASSERT_EQ(pair.b.inbox.size(), 3U);
     EXPECT_TRUE(is_message(pair.b.inbox[1], 8, 1));
+    EXPECT_EQ(pair.a.counters.replays, 1U);
+}
+
+TEST_F(Datagrams, WhatHasArrivedIsNotSentAgainAfterManyLostReceipts) {
+    settings.connected_peers = 0;
+    Pair& pair = start({rail(0, 1)}, {rail(0, 2)});
+    exchange(pair, 1);
+    const StoppedClock clock;
+    fabric::set_loss(of_b[0], 100);
+    pair.a.send(pair.a_to_b, 8, 1);
+    fabric::set_loss(of_b[0], 0);
+    fabric::set_loss(of_a[0], 100);
+    pair.a.send(pair.a_to_b, 8, 2);
+    for (int timeout = 0; timeout < 90; ++timeout) {
+        fabric::set_loss(of_a[0], timeout < 80 ? 100 : 0);
+        skip_time(101ms);
+        pair.a.transport.progress();
+        pair.b.transport.progress();
+    }
+    EXPECT_EQ(pair.b.inbox.size(), 3U);
     EXPECT_EQ(pair.a.counters.replays, 1U);
 }
 

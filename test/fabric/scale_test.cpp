@@ -337,30 +337,32 @@ class CrowdedJob : public Job {
     }
 
     /// Has rank 0 get 1 MiB from that rank, and returns whether it came by RDMA.
-    bool get_from(Rank& owner) {
+    bool get_from(Rank& owner, bool checks = true) {
         Rank& rank = ranks[0];
         const std::uint64_t before = rank.counters.verbs[TransferPath::direct].count;
         Peer& peer = rank.meet(owner);
-        from_.fill(0, mib, ++seed_);
+        from_.fill(0, checks ? mib : 64, ++seed_);
         Memory& mine = rank.expose(peer, to_, Access::local_write);
         Memory& theirs = owner.expose(owner.meet(rank), from_, Access::remote_read);
         rank.start(Direction::read, peer, mine, theirs);
         EXPECT_TRUE(run_all([&] { return rank.unfinished == 0; }));
-        EXPECT_EQ(to_.check(0, mib, seed_), std::nullopt);
+        EXPECT_EQ(to_.check(0, checks ? mib : 64, seed_), std::nullopt);
         BtlFace(rank.transport).deregister_memory(mine);
         BtlFace(owner.transport).deregister_memory(theirs);
         return rank.counters.verbs[TransferPath::direct].count > before;
     }
-    /// Returns how many gets it takes until one comes by RDMA, up to 100.
+    /// Returns how many gets it takes until one comes by RDMA, up to 1,000.
     int gets_to_connect(Rank& owner) {
         int gets = 0;
-        for (; gets < 100 && !get_from(owner); ++gets) {
+        for (; gets < 1000 && !get_from(owner, false); ++gets) {
         }
         return gets;
     }
+    /// The program computes for minutes.
     void pause() {
-        const Millis until = now() + 1500ms;
+        const Millis until = now() + 100ms;
         ASSERT_TRUE(run_all([&] { return now() > until; }));
+        skip_time(2min);
     }
 
   private:
@@ -384,8 +386,9 @@ TEST_F(CrowdedJob, APairConnectsOnceItsTrafficHasPaidAndYieldsOnlyToAFarBusierOn
     }
     EXPECT_EQ(total(&Counters::idle_closes), 0U);
 
-    pause();
-    EXPECT_LT(gets_to_connect(ranks[2]), 100);
+    const int second = gets_to_connect(ranks[2]);
+    EXPECT_GT(second, 400);
+    EXPECT_LT(second, 600);
     EXPECT_EQ(ranks[0].counters.idle_closes, 2U) << "one for messages, and one for RDMA";
     EXPECT_FALSE(get_from(ranks[1]));
     EXPECT_EQ(total(&Counters::failures), 0U);

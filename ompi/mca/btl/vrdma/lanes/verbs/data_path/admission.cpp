@@ -14,8 +14,11 @@ constexpr std::size_t most_frequent_peers = 32;
 // small job makes few in all, and so need not wait for each to pay.
 constexpr std::uint32_t units_that_pay = 1024;
 constexpr std::uint32_t units_in_a_small_job = 16;
-// A place may be taken from a peer that has been idle for this long.
-constexpr Millis long_idle_time(1000);
+// A place may be taken from a peer that has had none of the rank's last so many units. On a full
+// node those take about a second, so the connections that are closed and made cost under 1%.
+constexpr std::uint64_t long_idleness = 1U << 17U;
+// Older traffic counts for half after each such amount.
+constexpr std::uint64_t half_life = 8 * long_idleness;
 
 }  // namespace
 
@@ -36,8 +39,20 @@ bool Admission::is_small_job() const noexcept {
     return settings_.remote_ranks() <= std::min(places(), most_frequent_peers);
 }
 
+std::uint64_t Admission::volume_of(const Usage& usage) const noexcept {
+    return usage.volume >>
+           std::min<std::uint64_t>(traffic_ / half_life - usage.last_use / half_life, 63);
+}
+
+void Admission::add(Usage& usage, std::uint64_t units) noexcept {
+    traffic_ += units;
+    usage.volume = volume_of(usage) + units;
+    usage.last_use = traffic_;
+}
+
 Admission::Verdict Admission::count(Usage& usage, std::size_t size) noexcept {
     const std::uint64_t units = Usage::units_of(size);
+    add(usage, units);
     usage.all_at_start = usage.in_round == 0 ? all_ : usage.all_at_start;
     usage.in_round += units;
     all_ += units;
@@ -56,11 +71,12 @@ bool Admission::admit(Endpoint& endpoint) noexcept {
         return true;
     }
     if (holders_.size() >= places()) {
-        const auto claim = [](const Endpoint* holder) {
-            return holder->usage.idle_for() < long_idle_time ? UINT64_MAX : holder->usage.volume();
+        const auto claim = [this](const Endpoint* holder) {
+            const Usage& usage = holder->usage;
+            return traffic_ - usage.last_use < long_idleness ? UINT64_MAX : volume_of(usage);
         };
         const auto weakest = std::ranges::min_element(holders_, {}, claim);
-        if (weakest == holders_.end() || claim(*weakest) >= endpoint.usage.volume() / 2 ||
+        if (weakest == holders_.end() || claim(*weakest) >= volume_of(endpoint.usage) / 2 ||
             !(*weakest)->give_way()) {
             return false;
         }

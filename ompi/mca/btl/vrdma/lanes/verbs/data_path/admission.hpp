@@ -5,6 +5,9 @@
 // job a pair of ranks must earn theirs: each must have seen enough traffic with the other to pay
 // for a connection, and a good share of all of its own. So neither an all-to-all nor the root of a
 // gather connects. A place changes hands only when its holder is idle and has been far less busy.
+//
+// Age is measured in the rank's own traffic, and not in seconds. Otherwise all holders would seem
+// idle after the program has computed for a while, and yield to whichever peer happens to be first.
 #pragma once
 
 #include <vector>
@@ -18,28 +21,14 @@ class Endpoint;
 
 /// What is known of the traffic with one peer. A message counts as one unit, and each 4 KiB as
 /// another.
-class Usage {
-  public:
+struct Usage {
     static std::uint64_t units_of(std::size_t size) noexcept { return 1 + size / 4096; }
-
-    void add(std::uint64_t units) noexcept {
-        volume_ = volume() + units;
-        last_use_ = now();
-    }
-    /// Older traffic counts for half in each period.
-    [[nodiscard]] std::uint64_t volume() const noexcept {
-        constexpr Millis period(10'000);
-        return volume_ >> std::min<std::int64_t>(now() / period - last_use_ / period, 63);
-    }
-    [[nodiscard]] Millis idle_for() const noexcept { return now() - last_use_; }
 
     bool has_place = false;
     std::uint32_t in_round = 0;      // units, in datagrams
     std::uint64_t all_at_start = 0;  // those of all peers, when this round began
-
-  private:
-    std::uint64_t volume_ = 0;
-    Millis last_use_{};
+    std::uint64_t volume = 0;        // of recent traffic, at the last use
+    std::uint64_t last_use = 0;      // the rank's traffic until then
 };
 
 class Admission {
@@ -53,6 +42,8 @@ class Admission {
           most_places_(budget.connected_peers()) {}
 
     [[nodiscard]] bool is_small_job() const noexcept;
+    /// Counts traffic of any kind.
+    void add(Usage& usage, std::uint64_t units) noexcept;
     /// Counts a message that has gone or come in datagrams. Each round of those ends in a verdict.
     Verdict count(Usage& usage, std::size_t size) noexcept;
     [[nodiscard]] bool has_counted() const noexcept { return all_ > 0; }
@@ -62,13 +53,15 @@ class Admission {
 
   private:
     [[nodiscard]] std::size_t places() const noexcept;
+    [[nodiscard]] std::uint64_t volume_of(const Usage& usage) const noexcept;
 
     const Settings& settings_;
     const Rails& rails_;
     const std::size_t max_connections_;
     const std::size_t most_places_;
     std::vector<Endpoint*> holders_;
-    std::uint64_t all_ = 0;
+    std::uint64_t all_ = 0;      // units, in datagrams
+    std::uint64_t traffic_ = 0;  // units, on connections too
 };
 
 }  // namespace vrdma::verbs

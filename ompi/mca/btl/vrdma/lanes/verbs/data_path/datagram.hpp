@@ -21,7 +21,7 @@ struct DatagramHeader {
     PeerId from;
     /// The packet's number. In a receipt, that of the next packet that its sender expects.
     std::uint32_t number;
-    /// Counts all but receipts, so a repeated part has a new one. A receipt has the newest serial
+    /// Counts data and requests, so a repeated part has a new one. A receipt has the newest serial
     /// that has arrived.
     std::uint16_t serial;
     std::uint8_t backlog;  // how many more the sender has waiting

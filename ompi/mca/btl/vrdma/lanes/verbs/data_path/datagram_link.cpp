@@ -222,10 +222,13 @@ void DatagramLink::drop_acknowledged() noexcept {
     on_success(exact_now());
 }
 
+bool DatagramLink::is_in_span(std::uint32_t serial) const noexcept {
+    return flying_ == 0 || serial - in_flight_.front()->serial < Receipt::span;
+}
+
 bool DatagramLink::has_credit() const noexcept {
-    // The oldest must stay within the span of a receipt for the newest.
-    return flying_ < rail().caps.datagram_credit + borrowed_ &&
-           (flying_ == 0 || serial_ + 1 - in_flight_.front()->serial < Receipt::span);
+    // One serial is kept for a request.
+    return flying_ < rail().caps.datagram_credit + borrowed_ && is_in_span(serial_ + 2);
 }
 
 void DatagramLink::pump() noexcept {
@@ -310,10 +313,11 @@ void DatagramLink::request_receipt(Nanos time) noexcept {
     set_timer(time, timeout(time));
     asked_at_ = time;
     awaits_receipt_ = true;
-    awaited_ = serial_ + 1;
+    // At the end of the span, the last serial was that of a request too, and is used again.
+    awaited_ = is_in_span(serial_ + 1) ? serial_ + 1 : serial_;
     if (rail().datagrams->has_room()) {  // or else the next timeout does it
         DatagramHeader header{};
-        header.serial = ++serial_;
+        header.serial = serial_ = awaited_;
         header.kind = DatagramHeader::request;
         header.wants_receipt = 1;
         post(header, {}, {});

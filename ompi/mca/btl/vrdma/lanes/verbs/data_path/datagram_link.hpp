@@ -142,6 +142,8 @@ class DatagramLink {
     void post(DatagramHeader header, Bytes head, Bytes data) noexcept;
 
     [[nodiscard]] std::uint32_t datagrams_in(const Segment& segment) const noexcept;
+    /// Whether a receipt for that serial would still tell of the oldest datagram in flight.
+    [[nodiscard]] bool is_in_span(std::uint32_t serial) const noexcept;
     [[nodiscard]] bool has_credit() const noexcept;
     /// Returns false if the rail has no room for the rest. With `is_its_turn` it may pass the links
     /// that are blocked.

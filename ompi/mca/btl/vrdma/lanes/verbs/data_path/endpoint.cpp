@@ -108,7 +108,6 @@ void Endpoint::send(cuda_reg::Buffer& buffer, Tag tag, std::size_t size) noexcep
 
 void Endpoint::count_datagrams(std::size_t size) noexcept {
     Admission& admission = lane_.admission;
-    usage.add(Usage::units_of(size));
     const Admission::Verdict verdict = admission.count(usage, size);
     const bool is_small_job =
         (verdict != Admission::Verdict::none || size > longest_short_message) &&
@@ -218,7 +217,7 @@ void Endpoint::start(Copy& copy) noexcept {
         routes_.update();  // a failed route's back-off may have expired
     }
     if (copy.size > 4096) {  // the ticks count the shorter ones
-        usage.add(Usage::units_of(copy.size));
+        lane_.admission.add(usage, Usage::units_of(copy.size));
     }
     rdma_.add(copy);
     if (rdma_.is_in_burst()) {
@@ -361,7 +360,7 @@ bool Endpoint::tick(bool checking) noexcept {
     const std::uint32_t packets = progress_count() + messages_.received();
     if (const std::uint32_t news = packets - std::exchange(packets_at_tick_, packets);
         news > 0 && connections_ > 0) {
-        usage.add(news);
+        lane_.admission.add(usage, news);
     }
     const bool link_has_more = link_.tick();
     const bool has_more = messages_.tick() || link_has_more;
