@@ -42,6 +42,13 @@ struct Forms<call> {
 
     template <auto otherwise>
     static int block(Arguments... arguments, ompi_communicator_t* comm, Base* base) noexcept {
+        auto& module = *static_cast<Module*>(base);
+        return module.topology != nullptr ? call(module, arguments...).run()
+                                          : survey_and_block<otherwise>(arguments..., comm, base);
+    }
+    template <auto otherwise>
+    [[gnu::noinline]] static int survey_and_block(Arguments... arguments, ompi_communicator_t* comm,
+                                                  Base* base) noexcept {
         Request* request = describe(base, arguments...);
         return request != nullptr ? request->run() : otherwise(arguments..., comm, base);
     }

@@ -82,7 +82,7 @@ void Operation::take_back(Part& part) noexcept {
 /// An operation that has failed still takes all of its steps, or the ranks that depend on it would
 /// wait for ever. It spoils each message that it sends, and so they fail too: one that should have
 /// data has none, and one that should have none has a byte.
-inline void Operation::send(const Step& step, int rank) noexcept {
+void Operation::send_any(const Step& step, int rank) noexcept {
     static std::byte filler{};
     const Payload payload = outcome == Outcome::done ? payload_at(step.place, step.size)
                                                      : Payload{&filler, step.size == 0 ? 1U : 0U};
@@ -95,6 +95,18 @@ inline void Operation::send(const Step& step, int rank) noexcept {
     }
 }
 
+inline void Operation::send(const Step& step) noexcept {
+    matching::Endpoint* to = context->destinations.find(step.peer);
+    if (to == nullptr || sizeof(matching::Envelope) + step.size > Port::longest ||
+        !is_plain(step.place) ||
+        !matcher_.send_short(*to, *context, tag, {address_of(step.place), step.size})) {
+        step.repeats > 0 && step.size >= shortest_shared ? send_to_many(step)
+                                                         : send_any(step, step.peer);
+    } else if (is_first_destination(step.peer)) {
+        likely_line = to->peer.port.next_line();
+    }
+}
+
 void Operation::send_to_many(const Step& step) noexcept {
     readers_.clear();
     for (const Step& repeat : std::span(&step, step.repeats + 1U)) {
@@ -104,14 +116,14 @@ void Operation::send_to_many(const Step& step) noexcept {
         matcher_.share(*context, readers_, tag, payload_at(step.place, step.size));
     }
     for (const int rank : readers_) {
-        send(step, rank);
+        send_any(step, rank);
     }
     next_ += step.repeats;
 }
 
 /// The request is given to the task only if it does not end at once, so a message that comes in
 /// time costs no round of progress.
-inline void Operation::receive(const Step& step, Place place, Absorber* absorber) noexcept {
+void Operation::post(const Step& step, Place place, Absorber* absorber) noexcept {
     Part& part = *(spare_receive_ != nullptr ? spare_receive_ : spare_receive_ = &parts_.take());
     describe(part, step.peer, payload_at(place, step.size)).absorber = absorber;
     if (context->sources.find(step.peer) == nullptr) [[unlikely]] {
@@ -133,6 +145,24 @@ inline void Operation::receive(const Step& step, Place place, Absorber* absorber
         expect_term(step, part.payload);
         matcher_.start_receive(part);
     }
+}
+
+inline bool Operation::receive_now(const Step& step) noexcept {
+    const auto take = [&](matching::MatchTag /*tag*/, Bytes data) __attribute__((always_inline)) {
+        if (data.size() != step.size) {
+            return false;
+        }
+        if (step.action == Action::receive) {
+            copy_bytes(address_of(step.place), data);
+        } else if (step.size > 0) {
+            combine(data.data(), address_of(step.place), step.size);
+        }
+        return true;
+    };
+    return is_starting_ && is_plain(step.place) &&
+           (step.action == Action::receive || may_absorb()) &&
+           matcher_.receive_now(*context, {step.peer, tag}, {address_of(step.place), step.size},
+                                blocking, is_first_destination(step.peer), take);
 }
 
 void Operation::combine_in_mode(const std::byte* in, std::byte* in_out, std::size_t size) noexcept {
@@ -191,12 +221,10 @@ inline bool Operation::reduce(const Step& step) noexcept {
     return true;
 }
 
-inline bool Operation::receive_and_reduce(const Step& step) noexcept {
+bool Operation::receive_and_reduce(const Step& step) noexcept {
     if (!std::exchange(is_absorbing_, true)) {
         has_absorbed_ = false;
-        const bool may_absorb = arithmetic == Arithmetic::unaligned && outcome == Outcome::done &&
-                                !host_scratch_ && !is_voting();
-        receive(step, step.source, may_absorb ? this : nullptr);
+        post(step, step.source, may_absorb() ? this : nullptr);
     }
     reap();
     if (!messages_.empty() && messages_.back()->step == &step) {
@@ -206,7 +234,7 @@ inline bool Operation::receive_and_reduce(const Step& step) noexcept {
     return has_absorbed_ || reduce(step);
 }
 
-inline bool Operation::copy(const Step& step, std::size_t& worked) noexcept {
+bool Operation::copy(const Step& step) noexcept {
     const Payload& to = operands[step.place.operand];
     const Payload& from = operands[step.source.operand];
     if (outcome != Outcome::done) [[unlikely]] {
@@ -218,13 +246,11 @@ inline bool Operation::copy(const Step& step, std::size_t& worked) noexcept {
             copy_bytes(address_of(step.place) + row * step.pitch,
                        {address_of(step.source) + row * step.source_pitch, step.size});
         }
-        worked += step.repeats * step.size;
     } else {
         const std::size_t size = std::min(bytes_in_a_turn, step.size - copied_);
         to.part(step.place.offset + copied_, size)
             .copy_from(from.part(step.source.offset + copied_, size));
         copied_ = copied_ + size < step.size ? copied_ + size : 0;
-        worked += size;
     }
     return copied_ == 0;
 }
@@ -244,18 +270,25 @@ void Operation::copy_with_device(const Step& step) noexcept {
 inline bool Operation::take(const Step& step, std::size_t& worked) noexcept {
     switch (step.action) {
         case Action::send:
-            step.repeats > 0 && step.size >= shortest_shared ? send_to_many(step)
-                                                             : send(step, step.peer);
+            send(step);
             worked += std::min(step.size, bytes_in_a_turn / 8);
             return true;
         case Action::receive:
-            receive(step, step.place, nullptr);
+            if (!receive_now(step)) {
+                post(step, step.place, nullptr);
+            }
             return true;
         case Action::absorb:
             worked += step.size;
-            return receive_and_reduce(step);
+            return receive_now(step) || receive_and_reduce(step);
         case Action::copy:
-            return copy(step, worked);
+            worked += std::min(step.size, bytes_in_a_turn) * (step.repeats + 1U);
+            if (step.size > bytes_in_a_turn || step.repeats > 0 || !is_plain(step.place) ||
+                !is_plain(step.source)) {
+                return copy(step);
+            }
+            copy_bytes(address_of(step.place), {address_of(step.source), step.size});
+            return true;
         case Action::reduce:
             worked += step.size;
             return reduce(step);
@@ -295,7 +328,7 @@ bool Operation::run_plan() noexcept {
     return messages_.empty() && copies_.empty() && device_steps_ == 0;
 }
 
-bool Operation::run() noexcept {
+inline bool Operation::run() noexcept {
     if (follows_kernels_ && !kernels_have_run()) [[unlikely]] {
         matcher_.resume(*this);
         return false;

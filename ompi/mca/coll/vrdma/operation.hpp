@@ -73,6 +73,9 @@ class Operation : public Completion, matching::Task, matching::Absorber {
 
     matching::Outcome outcome = matching::Outcome::done;
     bool is_over = false;  // for one that is not notified
+    /// For Port::claim(): where the next message to the last plan's first destination will go.
+    /// Programs repeat their calls, so a caller may claim it while it describes the next one.
+    const std::byte* likely_line = nullptr;
 
   protected:
     ~Operation() = default;
@@ -105,17 +108,19 @@ class Operation : public Completion, matching::Task, matching::Absorber {
     [[gnu::noinline]] void meet() noexcept;
     bool advance() noexcept override;
     /// Takes as many steps as it can, and returns whether it has ended.
-    bool run() noexcept;
+    [[gnu::always_inline]] bool run() noexcept;
     /// Returns whether all of the running plan's steps have ended.
     bool run_plan() noexcept;
 
     // Those of these that return a bool say whether the step is over. If not, it is taken again.
     [[gnu::always_inline]] bool take(const Step& step, std::size_t& worked) noexcept;
-    [[gnu::always_inline]] void send(const Step& step, int rank) noexcept;
+    [[gnu::always_inline]] void send(const Step& step) noexcept;
+    [[gnu::noinline]] void send_any(const Step& step, int rank) noexcept;
     [[gnu::noinline]] void send_to_many(const Step& step) noexcept;
-    [[gnu::always_inline]] void receive(const Step& step, Place place, Absorber* absorber) noexcept;
-    [[gnu::always_inline]] bool receive_and_reduce(const Step& step) noexcept;
-    [[gnu::always_inline]] bool copy(const Step& step, std::size_t& worked) noexcept;
+    [[gnu::always_inline]] bool receive_now(const Step& step) noexcept;
+    [[gnu::noinline]] void post(const Step& step, Place place, Absorber* absorber) noexcept;
+    [[gnu::noinline]] bool receive_and_reduce(const Step& step) noexcept;
+    [[gnu::noinline]] bool copy(const Step& step) noexcept;
     [[gnu::noinline]] void copy_with_device(const Step& step) noexcept;
     [[gnu::always_inline]] bool reduce(const Step& step) noexcept;
     [[gnu::noinline]] bool reduce_with_care(const Step& step) noexcept;
@@ -140,6 +145,17 @@ class Operation : public Completion, matching::Task, matching::Absorber {
     [[gnu::always_inline]] void check(const Part& part) noexcept;
     void note(matching::Outcome found) noexcept {
         outcome = outcome == matching::Outcome::done ? found : outcome;
+    }
+    /// Whether a step may simply use the bytes at that place.
+    [[nodiscard]] bool is_plain(Place place) const noexcept {
+        return outcome == matching::Outcome::done && operands[place.operand].is_plain();
+    }
+    [[nodiscard]] bool is_first_destination(int rank) const noexcept {
+        return !running_->destinations.empty() && running_->destinations.front() == rank;
+    }
+    [[nodiscard]] bool may_absorb() const noexcept {
+        return arithmetic == Arithmetic::unaligned && outcome == matching::Outcome::done &&
+               !host_scratch_ && !is_voting();
     }
     [[nodiscard]] std::byte* address_of(Place place) const noexcept {
         assert(operands[place.operand].layout == nullptr);

@@ -26,8 +26,8 @@ class PlanCache {
             sum = sum * 31 + size;
         }
         Entry& entry = entries_[sum * 0x9e3779b97f4a7c15U >> (64 - bits)];
-        if (entry.topology != topology.serial() || entry.shape != shape || entry.lists != lists)
-            [[unlikely]] {
+        if (entry.topology != topology.serial() || entry.shape != shape ||
+            (shape.is_uneven && entry.lists != lists)) [[unlikely]] {
             replace(entry, topology, shape, lists);
         }
         return entry.plan;

@@ -42,31 +42,20 @@ Request::~Request() {
     OBJ_DESTRUCT(static_cast<ompi_request_t*>(this));  // NOLINT: Open MPI's macro
 }
 
-Request& Request::make(Module& module, Kind kind) noexcept {
-    Request* request = nullptr;
-    if (const std::scoped_lock guard(lock()); spares_ != nullptr) [[likely]] {
-        --spare_count_;
-        kept_bytes_ -= spares_->operands.front().size;
-        request = std::exchange(spares_, spares_->next_spare_);
-    } else {
-        request =
-            new Request;  // NOLINT(bugprone-unhandled-exception-at-new): as on all the data path
-    }
-    request->module_ = &module;
-    // A copy of a temporary would have to wait until the stores of the last message have left the
-    // core.
-    std::construct_at(&request->shape)->kind = kind;
-    request->is_mismatched = false;
-    request->operands[input.operand].size = request->operands[output.operand].size = 0;
-    return *request;
+Request* Request::lock_and_take_spare() noexcept {
+    const std::scoped_lock guard(lock());
+    // NOLINTNEXTLINE(bugprone-unhandled-exception-at-new): as on all the data path
+    return spares_ != nullptr ? take_spare() : new Request;
 }
 
 inline void Request::recycle() noexcept {
     plan = {};
-    lists.sizes.clear();
-    lists.peers.clear();
-    lists.first_source = 0;
-    operands.erase(operands.begin() + output.operand + 1, operands.end());
+    if (shape.is_uneven) {
+        lists.sizes.clear();
+        lists.peers.clear();
+        lists.first_source = 0;
+        operands.erase(operands.begin() + output.operand + 1, operands.end());
+    }
     if (!leased_.empty() || choice || spare_count_ == most_spares ||
         kept_bytes_ + operands.front().size > most_kept) [[unlikely]] {
         trim();

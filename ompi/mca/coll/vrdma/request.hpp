@@ -18,7 +18,18 @@ class Request final : public ompi::CollectiveRequest, Operation {
     enum class Use : std::uint8_t { read, written, both };
 
     /// The caller describes the operation, and then calls run(), start() or persist().
-    static Request& make(Module& module, Kind kind) noexcept;
+    [[gnu::always_inline]] static Request& make(Module& module, Kind kind) noexcept {
+        Request& request =
+            *(opal_uses_threads || spares_ == nullptr ? lock_and_take_spare() : take_spare());
+        Port::claim(request.likely_line);
+        request.module_ = &module;
+        // A copy of a temporary would have to wait until the stores of the last message have left
+        // the core.
+        std::construct_at(&request.shape)->kind = kind;
+        request.is_mismatched = false;
+        request.operands[input.operand].size = request.operands[output.operand].size = 0;
+        return request;
+    }
     /// Frees what is kept from one call to the next.
     static void free_spares() noexcept;
 
@@ -69,6 +80,13 @@ class Request final : public ompi::CollectiveRequest, Operation {
     Request();
     ~Request();
 
+    /// Only the program's threads use the spares, so they need the lock only if there are several.
+    [[gnu::always_inline]] static Request* take_spare() noexcept {
+        --spare_count_;
+        kept_bytes_ -= spares_->operands.front().size;
+        return std::exchange(spares_, spares_->next_spare_);
+    }
+    static Request* lock_and_take_spare() noexcept;
     void lease_operand(Place place, const pml::Buffer& buffer, Use use) noexcept;
     void open(Leased& leased) noexcept;
     /// Returns the error code.

@@ -127,11 +127,11 @@ void survey(Module& module) {
         return;
     }
     std::shared_ptr<Topology> topology = topology_of(module.comm->c_local_group);
-    module.topology = topology.get();
-    if (topology) {
+    if (const Topology* found = topology.get()) {
         auto ledger = std::make_unique<Ledger>(std::move(topology));
         module.ledger = ledger.get();
         pml::matcher->keep(pml::context_of(module.comm), std::move(ledger));
+        module.topology = found;  // last, as a blocking call looks at nothing else
     }
     module.is_surveyed = true;
 }

@@ -56,10 +56,30 @@ int irecv_init(void* base, std::size_t count, ompi_datatype_t* type, int rank, i
     return receive.outcome == matching::Outcome::done ? OMPI_SUCCESS : error_of(receive.outcome);
 }
 
+/// The short path: from the peer's port to the program's buffer, with no request.
+[[gnu::always_inline]] inline bool receive_short(std::span<std::byte> room, int rank, int tag,
+                                                 const ompi_communicator_t* comm,
+                                                 ompi_status_public_t* status) {
+    const auto take = [&](matching::MatchTag found, Bytes data) __attribute__((always_inline)) {
+        if (data.size() > room.size()) {
+            return false;
+        }
+        copy_bytes(room.data(), data);
+        set_status(status, {rank, found, data.size()});
+        return true;
+    };
+    const std::scoped_lock guard(matcher->transport().lock());
+    matcher->transport().end_bursts();
+    return matcher->receive_now(context_of(comm), {rank, tag}, room, true, true, take);
+}
+
 int recv(void* base, std::size_t count, ompi_datatype_t* type, int rank, int tag,
          ompi_communicator_t* comm, ompi_status_public_t* status) noexcept {
     progress_now_and_then();
     const Buffer buffer{base, count, type};
+    if (buffer.is_known_plain() && receive_short(buffer.bytes(), rank, tag, comm, status)) {
+        return OMPI_SUCCESS;
+    }
     if (!buffer.needs_no_request()) [[unlikely]] {
         return receive_by_request({base, count, type, buffer.location}, rank, tag, comm, status);
     }

@@ -117,6 +117,20 @@ class ProtocolFace {
                    ? transport_.waits_.looks()
                    : 1;
     }
+    /// As Port::await(). If the caller `waits`, it looks for a while.
+    [[gnu::always_inline]] bool await(Peer& peer, bool waits, std::size_t likely_size,
+                                      bool may_answer = true) const noexcept {
+        return peer.port.await(
+            [&]() __attribute__((always_inline)) { return waits ? looks() : 1; }, likely_size,
+            may_answer);
+    }
+    /// The caller has dealt with that message.
+    [[gnu::always_inline]] void consume(Peer& peer) const noexcept {
+        peer.port.consume();
+        peer.has_spoken = true;
+        ++locked().arrivals_;
+        transport_.waits_.note_event();
+    }
     /// Delivers the messages that a peer's port has, until `done()`, and returns whether that
     /// holds. With no peer, it takes any that is talking. If the caller `waits`, it looks for a
     /// while. `take(peer, record)` may handle one inline, and returns a Handling. The caller
@@ -126,12 +140,10 @@ class ProtocolFace {
                                      Done done) const noexcept {
         constexpr int most = 256;  // before all else has its turn
         for (int taken = 0; taken < most; ++taken) {
-            const auto looks = [&]() __attribute__((always_inline)) {
-                return waits ? this->looks() : 1;
-            };
-            Peer* from = peer == nullptr || serves_all(*peer)   ? await_any(looks(), likely_size)
-                         : peer->port.await(looks, likely_size) ? peer
-                                                                : nullptr;
+            Peer* from = peer == nullptr || serves_all(*peer)
+                             ? await_any(waits ? looks() : 1, likely_size)
+                         : await(*peer, waits, likely_size) ? peer
+                                                            : nullptr;
             if (from == nullptr) {
                 break;
             }
@@ -140,13 +152,11 @@ class ProtocolFace {
                 return true;
             }
             if (handling == Handling::done) [[likely]] {
-                from->port.consume();
-                from->has_spoken = true;
-                ++transport_.arrivals_;
+                consume(*from);
             } else {
                 from->lane.deliver_next(*from);
+                transport_.waits_.note_event();
             }
-            transport_.waits_.note_event();
             if (done()) {
                 return true;
             }

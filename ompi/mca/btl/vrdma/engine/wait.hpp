@@ -39,7 +39,7 @@ class Waits final : public Lock::Sleepers {
     }
 
     /// The caller holds the lock, and has made something happen.
-    void note_event() noexcept {
+    [[gnu::always_inline]] void note_event() noexcept {
         ++events_;
         if (count > 0) [[unlikely]] {
             wake();

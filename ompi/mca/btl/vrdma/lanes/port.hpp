@@ -26,18 +26,30 @@ class Port {
     }
 
     /// Looks for a message up to `looks()` times, and returns whether there is one. It is likely to
-    /// have that size, or 0 if the caller cannot tell.
+    /// have that size, or 0 if the caller cannot tell. If the caller `may_answer` at once, the line
+    /// for that is claimed.
     template <typename Looks>
-    [[nodiscard, gnu::always_inline]] bool await(Looks looks,
-                                                 std::size_t likely_size) const noexcept {
+    [[nodiscard, gnu::always_inline]] bool await(Looks looks, std::size_t likely_size,
+                                                 bool may_answer = true) const noexcept {
         if (in_ == nullptr || !in_->await_message(looks, worth_fetching(likely_size))) {
             return false;
         }
-        // A short message is often answered by another.
-        if (likely_size <= longest && out_ != nullptr) {
-            out_->expect_short();
+        if (may_answer && likely_size <= longest) {
+            claim(next_line());
         }
         return true;
+    }
+    /// The cache line of the next message that is sent. It is good for nothing but claim().
+    [[nodiscard, gnu::always_inline]] const std::byte* next_line() const noexcept {
+        return out_ != nullptr ? out_->next_line() : nullptr;
+    }
+    /// Starts to take that line from its reader, so that it travels while a short message is made.
+    /// The reader has it back after one round trip between the cores, so the message must follow
+    /// within that time. This needs no lock, and is harmless if the ring has gone since.
+    [[gnu::always_inline]] static void claim(const std::byte* line) noexcept {
+        if (processor.polls_with_pauses && line != nullptr) {
+            prefetch_to_write(line);
+        }
     }
     [[nodiscard, gnu::always_inline]] bool has_message() const noexcept {
         return in_ != nullptr && in_->has_message();

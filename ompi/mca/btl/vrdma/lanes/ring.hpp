@@ -223,13 +223,8 @@ class RingWriter : RingLayout {
         head_ = grow_to(capacity, head_);
     }
 
-    /// For a caller that is likely to write a short message at once. Starts to take its line from
-    /// the reader, so that the line travels while the message is made.
-    [[gnu::always_inline]] void expect_short() const noexcept {
-        if (processor.polls_with_pauses) {
-            claim(head_);
-        }
-    }
+    /// Where the next message will start.
+    [[nodiscard]] const std::byte* next_line() const noexcept { return at(head_); }
 
     /// Has `fill(std::byte*)` write all of a message at once. False if it is longer than a line, or
     /// the ring may be full.

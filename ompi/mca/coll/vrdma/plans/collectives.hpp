@@ -93,7 +93,13 @@ struct Lists {
     std::vector<int> peers;
     std::size_t first_source = 0;
 
-    bool operator==(const Lists&) const = default;
+    /// The vectors' own comparison would load several elements at once. For those that were just
+    /// stored, it would then wait until all earlier stores have left the core.
+    bool operator==(const Lists& other) const noexcept {
+        const auto same = [](auto one, auto another) { return one == another; };
+        return first_source == other.first_source && std::ranges::equal(sizes, other.sizes, same) &&
+               std::ranges::equal(peers, other.peers, same);
+    }
 };
 
 /// A barrier that has a size is an allreduce of the start of the scratch memory.

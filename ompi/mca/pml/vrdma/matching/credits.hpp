@@ -25,7 +25,7 @@ class Credits {
     [[nodiscard]] std::int64_t window() const noexcept { return window_; }
 
     /// Returns the credit of a message that has been matched or dropped.
-    void give_back(Endpoint& from, std::int64_t cost) noexcept {
+    [[gnu::always_inline]] void give_back(Endpoint& from, std::int64_t cost) noexcept {
         from.owed += cost;
         if (from.owed >= batch_) [[unlikely]] {
             spend(from, from.owed, false);

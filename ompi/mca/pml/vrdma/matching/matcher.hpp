@@ -53,6 +53,38 @@ class Matcher final : Protocol {
             return guard && send_now_locked<false>(context, rank, tag, payload, manner);
         }
     }
+    /// Receives a short message with no request, if it is the next in its sender's port and no
+    /// other receive could claim it. `take(tag, data)` gets it where it lies, and may return false
+    /// to leave it there. `room` is where the data will go. The two flags are as for
+    /// ProtocolFace::await(). The caller holds the lock.
+    template <typename Take>
+    [[gnu::always_inline]] bool receive_now(Context& context, Pattern pattern, Bytes room,
+                                            bool waits, bool may_answer, Take take) noexcept {
+        Endpoint* from = context.sources.find(pattern.source);
+        if (from == nullptr || room.size() > short_message || !context.posted.empty() ||
+            !context.unexpected.empty()) {
+            return false;
+        }
+        Peer& peer = from->peer;
+        if (room.size() > Port::longest) {
+            warm_up(from, room);
+        } else {
+            prefetch_to_write(room.data());
+        }
+        if (!is_usual(peer) ||
+            !transport_.await(peer, waits, sizeof(Envelope) + room.size(), may_answer)) {
+            return false;
+        }
+        const auto [kind, bytes] = peer.port.peek();
+        if (kind != tag::eager || context_of(*from, bytes) != &context ||
+            !pattern.matches(load<Envelope>(bytes)) ||
+            !take(load<Envelope>(bytes).tag, bytes.subspan(sizeof(Envelope)))) [[unlikely]] {
+            return false;
+        }
+        transport_.consume(peer);
+        credits_.give_back(*from, credit_for(bytes.size() - sizeof(Envelope), false));
+        return true;
+    }
     /// Starts a send or a receive. A request on a device follows the kernels that the calling
     /// thread has launched.
     void send(Request& send) noexcept;
@@ -71,7 +103,9 @@ class Matcher final : Protocol {
         const std::scoped_lock guard(lock_);
         meet_and_start(receive);
         transport_.end_bursts();
-        warm_up(receive);
+        if (!receive.is_over && receive.payload.layout == nullptr) {
+            warm_up(receive.endpoint, {receive.payload.base, receive.payload.size});
+        }
         if (!poll(receive)) [[unlikely]] {
             wait_for(receive);
         }
@@ -135,6 +169,12 @@ class Matcher final : Protocol {
         Endpoint* to = context.destinations.find(rank);
         return to != nullptr &&
                sender_.send_now<may_call>(*to, {context.id, context.my_rank, tag}, payload, manner);
+    }
+    /// The same for a destination that has been found, and only if its port takes the data.
+    [[gnu::always_inline]] bool send_short(Endpoint& to, const Context& context, MatchTag tag,
+                                           Bytes data) const noexcept {
+        return sender_.send_now<false>(to, {context.id, context.my_rank, tag}, Payload::of(data),
+                                       {});
     }
     /// Sends host memory to those of the ranks that can all read one copy of it, and takes them off
     /// the list.
@@ -243,15 +283,13 @@ class Matcher final : Protocol {
     bool finds(Request& probe, Endpoint& from, RingMessage record,
                Message::Owner* claimed) noexcept;
     /// Uses the time until a message comes to fetch the start of its buffer, which may be cold.
-    [[gnu::always_inline]] static void warm_up(const Request& receive) noexcept {
+    [[gnu::always_inline]] static void warm_up(const Endpoint* from, Bytes room) noexcept {
         constexpr std::size_t line = 64;
-        if (receive.is_over || receive.payload.layout != nullptr ||
-            (receive.endpoint != nullptr && receive.endpoint->peer.port.has_message())) {
+        if (from != nullptr && from->peer.port.has_message()) {
             return;
         }
-        for (std::size_t offset = 0; offset < std::min(receive.payload.size, 64 * line);
-             offset += line) {
-            prefetch_to_write(receive.payload.base + offset);
+        for (std::size_t offset = 0; offset < std::min(room.size(), 64 * line); offset += line) {
+            prefetch_to_write(room.data() + offset);
         }
     }
     /// Copies a message from this rank straight to its receive, if that is posted.
