@@ -55,7 +55,8 @@ class Outbox {
     /// Writes `head` and a host payload straight into the lane. False if there is no room just now.
     static bool write(Peer& peer, Tag tag, Bytes head, const Payload& body,
                       Haste haste = Haste::at_once) noexcept {
-        return peer.backlog.empty() && pass_to_lane(peer, tag, head, body, haste);
+        return (body.layout == nullptr && peer.try_send(tag, head, {body.base, body.size})) ||
+               (peer.backlog.empty() && pass_to_lane(peer, tag, head, body, haste));
     }
     /// As Lane::repeat().
     static bool repeat(Peer& peer, Tag tag, std::size_t size) noexcept {

@@ -34,10 +34,16 @@ class Port {
         if (in_ == nullptr || !in_->await_message(looks, worth_fetching(likely_size))) {
             return false;
         }
-        if (may_answer && likely_size <= longest) {
-            claim(next_line());
+        if (may_answer) {
+            expect_to_send(likely_size);
         }
         return true;
+    }
+    /// For a caller that is likely to send a message of that size in a moment.
+    [[gnu::always_inline]] void expect_to_send(std::size_t size) const noexcept {
+        if (size <= longest) {
+            claim(next_line());
+        }
     }
     /// The cache line of the next message that is sent. It is good for nothing but claim().
     [[nodiscard, gnu::always_inline]] const std::byte* next_line() const noexcept {

@@ -20,6 +20,8 @@ constexpr std::size_t longest_doubled_by_pair = std::size_t{16} << 10U;
 constexpr int most_for_doubling = 16;
 // In a crowd of up to this many ranks, one round gains more than its further messages cost.
 constexpr int most_in_one_round = 5;
+// In a crowd of up to this many, a chain needs hardly more turns on the cores than doubling does.
+constexpr int most_in_short_chain = 8;
 // A long reduction goes in segments, which bounds its scratch memory. Within a node, a rank's share
 // of one stays in its cache from the first round to the last.
 constexpr std::size_t share_of_segment = std::size_t{256} << 10U;
@@ -145,6 +147,16 @@ void scan(Plan& plan, const Topology& topology, const Shape& shape, Place in, Pl
     const int me = topology.me();
     const bool is_exclusive = shape.kind == Kind::exscan;
     plan.sends_whole = false;
+    const std::size_t piece = plan.piece(Team().piece(), shape.element);
+    // A chain does the least work in all, which is what counts on shared cores.
+    if (topology.is_one_node() && topology.is_crowded()
+            ? shape.size > longest_doubled || topology.size() <= most_in_short_chain
+            : piece * topology.size() <= 2 * shape.size) {
+        const Scan chain{0, me, topology.size()};
+        is_exclusive ? chain.by_exclusive_chain(plan, in, out, size, piece)
+                     : chain.by_chain(plan, in, out, size, piece);
+        return;
+    }
     if (is_exclusive) {  // which is an inclusive scan of the data of the rank before
         const Plan::Scope scope(plan);
         const bool sends = me + 1 < topology.size();
@@ -160,14 +172,8 @@ void scan(Plan& plan, const Topology& topology, const Shape& shape, Place in, Pl
         in = out;
     }
     const Scan ranks{is_exclusive ? 1 : 0, me, topology.size()};
-    const std::size_t piece = plan.piece(Team().piece(), shape.element);
-    // A chain does the least work in all, which is what counts on shared cores.
-    const bool is_chain = topology.is_one_node() && topology.is_crowded()
-                              ? shape.size > longest_doubled
-                              : (piece * topology.size()) <= 2 * shape.size;
     if (me >= ranks.first) {
-        is_chain ? ranks.by_chain(plan, in, out, size, piece)
-                 : ranks.by_doubling(plan, in, out, size);
+        ranks.by_doubling(plan, in, out, size);
     }
 }
 

@@ -1,5 +1,6 @@
 #include "ompi/mca/coll/vrdma/plans/trees.hpp"
 
+#include <array>
 #include <bit>
 #include <cassert>
 #include <deque>
@@ -176,6 +177,29 @@ void Scan::by_doubling(Plan& plan, Place in, Place out, std::size_t size) const 
         }
     }
     plan.copy(out, mine, size);
+    plan.wait();
+}
+
+/// A rank's result is what it receives, and it passes that on with its own data added.
+void Scan::by_exclusive_chain(Plan& plan, Place in, Place out, std::size_t size,
+                              std::size_t piece) const {
+    const Plan::Scope scope(plan);
+    const bool is_inner = me > first && me + 1 < end;
+    const std::size_t room = is_inner ? std::min(piece, size) : 0;
+    const std::array sums{plan.reserve(room), plan.reserve(piece < size ? room : 0)};
+    for (std::size_t done = 0; done < size; done += piece) {
+        const std::size_t length = std::min(piece, size - done);
+        const Place sum = is_inner ? sums.at(done / piece % 2) : in + done;
+        plan.copy(sum, in + done, length);
+        if (me > first) {
+            plan.receive(me - 1, out + done, length);
+        }
+        plan.wait();
+        plan.reduce(sum, out + done, is_inner ? length : 0);
+        if (me + 1 < end) {
+            plan.send(me + 1, sum, length);
+        }
+    }
     plan.wait();
 }
 

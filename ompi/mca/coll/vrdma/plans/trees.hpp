@@ -47,6 +47,9 @@ struct Scan {
 
     void by_doubling(Plan& plan, Place in, Place out, std::size_t size) const;
     void by_chain(Plan& plan, Place in, Place out, std::size_t size, std::size_t piece) const;
+    /// The same for an exclusive scan.
+    void by_exclusive_chain(Plan& plan, Place in, Place out, std::size_t size,
+                            std::size_t piece) const;
 };
 
 }  // namespace vrdma::coll

@@ -64,6 +64,9 @@ class Engine final : Protocol {
     template <typename Describe>
     Error start(Window& window, int rank, Describe describe) noexcept {
         const std::scoped_lock guard(lock_);
+        if (const Partner* to = window.known_partner(rank)) {
+            to->peer.port.expect_to_send(0);
+        }
         Operation& operation = origin_.make_operation();
         describe(operation);
         return start(window, rank, operation);

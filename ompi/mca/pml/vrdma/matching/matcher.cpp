@@ -304,6 +304,7 @@ void Matcher::receive(Request& receive, Message::Owner message) noexcept {
 
 void Matcher::receive_and_wait(Request& receive, Message::Owner message) noexcept {
     const std::scoped_lock guard(lock_);
+    message->from->peer.port.expect_to_send(message->size);
     start_receive(receive, std::move(message));
     transport_.end_bursts();
     if (!poll(receive)) {

@@ -91,8 +91,11 @@ class Matcher final : Protocol {
     [[gnu::always_inline]] void receive(Request& receive) noexcept {
         const std::scoped_lock guard(lock_);
         meet_and_start(receive);
-        if (receive.endpoint != nullptr && receive.endpoint->has_probed_message) [[unlikely]] {
-            take_left_message(receive);
+        if (Endpoint* from = receive.endpoint) {
+            from->peer.port.expect_to_send(receive.payload.size);  // as an exchange would
+            if (from->has_probed_message) [[unlikely]] {
+                take_left_message(receive);
+            }
         }
         if (receive.is_over) {
             transport_.run_completions();
@@ -103,7 +106,9 @@ class Matcher final : Protocol {
         const std::scoped_lock guard(lock_);
         meet_and_start(receive);
         transport_.end_bursts();
-        if (!receive.is_over && receive.payload.layout == nullptr) {
+        if (receive.is_over && receive.endpoint != nullptr) {
+            receive.endpoint->peer.port.expect_to_send(receive.status.size);
+        } else if (!receive.is_over && receive.payload.layout == nullptr) {
             warm_up(receive.endpoint, {receive.payload.base, receive.payload.size});
         }
         if (!poll(receive)) [[unlikely]] {

@@ -43,9 +43,8 @@ bool Sender::pass_to_lane(Endpoint& to, const Synchronous& head, const Payload& 
     return manner.must_go || channel_.write(peer, tag, header, data, manner.haste);
 }
 
-bool Sender::may_push(Endpoint& to, const Protocols::Row& row, std::size_t size) const noexcept {
-    const bool is_slower = row.reads_on_shared_core && channel_.transport.services().is_core_wanted;
-    return row.way_for(size) == Way::pushed && !is_slower && can_take_pieces(to, size);
+bool Sender::may_push(Endpoint& to, const Protocols::Row& row, std::size_t size) noexcept {
+    return row.way_for(size) == Way::pushed && can_take_pieces(to, size);
 }
 
 bool Sender::may_share(Endpoint& to, std::size_t size) const noexcept {

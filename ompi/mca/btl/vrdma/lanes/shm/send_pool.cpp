@@ -56,7 +56,7 @@ bool SendPool::has_room(const Reader& reader, std::size_t count, std::size_t siz
 /// free.
 std::size_t SendPool::next_free_block() noexcept {
     const std::size_t round =
-        std::max(touched_, processor.has_fast_string_copy ? block_count / 4 : block_count);
+        std::max(touched_, processor.has_fast_string_copy ? block_count / 4 : 3 * block_count / 4);
     for (const bool may_reclaim : {true, false}) {
         for (std::size_t step = 1; step < round; ++step) {
             if (const std::size_t block = (block_ + step) % round; holders_[block].empty()) {
