@@ -124,6 +124,11 @@ class ProtocolFace {
             [&]() __attribute__((always_inline)) { return waits ? looks() : 1; }, likely_size,
             may_answer);
     }
+    /// As Waits::give_way_to(), if another thread wants the core.
+    [[gnu::always_inline]] bool give_way_to(Peer& peer) const noexcept {
+        return services().is_core_wanted.load(std::memory_order_relaxed) &&
+               transport_.waits_.give_way_to(locked(), peer);
+    }
     /// The caller has dealt with that message.
     [[gnu::always_inline]] void consume(Peer& peer) const noexcept {
         peer.port.consume();

@@ -80,6 +80,7 @@ class Transport final : Listener, Background::Work {
     friend class ProtocolFace;
     friend class ReportFace;
     friend class Wait;
+    friend class Waits;
 
     static constexpr unsigned polls_between_ticks = 16;
 

@@ -22,6 +22,8 @@ constexpr Nanos shared_for = 20ms;
 // On a core of its own, a thread gives way only this often, to find out whether that still holds.
 constexpr Nanos time_between_yields = 5us;
 constexpr unsigned most_vain_yields = 32;
+// Among ranks that take turns on the cores, a peer has nearly always answered after so many.
+constexpr unsigned turns_before_wait = 4;
 // No other thread can have run during a yield that is quicker than this.
 constexpr Nanos shortest_switch = 700ns;
 // A core is wanted once two yields that are at most this far apart have both let another thread
@@ -86,6 +88,17 @@ void Waits::give_way(Clock::time_point time) noexcept {
         vain_yields_.store(0, std::memory_order_relaxed);
         services_.is_core_wanted.store(true, std::memory_order_relaxed);
     }
+}
+
+bool Waits::give_way_to(Transport& transport, Peer& peer) noexcept {
+    // Only a Wait can tell the account whom the time has gone to.
+    for (unsigned turns = 0;
+         turns < turns_before_wait && account == nullptr && !peer.port.has_message() &&
+         transport.lock_.is_biased() && transport.is_idle();
+         ++turns) {
+        give_way(Clock::now());
+    }
+    return peer.port.has_message();
 }
 
 bool Waits::has_switched_lately(Clock::time_point time) const noexcept {

@@ -57,6 +57,10 @@ class Waits final : public Lock::Sleepers {
         }
     }
 
+    /// On a shared core, this takes the place of those looks. It gives way a few times, for as long
+    /// as the transport has nothing to do, and returns whether the peer's port then has a message.
+    bool give_way_to(Transport& transport, Peer& peer) noexcept;
+
     /// Forgets that the core was wanted, if no thread has taken it for a while. A rank that is
     /// never idle would otherwise not find that out, as it never gives way.
     void tick() noexcept;

@@ -72,7 +72,8 @@ class Matcher final : Protocol {
             prefetch_to_write(room.data());
         }
         if (!is_usual(peer) ||
-            !transport_.await(peer, waits, sizeof(Envelope) + room.size(), may_answer)) {
+            !(transport_.await(peer, waits, sizeof(Envelope) + room.size(), may_answer) ||
+              (waits && transport_.give_way_to(peer)))) {
             return false;
         }
         const auto [kind, bytes] = peer.port.peek();
