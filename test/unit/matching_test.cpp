@@ -173,6 +173,46 @@ TEST(Probes, LeaveAMessageInItsRingSoThatItIsCopiedOnce) {
     EXPECT_LT(world[1].rank.counters.unmatched_peak, before + 3000);
 }
 
+TEST(ShortReceives, NeedNoRequestUnlessAnotherReceiveOrMessageComesFirst) {
+    World world(2, settings_for("shm"));
+    const auto receive = [&](int tag, std::size_t size = 8) -> Post& {
+        return world[1].receive({0, tag}, size, {.blocking = true});
+    };
+    world.flush(0, 1);
+    world[1].probe({0, 7});
+    world[0].send(1, 7, 8, 1);
+    const Post& at_once = receive(7);
+    EXPECT_TRUE(at_once.holds(8, 1));
+    EXPECT_EQ(at_once.endpoint, nullptr) << "it has never been started";
+
+    const Post& earlier = world[1].receive({matching::any_source, 7}, 8);
+    world[0].send(1, 7, 8, 2);
+    world[0].send(1, 7, 8, 3);
+    EXPECT_TRUE(receive(7).holds(8, 3));
+    EXPECT_TRUE(earlier.holds(8, 2));
+
+    world[0].send(1, 7, 8, 4);
+    world[0].send(1, 7, 8, 5, {.communicator = 1});
+    world[0].send(1, 8, 8, 6);
+    world[0].send(1, 7, 8, 7);
+    EXPECT_TRUE(receive(8).holds(8, 6));
+    EXPECT_TRUE(receive(7).holds(8, 4));
+    EXPECT_EQ(receive(7, 4).outcome, Outcome::truncated);
+}
+
+TEST(SharedCores, AMessageThatThePoolHoldsIsPushedAndNotRead) {
+    const ProcessorAs chosen(Processor::Make::amd);
+    World world(2, settings_for("shm"));
+    world.flush(0, 1);
+    world.flush(1, 0);
+    const Post& receive = world[1].receive({0, 7}, 256 * kib);
+    world[0].rank.transport.services().is_core_wanted = true;
+    world[0].send(1, 7, 256 * kib, 1, {.blocking = true});
+    ASSERT_TRUE(world.finish(receive));
+    EXPECT_TRUE(receive.holds(256 * kib, 1));
+    EXPECT_EQ(world[1].rank.counters.shm[TransferPath::direct].count, 0U);
+}
+
 TEST(OwnMessages, GoStraightToTheirReceivesButOvertakeNone) {
     World world(1, settings_for("self"));
     world.flush(0, 0);

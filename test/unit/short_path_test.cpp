@@ -93,8 +93,8 @@ TEST(ShortPath, MakesNoAllocationAndNoSystemCall) {
     for (int round = 0; round < rounds; ++round) {
         const Bytes data = Bytes(message).first(round % message.size());
         world[1].matcher.receive(post);
-        right &= world[0].matcher.send_now<false>(out, 1, 0, Payload::of(data)) ||
-                 world[0].matcher.send_now<true>(out, 1, 0, Payload::of(data));
+        right &= world[0].matcher.send_short(out, 1, 0, data, Haste::at_once) ||
+                 world[0].matcher.send_now(out, 1, 0, Payload::of(data));
         world[1].rank.transport.progress();
         world[0].rank.transport.progress();
         right &= post.ended.exchange(false) && post.status.size == data.size();

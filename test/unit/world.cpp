@@ -101,11 +101,11 @@ Post& World::Member::prepare(Pattern pattern, std::size_t size, Style style) {
 Post& World::Member::send(int to, int tag, std::size_t size, std::uint64_t seed, Style style) {
     Post& post = prepare({to, tag}, size, style);
     post.fill(seed);
+    const Haste haste = style.blocking ? Haste::at_once : Haste::nonblocking;
     if (post.payload.device == nullptr && !style.synchronous &&
         ((post.payload.is_plain() &&
-          matcher.send_now<false>(*post.context, to, tag, post.payload)) ||
-         matcher.send_now<true>(*post.context, to, tag, post.payload,
-                                {style.blocking ? Haste::at_once : Haste::nonblocking}))) {
+          matcher.send_short(*post.context, to, tag, {post.payload.base, size}, haste)) ||
+         matcher.send_now(*post.context, to, tag, post.payload, {haste}))) {
         post.ended = true;
     } else {
         matcher.send(post);
@@ -115,6 +115,21 @@ Post& World::Member::send(int to, int tag, std::size_t size, std::uint64_t seed,
 
 Post& World::Member::receive(Pattern pattern, std::size_t size, Style style) {
     Post& post = prepare(pattern, size, style);
+    if (style.blocking && post.payload.is_plain()) {
+        const auto take = [&](matching::MatchTag tag, Bytes data) {
+            if (data.size() <= size) {
+                post.payload.unpack(0, data);
+                post.status = {pattern.source, tag, data.size()};
+                post.ended = true;
+            }
+            return post.ended.load();
+        };
+        const std::scoped_lock guard(rank.transport.lock());
+        if (matcher.receive_now(*post.context, pattern, {post.payload.base, size}, false, false,
+                                take)) {
+            return post;
+        }
+    }
     matcher.receive(post);
     if (style.blocking) {
         const std::scoped_lock guard(rank.transport.lock());

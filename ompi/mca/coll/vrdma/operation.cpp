@@ -97,9 +97,8 @@ void Operation::send_any(const Step& step, int rank) noexcept {
 
 inline void Operation::send(const Step& step) noexcept {
     matching::Endpoint* to = context->destinations.find(step.peer);
-    if (to == nullptr || sizeof(matching::Envelope) + step.size > Port::longest ||
-        !is_plain(step.place) ||
-        !matcher_.send_short(*to, *context, tag, {address_of(step.place), step.size})) {
+    if (to == nullptr || !matching::fits_line(step.size) || !is_plain(step.place) ||
+        !matcher_.send_short_locked(*to, *context, tag, {address_of(step.place), step.size})) {
         step.repeats > 0 && step.size >= shortest_shared ? send_to_many(step)
                                                          : send_any(step, step.peer);
     } else if (is_first_destination(step.peer)) {

@@ -207,9 +207,9 @@ int Request::send_buffered() noexcept {
         return OMPI_SUCCESS;
     }
     // With room in the buffer, it need not wait for its receive, and so may need no copy there.
-    const bool has_gone = size > 0 && buffer_.needs_no_request() &&
-                          matcher->send_now<true>(*context, rank, tag, buffer_.host_payload(),
-                                                  {.may_end_unmatched = true});
+    const bool has_gone =
+        size > 0 && buffer_.needs_no_request() &&
+        matcher->send_now(*context, rank, tag, buffer_.host_payload(), {.may_end_unmatched = true});
     activate();
     if (has_gone) {
         attached_ = copy;
@@ -234,7 +234,7 @@ int Request::restart() noexcept {
     const bool is_plain = buffer_.is_known_plain();
     if (kind_ == Kind::send && !synchronous &&
         ((is_plain &&
-          matcher->send_now<false>(*context, rank, tag, Payload::of(buffer_.bytes()))) ||
+          matcher->send_short(*context, rank, tag, buffer_.bytes(), Haste::nonblocking)) ||
          send_at_once(buffer_, rank, tag, *context, Haste::nonblocking))) {
         req_state = OMPI_REQUEST_ACTIVE;
         req_status = {context->my_rank, static_cast<int>(tag), MPI_SUCCESS, 0, buffer_.size()};

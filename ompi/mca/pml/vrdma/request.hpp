@@ -12,7 +12,7 @@ namespace vrdma::pml {
 [[gnu::always_inline]] inline bool send_at_once(const Buffer& buffer, int rank, int tag,
                                                 matching::Context& context, Haste haste) noexcept {
     return buffer.needs_no_request() &&
-           matcher->send_now<true>(context, rank, tag, buffer.host_payload(), {haste});
+           matcher->send_now(context, rank, tag, buffer.host_payload(), {haste});
 }
 
 /// The program holds it until it frees it, and the matching layer while it is under way. It goes

@@ -47,19 +47,18 @@ Request& make_send(const Buffer& buffer, int rank, int tag, mca_pml_base_send_mo
     return OMPI_SUCCESS;
 }
 
-/// The short path: from the program's buffer to the peer's port, with no request and no call.
+/// The short path: from the program's buffer to the peer's port or lane, with no request.
 [[gnu::always_inline]] inline bool send_short(const Buffer& buffer, int rank, int tag,
                                               mca_pml_base_send_mode_t mode,
-                                              const ompi_communicator_t* comm) {
+                                              const ompi_communicator_t* comm, Haste haste) {
     return mode != MCA_PML_BASE_SEND_SYNCHRONOUS && rank != comm->c_my_rank &&
            buffer.is_known_plain() &&
-           sizeof(matching::Envelope) + buffer.bytes().size() <= Port::longest &&
-           matcher->send_now<false>(context_of(comm), rank, tag, Payload::of(buffer.bytes()));
+           matcher->send_short(context_of(comm), rank, tag, buffer.bytes(), haste);
 }
 
 int send(const void* base, std::size_t count, ompi_datatype_t* type, int rank, int tag,
          mca_pml_base_send_mode_t mode, ompi_communicator_t* comm) noexcept {
-    return send_short({base, count, type}, rank, tag, mode, comm)
+    return send_short({base, count, type}, rank, tag, mode, comm, Haste::at_once)
                ? OMPI_SUCCESS
                : send_general(base, count, type, rank, tag, mode, comm, nullptr);
 }
@@ -67,7 +66,7 @@ int send(const void* base, std::size_t count, ompi_datatype_t* type, int rank, i
 int isend(const void* base, std::size_t count, ompi_datatype_t* type, int rank, int tag,
           mca_pml_base_send_mode_t mode, ompi_communicator_t* comm,
           ompi_request_t** handle) noexcept {
-    if (send_short({base, count, type}, rank, tag, mode, comm)) [[likely]] {
+    if (send_short({base, count, type}, rank, tag, mode, comm, Haste::nonblocking)) [[likely]] {
         *handle = &ompi_request_empty;
         return OMPI_SUCCESS;
     }

@@ -56,7 +56,12 @@ class Outbox {
     static bool write(Peer& peer, Tag tag, Bytes head, const Payload& body,
                       Haste haste = Haste::at_once) noexcept {
         return (body.layout == nullptr && peer.try_send(tag, head, {body.base, body.size})) ||
-               (peer.backlog.empty() && pass_to_lane(peer, tag, head, body, haste));
+               write_to_lane(peer, tag, head, body, haste);
+    }
+    /// The same for a caller that has tried the port.
+    static bool write_to_lane(Peer& peer, Tag tag, Bytes head, const Payload& body,
+                              Haste haste) noexcept {
+        return peer.backlog.empty() && pass_to_lane(peer, tag, head, body, haste);
     }
     /// As Lane::repeat().
     static bool repeat(Peer& peer, Tag tag, std::size_t size) noexcept {

@@ -38,20 +38,23 @@ class Matcher final : Protocol {
     /// MPIX_Comm_revoke: on all of its ranks, ends the requests that have yet to be matched.
     void revoke(Context& context) noexcept;
 
-    /// As Sender::send_now(). Without `may_call`, it serves only the thread that has the lock's
-    /// bias.
-    template <bool may_call>
+    /// As Sender::send_now().
     [[gnu::always_inline]] bool send_now(Context& context, int rank, MatchTag tag,
                                          const Payload& payload, Manner manner = {}) noexcept {
-        if constexpr (may_call) {
-            const std::scoped_lock guard(lock_);
-            manner.is_exchange = !context.posted.empty();
-            return (rank == context.my_rank && send_to_self(context, tag, payload)) ||
-                   send_now_locked(context, rank, tag, payload, manner);
-        } else {
-            const Lock::Biased guard(lock_);
-            return guard && send_now_locked<false>(context, rank, tag, payload, manner);
+        const std::scoped_lock guard(lock_);
+        manner.is_exchange = !context.posted.empty();
+        return (rank == context.my_rank && send_to_self(context, tag, payload)) ||
+               send_now_locked(context, rank, tag, payload, manner);
+    }
+    /// The same, but only if the data fits a line, and the calling thread has the lock's bias.
+    [[gnu::always_inline]] bool send_short(Context& context, int rank, MatchTag tag, Bytes data,
+                                           Haste haste) noexcept {
+        if (!fits_line(data.size())) {
+            return false;
         }
+        const Lock::Biased guard(lock_);
+        Endpoint* to = guard ? context.destinations.find(rank) : nullptr;
+        return to != nullptr && send_short_locked(*to, context, tag, data, haste);
     }
     /// Receives a short message with no request, if it is the next in its sender's port and no
     /// other receive could claim it. `take(tag, data)` gets it where it lies, and may return false
@@ -168,19 +171,19 @@ class Matcher final : Protocol {
     /// threads can do that, and it must hold the lock just once.
     void meet(Context& context, std::span<const int> destinations,
               std::span<const int> sources) noexcept;
-    template <bool may_call = true>
     [[gnu::always_inline]] bool send_now_locked(Context& context, int rank, MatchTag tag,
                                                 const Payload& payload,
                                                 Manner manner) const noexcept {
         Endpoint* to = context.destinations.find(rank);
         return to != nullptr &&
-               sender_.send_now<may_call>(*to, {context.id, context.my_rank, tag}, payload, manner);
+               sender_.send_now<false>(*to, {context.id, context.my_rank, tag}, payload, manner);
     }
-    /// The same for a destination that has been found, and only if its port takes the data.
-    [[gnu::always_inline]] bool send_short(Endpoint& to, const Context& context, MatchTag tag,
-                                           Bytes data) const noexcept {
-        return sender_.send_now<false>(to, {context.id, context.my_rank, tag}, Payload::of(data),
-                                       {});
+    /// The same for a destination that has been found, and data that fits a line.
+    [[gnu::always_inline]] bool send_short_locked(Endpoint& to, const Context& context,
+                                                  MatchTag tag, Bytes data,
+                                                  Haste haste = Haste::at_once) const noexcept {
+        return sender_.send_now<true>(to, {context.id, context.my_rank, tag}, Payload::of(data),
+                                      {haste});
     }
     /// Sends host memory to those of the ranks that can all read one copy of it, and takes them off
     /// the list.

@@ -20,26 +20,31 @@ struct Manner {
     bool must_go = false;  // as a copy in the backlog, if the lane has no room
 };
 
+constexpr bool fits_line(std::size_t size) {
+    return sizeof(Envelope) + size <= Port::longest;
+}
+
 class Sender {
   public:
     explicit Sender(Channel& channel) : channel_(channel) {}
 
-    /// Sends a standard message of host memory with no request, if all of it can go now. With
-    /// `may_call` false it takes only what the peer's port does, and is inlined whole.
-    template <bool may_call>
+    /// Sends a standard message of host memory with no request, if all of it can go now. If it
+    /// `is_short`, it has no gaps, and must fit one line of a ring with its envelope.
+    template <bool is_short>
     [[gnu::always_inline]] bool send_now(Endpoint& to, Envelope envelope, const Payload& payload,
                                          Manner manner) const noexcept {
+        assert(!is_short || (payload.is_plain() && fits_line(payload.size)));
         if (!to.pending_sends.empty() || !has_credit(to, payload.size)) {
             return false;
         }
-        if constexpr (may_call) {
+        if constexpr (!is_short) {
             const Protocols::Row& row = to.protocols.row_for(payload);
             if (payload.size > row.longest_eager &&
                 (!manner.may_end_unmatched || !may_push(to, row, payload.size))) {
                 return false;
             }
         }
-        return write<may_call>(to, envelope, payload, 0, manner);
+        return write<is_short>(to, envelope, payload, 0, manner);
     }
     /// Whether share() can send so much to that peer now. It must be of this node.
     [[nodiscard]] bool may_share(Endpoint& to, std::size_t size) const noexcept;
@@ -88,7 +93,7 @@ class Sender {
 
     /// Writes an envelope with all of its data, and debits the credit for that. Unless `send` is 0,
     /// a Fin is due at the match. False if there is no room just now.
-    template <bool may_call = true>
+    template <bool is_short = false>
     [[gnu::always_inline]] bool write(Endpoint& to, Envelope envelope, const Payload& data,
                                       std::uint64_t send, Manner manner) const noexcept {
         const Synchronous head{envelope, send};
@@ -97,7 +102,8 @@ class Sender {
             (data.layout == nullptr && !traces_ &&
              (send == 0 ? to.peer.try_send(tag::eager, encode(envelope), bytes)
                         : to.peer.try_send(tag::synchronous, encode(head), bytes))) ||
-            (may_call && pass_to_lane(to, head, data, manner));
+            (is_short ? pass_short(to.peer, envelope, bytes, manner.haste)
+                      : pass_to_lane(to, head, data, manner));
         if (has_gone) {
             debit(to, data.size, send);
         }
@@ -107,6 +113,8 @@ class Sender {
                                              std::uint64_t send) noexcept {
         to.credit -= credit_for(size, send != 0);
     }
+    [[gnu::noinline]] bool pass_short(Peer& peer, Envelope envelope, Bytes data,
+                                      Haste haste) const noexcept;
     bool pass_to_lane(Endpoint& to, const Synchronous& head, const Payload& data,
                       Manner manner) const noexcept;
     /// Writes the data in pieces, each of them once for all of those peers.
