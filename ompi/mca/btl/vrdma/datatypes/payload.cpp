@@ -1,5 +1,7 @@
 #include "datatypes/payload.hpp"
 
+#include <bit>
+
 #include "core/memory_checker.hpp"
 
 namespace vrdma {
@@ -17,25 +19,36 @@ void Payload::move_rows(std::size_t offset, std::span<std::byte> packed) const n
     const bool may_inline = !MemoryChecker::get().is_sanitizer();
     const auto move = [&](std::uint64_t address, std::size_t width, std::size_t height,
                           std::ptrdiff_t stride) {
-        auto rows_of = [=](auto size) mutable {
+        // A row of up to twice the `step` takes two moves of that size, which overlap.
+        auto rows_of = [=](auto size, auto step) mutable {
 #pragma GCC unroll 4
             for (; height > 0; --height, address += stride, next += size) {
-                std::memcpy(packs ? next : from_wire(address), packs ? from_wire(address) : next,
-                            size);
+                std::byte* const to = packs ? next : from_wire(address);
+                const std::byte* const from = packs ? from_wire(address) : next;
+                std::memcpy(to, from, step);
+                if (step < size) {
+                    std::memcpy(to + size - step, from + size - step, step);
+                }
             }
         };
-        switch (may_inline ? width : 0) {
+        const auto in_steps_of = [&](auto step) {
+            width == step ? rows_of(step, step) : rows_of(width, step);
+        };
+        switch (may_inline ? std::bit_floor(width) : 0) {
             case 4:
-                rows_of(std::integral_constant<std::size_t, 4>());
+                in_steps_of(std::integral_constant<std::size_t, 4>());
                 break;
             case 8:
-                rows_of(std::integral_constant<std::size_t, 8>());
+                in_steps_of(std::integral_constant<std::size_t, 8>());
                 break;
             case 16:
-                rows_of(std::integral_constant<std::size_t, 16>());
+                in_steps_of(std::integral_constant<std::size_t, 16>());
+                break;
+            case 32:
+                in_steps_of(std::integral_constant<std::size_t, 32>());
                 break;
             default:
-                rows_of(width);
+                rows_of(width, width);
         }
         next += width * height;
     };

@@ -263,7 +263,7 @@ inline std::size_t Peer::piece_size(std::size_t head, std::size_t total) const n
     return std::min(max_message - head, wanted) / RingLayout::line * RingLayout::line;
 }
 
-inline void Peer::count_message(std::size_t size) noexcept {
+[[gnu::always_inline]] inline void Peer::count_message(std::size_t size) noexcept {
     lane.counters.messages.add(size);
     bytes_to += size;
 }

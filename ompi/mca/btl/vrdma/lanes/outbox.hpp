@@ -55,12 +55,6 @@ class Outbox {
     /// Writes `head` and a host payload straight into the lane. False if there is no room just now.
     static bool write(Peer& peer, Tag tag, Bytes head, const Payload& body,
                       Haste haste = Haste::at_once) noexcept {
-        return (body.layout == nullptr && peer.try_send(tag, head, {body.base, body.size})) ||
-               write_to_lane(peer, tag, head, body, haste);
-    }
-    /// The same for a caller that has tried the port.
-    static bool write_to_lane(Peer& peer, Tag tag, Bytes head, const Payload& body,
-                              Haste haste) noexcept {
         return peer.backlog.empty() && pass_to_lane(peer, tag, head, body, haste);
     }
     /// As Lane::repeat().

@@ -27,8 +27,7 @@ bool can_take_pieces(Endpoint& to, std::size_t size) {
 }  // namespace
 
 bool Sender::pass_short(Peer& peer, Envelope envelope, Bytes data, Haste haste) const noexcept {
-    return !traces_ &&
-           Outbox::write_to_lane(peer, tag::eager, encode(envelope), Payload::of(data), haste);
+    return !traces_ && Outbox::write(peer, tag::eager, encode(envelope), Payload::of(data), haste);
 }
 
 bool Sender::pass_to_lane(Endpoint& to, const Synchronous& head, const Payload& data,
