@@ -48,7 +48,7 @@ Layout random_layout(std::mt19937_64& random, int depth, std::vector<std::ptrdif
         if (depth > 0 && between(0, 1) == 0) {
             layout.add(random_layout(random, depth - 1, once), count, stride);
         } else {
-            once.resize(between(0, 1) == 0 ? between(1, 9) : 4 * between(1, 4));
+            once.resize(between(0, 1) == 0 ? between(1, 70) : 4 * between(1, 4));
             stride = between(0, 4) == 0 ? std::ssize(once) : stride;
             const bool adjoins = !places.empty() && between(0, 2) == 0;
             std::iota(once.begin(), once.end(), adjoins ? places.back() + 1 : between(-20, 20));

@@ -160,8 +160,9 @@ class Engine final : Protocol {
     }
     /// As use_epoch(). After MPI_Win_lock_all, it takes this peer's lock at the first access.
     Error enter_epoch(Partner& to) noexcept;
-    Error acquire(Partner& partner, LockKind kind) noexcept;
-    void release(Partner& partner) noexcept;
+    [[gnu::always_inline]] Error acquire(Partner& partner, LockKind kind) noexcept;
+    [[gnu::noinline]] Error await_lock(Partner& partner) noexcept;
+    [[gnu::always_inline]] void release(Partner& partner) noexcept;
     void signal(Partner& to, Verb verb) noexcept;
     /// Waits until the operations with numbers below `later` have ended, and so many replies have
     /// come in all.

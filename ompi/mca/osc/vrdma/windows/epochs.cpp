@@ -27,17 +27,21 @@ void Engine::signal(Partner& to, Verb verb) noexcept {
     }
 }
 
-Error Engine::acquire(Partner& partner, LockKind kind) noexcept {
+inline Error Engine::acquire(Partner& partner, LockKind kind) noexcept {
     if (!std::exchange(partner.has_asked_for_lock, true)) {
         partner.has_lock = Locks::change_directly(partner, kind);
         if (!partner.has_lock) {
             signal(partner, kind == LockKind::shared ? Verb::lock_shared : Verb::lock_exclusive);
         }
     }
+    return partner.has_lock ? Error::none : await_lock(partner);
+}
+
+Error Engine::await_lock(Partner& partner) noexcept {
     return wait_for_peer(partner, "window, waiting for its lock", [&] { return partner.has_lock; });
 }
 
-void Engine::release(Partner& partner) noexcept {
+inline void Engine::release(Partner& partner) noexcept {
     partner.has_asked_for_lock = false;
     if (std::exchange(partner.has_lock, false) &&
         !Locks::change_directly(partner, LockKind::none)) {

@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <bit>
 
-#include "ompi/mca/osc/vrdma/windows/latch.hpp"
-
 namespace vrdma::windows {
 namespace {
 
@@ -15,21 +13,6 @@ std::optional<Latched> latch_own_lock(const Window& window) {
 }
 
 }  // namespace
-
-bool Locks::change_directly(Partner& owner, LockKind kind) noexcept {
-    if (owner.control == nullptr) {
-        return false;
-    }
-    LockState& lock = owner.control->lock;
-    const Latched latched(owner);
-    // A lock that is still held is one whose unlock is on its way to the owner.
-    if (lock.has_queue ||
-        (kind != LockKind::none && (*owner.held != LockKind::none || !lock.admits(kind)))) {
-        return false;
-    }
-    lock.change(*owner.held, kind);
-    return true;
-}
 
 bool Locks::on_request(Partner& from, LockKind kind) noexcept {
     if (*from.holds != LockKind::none || from.wants != LockKind::none) {

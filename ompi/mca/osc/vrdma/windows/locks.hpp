@@ -8,7 +8,7 @@
 
 #include <vector>
 
-#include "ompi/mca/osc/vrdma/windows/state.hpp"
+#include "ompi/mca/osc/vrdma/windows/latch.hpp"
 
 namespace vrdma::windows {
 
@@ -19,7 +19,20 @@ class Locks {
 
     /// Takes a peer's lock that lies in shared memory, or with LockKind::none gives it up. Returns
     /// false if the peer must be asked to do that.
-    static bool change_directly(Partner& owner, LockKind kind) noexcept;
+    [[gnu::always_inline]] static bool change_directly(Partner& owner, LockKind kind) noexcept {
+        if (owner.control == nullptr) {
+            return false;
+        }
+        LockState& lock = owner.control->lock;
+        const Latched latched(owner);
+        // A lock that is still held is one whose unlock is on its way to the owner.
+        if (lock.has_queue ||
+            (kind != LockKind::none && (*owner.held != LockKind::none || !lock.admits(kind)))) {
+            return false;
+        }
+        lock.change(*owner.held, kind);
+        return true;
+    }
 
     /// Returns false if that peer already has the lock or waits for it.
     bool on_request(Partner& from, LockKind kind) noexcept;
