@@ -11,6 +11,16 @@ function ratio(c, value) {
     ratios[c] += value > 0
 }
 
+# Whether some peer has a figure for that row only at the cores' other distance. It might be the best.
+function lacks_peer(table, row,    other, c) {
+    other = table
+    if (!sub(/near cores$/, "far cores", other)) sub(/far cores$/, "near cores", other)
+    for (c = 1; c <= column_count[other]; c++) {
+        if (count[other, row, columns[other, c]] && !count[table, row, columns[other, c]]) return 1
+    }
+    return 0
+}
+
 function show(table,    r, c, last, compared, width, best, theirs) {
     last = column_count[table]
     compared = columns[table, 1] == "vrdma"
@@ -31,7 +41,7 @@ function show(table,    r, c, last, compared, width, best, theirs) {
             ratio(c, theirs / median(table, r, 1))
             if (theirs > 0 && (best == 0 || theirs < best)) best = theirs
         }
-        if (width > last) ratio(width, best / median(table, r, 1))
+        if (width > last) ratio(width, lacks_peer(table, rows[table, r]) ? 0 : best / median(table, r, 1))
     }
     if (compared && row_count[table] > 1) {
         printf "\n| %-24s |", "geometric mean"
