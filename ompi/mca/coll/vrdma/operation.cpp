@@ -96,13 +96,14 @@ void Operation::send_any(const Step& step, int rank) noexcept {
 }
 
 inline void Operation::send(const Step& step) noexcept {
+    const bool is_shared = step.repeats > 0 && step.size >= shortest_shared;
     matching::Endpoint* to = context->destinations.find(step.peer);
-    if (to == nullptr || !matching::fits_line(step.size) || !is_plain(step.place) ||
+    if (to == nullptr || step.size > matching::short_message || is_shared ||
+        !is_plain(step.place) ||
         !matcher_.send_short_locked(*to, *context, tag, {address_of(step.place), step.size})) {
-        step.repeats > 0 && step.size >= shortest_shared ? send_to_many(step)
-                                                         : send_any(step, step.peer);
+        is_shared ? send_to_many(step) : send_any(step, step.peer);
     } else if (is_first_destination(step.peer)) {
-        likely_line = to->peer.port.next_line();
+        likely_line = step.size <= Port::longest ? to->peer.port.next_line() : nullptr;
     }
 }
 

@@ -31,7 +31,8 @@ class Port {
     template <typename Looks>
     [[nodiscard, gnu::always_inline]] bool await(Looks looks, std::size_t likely_size,
                                                  bool may_answer = true) const noexcept {
-        if (in_ == nullptr || !in_->await_message(looks, worth_fetching(likely_size))) {
+        if (in_ == nullptr || !((likely_size <= longest && in_->has_message()) ||
+                                in_->await_message(looks, worth_fetching(likely_size)))) {
             return false;
         }
         if (may_answer) {

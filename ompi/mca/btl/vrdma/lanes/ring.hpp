@@ -50,7 +50,7 @@ class RingLayout {
     static constexpr std::size_t word = sizeof(std::uint64_t);
     /// `capacity` is a power of two. It may be less than `max_message`.
     RingLayout(std::byte* memory, std::size_t capacity, RingControl& control)
-        : records_(memory), capacity_(capacity), control_(&control) {}
+        : records_(memory), mask_(capacity - 1), control_(&control) {}
 
     /// Whether a ring that starts with the first capacity may grow to the second.
     static constexpr bool may_grow(std::size_t first, std::size_t capacity,
@@ -88,7 +88,7 @@ class RingLayout {
     static constexpr unsigned size_shift = 41;
 
     [[nodiscard]] std::byte* at(std::uint64_t position) const noexcept {
-        return records_ + (position & (capacity_ - 1));
+        return records_ + (position & mask_);
     }
     [[nodiscard]] auto header(std::uint64_t position) const noexcept {
         return std::atomic_ref(*reinterpret_cast<std::uint64_t*>(at(position)));
@@ -104,7 +104,7 @@ class RingLayout {
 
     [[nodiscard, gnu::always_inline]] std::uint64_t after(std::uint64_t position, std::size_t size,
                                                           bool has_gap = false) const noexcept {
-        const std::uint64_t next_lap = (position | (capacity_ - 1)) + 1;
+        const std::uint64_t next_lap = (position | mask_) + 1;
         // A longer record ends with a line, so that the next of its kind shares none with it.
         return std::min(next_lap, word + size <= cell
                                       ? position + cell
@@ -114,19 +114,19 @@ class RingLayout {
     static std::uint32_t stamp(std::uint64_t position) noexcept {
         return static_cast<std::uint32_t>(position / cell + 1);
     }
-    [[nodiscard]] std::size_t capacity() const noexcept { return capacity_; }
+    [[nodiscard]] std::size_t capacity() const noexcept { return mask_ + 1; }
     /// Returns the position that follows `position` in a ring that has now grown. It lies half way
     /// through the memory, which the small ring and its slack must not reach.
     std::uint64_t grow_to(std::size_t capacity, std::uint64_t position) noexcept {
-        capacity_ = capacity;
+        mask_ = capacity - 1;
         return (position | (capacity - 1)) + 1 + capacity / 2;
     }
     /// Whether a message of that size usually travels in the ring itself.
-    [[nodiscard]] bool is_small(std::size_t size) const noexcept { return 7 * size <= capacity_; }
+    [[nodiscard]] bool is_small(std::size_t size) const noexcept { return 7 * size <= capacity(); }
 
   private:
     std::byte* records_;
-    std::size_t capacity_;
+    std::size_t mask_;  // one less than the capacity
     RingControl* control_;
 };
 

@@ -46,10 +46,10 @@ class Matcher final : Protocol {
         return (rank == context.my_rank && send_to_self(context, tag, payload)) ||
                send_now_locked(context, rank, tag, payload, manner);
     }
-    /// The same, but only if the data fits a line, and the calling thread has the lock's bias.
+    /// The same, but only for a short_message, and if the calling thread has the lock's bias.
     [[gnu::always_inline]] bool send_short(Context& context, int rank, MatchTag tag, Bytes data,
                                            Haste haste) noexcept {
-        if (!fits_line(data.size())) {
+        if (data.size() > short_message) {
             return false;
         }
         const Lock::Biased guard(lock_);
@@ -96,7 +96,9 @@ class Matcher final : Protocol {
         const std::scoped_lock guard(lock_);
         meet_and_start(receive);
         if (Endpoint* from = receive.endpoint) {
-            from->peer.port.expect_to_send(receive.payload.size);  // as an exchange would
+            if (from->named_receives == 1) {  // as in an exchange
+                from->peer.port.expect_to_send(receive.payload.size);
+            }
             if (from->has_probed_message) [[unlikely]] {
                 take_left_message(receive);
             }
@@ -178,7 +180,7 @@ class Matcher final : Protocol {
         return to != nullptr &&
                sender_.send_now<false>(*to, {context.id, context.my_rank, tag}, payload, manner);
     }
-    /// The same for a destination that has been found, and data that fits a line.
+    /// The same for a destination that has been found, and a short_message.
     [[gnu::always_inline]] bool send_short_locked(Endpoint& to, const Context& context,
                                                   MatchTag tag, Bytes data,
                                                   Haste haste = Haste::at_once) const noexcept {

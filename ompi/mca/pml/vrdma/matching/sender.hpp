@@ -20,29 +20,25 @@ struct Manner {
     bool must_go = false;  // as a copy in the backlog, if the lane has no room
 };
 
-constexpr bool fits_line(std::size_t size) {
-    return sizeof(Envelope) + size <= Port::longest;
-}
-
 class Sender {
   public:
     explicit Sender(Channel& channel) : channel_(channel) {}
 
     /// Sends a standard message of host memory with no request, if all of it can go now. If it
-    /// `is_short`, it has no gaps, and must fit one line of a ring with its envelope.
+    /// `is_short`, it has no gaps and is at most a short_message, and so never goes in pieces.
     template <bool is_short>
     [[gnu::always_inline]] bool send_now(Endpoint& to, Envelope envelope, const Payload& payload,
                                          Manner manner) const noexcept {
-        assert(!is_short || (payload.is_plain() && fits_line(payload.size)));
+        assert(!is_short || (payload.is_plain() && payload.size <= short_message));
         if (!to.pending_sends.empty() || !has_credit(to, payload.size)) {
             return false;
         }
-        if constexpr (!is_short) {
-            const Protocols::Row& row = to.protocols.row_for(payload);
-            if (payload.size > row.longest_eager &&
-                (!manner.may_end_unmatched || !may_push(to, row, payload.size))) {
-                return false;
-            }
+        // What fits a line of a ring is eager under any limit.
+        if (const Protocols::Row& row = to.protocols.row_for(payload);
+            (!is_short || sizeof envelope + payload.size > Port::longest) &&
+            payload.size > row.longest_eager &&
+            (is_short || !manner.may_end_unmatched || !may_push(to, row, payload.size))) {
+            return false;
         }
         return write<is_short>(to, envelope, payload, 0, manner);
     }
