@@ -224,7 +224,7 @@ constexpr std::array table{
               [](Settings& s, Text text) { return store(s.shm_cma, parsing::parse_switch(text)); }},
     Parameter{"shm_ring_size", "auto", 5,
               "Size of the shared-memory ring from each rank to each other that it talks to. auto "
-              "goes from 256k down to 4k as ranks on the node grow in number, and lets a busy one "
+              "goes from 1M down to 4k as ranks on the node grow in number, and lets a busy one "
               "grow back to 64k. "
               "Ranks of other jobs get at most 64k. Longer messages lie in their sender's pool",
               "auto, or a power of two from 4k to 16M",

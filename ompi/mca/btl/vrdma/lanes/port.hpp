@@ -42,8 +42,8 @@ class Port {
     }
     /// For a caller that is likely to send a message of that size in a moment.
     [[gnu::always_inline]] void expect_to_send(std::size_t size) const noexcept {
-        if (size <= longest) {
-            claim(next_line());
+        if (size <= longest && out_ != nullptr) {
+            out_->expect_short();
         }
     }
     /// The cache line of the next message that is sent. It is good for nothing but claim().

@@ -226,6 +226,15 @@ class RingWriter : RingLayout {
     /// Where the next message will start.
     [[nodiscard]] const std::byte* next_line() const noexcept { return at(head_); }
 
+    /// For a caller that is likely to write one short message at once, in answer to one of the
+    /// reader's. Starts to take its line from the reader.
+    [[gnu::always_inline]] void expect_short() noexcept {
+        if (processor.polls_with_pauses) {
+            is_answering_ = true;
+            claim(head_);
+        }
+    }
+
     /// Has `fill(std::byte*)` write all of a message at once. False if it is longer than a line, or
     /// the ring may be full.
     template <typename Fill>
@@ -237,7 +246,10 @@ class RingWriter : RingLayout {
         const std::uint64_t end = after(start, size);
         fill(at(start) + word);
         publish(end, tag, size, false);
-        claim(end + lead);
+        // A claim further ahead speeds up a stream, but holds up an answer.
+        if (!std::exchange(is_answering_, false)) {
+            claim(end + lead);
+        }
         return true;
     }
 
@@ -311,6 +323,7 @@ class RingWriter : RingLayout {
     std::uint64_t head_ = 0;
     std::uint64_t limit_ = 0;
     std::uint64_t next_look_ = 0;  // the position from which has_spare_room() looks again
+    bool is_answering_ = false;
 
     DistanceGauge gauge_;
 };
