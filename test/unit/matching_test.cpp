@@ -200,17 +200,19 @@ TEST(ShortReceives, NeedNoRequestUnlessAnotherReceiveOrMessageComesFirst) {
     EXPECT_EQ(receive(7, 4).outcome, Outcome::truncated);
 }
 
-TEST(SharedCores, AMessageThatThePoolHoldsIsPushedAndNotRead) {
+TEST(SharedCores, AMessageOfMiddleSizeIsPushedAndALongerOneIsRead) {
     const ProcessorAs chosen(Processor::Make::amd);
     World world(2, settings_for("shm"));
     world.flush(0, 1);
     world.flush(1, 0);
-    const Post& receive = world[1].receive({0, 7}, 256 * kib);
-    world[0].rank.transport.services().is_core_wanted = true;
-    world[0].send(1, 7, 256 * kib, 1, {.blocking = true});
-    ASSERT_TRUE(world.finish(receive));
-    EXPECT_TRUE(receive.holds(256 * kib, 1));
-    EXPECT_EQ(world[1].rank.counters.shm[TransferPath::direct].count, 0U);
+    for (const std::size_t size : {128 * kib, 256 * kib}) {
+        const Post& receive = world[1].receive({0, 7}, size);
+        world[0].rank.transport.services().is_core_wanted = true;
+        world[0].send(1, 7, size, 1, {.blocking = true});
+        ASSERT_TRUE(world.finish(receive));
+        EXPECT_TRUE(receive.holds(size, 1));
+        EXPECT_EQ(world[1].rank.counters.shm[TransferPath::direct].count, size / (256 * kib));
+    }
 }
 
 TEST(OwnMessages, GoStraightToTheirReceivesButOvertakeNone) {

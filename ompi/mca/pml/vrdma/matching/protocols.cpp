@@ -49,7 +49,7 @@ std::vector<std::string> Protocols::describe() const {
         }
         line += std::string("then ") + name_of(row.longer);
         if (row.longest_pushed > row.longest_eager && row.unattended == Way::read) {
-            line += row.reads_on_shared_core ? "; read in a burst, or for a stream on a shared core"
+            line += row.reads_on_shared_core ? "; read in a burst or on a shared core"
                                              : "; read in a burst";
         }
         lines.push_back(std::move(line));

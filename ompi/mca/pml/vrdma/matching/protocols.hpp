@@ -24,8 +24,8 @@ class Protocols {
         /// For a long message that the sender should spend no more time on. It may have left MPI,
         /// have many under way, or have to share its core.
         Way unattended;
-        /// Ranks that take turns on a core cannot overlap the two copies of a stream, so one by the
-        /// kernel may be faster. A push is faster still, as its sender needs no further turn.
+        /// Ranks that take turns on a core cannot overlap two copies, so one by the kernel may be
+        /// faster.
         bool reads_on_shared_core = false;
 
         [[nodiscard]] Way way_for(std::size_t size) const noexcept {

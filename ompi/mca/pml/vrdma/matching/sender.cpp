@@ -7,6 +7,9 @@ namespace {
 
 // A short send that has had no room for this long is copied, so that its caller can go on.
 constexpr Millis patience(8);
+// On a shared core a push spares its sender a turn. For more data than this, the second copy costs
+// more, as the data has left the cache by the reader's turn.
+constexpr std::size_t longest_pushed_on_shared_core = std::size_t{128} << 10U;
 // Short device messages to one peer whose data is read back before their turn, in one batch.
 constexpr unsigned most_read_ahead = 64;
 
@@ -47,8 +50,10 @@ bool Sender::pass_to_lane(Endpoint& to, const Synchronous& head, const Payload& 
     return manner.must_go || channel_.write(peer, tag, header, data, manner.haste);
 }
 
-bool Sender::may_push(Endpoint& to, const Protocols::Row& row, std::size_t size) noexcept {
-    return row.way_for(size) == Way::pushed && can_take_pieces(to, size);
+bool Sender::may_push(Endpoint& to, const Protocols::Row& row, std::size_t size) const noexcept {
+    const bool is_slower = size > longest_pushed_on_shared_core && row.reads_on_shared_core &&
+                           channel_.transport.services().is_core_wanted;
+    return row.way_for(size) == Way::pushed && !is_slower && can_take_pieces(to, size);
 }
 
 bool Sender::may_share(Endpoint& to, std::size_t size) const noexcept {

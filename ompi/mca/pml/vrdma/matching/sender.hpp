@@ -84,8 +84,8 @@ class Sender {
     static bool is_eager(const Endpoint& to, const Payload& payload) noexcept {
         return payload.size <= to.protocols.row_for(payload).longest_eager;
     }
-    [[nodiscard]] static bool may_push(Endpoint& to, const Protocols::Row& row,
-                                       std::size_t size) noexcept;
+    [[nodiscard]] bool may_push(Endpoint& to, const Protocols::Row& row,
+                                std::size_t size) const noexcept;
 
     /// Writes an envelope with all of its data, and debits the credit for that. Unless `send` is 0,
     /// a Fin is due at the match. False if there is no room just now.
