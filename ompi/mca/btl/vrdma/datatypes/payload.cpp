@@ -5,6 +5,18 @@
 #include "core/memory_checker.hpp"
 
 namespace vrdma {
+namespace {
+
+/// A row that is longer than the `step`, and at most twice as long, takes two moves of that size.
+[[gnu::always_inline]] inline void move_row(std::byte* to, const std::byte* from, std::size_t size,
+                                            std::size_t step) {
+    std::memcpy(to, from, step);
+    if (step < size) {
+        std::memcpy(to + size - step, from + size - step, step);
+    }
+}
+
+}  // namespace
 
 template <bool packs>
 void Payload::move_rows(std::size_t offset, std::span<std::byte> packed) const noexcept {
@@ -19,16 +31,11 @@ void Payload::move_rows(std::size_t offset, std::span<std::byte> packed) const n
     const bool may_inline = !MemoryChecker::get().is_sanitizer();
     const auto move = [&](std::uint64_t address, std::size_t width, std::size_t height,
                           std::ptrdiff_t stride) {
-        // A row of up to twice the `step` takes two moves of that size, which overlap.
         auto rows_of = [=](auto size, auto step) mutable {
 #pragma GCC unroll 4
             for (; height > 0; --height, address += stride, next += size) {
-                std::byte* const to = packs ? next : from_wire(address);
-                const std::byte* const from = packs ? from_wire(address) : next;
-                std::memcpy(to, from, step);
-                if (step < size) {
-                    std::memcpy(to + size - step, from + size - step, step);
-                }
+                packs ? move_row(next, from_wire(address), size, step)
+                      : move_row(from_wire(address), next, size, step);
             }
         };
         const auto in_steps_of = [&](auto step) {
