@@ -29,6 +29,12 @@ class Datagrams : public Cluster {
             EXPECT_TRUE(rank->failures.empty());
         }
     }
+    /// Sends a short message from a to b, whose datagram does not arrive.
+    void send_and_lose(Pair& pair, std::uint64_t seed) {
+        fabric::set_loss(of_b[0], 100);
+        pair.a.send(pair.a_to_b, 8, seed);
+        fabric::set_loss(of_b[0], 0);
+    }
 
   private:
     std::vector<std::size_t> sizes_;
@@ -85,9 +91,7 @@ TEST_F(Datagrams, AGapIsMendedWithNoTimeout) {
     Pair& pair = start({rail(0, 1)}, {rail(0, 2)});
     exchange(pair, 1);
     const StoppedClock clock;
-    fabric::set_loss(of_b[0], 100);
-    pair.a.send(pair.a_to_b, 8, 1);
-    fabric::set_loss(of_b[0], 0);
+    send_and_lose(pair, 1);
     pair.a.send(pair.a_to_b, 8, 2);
     for (int turn = 0; turn < 3; ++turn) {
         pair.a.transport.progress();
@@ -103,9 +107,7 @@ TEST_F(Datagrams, WhatHasArrivedIsNotSentAgainAfterManyLostReceipts) {
     Pair& pair = start({rail(0, 1)}, {rail(0, 2)});
     exchange(pair, 1);
     const StoppedClock clock;
-    fabric::set_loss(of_b[0], 100);
-    pair.a.send(pair.a_to_b, 8, 1);
-    fabric::set_loss(of_b[0], 0);
+    send_and_lose(pair, 1);
     fabric::set_loss(of_a[0], 100);
     pair.a.send(pair.a_to_b, 8, 2);
     for (int timeout = 0; timeout < 90; ++timeout) {

@@ -337,16 +337,16 @@ class CrowdedJob : public Job {
     }
 
     /// Has rank 0 get 1 MiB from that rank, and returns whether it came by RDMA.
-    bool get_from(Rank& owner, bool checks = true) {
+    bool get_from(Rank& owner) {
         Rank& rank = ranks[0];
         const std::uint64_t before = rank.counters.verbs[TransferPath::direct].count;
         Peer& peer = rank.meet(owner);
-        from_.fill(0, checks ? mib : 64, ++seed_);
+        from_.fill(0, mib, ++seed_);
         Memory& mine = rank.expose(peer, to_, Access::local_write);
         Memory& theirs = owner.expose(owner.meet(rank), from_, Access::remote_read);
         rank.start(Direction::read, peer, mine, theirs);
         EXPECT_TRUE(run_all([&] { return rank.unfinished == 0; }));
-        EXPECT_EQ(to_.check(0, checks ? mib : 64, seed_), std::nullopt);
+        EXPECT_EQ(to_.check(0, mib, seed_), std::nullopt);
         BtlFace(rank.transport).deregister_memory(mine);
         BtlFace(owner.transport).deregister_memory(theirs);
         return rank.counters.verbs[TransferPath::direct].count > before;
@@ -354,7 +354,7 @@ class CrowdedJob : public Job {
     /// Returns how many gets it takes until one comes by RDMA, up to 1,000.
     int gets_to_connect(Rank& owner) {
         int gets = 0;
-        for (; gets < 1000 && !get_from(owner, false); ++gets) {
+        for (; gets < 1000 && !get_from(owner); ++gets) {
         }
         return gets;
     }
