@@ -64,8 +64,8 @@ class Matcher final : Protocol {
     [[gnu::always_inline]] bool receive_now(Context& context, Pattern pattern, Bytes room,
                                             bool waits, bool may_answer, Take take) noexcept {
         Endpoint* from = context.sources.find(pattern.source);
-        if (from == nullptr || room.size() > short_message || !context.posted.empty() ||
-            !context.unexpected.empty()) {
+        if (from == nullptr || !from->peer.lane.traits.is_local || room.size() > short_message ||
+            !context.posted.empty() || !context.unexpected.empty()) {
             return false;
         }
         Peer& peer = from->peer;
