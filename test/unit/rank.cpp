@@ -48,6 +48,9 @@ void Rank::add_socket(Rank& other) {
 }
 
 void Rank::progress_others() noexcept {
+    if (on_progress_others) {
+        on_progress_others();
+    }
     tcp::TcpLane* lane = transport.lanes().tcp();
     std::unique_lock lock(mutex_);
     if (lane == nullptr || packets_.empty()) {

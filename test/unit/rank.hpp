@@ -51,6 +51,8 @@ class Rank final : public TransportCallbacks {
     bool can_pin = true;
     bool keeps_pins = true;                        // so it says
     std::function<void(Peer&, Bytes)> on_receive;  // in place of filling `inbox`
+    /// If this is set, it stands for an Open MPI that has been told to yield when it is idle.
+    std::function<void()> on_progress_others;
     std::vector<std::vector<std::byte>> inbox;
     std::atomic<std::size_t> unsent = 0;
     std::atomic<std::size_t> undelivered = 0;
@@ -66,6 +68,9 @@ class Rank final : public TransportCallbacks {
 
     [[nodiscard]] bool others_need_polling() const noexcept override {
         return transport.lanes().tcp() != nullptr;
+    }
+    [[nodiscard]] bool yields_when_idle() const noexcept override {
+        return on_progress_others != nullptr;
     }
     void receive(Peer& from, Tag tag, Bytes message) noexcept override;
     void sent(Fragment& fragment) noexcept override;

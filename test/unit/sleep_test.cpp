@@ -76,9 +76,9 @@ TEST_P(Sleepers, AreWokenByAnotherThreadThatCancelsTheirReceive) {
     EXPECT_EQ(receive.outcome, Outcome::cancelled);
 }
 
-/// While it counts as wanted, a rank gives its peers no share of its long copies.
-TEST(SharedCore, IsNoticedInAWaitAndForgottenByARankThatStaysBusy) {
-    std::jthread([] {
+/// Runs `wait(member)` beside another thread on one core, until the rank has noticed that thread.
+void share_core(const std::function<void(World::Member&)>& wait) {
+    std::jthread([&] {
         cpu_set_t core{};
         CPU_SET(sched_getcpu(), &core);  // NOLINT: the C library's macro
         ASSERT_EQ(sched_setaffinity(0, sizeof core, &core), 0);
@@ -91,11 +91,9 @@ TEST(SharedCore, IsNoticedInAWaitAndForgottenByARankThatStaysBusy) {
                     std::this_thread::yield();
                 }
             });
-            const std::scoped_lock guard(transport.lock());
             for (const auto end = Clock::now() + std::chrono::seconds(20);
                  !is_wanted && Clock::now() < end;) {
-                int rounds = 0;
-                transport.wait(Awaited::others, [&] { return is_wanted || ++rounds > 1000; });
+                wait(world[0]);
             }
         }
         ASSERT_TRUE(is_wanted);
@@ -103,6 +101,41 @@ TEST(SharedCore, IsNoticedInAWaitAndForgottenByARankThatStaysBusy) {
         transport.tick_now();
         EXPECT_FALSE(is_wanted);
     }).join();
+}
+
+/// Waits for so many rounds. A message of the rank's own comes in the one that is `busy`.
+void wait_rounds(Rank& rank, int rounds, int busy) {
+    Peer& self = rank.meet(rank);
+    const std::scoped_lock guard(rank.transport.lock());
+    int round = 0;
+    rank.transport.wait(Awaited::others, [&] {
+        if (++round == busy) {
+            rank.send(self, 8, 0);
+        }
+        return round > rounds;
+    });
+}
+
+/// While it counts as wanted, a rank gives its peers no share of its long copies.
+TEST(SharedCore, IsNoticedInAWaitAndForgottenByARankThatStaysBusy) {
+    share_core([](World::Member& member) { wait_rounds(member.rank, 100, 0); });
+}
+
+TEST(SharedCore, IsNoticedIfOnlyOpenMpiGivesWay) {
+    share_core([](World::Member& member) {
+        member.rank.on_progress_others = std::this_thread::yield;
+        wait_rounds(member.rank, 2, 1);
+    });
+}
+
+TEST(SharedCore, IsNotGivenAwayByOpenMpiInTheRoundThatEndsAWait) {
+    World world(1, settings_for("self"));
+    int calls = 0;
+    world[0].rank.on_progress_others = [&] { ++calls; };
+    wait_rounds(world[0].rank, 2, 2);
+    EXPECT_EQ(calls, 0);
+    wait_rounds(world[0].rank, 2, 0);
+    EXPECT_EQ(calls, 1);
 }
 
 TEST(Attention, IsShownOnlyWhileARankWithAWindowPolls) {

@@ -34,6 +34,8 @@ constexpr Nanos time_between_switches = 200us;
 // one of sixteen. Both must happen before each sleep.
 constexpr unsigned rounds_between_others = 2;
 constexpr unsigned rounds_before_sleep = 16;
+// A round in which something has happened may have ended the wait, and so seldom calls Open MPI.
+constexpr unsigned busy_rounds_between_others = 8;
 
 // What cannot wake a thread is polled in steps of this share of the pause so far.
 constexpr int steps_in_a_pause = 64;
@@ -62,14 +64,18 @@ void Waits::wake() noexcept {
     wake_followers();
 }
 
+void Waits::give_way(Clock::time_point time) noexcept {
+    sched_yield();
+    note_yield(time);
+}
+
 /// A yield that was slow may only have been interrupted. The kernel's count of switches tells. Once
 /// the core is known to be wanted, that call is seldom worth its time. One switch alone proves
 /// nothing: it may be an old one, or the kernel's own work, which has ended by the next yield.
-void Waits::give_way(Clock::time_point time) noexcept {
+void Waits::note_yield(Clock::time_point time) noexcept {
     thread_local long switches = 0;
     thread_local unsigned unchecked = 0;
     thread_local Clock::time_point last_return;  // from a yield that may have switched
-    sched_yield();
     const Clock::time_point after = Clock::now();
     const auto has_switched = [] {
         rusage usage{};
@@ -204,11 +210,13 @@ void Wait::take_round() noexcept {
     const bool polls_others =
         awaited_ == Awaited::others ||
         (awaited_ == Awaited::departure && transport_.callbacks_.others_need_polling());
+    ++calls_;
     const bool calls_others =
-        ++calls_ % rounds_between_others == 0 && (polls_others || awaited_ == Awaited::transport);
+        ++since_others_ >= (is_idle ? rounds_between_others : busy_rounds_between_others) &&
+        (polls_others || awaited_ == Awaited::transport);
     const Lock::Dropped dropped(transport_.lock_, true);
     if (calls_others) {
-        transport_.callbacks_.progress_others();
+        call_others();
     }
     for (int pauses = is_alone ? 0 : 8; pauses > 0; --pauses) {  // for others to take the lock
         pause_briefly();
@@ -216,6 +224,18 @@ void Wait::take_round() noexcept {
     if (is_idle) {
         rest(!calls_others);
     }
+}
+
+void Wait::call_others() noexcept {
+    since_others_ = 0;
+    TransportCallbacks& callbacks = transport_.callbacks_;
+    if (!callbacks.yields_when_idle() || waits_.services_.settings.spin) {
+        callbacks.progress_others();
+        return;
+    }
+    const Clock::time_point time = Clock::now();
+    callbacks.progress_others();
+    waits_.note_yield(time);
 }
 
 /// Open MPI's progress may have ended the wait, or have yielded itself. So the round that calls it

@@ -57,8 +57,8 @@ class Waits final : public Lock::Sleepers {
         }
     }
 
-    /// On a shared core, this takes the place of those looks. It gives way a few times, for as long
-    /// as the transport has nothing to do, and returns whether the peer's port then has a message.
+    /// For a thread on a shared core that awaits a peer's message. It gives way a few times, for as
+    /// long as the transport has nothing to do, and returns whether the message has then come.
     bool give_way_to(Transport& transport, Peer& peer) noexcept;
 
     /// Forgets that the core was wanted, if no thread has taken it for a while. A rank that is
@@ -91,6 +91,8 @@ class Waits final : public Lock::Sleepers {
     void wake_followers() noexcept;
     /// Lets any other thread have the core, and notes whether one did. `time` is the present.
     void give_way(Clock::time_point time) noexcept;
+    /// The same for a yield that began at that `time`, and has just ended.
+    void note_yield(Clock::time_point time) noexcept;
 
     const Services& services_;
     std::atomic<unsigned> idle_polls_ = 0;
@@ -126,6 +128,8 @@ class Wait {
   private:
     /// Makes progress once, or sleeps.
     void take_round() noexcept;
+    /// Lets Open MPI make progress. That may give way too, which shows whether the core is wanted.
+    void call_others() noexcept;
     void end_pause() noexcept;
     const Blocker& find_blocker() noexcept;
     void start_timing() noexcept;
@@ -140,7 +144,8 @@ class Wait {
     const Awaited awaited_;
     std::uint64_t events_;  // when last seen
     unsigned calls_ = 0;
-    unsigned rounds_ = 0;  // since the last event or sleep
+    unsigned since_others_ = 0;  // rounds since call_others()
+    unsigned rounds_ = 0;        // since the last event or sleep
     bool is_drowsy_ = false;
     bool has_slept_ = false;
     // A pause is the time since the last event.
