@@ -97,6 +97,32 @@ TEST(Layout, PacksAndUnpacksAnyStretchOnTheHostAndAsAGpusCopies) {
     }
 }
 
+TEST(Layout, IsPackedForAFarPeerAsForAnyOther) {
+    std::vector<std::byte> spread(512 * kib);
+    bench::fill_pattern(spread, 1);
+    auto random = seeded_random();
+    for (int round = 0; round < 2000; ++round) {
+        const ProcessorAs chosen(every_make.at(random() % every_make.size()));
+        const std::size_t unit = round % 4 == 0 ? 1 : 8;  // whole words take a way of their own
+        Layout inner;
+        inner.add(3, unit * (1 + random() % 2), 1 + random() % 3, 19);
+        inner.add(100, unit * (1 + random() % 9));
+        Layout outer;
+        outer.add(std::move(inner), 2, 200);
+        outer.add(400, 8 * (1 + random() % 40));
+        const Layout layout = std::move(outer).repeated(800);
+        const Payload payload = Payload{spread.data(), 24 * kib, &layout}.part(
+            unit * (random() % 50), 129 + random() % (round % 5 == 0 ? 20 * kib : 300));
+
+        std::vector<std::byte> expected(payload.size + 128);
+        std::vector<std::byte> found = expected;
+        const std::size_t shift = unit * random() % 64;
+        payload.pack(0, {&expected[shift], payload.size});
+        payload.pack_for_far_peer(&found[shift]);
+        ASSERT_EQ(found, expected) << round;
+    }
+}
+
 TEST(Layout, OfABoxIsOneCopyOfThreeDimensions) {
     Layout plane;
     plane.add(0, 8, 100, 64);

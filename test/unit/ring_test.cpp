@@ -65,11 +65,12 @@ TEST(Ring, CopiesOfAnySizeAreRightWhereverTheTargetLiesInALine) {
         const ProcessorAs chosen(every_make.at(turn / 3));
         const auto reader = static_cast<Reader>(turn % 3);
         for (std::size_t size = reader == Reader::self ? 0 : RingLayout::line + 1; size <= 5000;
-             size += size < 300 ? 1 : 470) {
+             size += size < 300 ? 1 : 469) {
             for (std::size_t shift = 0; shift <= 64; ++shift) {
                 const std::span source = std::span(memory).first(size);
                 bench::fill_pattern(source, shift);
-                std::byte* target = &memory[8 * kib + shift];
+                // A copy for a far reader runs backward at one of these distances.
+                std::byte* target = &memory[(size % 2 == 0 ? 8 : 7) * kib + shift];
                 target[-1] = target[size] = std::byte{7};
                 reader == Reader::self ? copy_bytes(target, source)
                                        : copy_for_peer(target, source, reader == Reader::far);

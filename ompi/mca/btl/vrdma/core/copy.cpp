@@ -4,6 +4,9 @@
 #include <immintrin.h>
 #endif
 
+#include <cassert>
+#include <utility>
+
 namespace vrdma {
 
 #ifdef __x86_64__
@@ -67,13 +70,20 @@ void copy_as_string(std::byte* to, Bytes from) noexcept {
 
 /// Only whole lines can bypass the caches. The parts of lines at both ends are stored last, so that
 /// the rest does not queue behind them.
+///
+/// A load waits for an earlier store to the same place in another page, and these stores are slow
+/// to end. So if the target lies less than 2 KiB after the source modulo 4 KiB, the copy runs
+/// backward.
 [[gnu::target("avx2")]] void stream_lines(std::byte* to, Bytes from) noexcept {
     const std::size_t first = -to_wire(to) % line_size;
     const std::size_t end = from.size() - (from.size() - first) % line_size;
     prefetch_to_write(to + from.size() - 1);
-    for (std::size_t done = first; done < end; done += sizeof(__m256i)) {
-        _mm256_stream_si256(reinterpret_cast<__m256i*>(to + done),
-                            _mm256_loadu_si256(reinterpret_cast<const __m256i*>(&from[done])));
+    const bool is_backward = (to_wire(to) - to_wire(from.data())) % 4096 < 2048;
+    const std::size_t step = is_backward ? -sizeof(__m256i) : sizeof(__m256i);
+    const std::size_t stop = is_backward ? first + step : end;
+    for (std::size_t next = is_backward ? end + step : first; next != stop; next += step) {
+        _mm256_stream_si256(reinterpret_cast<__m256i*>(to + next),
+                            _mm256_loadu_si256(reinterpret_cast<const __m256i*>(&from[next])));
     }
     copy_short(to, from.first(first));
     copy_short(to + end, from.subspan(end));
@@ -104,7 +114,49 @@ void copy_for_peer(std::byte* to, Bytes from, bool is_far) noexcept {
     }
 }
 
+void stream_rows(std::byte* to, std::uint64_t address, std::size_t width, std::size_t height,
+                 std::ptrdiff_t stride) noexcept {
+    constexpr std::size_t word = sizeof(std::uint64_t);
+    assert((to_wire(to) | width) % word == 0);
+    const auto stream_word = [&](const std::byte* from) {
+        _mm_stream_si64(reinterpret_cast<long long*>(to), load<long long>({from, word}));
+        to += word;
+    };
+    if (width == word) {
+        for (; height > 0; --height, address += stride) {
+            stream_word(from_wire(address));
+        }
+    }
+    for (; height > 0; --height, address += stride) {
+        const std::byte* from = from_wire(address);
+        const std::byte* const end = from + width;
+        if (to_wire(to) % sizeof(__m128i) != 0) {
+            stream_word(std::exchange(from, from + word));
+        }
+        for (; from + word < end; from += sizeof(__m128i), to += sizeof(__m128i)) {
+            _mm_stream_si128(reinterpret_cast<__m128i*>(to),
+                             _mm_loadu_si128(reinterpret_cast<const __m128i*>(from)));
+        }
+        if (from < end) {
+            stream_word(from);
+        }
+    }
+}
+
+void end_streaming() noexcept {
+    _mm_sfence();
+}
+
 #else
+
+void stream_rows(std::byte* to, std::uint64_t address, std::size_t width, std::size_t height,
+                 std::ptrdiff_t stride) noexcept {
+    for (; height > 0; --height, address += stride, to += width) {
+        std::memcpy(to, from_wire(address), width);
+    }
+}
+
+void end_streaming() noexcept {}
 
 void copy_long(std::byte* to, Bytes from) noexcept {
     std::memcpy(to, from.data(), from.size());

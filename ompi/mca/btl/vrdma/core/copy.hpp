@@ -37,9 +37,17 @@ template <std::size_t step = 32>
 /// Copies more than 64 bytes.
 void copy_long(std::byte* to, Bytes from) noexcept;
 
-/// As copy_long(), to memory that another core has read before and will read next. If that core
-/// `is_far`, the bytes bypass the caches. Either way they are there before any later store is seen.
+/// Copies at least 64 bytes to memory that another core has read before and will read next. If that
+/// core `is_far`, the bytes bypass the caches. Either way they are there before any later store is
+/// seen.
 void copy_for_peer(std::byte* to, Bytes from, bool is_far) noexcept;
+
+/// Packs rows side by side, past the caches. Their width and the target are multiples of 8 bytes.
+/// No other kind of store should go to the target's lines, and end_streaming() must follow.
+void stream_rows(std::byte* to, std::uint64_t address, std::size_t width, std::size_t height,
+                 std::ptrdiff_t stride) noexcept;
+/// Makes those bytes visible before any later store is.
+void end_streaming() noexcept;
 
 /// With no bytes, the pointers may be null.
 [[gnu::always_inline]] inline void copy_bytes(std::byte* to, Bytes from) noexcept {

@@ -27,6 +27,7 @@ void Layout::add(std::ptrdiff_t displacement, std::size_t width, std::size_t cou
         (count > 1 || runs_.empty() || !runs_.back().extend(displacement, width))) {
         runs_.push_back({size_, displacement, width, count, stride});
     }
+    widths_ |= width;
     size_ += width * count;
 }
 
@@ -42,6 +43,7 @@ void Layout::add(Layout inner, std::size_t count, std::ptrdiff_t stride) {
         return;
     }
     const std::size_t width = inner.size_;
+    widths_ |= inner.widths_;
     runs_.push_back({size_, 0, width, count, stride, std::make_unique<Layout>(std::move(inner))});
     size_ += width * count;
 }

@@ -26,6 +26,10 @@ class Layout {
     Layout repeated(std::ptrdiff_t extent) &&;
 
     [[nodiscard]] std::size_t size() const noexcept { return size_; }
+    /// Whether the width of each of its rows is a multiple of 8 bytes.
+    [[nodiscard]] bool has_whole_words() const noexcept {
+        return widths_ % sizeof(std::uint64_t) == 0;
+    }
 
     /// The same runs in the form that the GPU's kernel reads, made on first use. Null if there are
     /// too many.
@@ -92,6 +96,7 @@ class Layout {
 
     std::vector<Run> runs_;
     std::size_t size_ = 0;
+    std::size_t widths_ = 0;  // of all rows, combined by a bitwise or
     mutable std::shared_ptr<Flat> flat_;
 };
 

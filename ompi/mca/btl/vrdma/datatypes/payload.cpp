@@ -65,6 +65,35 @@ void Payload::move_rows(std::size_t offset, std::span<std::byte> packed) const n
 template void Payload::move_rows<true>(std::size_t, std::span<std::byte>) const noexcept;
 template void Payload::move_rows<false>(std::size_t, std::span<std::byte>) const noexcept;
 
+/// Only whole cache lines can bypass the caches, and only by aligned words. Rows that are not made
+/// of those are first packed side by side.
+void Payload::pack_for_far_peer(std::byte* to) const noexcept {
+    constexpr std::size_t line = 64;
+    assert(layout != nullptr && size > 2 * line);
+    const std::size_t first = -to_wire(to) % line;
+    const std::size_t end = size - (size - first) % line;
+    std::byte* next = to + first;
+    prefetch_to_write(to + size - 1);
+    if (processor.has_own_copy_loop && layout->has_whole_words() &&
+        (start + first) % sizeof(std::uint64_t) == 0) {
+        const auto stream = [&](std::uint64_t address, std::size_t width, std::size_t height,
+                                std::ptrdiff_t stride) {
+            stream_rows(std::exchange(next, next + width * height), address, width, height, stride);
+        };
+        layout->walk(to_wire(base), start + first, end - first, stream);
+    } else {
+        std::array<std::byte, std::size_t{17} << 10U> between;  // NOLINT: written before it is read
+        for (std::size_t done = first; done < end; done += between.size()) {
+            const auto part = std::span(between).first(std::min(between.size(), end - done));
+            pack(done, part);
+            copy_for_peer(to + done, part, true);
+        }
+    }
+    pack(end, {to + end, size - end});
+    pack(0, {to, first});
+    end_streaming();
+}
+
 void Payload::copy_between_layouts(const Payload& from) const noexcept {
     std::array<std::byte, 4096> between;  // NOLINT: it is written before it is read
     for (std::size_t done = 0; done < from.size; done += between.size()) {

@@ -59,6 +59,9 @@ struct Payload {
             copy_bytes(base + offset, packed);
         }
     }
+    /// As copy_for_peer() to a far core, for all of a host payload that has a layout. It is longer
+    /// than two cache lines.
+    [[gnu::noinline]] void pack_for_far_peer(std::byte* to) const noexcept;
     /// Copies all of another host payload into this one. Both may have gaps.
     void copy_from(const Payload& from) const noexcept {
         if (layout == nullptr) {

@@ -54,10 +54,7 @@ bool Outbox::send(Fragment& fragment) noexcept {
     return false;
 }
 
-void Outbox::post(Peer& peer, Tag tag, Bytes head, const Payload& body) noexcept {
-    if (write(peer, tag, head, body)) {
-        return;
-    }
+void Outbox::hold_copy(Peer& peer, Tag tag, Bytes head, const Payload& body) noexcept {
     Fragment& fragment = own_.take();
     allocate_buffer(fragment, head.size() + body.size);
     copy_bytes(fragment.data, head);

@@ -67,7 +67,11 @@ class Outbox {
         return has_gone;
     }
     /// Sends one of the transport's own messages. If the lane has no room, a copy of it is queued.
-    void post(Peer& peer, Tag tag, Bytes head, const Payload& body) noexcept;
+    void post(Peer& peer, Tag tag, Bytes head, const Payload& body) noexcept {
+        if (!write(peer, tag, head, body)) [[unlikely]] {
+            hold_copy(peer, tag, head, body);
+        }
+    }
 
     [[nodiscard]] bool idle() const noexcept { return blocked_.empty(); }
     int progress() noexcept;
@@ -88,6 +92,7 @@ class Outbox {
     /// One of ours may share a packet with those behind it, if there are any.
     static bool write(Fragment& fragment, bool is_last) noexcept;
     void hold(Fragment& fragment) noexcept;
+    [[gnu::noinline]] void hold_copy(Peer& peer, Tag tag, Bytes head, const Payload& body) noexcept;
 
     Counters& counters_;
     Alarm& alarm_;

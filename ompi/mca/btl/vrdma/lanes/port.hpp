@@ -46,6 +46,12 @@ class Port {
             out_->expect_short();
         }
     }
+    /// Takes that back, as more messages will follow the next.
+    void expect_to_send_several() const noexcept {
+        if (out_ != nullptr) {
+            out_->expect_several();
+        }
+    }
     /// The cache line of the next message that is sent. It is good for nothing but claim().
     [[nodiscard, gnu::always_inline]] const std::byte* next_line() const noexcept {
         return out_ != nullptr ? out_->next_line() : nullptr;
@@ -60,6 +66,10 @@ class Port {
     }
     [[nodiscard, gnu::always_inline]] bool has_message() const noexcept {
         return in_ != nullptr && in_->has_message();
+    }
+    /// Whether the peer was on another chiplet when a longer message last went to it.
+    [[nodiscard, gnu::always_inline]] bool is_far() const noexcept {
+        return out_ != nullptr && out_->gauge().is_far();
     }
     /// Whether it is open, and holds no message.
     [[nodiscard]] bool is_drained() const noexcept { return in_ != nullptr && in_->idle(); }
@@ -86,10 +96,7 @@ class Port {
   private:
     /// A longer message would be taken from under its writer, unless that writes past the caches.
     [[nodiscard, gnu::always_inline]] std::size_t worth_fetching(std::size_t size) const noexcept {
-        const std::size_t longest_if_far = processor.has_fast_string_copy ? 8256 : 2112;
-        return size <= 576 || (size <= longest_if_far && out_ != nullptr && out_->gauge().is_far())
-                   ? size
-                   : 0;
+        return size <= 576 || (size <= 8256 && is_far()) ? size : 0;
     }
 
     RingWriter* out_ = nullptr;

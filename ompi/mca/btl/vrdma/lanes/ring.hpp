@@ -235,6 +235,8 @@ class RingWriter : RingLayout {
         }
     }
 
+    void expect_several() noexcept { is_answering_ = false; }
+
     /// Has `fill(std::byte*)` write all of a message at once. False if it is longer than a line, or
     /// the ring may be full.
     template <typename Fill>

@@ -19,16 +19,6 @@ LocalPeer& local_peer(Peer& peer) {
     return static_cast<LocalPeer&>(peer);
 }
 
-/// Only whole cache lines can bypass the caches, so rows are first packed side by side.
-[[gnu::noinline]] void pack_and_copy_in(RingWriter& ring, const Payload& body, std::byte* room) {
-    std::array<std::byte, std::size_t{17} << 10U> between;  // NOLINT: written before it is read
-    for (std::size_t done = 0; done < body.size; done += between.size()) {
-        const auto part = std::span(between).first(std::min(between.size(), body.size - done));
-        body.pack(done, part);
-        ring.copy_in(room + done, part);
-    }
-}
-
 }  // namespace
 
 ShmLane::ShmLane(const Services& services)
@@ -313,8 +303,17 @@ void ShmLane::commit(Peer& peer, Tag tag, std::size_t size) noexcept {
                          : to.out->end.commit(tag, size);
 }
 
-[[gnu::flatten]] bool ShmLane::send(Peer& peer, Tag tag, Bytes head, const Payload& body,
-                                    Haste /*haste*/) noexcept {
+bool ShmLane::send(Peer& peer, Tag tag, Bytes head, const Payload& body, Haste /*haste*/) noexcept {
+    if (local_peer(peer).is_written_to && body.layout == nullptr &&
+        peer.port.try_send(tag, head, {body.base, body.size})) {
+        is_reserved_in_pool_ = false;  // so it cannot be repeated
+        return true;
+    }
+    return reserve_and_send(peer, tag, head, body);
+}
+
+[[gnu::flatten]] bool ShmLane::reserve_and_send(Peer& peer, Tag tag, Bytes head,
+                                                const Payload& body) noexcept {
     std::byte* room = reserve(local_peer(peer), head.size() + body.size, tag::is_streamed(tag));
     if (room == nullptr) {
         return false;
@@ -326,7 +325,7 @@ void ShmLane::commit(Peer& peer, Tag tag, std::size_t size) noexcept {
     } else if (body.layout == nullptr) {
         ring.fill(room, head, {body.base, body.size});
     } else {
-        ring.bypasses_caches(body.size) ? pack_and_copy_in(ring, body, room + head.size())
+        ring.bypasses_caches(body.size) ? body.pack_for_far_peer(room + head.size())
                                         : body.pack(0, {room + head.size(), body.size});
         copy_bytes(room, head);
     }

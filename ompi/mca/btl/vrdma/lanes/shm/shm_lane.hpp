@@ -86,6 +86,8 @@ class ShmLane final : public Lane {
     /// As reserve(), for a message that may be one of a stream.
     [[gnu::always_inline]] std::byte* reserve(LocalPeer& to, std::size_t size,
                                               bool is_streamed) noexcept;
+    [[gnu::noinline]] bool reserve_and_send(Peer& peer, Tag tag, Bytes head,
+                                            const Payload& body) noexcept;
     void note_writing(LocalPeer& to) noexcept {
         if (!std::exchange(to.is_written_to, true)) {
             written_to_.push_back(&to);
