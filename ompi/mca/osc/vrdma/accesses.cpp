@@ -104,8 +104,9 @@ class Leases final : public Operation::Attachment {
 };
 
 /// The target's side of an operation of so many bytes.
-void aim(Operation& operation, const Buffer& target, std::ptrdiff_t displacement, std::size_t size,
-         const Layout* layout) {
+[[gnu::always_inline]] inline void aim(Operation& operation, const Buffer& target,
+                                       std::ptrdiff_t displacement, std::size_t size,
+                                       const Layout* layout) {
     const opal_datatype_t& type = target.type->super;
     operation.size = size;
     operation.displacement = displacement;
@@ -144,8 +145,9 @@ void aim(Operation& operation, const Buffer& target, std::ptrdiff_t displacement
         (fetches && !call.result.is_plain())) {
         leases = std::make_unique<Leases>(call, request);
     }
-    const windows::Error error =
-        engine->start(*Module::of(win).window, rank, [&](Operation& operation) {
+    const windows::Error error = engine->start(
+        *Module::of(win).window, rank,
+        call.origin.size(), [&](Operation & operation) __attribute__((always_inline)) {
             if (call.effect != effect::none) {
                 operation.origin = leases ? leases->origin : call.origin.host_payload();
             }
@@ -241,15 +243,16 @@ int compare_and_swap(const void* value, const void* expected, void* result, Type
     pml::progress_now_and_then();
     std::unique_ptr<Leases> leases =
         call.result.is_plain() ? nullptr : std::make_unique<Leases>(call, nullptr);
-    return code_of(engine->start(*Module::of(win).window, rank, [&](Operation& operation) {
-        operation.operands = operands;
-        operation.origin = {operation.operands.data(), 2 * size};
-        operation.result = leases ? leases->result : call.result.host_payload();
-        operation.effect = call.effect;
-        operation.element = size;
-        aim(operation, call.target, displacement, size, nullptr);
-        operation.attachment = std::move(leases);
-    }));
+    return code_of(
+        engine->start(*Module::of(win).window, rank, 2 * size, [&](Operation& operation) {
+            operation.operands = operands;
+            operation.origin = {operation.operands.data(), 2 * size};
+            operation.result = leases ? leases->result : call.result.host_payload();
+            operation.effect = call.effect;
+            operation.element = size;
+            aim(operation, call.target, displacement, size, nullptr);
+            operation.attachment = std::move(leases);
+        }));
 }
 
 /// The two forms of a call. Each `begin`s an Operation, unless the access `ends` at once.

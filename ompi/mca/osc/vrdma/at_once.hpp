@@ -32,7 +32,9 @@ template <bool is_atomic, typename Apply>
                                           type->super.true_lb, size, apply)) [[unlikely]] {
         return false;
     }
-    pml::progress_now_and_then();
+    if constexpr (is_atomic) {  // programs poll with those, and some with no flush
+        pml::progress_now_and_then();
+    }
     return true;
 }
 

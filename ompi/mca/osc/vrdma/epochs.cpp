@@ -51,7 +51,7 @@ int test(ompi_win_t* win, int* flag) noexcept {
 
 int lock(int kind, int rank, int assertions, ompi_win_t* win) noexcept {
     return code_of(engine->lock(
-        window_of(win), rank,
+        *Module::of(win).window, rank,
         kind == MPI_LOCK_SHARED ? windows::LockKind::shared : windows::LockKind::exclusive,
         is_unchecked(assertions)));
 }

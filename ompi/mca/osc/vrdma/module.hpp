@@ -73,7 +73,7 @@ std::optional<Payload> describe_memory(void* base, std::size_t size) noexcept;
 inline int code_of(windows::Error error) noexcept {
     static constexpr std::array codes{MPI_SUCCESS, MPI_ERR_RMA_RANGE, MPI_ERR_RMA_SYNC,
                                       MPI_ERR_RMA_ATTACH, MPI_ERR_OTHER};
-    return codes.at(static_cast<std::size_t>(error));
+    return error == windows::Error::none ? MPI_SUCCESS : codes.at(static_cast<std::size_t>(error));
 }
 
 }  // namespace vrdma::osc

@@ -63,7 +63,7 @@ Request* Request::lock_and_take_spare(ompi_communicator_t* comm) noexcept {
     if (needs_reference(comm)) {
         ompi::retain(comm);
     }
-    const std::scoped_lock guard(matcher->transport().lock());
+    const Lock::Held held(matcher->transport().lock());
     // NOLINTNEXTLINE(bugprone-unhandled-exception-at-new): as anywhere on the data path
     return spares_ != nullptr ? std::exchange(spares_, spares_->next_spare_) : new Request;
 }
@@ -78,15 +78,17 @@ Request& Request::make(Kind kind, const Buffer& buffer, int rank, int tag,
 }
 
 void Request::release_slowly() noexcept {
-    std::unique_lock guard(matcher->transport().lock());
-    if (--holders_ > 0) {
-        return;
-    }
-    OMPI_REQUEST_FINI(this);  // NOLINT: Open MPI's macro
-    ompi_datatype_t* type = std::exchange(req_persistent, false) ? buffer_.type : nullptr;
+    ompi_datatype_t* type = nullptr;
     ompi_communicator_t* comm = req_mpi_object.comm;
-    next_spare_ = std::exchange(spares_, this);
-    guard.unlock();
+    {
+        const Lock::Held held(matcher->transport().lock());
+        if (--holders_ > 0) {
+            return;
+        }
+        OMPI_REQUEST_FINI(this);  // NOLINT: Open MPI's macro
+        type = std::exchange(req_persistent, false) ? buffer_.type : nullptr;
+        next_spare_ = std::exchange(spares_, this);
+    }
     if (type != nullptr) {
         ompi::release(type);
     }

@@ -58,6 +58,27 @@ class Lock {
         const bool holds_;
     };
 
+    /// Holds the lock for a few steps that never drop it. That is cheaper than a std::scoped_lock.
+    class Held {
+      public:
+        [[gnu::always_inline]] explicit Held(Lock& lock) noexcept : lock_(lock), biased_(lock) {
+            if (!biased_) [[unlikely]] {
+                lock_.lock();
+            }
+        }
+        Held(const Held&) = delete;
+        Held& operator=(const Held&) = delete;
+        [[gnu::always_inline]] ~Held() {
+            if (!biased_) [[unlikely]] {
+                lock_.unlock();
+            }
+        }
+
+      private:
+        Lock& lock_;
+        const Lock::Biased biased_;
+    };
+
     /// While this lives, the calling thread gives up a lock that it holds exactly once.
     class Dropped {
       public:

@@ -129,7 +129,7 @@ Error Engine::locate(Partner& partner, std::uint64_t address, std::uint64_t size
 
 /// A dynamic window's regions come and go, so the target is asked each time. For one short message
 /// that would double the time, and the target checks it instead.
-Error Engine::place(Partner& to, Operation& operation) noexcept {
+inline Error Engine::place(Partner& to, Operation& operation) noexcept {
     const bool is_dynamic = to.window.is_dynamic;
     operation.address = operation.displacement;
     if (is_dynamic && Origin::is_one_message(operation, to.peer)) {
@@ -154,7 +154,7 @@ Error Engine::place(Partner& to, Operation& operation) noexcept {
 
 Error Engine::start(Window& window, int rank, Operation& operation) noexcept {
     Partner* to = partner_for(window, rank);
-    Error error = to != nullptr ? enter_epoch(*to) : Error::lost;
+    Error error = to == nullptr ? Error::lost : use_epoch(*to) ? Error::none : enter_epoch(*to);
     if (error == Error::none && operation.size > 0) {
         wait_until(*to, "window, waiting for room",
                    [to] { return to->unsent_count < most_unsent; });
@@ -220,7 +220,7 @@ bool Engine::receive(Peer& from, Tag tag, Bytes message) noexcept {
         return false;
     }
     if (transport_.services().settings.trace) [[unlikely]] {
-        transport_.services().listener.trace(from, std::string("gets ") + name_of(tag) + " from");
+        trace(transport_, from, "gets ", tag, " from");
     }
     if (const auto id = load<std::uint64_t>(message);
         last_window_ == nullptr || last_window_->id != id) {

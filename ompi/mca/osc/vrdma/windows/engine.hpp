@@ -45,7 +45,7 @@ class Engine final : Protocol {
             (is_atomic && size > Origin::longest_piece)) [[unlikely]] {
             return false;
         }
-        const Held held(lock_);
+        const Lock::Held held(lock_);
         if (!to.operations.empty() || to.peer.lost || !use_epoch(to)) [[unlikely]] {
             return false;
         }
@@ -59,13 +59,17 @@ class Engine final : Protocol {
         return true;
     }
 
-    /// Has `describe(Operation&)` fill in an operation, and starts it. After an error no byte has
-    /// changed, and the operation's attachment has been told.
+    /// Has `describe(Operation&)` fill in an operation, and starts it. It sends `size` bytes of
+    /// data. After an error no byte has changed, and the operation's attachment has been told.
     template <typename Describe>
-    Error start(Window& window, int rank, Describe describe) noexcept {
+    [[gnu::always_inline]] Error start(Window& window, int rank, std::size_t size,
+                                       Describe describe) noexcept {
         const std::scoped_lock guard(lock_);
-        if (const Partner* to = window.known_partner(rank)) {
-            to->peer.port.expect_to_send(0);
+        // An access that comes alone is like an answer. After a start, a signal will follow it.
+        if (const Partner* to = window.known_partner(rank); to != nullptr && to->is_started) {
+            to->peer.port.expect_to_send_several();
+        } else if (to != nullptr && to->since_flush == 0) {
+            to->peer.port.expect_to_send(sizeof(AccessHead) + size);
         }
         Operation& operation = origin_.make_operation();
         describe(operation);
@@ -75,8 +79,32 @@ class Engine final : Protocol {
     // The rest, most of which are in epochs.cpp, are MPI's calls of the same names. With
     // `unchecked`, the program has given MPI_MODE_NOCHECK.
 
-    Error lock(Window& window, int rank, LockKind kind, bool unchecked) noexcept;
-    Error unlock(Window& window, int rank) noexcept;
+    [[gnu::always_inline]] Error lock(Window& window, int rank, LockKind kind,
+                                      bool unchecked) noexcept {
+        if (const Lock::Biased guard(lock_); guard && !unchecked && !window.by_rank.empty()) {
+            if (Partner& owner = *window.by_rank[rank];
+                owner.may_be_locked() && Locks::change_directly(owner, kind)) {
+                owner.has_asked_for_lock = owner.has_lock = true;
+                owner.open_lock_epoch(kind);
+                return Error::none;
+            }
+        }
+        return wait_and_lock(window, rank, kind, unchecked);
+    }
+    [[gnu::always_inline]] Error unlock(Window& window, int rank) noexcept {
+        if (const Lock::Biased guard(lock_);
+            guard && window.touched.empty() && !window.by_rank.empty()) {
+            if (Partner& owner = *window.by_rank[rank];
+                owner.lock != LockKind::none && owner.has_lock &&
+                Locks::change_directly(owner, LockKind::none)) {
+                owner.has_asked_for_lock = owner.has_lock = false;
+                owner.close_lock_epoch();
+                publish(window, true);
+                return Error::none;
+            }
+        }
+        return wait_and_unlock(window, rank);
+    }
     Error lock_all(Window& window, bool unchecked) noexcept;
     Error unlock_all(Window& window) noexcept;
     /// Flushes that rank, or all if none is given. Unless it is `remote`, it waits only until the
@@ -101,27 +129,10 @@ class Engine final : Protocol {
     Error wait(Window& window, bool* has_ended = nullptr) noexcept;
 
   private:
-    /// Holds the lock for a few steps that never drop it. That is cheaper than a std::scoped_lock.
-    class Held {
-      public:
-        [[gnu::always_inline]] explicit Held(Lock& lock) noexcept : lock_(lock), biased_(lock) {
-            if (!biased_) [[unlikely]] {
-                lock_.lock();
-            }
-        }
-        Held(const Held&) = delete;
-        Held& operator=(const Held&) = delete;
-        [[gnu::always_inline]] ~Held() {
-            if (!biased_) [[unlikely]] {
-                lock_.unlock();
-            }
-        }
-
-      private:
-        Lock& lock_;
-        const Lock::Biased biased_;
-    };
-
+    // These do what the calls above could not do at once.
+    [[gnu::noinline]] Error wait_and_lock(Window& window, int rank, LockKind kind,
+                                          bool unchecked) noexcept;
+    [[gnu::noinline]] Error wait_and_unlock(Window& window, int rank) noexcept;
     [[gnu::noinline]] Error wait_and_flush(Window& window, std::optional<int> rank,
                                            bool remote) noexcept;
 
@@ -141,10 +152,15 @@ class Engine final : Protocol {
         return known != nullptr ? known : meet(window, rank);
     }
     Partner* meet(Window& window, int rank) noexcept;
+    /// Returns false, and has done nothing, unless it is a sound reply for that partner's window.
+    bool take_reply(Partner& from, Bytes message) noexcept {
+        return message.size() >= sizeof(Reply) && load<Reply>(message).window == from.window.id &&
+               !transport_.services().settings.trace && origin_.on_reply(from, message);
+    }
     bool on_signal(Partner& from, Bytes message) noexcept;
     Error start(Window& window, int rank, Operation& operation) noexcept;
     /// Sets the operation's target address, and the handle of its range if that is known.
-    Error place(Partner& to, Operation& operation) noexcept;
+    [[gnu::always_inline]] Error place(Partner& to, Operation& operation) noexcept;
     Error locate(Partner& partner, std::uint64_t address, std::uint64_t size) noexcept;
     /// Whether an epoch is open for an access to that partner, which then counts as made.
     [[gnu::always_inline]] static bool use_epoch(Partner& to) noexcept {
@@ -160,9 +176,8 @@ class Engine final : Protocol {
     }
     /// As use_epoch(). After MPI_Win_lock_all, it takes this peer's lock at the first access.
     Error enter_epoch(Partner& to) noexcept;
-    [[gnu::always_inline]] Error acquire(Partner& partner, LockKind kind) noexcept;
-    [[gnu::noinline]] Error await_lock(Partner& partner) noexcept;
-    [[gnu::always_inline]] void release(Partner& partner) noexcept;
+    Error acquire(Partner& partner, LockKind kind) noexcept;
+    void release(Partner& partner) noexcept;
     void signal(Partner& to, Verb verb) noexcept;
     /// Waits until the operations with numbers below `later` have ended, and so many replies have
     /// come in all.
@@ -194,15 +209,26 @@ class Engine final : Protocol {
         if (done()) {
             return;
         }
+        // A reply sends nothing and keeps the lock, so it can be handled where it lies.
+        const auto take = [&](Peer& from, RingMessage record) {
+            return record.tag == tag::reply && &from == &partner.peer &&
+                           take_reply(partner, record.bytes)
+                       ? Handling::done
+                       : Handling::by_lane;
+        };
         const auto look = [&] {
-            const bool is_done = transport_.poll(
-                &partner.peer, true, 0, [](Peer&, RingMessage) { return Handling::by_lane; }, done);
+            const bool is_done =
+                transport_.poll(&partner.peer, true, partner.next_reply_size(), take, done);
             transport_.run_completions();
             return is_done;
         };
-        if (look() && done()) {
-            return;
+        if (!look() || !done()) [[unlikely]] {
+            wait_longer(partner, step, done, look);
         }
+    }
+    template <typename Done, typename Look>
+    [[gnu::noinline]] void wait_longer(Partner& partner, const char* step, Done done,
+                                       Look look) noexcept {
         partner.first_seen = partner.waiters++ == 0 ? 0 : partner.first_seen;
         partner.awaited_step = step;
         transport_.whole().wait(awaited_, done, look);

@@ -10,38 +10,29 @@ bool is_passive(const Window& window) {
     return window.locks_all || window.locks > 0;
 }
 
-/// A fence opens an epoch only if an access follows it.
-bool has_active_epoch(const Window& window) {
-    return window.started.is_open || (window.is_fenced && window.has_used_fence);
-}
-
 Error first_of(Error one, Error other) {
     return one != Error::none ? one : other;
 }
 
 }  // namespace
 
-void Engine::signal(Partner& to, Verb verb) noexcept {
+[[gnu::noinline]] void Engine::signal(Partner& to, Verb verb) noexcept {
     if (!to.peer.lost) {
         tell(transport_, to.peer, tag::signal, Signal{to.window.id, verb});
     }
 }
 
-inline Error Engine::acquire(Partner& partner, LockKind kind) noexcept {
+Error Engine::acquire(Partner& partner, LockKind kind) noexcept {
     if (!std::exchange(partner.has_asked_for_lock, true)) {
         partner.has_lock = Locks::change_directly(partner, kind);
         if (!partner.has_lock) {
             signal(partner, kind == LockKind::shared ? Verb::lock_shared : Verb::lock_exclusive);
         }
     }
-    return partner.has_lock ? Error::none : await_lock(partner);
-}
-
-Error Engine::await_lock(Partner& partner) noexcept {
     return wait_for_peer(partner, "window, waiting for its lock", [&] { return partner.has_lock; });
 }
 
-inline void Engine::release(Partner& partner) noexcept {
+void Engine::release(Partner& partner) noexcept {
     partner.has_asked_for_lock = false;
     if (std::exchange(partner.has_lock, false) &&
         !Locks::change_directly(partner, LockKind::none)) {
@@ -94,7 +85,7 @@ Error Engine::finish_each(std::span<Partner* const> partners, bool remote) noexc
     return error;
 }
 
-Error Engine::finish_all(Window& window, bool remote) noexcept {
+[[gnu::noinline]] Error Engine::finish_all(Window& window, bool remote) noexcept {
     std::array<std::byte, 256> on_stack;  // NOLINT: it is written before it is read
     std::pmr::monotonic_buffer_resource memory(on_stack.data(), on_stack.size());
     std::pmr::vector<Partner*> partners(&memory);
@@ -117,27 +108,24 @@ Error Engine::finish_all(Window& window, bool remote) noexcept {
     return error;
 }
 
-Error Engine::lock(Window& window, int rank, LockKind kind, bool unchecked) noexcept {
+Error Engine::wait_and_lock(Window& window, int rank, LockKind kind, bool unchecked) noexcept {
     const std::scoped_lock guard(lock_);
     Partner* partner = partner_for(window, rank);
     if (partner == nullptr) {
         return Error::lost;
     }
-    if (has_active_epoch(window) || window.locks_all || partner->lock != LockKind::none) {
+    if (!partner->may_be_locked()) {
         return Error::epoch;
     }
-    window.is_fenced = false;
-    partner->lock = kind;
-    ++window.locks;
+    partner->open_lock_epoch(kind);
     const Error error = unchecked ? Error::none : acquire(*partner, kind);
     if (error != Error::none) {
-        partner->lock = LockKind::none;
-        --window.locks;
+        partner->close_lock_epoch();
     }
     return error;
 }
 
-Error Engine::unlock(Window& window, int rank) noexcept {
+Error Engine::wait_and_unlock(Window& window, int rank) noexcept {
     const std::scoped_lock guard(lock_);
     Partner* partner = partner_for(window, rank);
     if (partner == nullptr || partner->lock == LockKind::none) {
@@ -145,8 +133,7 @@ Error Engine::unlock(Window& window, int rank) noexcept {
     }
     const Error error = finish(window, rank, true);
     release(*partner);
-    partner->lock = LockKind::none;
-    --window.locks;
+    partner->close_lock_epoch();
     return error;
 }
 
@@ -155,7 +142,7 @@ Error Engine::unlock(Window& window, int rank) noexcept {
 Error Engine::lock_all(Window& window, bool unchecked) noexcept {
     const std::scoped_lock guard(lock_);
     Partner* self = partner_for(window, window.my_rank);
-    if (has_active_epoch(window) || is_passive(window)) {
+    if (window.has_active_epoch() || is_passive(window)) {
         return Error::epoch;
     }
     window.is_fenced = false;
@@ -178,7 +165,8 @@ Error Engine::unlock_all(Window& window) noexcept {
     return error;
 }
 
-Error Engine::wait_and_flush(Window& window, std::optional<int> rank, bool remote) noexcept {
+[[gnu::flatten]] Error Engine::wait_and_flush(Window& window, std::optional<int> rank,
+                                              bool remote) noexcept {
     const std::scoped_lock guard(lock_);
     return may_flush(window, rank) ? finish(window, rank, remote) : Error::epoch;
 }
@@ -219,7 +207,7 @@ bool Engine::open_group(Window& window, Window::Group& group, std::span<const in
 
 Error Engine::start_group(Window& window, std::span<const int> ranks, bool unchecked) noexcept {
     const std::scoped_lock guard(lock_);
-    if (has_active_epoch(window) || is_passive(window)) {
+    if (window.has_active_epoch() || is_passive(window)) {
         return Error::epoch;
     }
     if (!open_group(window, window.started, ranks)) {

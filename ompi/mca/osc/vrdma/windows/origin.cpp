@@ -111,7 +111,7 @@ bool Origin::suits_transfers(const Operation& operation) noexcept {
     return suits;
 }
 
-void Origin::start(Partner& to, Operation& operation) noexcept {
+[[gnu::flatten]] void Origin::start(Partner& to, Operation& operation) noexcept {
     operation.partner = &to;
     operation.number = started_++;
     operation.sent = 0;
@@ -145,7 +145,7 @@ void Origin::start(Partner& to, Operation& operation) noexcept {
     }
 }
 
-void Origin::ask_for_receipt(Partner& to) noexcept {
+[[gnu::noinline]] void Origin::ask_for_receipt(Partner& to) noexcept {
     to.flushes_each = std::exchange(to.since_flush, 0) == 1;
     // Transfers need no receipt, but one that is still unsent may yet go as messages.
     if (!to.window.is_mapped && (to.needs_receipt || to.unsent_count > 0)) {
@@ -192,37 +192,39 @@ void Origin::transferred(Transfer& transfer) noexcept {
     rows_.give(row);
 }
 
-std::size_t Origin::cut(const Operation& operation, const Peer& peer) noexcept {
-    const std::size_t room = peer.max_message - sizeof(AccessHead);
+std::size_t Origin::cut_rows(const Operation& operation, std::size_t room) noexcept {
     const std::size_t element = std::max<std::size_t>(operation.element, 1);
     std::size_t size = next_piece(operation, room);
-    head_.resize(sizeof(AccessHead));
     const auto add = [&](std::uint64_t address, std::size_t width, std::size_t height,
                          std::ptrdiff_t stride) {
         const Rows rows{address, static_cast<std::uint32_t>(width),
                         static_cast<std::uint32_t>(height), stride};
         head_.insert(head_.end(), encode(rows).begin(), encode(rows).end());
     };
-    while (operation.layout != nullptr) {
+    for (;;) {
+        head_.resize(sizeof(AccessHead));
         operation.layout->walk(operation.address, operation.sent, size, add);
         const std::size_t needed = head_.size() - sizeof(AccessHead) + size;
         if (needed <= room) {
-            break;
+            return size;
         }
         assert(size > element);
         size = std::max(std::min(size * room / needed, size - element) / element, 1UL) * element;
-        head_.resize(sizeof(AccessHead));
     }
-    return size;
 }
 
 std::optional<Payload> Origin::data_of(Operation& operation, std::size_t size) noexcept {
-    Payload& origin = operation.origin;
-    if (origin.device == nullptr) {
-        return operation.effect == effect::compare_and_swap || operation.effect == effect::none
-                   ? origin
-                   : origin.part(operation.sent, size);
+    const Payload& origin = operation.origin;
+    if (origin.device != nullptr) [[unlikely]] {
+        return read_back(operation, size);
     }
+    return operation.effect == effect::compare_and_swap || operation.effect == effect::none
+               ? origin
+               : origin.part(operation.sent, size);
+}
+
+std::optional<Payload> Origin::read_back(Operation& operation, std::size_t size) noexcept {
+    Payload& origin = operation.origin;
     Readback& readback = operation.readback;
     if (readback.has_begun() && readback.result() == Result::done &&
         !readback.part(operation.sent, size)) {
@@ -240,12 +242,15 @@ bool Origin::send_next_message(Partner& to, Operation& operation) noexcept {
     if (to.unanswered >= most_unanswered) {
         return false;
     }
-    const std::size_t size = cut(operation, to.peer);
+    const std::size_t room = to.peer.max_message - sizeof(AccessHead);
+    const bool has_rows = operation.layout != nullptr;
+    const std::size_t size = has_rows ? cut_rows(operation, room) : next_piece(operation, room);
+    const std::span head(head_.data(), has_rows ? head_.size() : sizeof(AccessHead));
     const std::optional<Payload> data = data_of(operation, size);
     if (!data) {
         return false;
     }
-    const std::size_t cost = head_.size() + size + cost_of_message;
+    const std::size_t cost = head.size() + size + cost_of_message;
     const bool fetches = operation.result.size > 0;
     const bool waits = fetches || operation.size == 0;
     const bool asks =
@@ -254,16 +259,16 @@ bool Origin::send_next_message(Partner& to, Operation& operation) noexcept {
     const AccessHead access{
         to.window.id, operation.address + operation.low + operation.sent,
         static_cast<std::uint32_t>(size),
-        static_cast<std::uint32_t>((head_.size() - sizeof(AccessHead)) / sizeof(Rows)),
+        static_cast<std::uint32_t>((head.size() - sizeof(AccessHead)) / sizeof(Rows)),
         change_of(operation, fetches ? Response::old_data
                              : asks  ? Response::receipt
                                      : Response::none)};
-    std::memcpy(head_.data(), &access, sizeof access);
-    if (!Outbox::write(to.peer, tag::access, head_, *data)) {
+    std::memcpy(head.data(), &access, sizeof access);
+    if (!Outbox::write(to.peer, tag::access, head, *data)) {
         return false;
     }
     if (transport_.services().settings.trace) [[unlikely]] {
-        transport_.services().listener.trace(to.peer, "sends Access to");
+        trace(transport_, to.peer, "sends ", tag::access, " to");
     }
     to.unasked += cost;
     to.unanswered += cost;
@@ -377,8 +382,12 @@ int Origin::progress() noexcept {
 void Origin::fill_result(Operation& operation, std::size_t offset, Bytes data) noexcept {
     if (operation.result.device == nullptr) {
         operation.result.unpack(offset, data);
-        return;
+    } else {
+        write_to_device(operation, offset, data);
     }
+}
+
+void Origin::write_to_device(Operation& operation, std::size_t offset, Bytes data) noexcept {
     ++operation.holds;
     transport_.copier().write(operation.result, offset, data, [this, &operation](Result result) {
         if (result != Result::done) {
@@ -388,7 +397,7 @@ void Origin::fill_result(Operation& operation, std::size_t offset, Bytes data) n
     });
 }
 
-bool Origin::on_reply(Partner& from, Bytes message) noexcept {
+[[gnu::flatten]] bool Origin::on_reply(Partner& from, Bytes message) noexcept {
     if (message.size() < sizeof(Reply) || from.answered == from.awaited.size()) {
         return false;
     }
@@ -448,10 +457,10 @@ void Origin::release(Operation& operation) noexcept {
         static_cast<Link<1>&>(operation).unlink();
         transport_.deregister_memory(*std::exchange(operation.memory, nullptr));
     }
-    if (!operation.attachment) {
-        retire(operation);
-        return;
-    }
+    operation.attachment ? hand_back(operation) : retire(operation);
+}
+
+void Origin::hand_back(Operation& operation) noexcept {
     transport_.copier().forget_kernels(operation.origin);
     transport_.copier().forget_kernels(operation.result);
     operation.readback.reset();

@@ -60,24 +60,30 @@ class Origin {
     static bool must_follow_messages(Partner& to, const Operation& operation) noexcept;
     /// Whether it has to wait until earlier transfers have ended.
     static bool must_follow_transfers(const Partner& to, const Operation& operation) noexcept;
-    static bool suits_transfers(const Operation& operation) noexcept;
-    void start_transfers(Operation& operation) noexcept;
+    [[gnu::noinline]] static bool suits_transfers(const Operation& operation) noexcept;
+    [[gnu::noinline]] void start_transfers(Operation& operation) noexcept;
     /// Returns how many steps it has taken.
     int send_what_fits(Partner& to) noexcept;
     /// These return false if the operation must wait.
     bool take_step(Partner& to, Operation& operation) noexcept;
     bool send_next_message(Partner& to, Operation& operation) noexcept;
-    bool apply_next_piece(Partner& to, Operation& operation) noexcept;
+    [[gnu::noinline]] bool apply_next_piece(Partner& to, Operation& operation) noexcept;
     /// Gives the operation the target's old bytes from `offset` on.
     void fill_result(Operation& operation, std::size_t offset, Bytes data) noexcept;
+    [[gnu::noinline]] void write_to_device(Operation& operation, std::size_t offset,
+                                           Bytes data) noexcept;
     /// Writes the next message's rows, behind room for its AccessHead. Returns how many bytes of
-    /// data it will carry.
-    std::size_t cut(const Operation& operation, const Peer& peer) noexcept;
+    /// data it will carry. Rows and data together take at most that `room`.
+    [[gnu::noinline]] std::size_t cut_rows(const Operation& operation, std::size_t room) noexcept;
     /// Empty while that much of a device's data is on its way to the host.
     std::optional<Payload> data_of(Operation& operation, std::size_t size) noexcept;
-    void fail(Operation& operation, Error error) noexcept;
+    [[gnu::noinline]] std::optional<Payload> read_back(Operation& operation,
+                                                       std::size_t size) noexcept;
+    [[gnu::noinline]] void fail(Operation& operation, Error error) noexcept;
     /// Drops one reference to the operation, and ends it if that was the last.
     void release(Operation& operation) noexcept;
+    /// Has a program's thread tell the operation's attachment, and then retire it.
+    [[gnu::noinline]] void hand_back(Operation& operation) noexcept;
     void retire(Operation& operation) noexcept;
 
     /// An operation with a pointer back to this Origin, for its notify().
@@ -92,7 +98,8 @@ class Origin {
     List<Partner> sending_;
     std::uint64_t started_ = 0;
     Effects effects_;
-    std::vector<std::byte> head_;  // of the next message
+    /// That of the next message. It always has room for an AccessHead.
+    std::vector<std::byte> head_ = std::vector<std::byte>(sizeof(AccessHead));
 };
 
 }  // namespace vrdma::windows

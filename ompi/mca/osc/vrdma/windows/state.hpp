@@ -90,10 +90,18 @@ struct Partner : Link<0>, Link<1> {
     Partner(Window& its_window, Peer& its_peer) : window(its_window), peer(its_peer) {}
 
     [[nodiscard]] std::size_t replies_due() const noexcept { return awaited.size() - answered; }
+    [[nodiscard]] std::size_t next_reply_size() const noexcept {
+        return replies_due() > 0 ? sizeof(Reply) + awaited[answered].size : 0;
+    }
     /// Whether a flush would have nothing to wait for or to report.
     [[nodiscard]] bool is_flushed() const noexcept {
         return operations.empty() && !needs_receipt && replies_due() == 0 && error == Error::none;
     }
+
+    /// Whether MPI_Win_lock may name it now.
+    [[nodiscard]] bool may_be_locked() const noexcept;
+    void open_lock_epoch(LockKind kind) noexcept;
+    void close_lock_epoch() noexcept;
 
     Window& window;
     Peer& peer;
@@ -221,6 +229,11 @@ struct Window {
         return last_rank.second;
     }
 
+    /// A fence opens an epoch only if an access follows it.
+    [[nodiscard]] bool has_active_epoch() const noexcept {
+        return started.is_open || (is_fenced && has_used_fence);
+    }
+
     Host& host;
     const std::uint64_t id;
     const int my_rank;
@@ -258,6 +271,21 @@ struct Window {
     std::uint32_t first_seen = 0;
 };
 
+inline bool Partner::may_be_locked() const noexcept {
+    return !window.has_active_epoch() && !window.locks_all && lock == LockKind::none;
+}
+
+inline void Partner::open_lock_epoch(LockKind kind) noexcept {
+    window.is_fenced = false;
+    ++window.locks;
+    lock = kind;
+}
+
+inline void Partner::close_lock_epoch() noexcept {
+    --window.locks;
+    lock = LockKind::none;
+}
+
 /// Whether the `span` bytes that start at `address` lie within the location.
 [[gnu::always_inline]] inline bool holds(const Location& location, std::uint64_t address,
                                          std::uint64_t span) noexcept {
@@ -279,14 +307,23 @@ struct Window {
     return holds(location, address + low, span);
 }
 
+[[gnu::noinline]] inline void trace(ProtocolFace transport, const Peer& peer, const char* verb,
+                                    Tag tag, const char* preposition) noexcept {
+    transport.services().listener.trace(peer, std::string(verb) + name_of(tag) + preposition);
+}
+
 /// Sends one of the messages, through a copy if there is no room.
 template <WireFormat Message>
 void tell(ProtocolFace transport, Peer& peer, Tag tag, const Message& message,
           const Payload& data = {}) noexcept {
     if (transport.services().settings.trace) [[unlikely]] {
-        transport.services().listener.trace(peer, std::string("sends ") + name_of(tag) + " to");
+        trace(transport, peer, "sends ", tag, " to");
     }
-    transport.outbox().post(peer, tag, encode(message), data);
+    // A reply is awaited, so its reader needs no waking.
+    if (tag != tag::reply || data.layout != nullptr ||
+        !peer.try_send(tag, encode(message), {data.base, data.size})) {
+        transport.outbox().post(peer, tag, encode(message), data);
+    }
 }
 
 }  // namespace vrdma::windows

@@ -108,9 +108,15 @@ std::optional<Payload> Target::memory_at(Window& window, std::uint64_t address,
 
 std::optional<Payload> Target::place_of(Window& window, Bytes message, Layout& layout) noexcept {
     const auto access = load<AccessHead>(message);
-    if (access.rows == 0) {
-        return access.size > 0 ? memory_at(window, access.address, access.size) : Payload{};
+    if (access.rows > 0) {
+        return place_of_rows(window, message, layout = {});
     }
+    return access.size > 0 ? memory_at(window, access.address, access.size) : Payload{};
+}
+
+std::optional<Payload> Target::place_of_rows(Window& window, Bytes message,
+                                             Layout& layout) noexcept {
+    const auto access = load<AccessHead>(message);
     std::optional<Payload> first;
     for (std::size_t number = 0; number < access.rows; ++number) {
         const Rows rows = rows_at(message, number);
@@ -152,18 +158,14 @@ void Target::apply_on_host(Partner& from, Bytes message, const Payload& target) 
     reply(from, access, Payload::of(old_data));
 }
 
-bool Target::on_access(Partner& from, Bytes message) noexcept {
+[[gnu::flatten]] bool Target::on_access(Partner& from, Bytes message) noexcept {
     if (!is_well_formed(message, transport_.services().settings.max_message)) {
         return false;
     }
     Window& window = from.window;
-    Layout layout;
-    const std::optional<Payload> target = place_of(window, message, layout);
+    const std::optional<Payload> target = place_of(window, message, layout_);
     if (!window.jobs.empty() || (target && target->device != nullptr)) [[unlikely]] {
-        if (std::ranges::count(with_jobs_, &window) == 0) {
-            with_jobs_.push_back(&window);
-        }
-        window.jobs.push_back({&from, {message.begin(), message.end()}});
+        add_job(from, message);
     } else if (target) {
         apply_on_host(from, message, *target);
     } else {
@@ -171,6 +173,13 @@ bool Target::on_access(Partner& from, Bytes message) noexcept {
         reply(from, load<AccessHead>(message), {});
     }
     return true;
+}
+
+void Target::add_job(Partner& from, Bytes message) noexcept {
+    if (std::ranges::count(with_jobs_, &from.window) == 0) {
+        with_jobs_.push_back(&from.window);
+    }
+    from.window.jobs.push_back({&from, {message.begin(), message.end()}});
 }
 
 void Target::end_job(Window& window, Result result) noexcept {
@@ -184,7 +193,7 @@ void Target::end_job(Window& window, Result result) noexcept {
 bool Target::start_job(Window& window) noexcept {
     Window::Job& job = window.jobs.front();
     const auto access = load<AccessHead>(job.message);
-    const std::optional<Payload> target = place_of(window, job.message, job.layout = {});
+    const std::optional<Payload> target = place_of(window, job.message, job.layout);
     if (!target) {
         end_job(window, Result::failed);
         return true;

@@ -28,11 +28,15 @@ class Target {
     /// Empty unless one region holds the range, or several of host memory that adjoin.
     static std::optional<Payload> memory_at(Window& window, std::uint64_t address,
                                             std::uint64_t size) noexcept;
-    /// Where the access goes. Empty if that is outside the window.
+    /// Where the access goes. Empty if that is outside the window. If it has rows, the payload uses
+    /// that layout.
     static std::optional<Payload> place_of(Window& window, Bytes message, Layout& layout) noexcept;
+    [[gnu::noinline]] static std::optional<Payload> place_of_rows(Window& window, Bytes message,
+                                                                  Layout& layout) noexcept;
 
     void apply_on_host(Partner& from, Bytes message, const Payload& target) noexcept;
     void reply(Partner& to, const AccessHead& access, const Payload& old_data) noexcept;
+    [[gnu::noinline]] void add_job(Partner& from, Bytes message) noexcept;
     /// Returns false if the window's first job must wait.
     bool start_job(Window& window) noexcept;
     void end_job(Window& window, Result result) noexcept;
@@ -40,6 +44,7 @@ class Target {
     const ProtocolFace transport_;
     std::vector<Window*> with_jobs_;
     Effects effects_;
+    Layout layout_;  // of the access that is being carried out
 };
 
 }  // namespace vrdma::windows
