@@ -183,6 +183,7 @@ protocol_tests_files = \
     %D%/unit/matching_test.cpp \
     %D%/unit/operation_test.cpp \
     %D%/unit/ordering_test.cpp \
+    %D%/unit/path_chooser_test.cpp \
     %D%/unit/pipeline_test.cpp \
     %D%/unit/send_pool_test.cpp \
     %D%/unit/sleep_test.cpp \

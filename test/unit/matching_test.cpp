@@ -215,6 +215,51 @@ TEST(SharedCores, AMessageOfMiddleSizeIsPushedAndALongerOneIsRead) {
     }
 }
 
+TEST(SharedCores, ALongerMessageOfACollectivesIsPushedIfItIsTheOnlyOne) {
+    const ProcessorAs chosen(Processor::Make::amd);
+    World world(2, settings_for("shm"));
+    world.flush(0, 1);
+    world.flush(1, 0);
+    Post& send = world[0].prepare({1, 7}, 256 * kib, {});
+    send.fill(1);
+    for (const bool is_only : {false, true}) {
+        world[0].rank.transport.services().is_core_wanted = true;
+        EXPECT_EQ(
+            world[0].matcher.send_now(*send.context, 1, 7, send.payload,
+                                      {.may_end_unmatched = true, .has_one_destination = is_only}),
+            is_only);
+    }
+    const Post& receive = world[1].receive({0, 7}, 256 * kib);
+    ASSERT_TRUE(world.finish(receive));
+    EXPECT_TRUE(receive.holds(256 * kib, 1));
+}
+
+TEST(SharedData, ReachesEachReaderWholeEvenIfItsLastPieceIsAFewBytes) {
+    World world(3, settings_for("shm"));
+    for (const int reader : {1, 2}) {
+        world.flush(0, reader);
+        world.flush(reader, 0);
+    }
+    const std::size_t piece =
+        world[0].rank.meet(world[1].rank).piece_size(sizeof(matching::Pushed), mib);
+    for (const std::size_t last : {1, 56, 57}) {
+        const std::size_t size = 5 * piece + last;
+        Post& send = world[0].prepare({1, 7}, size, {});
+        send.fill(last);
+        std::vector readers{1, 2};
+        {
+            const std::scoped_lock guard(world[0].rank.transport.lock());
+            world[0].matcher.share(*send.context, readers, 7, send.payload);
+        }
+        ASSERT_TRUE(readers.empty());
+        for (const int reader : {1, 2}) {
+            const Post& receive = world[reader].receive({0, 7}, size);
+            ASSERT_TRUE(world.finish(receive));
+            EXPECT_TRUE(receive.holds(size, last));
+        }
+    }
+}
+
 TEST(OwnMessages, GoStraightToTheirReceivesButOvertakeNone) {
     World world(1, settings_for("self"));
     world.flush(0, 0);

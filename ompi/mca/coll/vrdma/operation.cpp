@@ -87,9 +87,11 @@ void Operation::send_any(const Step& step, int rank) noexcept {
     const Payload payload = outcome == Outcome::done ? payload_at(step.place, step.size)
                                                      : Payload{&filler, step.size == 0 ? 1U : 0U};
     if (payload.device != nullptr ||
-        !matcher_.send_now_locked(
-            *context, rank, tag, payload,
-            {.is_exchange = running_->sends_whole, .may_end_unmatched = true})) [[unlikely]] {
+        !matcher_.send_now_locked(*context, rank, tag, payload,
+                                  {.is_exchange = running_->sends_whole,
+                                   .may_end_unmatched = true,
+                                   .has_one_destination = running_->destinations.size() == 1}))
+        [[unlikely]] {
         meet();
         matcher_.start_send(adopt(describe(parts_.take(), rank, payload)));
     }

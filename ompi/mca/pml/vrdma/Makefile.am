@@ -41,6 +41,8 @@ transport_files += \
     %D%/matching/matcher.cpp \
     %D%/matching/matcher.hpp \
     %D%/matching/messages.hpp \
+    %D%/matching/path_chooser.cpp \
+    %D%/matching/path_chooser.hpp \
     %D%/matching/pending.cpp \
     %D%/matching/protocols.cpp \
     %D%/matching/protocols.hpp \

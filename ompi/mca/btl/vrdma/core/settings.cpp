@@ -235,7 +235,8 @@ constexpr std::array table{
     Parameter{
         "shm_path", "auto", 5,
         "How pml/vrdma moves a long host message within a node: through shared memory in "
-        "overlapped pieces, or by cross-memory attach. auto chooses by the size and the processor",
+        "overlapped pieces, or by cross-memory attach. auto chooses by the size, the processor "
+        "and trials",
         "auto, ring or cma", parse_shm_path},
     Parameter{"unmatched_limit", "auto", 4,
               "How much of a rank's memory one sender's unmatched messages may take under "

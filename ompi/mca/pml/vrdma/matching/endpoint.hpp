@@ -2,12 +2,11 @@
 #pragma once
 
 #include <cassert>
-#include <map>
-#include <string_view>
 #include <thread>
 #include <unordered_map>
 
 #include "core/clock.hpp"
+#include "matching/path_chooser.hpp"
 #include "matching/protocols.hpp"
 #include "matching/queues.hpp"
 
@@ -84,6 +83,8 @@ struct Endpoint {
     Assembly assembly;
     std::unordered_map<std::uint32_t, GlobalName> aliases;
     std::pair<std::uint32_t, Context*> last_alias{};  // and what it stands for
+
+    PathChooser chooser;  // for its sends; it comes last, as short messages never use it
 };
 
 inline Endpoint& endpoint_of(const Peer& peer) noexcept {

@@ -19,8 +19,12 @@ Protocols::Row row_of(const Peer& peer, const Services& services, bool on_device
         return {eager, Settings::longest_pushed, Way::streamed, Way::streamed};
     }
     const bool streams = processor.longest_copied_twice > Settings::longest_pushed;
-    return {eager, std::min(processor.longest_copied_twice, Settings::longest_pushed),
-            streams ? Way::streamed : Way::read, Way::read, !processor.has_fast_string_copy};
+    return {eager,
+            std::min(processor.longest_copied_twice, Settings::longest_pushed),
+            streams ? Way::streamed : Way::read,
+            Way::read,
+            !processor.has_fast_string_copy,
+            streams};
 }
 
 }  // namespace
@@ -49,8 +53,9 @@ std::vector<std::string> Protocols::describe() const {
         }
         line += std::string("then ") + name_of(row.longer);
         if (row.longest_pushed > row.longest_eager && row.unattended == Way::read) {
-            line += row.reads_on_shared_core ? "; read in a burst or on a shared core"
-                                             : "; read in a burst";
+            line += "; read in a burst";
+            line += row.reads_on_shared_core ? ", on a shared core" : "";
+            line += row.asks_chooser ? ", or if that proves faster" : "";
         }
         lines.push_back(std::move(line));
     }

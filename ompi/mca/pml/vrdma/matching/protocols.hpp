@@ -27,6 +27,8 @@ class Protocols {
         /// Ranks that take turns on a core cannot overlap two copies, so one by the kernel may be
         /// faster.
         bool reads_on_shared_core = false;
+        /// Whether the endpoint's PathChooser may have a message read that would be copied twice.
+        bool asks_chooser = false;
 
         [[nodiscard]] Way way_for(std::size_t size) const noexcept {
             return size <= longest_eager    ? Way::eager

@@ -7,9 +7,6 @@ namespace {
 
 // A short send that has had no room for this long is copied, so that its caller can go on.
 constexpr Millis patience(8);
-// On a shared core a push spares its sender a turn. For more data than this, the second copy costs
-// more, as the data has left the cache by the reader's turn.
-constexpr std::size_t longest_pushed_on_shared_core = std::size_t{128} << 10U;
 // Short device messages to one peer whose data is read back before their turn, in one batch.
 constexpr unsigned most_read_ahead = 64;
 
@@ -25,6 +22,12 @@ bool has_room_for_pieces(Peer& peer, std::size_t size) {
 
 bool can_take_pieces(Endpoint& to, std::size_t size) {
     return cost_of(size) <= to.credit && !to.short_only && has_room_for_pieces(to.peer, size);
+}
+
+/// Cores that share a cache gain nothing from a read.
+bool asks_chooser(const Endpoint& to, const Payload& payload) {
+    return payload.size > PathChooser::longest_not_read &&
+           to.protocols.row_for(payload).asks_chooser && to.peer.port.is_far();
 }
 
 }  // namespace
@@ -50,10 +53,36 @@ bool Sender::pass_to_lane(Endpoint& to, const Synchronous& head, const Payload& 
     return manner.must_go || channel_.write(peer, tag, header, data, manner.haste);
 }
 
-bool Sender::may_push(Endpoint& to, const Protocols::Row& row, std::size_t size) const noexcept {
-    const bool is_slower = size > longest_pushed_on_shared_core && row.reads_on_shared_core &&
-                           channel_.transport.services().is_core_wanted;
-    return row.way_for(size) == Way::pushed && !is_slower && can_take_pieces(to, size);
+bool Sender::is_better_read(const Endpoint& to, const Payload& payload,
+                            Manner manner) const noexcept {
+    if (payload.size <= PathChooser::longest_not_read) {
+        return false;
+    }
+    // On a shared core a push spares its sender a turn. But what it pushes to many peers has left
+    // the cache by their turns, and the second copy then costs more.
+    return channel_.transport.services().is_core_wanted
+               ? to.protocols.row_for(payload).reads_on_shared_core && !manner.has_one_destination
+               : asks_chooser(to, payload) && to.chooser.reads(payload.size);
+}
+
+bool Sender::may_push(Endpoint& to, const Payload& payload, Manner manner) const noexcept {
+    return to.protocols.row_for(payload).way_for(payload.size) == Way::pushed &&
+           !is_better_read(to, payload, manner) && can_take_pieces(to, payload.size);
+}
+
+void Sender::note_long(Endpoint& to, const Payload& payload) const noexcept {
+    if (asks_chooser(to, payload) && !channel_.transport.services().is_core_wanted) {
+        to.chooser.note(payload.size, Clock::now(), to.outgoing == 0);
+    }
+}
+
+bool Sender::push_now(Endpoint& to, Envelope envelope, const Payload& payload,
+                      Manner manner) const noexcept {
+    if (!may_push(to, payload, manner)) {
+        return false;
+    }
+    note_long(to, payload);
+    return write(to, envelope, payload, 0, manner);
 }
 
 bool Sender::may_share(Endpoint& to, std::size_t size) const noexcept {
@@ -174,21 +203,25 @@ void Sender::send_long(Endpoint& to, Request& send) noexcept {
     // But in an exchange both ranks are busy, and two plain copies cost less than the kernel's one.
     const bool is_in_burst = !send.blocking && !is_task && to.outgoing > 0 &&
                              to.named_receives == 0 && row.unattended == Way::read;
-    if (!is_in_burst && may_push(to, row, send.payload.size)) {
-        write(to, envelope_of(send), send.payload, is_task ? 0 : track(to, send).id, {});
-        if (is_task) {
-            channel_.finish(send, Outcome::done);
-        }
+    if (is_in_burst) {
+        send_rts(to, send, row.unattended, Deferral::none);
         return;
     }
+    const bool pushes = may_push(to, send.payload);
     // The background thread can stream for a sender that has left MPI, but a push that found no
     // room is short enough to be left to the receiver.
     const bool is_attended =
-        send.blocking || (channel_.settings.background_progress && way != Way::pushed);
-    const bool is_unattended =
-        is_in_burst || !is_attended ||
-        (row.reads_on_shared_core && channel_.transport.services().is_core_wanted);
-    send_rts(to, send, is_unattended ? row.unattended : row.longer, Deferral::none);
+        (send.blocking || (channel_.settings.background_progress && way != Way::pushed)) &&
+        !is_better_read(to, send.payload);
+    note_long(to, send.payload);
+    if (!pushes) {
+        send_rts(to, send, is_attended ? row.longer : row.unattended, Deferral::none);
+        return;
+    }
+    write(to, envelope_of(send), send.payload, is_task ? 0 : track(to, send).id, {});
+    if (is_task) {
+        channel_.finish(send, Outcome::done);
+    }
 }
 
 Result Sender::read_back(Request& send) const noexcept {

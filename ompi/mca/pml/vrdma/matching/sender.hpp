@@ -17,6 +17,8 @@ struct Manner {
     /// It need not wait for the match: its receive is sure to come, as a collective's is, or it is
     /// buffered.
     bool may_end_unmatched = false;
+    /// The caller sends to no other peer, so this data is all that would wait for a reader.
+    bool has_one_destination = false;
     bool must_go = false;  // as a copy in the backlog, if the lane has no room
 };
 
@@ -34,13 +36,11 @@ class Sender {
             return false;
         }
         // What fits a line of a ring is eager under any limit.
-        if (const Protocols::Row& row = to.protocols.row_for(payload);
-            (!is_short || sizeof envelope + payload.size > Port::longest) &&
-            payload.size > row.longest_eager &&
-            (is_short || !manner.may_end_unmatched || !may_push(to, row, payload.size))) {
-            return false;
+        if ((is_short && sizeof envelope + payload.size <= Port::longest) ||
+            is_eager(to, payload)) {
+            return write<is_short>(to, envelope, payload, 0, manner);
         }
-        return write<is_short>(to, envelope, payload, 0, manner);
+        return !is_short && manner.may_end_unmatched && push_now(to, envelope, payload, manner);
     }
     /// Whether share() can send so much to that peer now. It must be of this node.
     [[nodiscard]] bool may_share(Endpoint& to, std::size_t size) const noexcept;
@@ -84,8 +84,15 @@ class Sender {
     static bool is_eager(const Endpoint& to, const Payload& payload) noexcept {
         return payload.size <= to.protocols.row_for(payload).longest_eager;
     }
-    [[nodiscard]] bool may_push(Endpoint& to, const Protocols::Row& row,
-                                std::size_t size) const noexcept;
+    /// Whether a long message that its row would have copied twice is better read just now.
+    [[nodiscard]] bool is_better_read(const Endpoint& to, const Payload& payload,
+                                      Manner manner = {}) const noexcept;
+    [[nodiscard]] bool may_push(Endpoint& to, const Payload& payload,
+                                Manner manner = {}) const noexcept;
+    /// Tells the endpoint's chooser of a long message, if that had a say in its path.
+    void note_long(Endpoint& to, const Payload& payload) const noexcept;
+    bool push_now(Endpoint& to, Envelope envelope, const Payload& payload,
+                  Manner manner) const noexcept;
 
     /// Writes an envelope with all of its data, and debits the credit for that. Unless `send` is 0,
     /// a Fin is due at the match. False if there is no room just now.
