@@ -84,6 +84,10 @@ int add_comm(ompi_communicator_t* comm) noexcept {
 
 int del_comm(ompi_communicator_t* comm) noexcept {
     if (matcher != nullptr && comm->c_pml_comm != nullptr) {
+        // The job is ending. Its last messages may show that the ranks have made different calls.
+        if (comm == MPI_COMM_WORLD) {
+            mca::runtime->transport.progress();
+        }
         matcher->close(context_of(comm));
     }
     comm->c_pml_comm = nullptr;
