@@ -24,6 +24,8 @@ constexpr Nanos time_between_yields = 5us;
 constexpr unsigned most_vain_yields = 32;
 // Among ranks that take turns on the cores, a peer has nearly always answered after so many.
 constexpr unsigned turns_before_wait = 4;
+// Those turns are short, and to time each would lengthen it.
+constexpr unsigned yields_between_timings = 8;
 // No other thread can have run during a yield that is quicker than this.
 constexpr Nanos shortest_switch = 700ns;
 // A core is wanted once two yields that are at most this far apart have both let another thread
@@ -98,11 +100,17 @@ void Waits::note_yield(Clock::time_point time) noexcept {
 
 bool Waits::give_way_to(Transport& transport, Peer& peer) noexcept {
     // Only a Wait can tell the account whom the time has gone to.
-    for (unsigned turns = 0;
-         turns < turns_before_wait && account == nullptr && !peer.port.has_message() &&
-         transport.lock_.is_biased() && transport.is_idle();
-         ++turns) {
-        give_way(Clock::now());
+    if (account != nullptr || !transport.lock_.is_biased() || transport.has_waiting_work() ||
+        transport.has_completions() || !transport.lanes_.are_quiet()) {
+        return false;
+    }
+    thread_local unsigned yields = 0;
+    for (unsigned turns = 0; turns < turns_before_wait && !peer.port.has_message(); ++turns) {
+        if (++yields % yields_between_timings == 0) {
+            give_way(Clock::now());
+        } else {
+            sched_yield();
+        }
     }
     return peer.port.has_message();
 }
