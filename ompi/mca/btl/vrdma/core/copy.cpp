@@ -13,7 +13,7 @@ namespace vrdma {
 
 namespace {
 
-constexpr std::size_t line_size = 64;
+constexpr std::size_t line_size = WholeLines::line;
 /// A string copy is slow to start, so less data goes faster by the loop.
 bool suits_string_copy(Bytes data) noexcept {
     return processor.has_fast_string_copy && data.size() >= 6144;
@@ -55,8 +55,7 @@ template <bool fetches_target>
 
 /// The string copy is given whole lines of the target, as it would wait for any other.
 void copy_as_string(std::byte* to, Bytes from) noexcept {
-    const std::size_t first = -to_wire(to) % line_size;
-    const std::size_t end = from.size() - (from.size() - first) % line_size;
+    const auto [first, end] = WholeLines(to, from.size());
     if (end < from.size()) {
         prefetch_to_write(to + end);
     }
@@ -75,8 +74,7 @@ void copy_as_string(std::byte* to, Bytes from) noexcept {
 /// to end. So if the target lies less than 2 KiB after the source modulo 4 KiB, the copy runs
 /// backward.
 [[gnu::target("avx2")]] void stream_lines(std::byte* to, Bytes from) noexcept {
-    const std::size_t first = -to_wire(to) % line_size;
-    const std::size_t end = from.size() - (from.size() - first) % line_size;
+    const auto [first, end] = WholeLines(to, from.size());
     prefetch_to_write(to + from.size() - 1);
     const bool is_backward = (to_wire(to) - to_wire(from.data())) % 4096 < 2048;
     const std::size_t step = is_backward ? -sizeof(__m256i) : sizeof(__m256i);

@@ -34,6 +34,17 @@ template <std::size_t step = 32>
     }
 }
 
+/// The offsets between which so many bytes at `to` fill whole lines of 64 bytes.
+struct WholeLines {
+    static constexpr std::size_t line = 64;
+
+    WholeLines(const std::byte* to, std::size_t size) noexcept
+        : first(-to_wire(to) % line), end(size - (size - first) % line) {}
+
+    std::size_t first;
+    std::size_t end;
+};
+
 /// Copies more than 64 bytes.
 void copy_long(std::byte* to, Bytes from) noexcept;
 

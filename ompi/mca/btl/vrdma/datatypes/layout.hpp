@@ -67,6 +67,7 @@ class Layout {
         template <typename Take>
         std::size_t walk(std::uint64_t base, std::size_t from, std::size_t most,
                          const Take& take) const {
+            assert(width > 0);
             const std::size_t size = std::min(most, width * count - from);
             std::size_t index = from < width ? 0 : from / width;
             std::size_t column = from - index * width;

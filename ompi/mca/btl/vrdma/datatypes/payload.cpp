@@ -68,10 +68,8 @@ template void Payload::move_rows<false>(std::size_t, std::span<std::byte>) const
 /// Only whole cache lines can bypass the caches, and only by aligned words. Rows that are not made
 /// of those are first packed side by side.
 void Payload::pack_for_far_peer(std::byte* to) const noexcept {
-    constexpr std::size_t line = 64;
-    assert(layout != nullptr && size > 2 * line);
-    const std::size_t first = -to_wire(to) % line;
-    const std::size_t end = size - (size - first) % line;
+    assert(layout != nullptr && size > 2 * WholeLines::line);
+    const auto [first, end] = WholeLines(to, size);
     std::byte* next = to + first;
     prefetch_to_write(to + size - 1);
     if (processor.has_own_copy_loop && layout->has_whole_words() &&

@@ -57,8 +57,8 @@ class Waits final : public Lock::Sleepers {
         }
     }
 
-    /// For a thread on a shared core that awaits a peer's message. It gives way a few times, for as
-    /// long as the transport has nothing to do, and returns whether the message has then come.
+    /// For a thread on a shared core that awaits a peer's message. Unless the transport has work to
+    /// do, it gives way a few times, and returns whether the message has then come.
     bool give_way_to(Transport& transport, Peer& peer) noexcept;
 
     /// Forgets that the core was wanted, if no thread has taken it for a while. A rank that is

@@ -154,7 +154,7 @@ inline Error Engine::place(Partner& to, Operation& operation) noexcept {
 
 Error Engine::start(Window& window, int rank, Operation& operation) noexcept {
     Partner* to = partner_for(window, rank);
-    Error error = to == nullptr ? Error::lost : use_epoch(*to) ? Error::none : enter_epoch(*to);
+    Error error = to == nullptr ? Error::lost : enter_epoch(*to);
     if (error == Error::none && operation.size > 0) {
         wait_until(*to, "window, waiting for room",
                    [to] { return to->unsent_count < most_unsent; });

@@ -175,7 +175,10 @@ class Engine final : Protocol {
         return window.is_fenced;
     }
     /// As use_epoch(). After MPI_Win_lock_all, it takes this peer's lock at the first access.
-    Error enter_epoch(Partner& to) noexcept;
+    [[gnu::always_inline]] Error enter_epoch(Partner& to) noexcept {
+        return use_epoch(to) ? Error::none : to.window.locks_all ? lock_for_all(to) : Error::epoch;
+    }
+    Error lock_for_all(Partner& to) noexcept;
     Error acquire(Partner& partner, LockKind kind) noexcept;
     void release(Partner& partner) noexcept;
     void signal(Partner& to, Verb verb) noexcept;

@@ -40,13 +40,7 @@ void Engine::release(Partner& partner) noexcept {
     }
 }
 
-Error Engine::enter_epoch(Partner& to) noexcept {
-    if (use_epoch(to)) {
-        return Error::none;
-    }
-    if (!to.window.locks_all) {
-        return Error::epoch;
-    }
+Error Engine::lock_for_all(Partner& to) noexcept {
     if (!to.has_asked_for_lock) {
         to.window.locked_by_all.push_back(&to);
     }

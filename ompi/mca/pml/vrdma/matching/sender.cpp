@@ -24,6 +24,11 @@ bool can_take_pieces(Endpoint& to, std::size_t size) {
     return cost_of(size) <= to.credit && !to.short_only && has_room_for_pieces(to.peer, size);
 }
 
+bool may_push(Endpoint& to, const Payload& payload) {
+    return to.protocols.row_for(payload).way_for(payload.size) == Way::pushed &&
+           can_take_pieces(to, payload.size);
+}
+
 /// Cores that share a cache gain nothing from a read.
 bool asks_chooser(const Endpoint& to, const Payload& payload) {
     return payload.size > PathChooser::longest_not_read &&
@@ -65,11 +70,6 @@ bool Sender::is_better_read(const Endpoint& to, const Payload& payload,
                : asks_chooser(to, payload) && to.chooser.reads(payload.size);
 }
 
-bool Sender::may_push(Endpoint& to, const Payload& payload, Manner manner) const noexcept {
-    return to.protocols.row_for(payload).way_for(payload.size) == Way::pushed &&
-           !is_better_read(to, payload, manner) && can_take_pieces(to, payload.size);
-}
-
 void Sender::note_long(Endpoint& to, const Payload& payload) const noexcept {
     if (asks_chooser(to, payload) && !channel_.transport.services().is_core_wanted) {
         to.chooser.note(payload.size, Clock::now(), to.outgoing == 0);
@@ -78,7 +78,7 @@ void Sender::note_long(Endpoint& to, const Payload& payload) const noexcept {
 
 bool Sender::push_now(Endpoint& to, Envelope envelope, const Payload& payload,
                       Manner manner) const noexcept {
-    if (!may_push(to, payload, manner)) {
+    if (is_better_read(to, payload, manner) || !may_push(to, payload)) {
         return false;
     }
     note_long(to, payload);
@@ -207,12 +207,12 @@ void Sender::send_long(Endpoint& to, Request& send) noexcept {
         send_rts(to, send, row.unattended, Deferral::none);
         return;
     }
-    const bool pushes = may_push(to, send.payload);
+    const bool reads = is_better_read(to, send.payload);
+    const bool pushes = !reads && may_push(to, send.payload);
     // The background thread can stream for a sender that has left MPI, but a push that found no
     // room is short enough to be left to the receiver.
     const bool is_attended =
-        (send.blocking || (channel_.settings.background_progress && way != Way::pushed)) &&
-        !is_better_read(to, send.payload);
+        !reads && (send.blocking || (channel_.settings.background_progress && way != Way::pushed));
     note_long(to, send.payload);
     if (!pushes) {
         send_rts(to, send, is_attended ? row.longer : row.unattended, Deferral::none);

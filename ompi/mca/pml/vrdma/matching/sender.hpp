@@ -87,8 +87,6 @@ class Sender {
     /// Whether a long message that its row would have copied twice is better read just now.
     [[nodiscard]] bool is_better_read(const Endpoint& to, const Payload& payload,
                                       Manner manner = {}) const noexcept;
-    [[nodiscard]] bool may_push(Endpoint& to, const Payload& payload,
-                                Manner manner = {}) const noexcept;
     /// Tells the endpoint's chooser of a long message, if that had a say in its path.
     void note_long(Endpoint& to, const Payload& payload) const noexcept;
     bool push_now(Endpoint& to, Envelope envelope, const Payload& payload,
