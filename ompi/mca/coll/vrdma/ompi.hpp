@@ -69,11 +69,27 @@ extern "C" int mca_coll_base_reduce_local(const void* in, void* in_out, Count co
                                           ompi_datatype_t* type, ompi_op_t* op,
                                           mca_coll_base_module_t* unused);
 
+template <typename Number>
+[[gnu::always_inline]] inline void add_to(void* sum, const void* term) {
+    *static_cast<Number*>(sum) += *static_cast<const Number*>(term);
+}
+
 /// Applies a predefined operation to aligned elements of a type that it can reduce. It calls the
 /// operation's function directly, as mca_coll_base_reduce_local() would add 50 instructions.
-/// That function's last argument is a module, which none of Open MPI's components reads.
+/// That function's last argument is a module, which none of Open MPI's components reads. It takes
+/// 40 more to reach the sum of one word, which is what dot products and counters need.
 [[gnu::always_inline]] inline void reduce_directly(const ompi_op_t* op, ompi_datatype_t* type,
                                                    int count, const void* in, void* in_out) {
+    if (count == 1 && op == MPI_SUM && type->super.size == sizeof(std::uint64_t)) {
+        switch (type->super.flags & OMPI_DATATYPE_FLAG_DATA_TYPE) {
+            case OMPI_DATATYPE_FLAG_DATA_INT:
+                return add_to<std::uint64_t>(in_out, in);
+            case OMPI_DATATYPE_FLAG_DATA_FLOAT:
+                return add_to<double>(in_out, in);
+            default:
+                break;
+        }
+    }
     using Function = void(const void*, void*, int*, ompi_datatype_t**, void*);
     reinterpret_cast<Function*> (*function_of(op, *type))(in, in_out, &count, &type, nullptr);
 }

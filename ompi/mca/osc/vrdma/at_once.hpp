@@ -27,15 +27,17 @@ namespace at_once {
 template <bool is_atomic, typename Apply>
 [[gnu::always_inline]] inline bool access(ompi_win_t* win, int rank, std::ptrdiff_t displacement,
                                           Type type, std::size_t size, Apply apply) {
-    if (size == 0 || (type->super.flags & OPAL_DATATYPE_FLAG_NO_GAPS) == 0 ||
-        !engine->apply_at_once<is_atomic>(*Module::of(win).window, rank, displacement,
-                                          type->super.true_lb, size, apply)) [[unlikely]] {
-        return false;
-    }
-    if constexpr (is_atomic) {  // programs poll with those, and some with no flush
+    return size > 0 && (type->super.flags & OPAL_DATATYPE_FLAG_NO_GAPS) != 0 &&
+           engine->apply_at_once<is_atomic>(*Module::of(win).window, rank, displacement,
+                                            type->super.true_lb, size, apply);
+}
+
+/// Programs poll with the atomic calls that fetch, and some with no flush.
+[[gnu::always_inline]] inline bool after_poll(bool has_ended) {
+    if (has_ended) [[likely]] {
         pml::progress_now_and_then();
     }
-    return true;
+    return has_ended;
 }
 
 [[gnu::always_inline]] inline bool put(const void* origin, ompi::Count origin_count,
@@ -117,7 +119,7 @@ template <bool fetches>
                                                   ompi_win_t* win) {
     return (op == MPI_NO_OP || (origin_type == type && origin_count == count)) &&
            result_type == type && result_count == count &&
-           combine<true>(origin, result, count, type, rank, displacement, op, win);
+           after_poll(combine<true>(origin, result, count, type, rank, displacement, op, win));
 }
 
 [[gnu::always_inline]] inline bool compare_and_swap(const void* value, const void* expected,
@@ -136,10 +138,10 @@ template <bool fetches>
     }
     copy_short<16>(its_value.data(), buffer_of(value, 1, type).bytes());
     copy_short<16>(its_expected.data(), buffer_of(expected, 1, type).bytes());
-    return access<true>(win, rank, displacement, type, size, [&](std::byte* bytes) {
+    return after_poll(access<true>(win, rank, displacement, type, size, [&](std::byte* bytes) {
         copy_short<16>(static_cast<std::byte*>(result), {bytes, size});
         windows::swap_if_equal(bytes, {its_value.data(), size}, {its_expected.data(), size});
-    });
+    }));
 }
 
 }  // namespace at_once

@@ -157,8 +157,8 @@ std::size_t finish_any(Requests requests, bool waits) {
     };
     const auto look = [&] {
         const matching::Request* first = part_of(requests.front());
-        matcher->poll_any(waits, first != nullptr && !first->is_send && !first->is_over
-                                     ? first->payload.size
+        matcher->poll_any(waits, first != nullptr && !first->is_over
+                                     ? matching::Matcher::likely_size_for(*first)
                                      : 0);
         matcher->transport().run_completions();
     };

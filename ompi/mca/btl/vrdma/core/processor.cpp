@@ -30,6 +30,7 @@ Processor::Make make_of_this_machine() noexcept {
 
 Processor Processor::of(Make make) noexcept {
     const bool is_amd = make != Make::other;
+    const bool is_zen_5 = make == Make::amd_from_zen_5;
 
 #ifdef __x86_64__
     __builtin_cpu_init();
@@ -39,11 +40,13 @@ Processor Processor::of(Make make) noexcept {
     const bool can_loop = false;
 #endif
     return {.has_own_copy_loop = is_amd && can_loop,
-            .has_fast_string_copy = make == Make::amd_from_zen_5,
+            .has_fast_string_copy = is_zen_5,
             .has_chiplets = is_amd,
             .fetches_past_messages = is_amd,
             .polls_with_pauses = is_amd,
-            .shortest_piece = make == Make::amd_from_zen_5 ? 8192U : 4096U,
+            .longest_fetched = is_zen_5 ? 1408U : 576U,
+            .longest_fetched_from_afar = is_zen_5 ? SIZE_MAX : 8256,
+            .shortest_piece = is_zen_5 ? SIZE_MAX : 4096,
             .longest_copied_twice = is_amd ? SIZE_MAX : std::size_t{256} << 10U};
 }
 

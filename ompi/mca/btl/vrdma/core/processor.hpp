@@ -26,8 +26,14 @@ struct Processor {
     /// A reader that polls with no pause takes a line from the writer that is filling it. Such a
     /// reader also gains by fetching the lines that it expects to need.
     bool polls_with_pauses;
+    /// It does so for messages up to this size, as it would take a longer one from under its
+    /// writer.
+    std::size_t longest_fetched;
+    /// A writer on another chiplet stores past the caches, and is hardly held up by that.
+    std::size_t longest_fetched_from_afar;
     /// Within a node a longer message goes in pieces of at least this size, so that its two copies
-    /// overlap.
+    /// overlap. A reader that fetches any message's lines as they land needs no pieces for that,
+    /// and each would cost its writer a wait.
     std::size_t shortest_piece;
     /// Up to this size, a message within a node is faster as two copies that overlap than as one
     /// copy by the kernel, which pins each page.

@@ -42,8 +42,8 @@ class Port {
     }
     /// For a caller that is likely to send a message of that size in a moment.
     [[gnu::always_inline]] void expect_to_send(std::size_t size) const noexcept {
-        if (size <= longest && out_ != nullptr) {
-            out_->expect_short();
+        if (size <= RingLayout::longest_claimed && out_ != nullptr) {
+            out_->expect_one(size);
         }
     }
     /// Takes that back, as more messages will follow the next.
@@ -73,9 +73,15 @@ class Port {
     }
     /// Whether it is open, and holds no message.
     [[nodiscard]] bool is_drained() const noexcept { return in_ != nullptr && in_->idle(); }
-    /// These two are for the message that has been found. Between them, nothing may read from
+    /// These three are for the message that has been found. Between them, nothing may read from
     /// this port or drop the transport's lock.
     [[nodiscard, gnu::always_inline]] RingMessage peek() const noexcept { return in_->peek(); }
+    /// As RingReader::fetch_second(). If there is no second message, it costs a cache miss.
+    void fetch_second() const noexcept {
+        if (processor.polls_with_pauses) {
+            in_->fetch_second();
+        }
+    }
     [[gnu::always_inline]] void consume() const noexcept {
         if (in_ != nullptr) {  // or the peer has been lost meanwhile
             in_->consume();
@@ -94,9 +100,11 @@ class Port {
     }
 
   private:
-    /// A longer message would be taken from under its writer, unless that writes past the caches.
     [[nodiscard, gnu::always_inline]] std::size_t worth_fetching(std::size_t size) const noexcept {
-        return size <= 576 || (size <= 8256 && is_far()) ? size : 0;
+        return size <= processor.longest_fetched ||
+                       (size <= processor.longest_fetched_from_afar && is_far())
+                   ? size
+                   : 0;
     }
 
     RingWriter* out_ = nullptr;

@@ -48,6 +48,9 @@ class RingLayout {
     static constexpr std::size_t line = 64;
     static constexpr std::size_t cell = line / 2;  // a record is a whole number of these
     static constexpr std::size_t word = sizeof(std::uint64_t);
+    /// A longer record may be followed by a gap, and then by no claims.
+    static constexpr std::size_t longest_claimed = 8 * line;
+
     /// `capacity` is a power of two. It may be less than `max_message`.
     RingLayout(std::byte* memory, std::size_t capacity, RingControl& control)
         : records_(memory), mask_(capacity - 1), control_(&control) {}
@@ -80,8 +83,6 @@ class RingLayout {
         std::uint64_t tag;
     };
 
-    /// A longer record may be followed by a gap, and then by no claims.
-    static constexpr std::size_t longest_claimed = 8 * line;
     /// The fields of a record's first word, whose low half is the stamp.
     static constexpr unsigned tag_shift = 32;
     static constexpr std::uint64_t gap_flag = std::uint64_t{1} << 40U;
@@ -198,8 +199,10 @@ class RingWriter : RingLayout {
         publish(after(start, size, has_gap), tag, size, has_gap);
         // The reader's cache has the lines from their last lap. Taking them back now, for another
         // record like this one, keeps that out of the next message's latency.
-        // But many such claims hold up a reader that fetches far ahead.
-        if (is_long) {
+        // But many such claims hold up a reader that fetches far ahead, and one that awaits this
+        // record alone would take those lines back at once.
+        if (is_long || (std::exchange(is_answering_, false) && size > 2 * line)) {
+            __builtin_prefetch(at(head_ + (head_ - start)));  // which publish() will look at
             return;
         }
         const std::uint64_t end = std::min(head_ + (head_ - start) + lead, limit_);
@@ -226,15 +229,16 @@ class RingWriter : RingLayout {
     /// Where the next message will start.
     [[nodiscard]] const std::byte* next_line() const noexcept { return at(head_); }
 
-    /// For a caller that is likely to write one short message at once, in answer to one of the
-    /// reader's. Starts to take its line from the reader.
-    [[gnu::always_inline]] void expect_short() noexcept {
+    /// For a caller that is likely to write one message of that size at once, in answer to one of
+    /// the reader's. If it is short, this starts to take its line from the reader.
+    [[gnu::always_inline]] void expect_one(std::size_t size) noexcept {
         if (processor.polls_with_pauses) {
             is_answering_ = true;
-            claim(head_);
+            if (word + size <= line) {
+                claim(head_);
+            }
         }
     }
-
     void expect_several() noexcept { is_answering_ = false; }
 
     /// Has `fill(std::byte*)` write all of a message at once. False if it is longer than a line, or
@@ -362,10 +366,11 @@ class RingReader : RingLayout {
             }
             return true;
         }
-        const bool is_pooled = !is_small(likely_size);
+        const bool is_pooled = !is_small(likely_size) || likely_size > longest_;
         const std::byte* likely = is_pooled ? next_in_pool_ : at(tail_) + line;
-        const std::size_t size =
-            is_pooled ? likely_size : word + likely_size - std::min(word + likely_size, line);
+        const std::size_t size = is_pooled
+                                     ? std::min(likely_size, longest_)
+                                     : word + likely_size - std::min(word + likely_size, line);
         for (unsigned looks = 0;; looks -= looks_in_a_pause, pause_briefly()) {
             const bool has_come = has_message();
             for (std::size_t offset = 0; offset < size; offset += line) {
@@ -383,10 +388,23 @@ class RingReader : RingLayout {
         const std::uint64_t found = header(tail_).load(std::memory_order_relaxed);
         const RingMessage record{tag_in(found), {at(tail_) + word, size_in(found)}};
         return record.tag != tag::pooled && record.bytes.size() <= longest_ ? record
-                                                                            : follow(record);
+                                                                            : follow(found);
+    }
+    /// If another message lies behind the next one, this starts to fetch it, and the header of a
+    /// third like it. In a burst they then travel while the next one is copied.
+    [[gnu::noinline]] void fetch_second() const noexcept {
+        const std::uint64_t second = after_next();
+        const std::uint64_t found = header(second).load(std::memory_order_acquire);
+        if (static_cast<std::uint32_t>(found) == stamp(second)) {
+            __builtin_prefetch(at(second + (second - tail_)));
+            const Bytes bytes = message_at(second, found).bytes;
+            for (std::size_t done = 0; done < std::min(bytes.size(), 64 * line); done += line) {
+                __builtin_prefetch(bytes.data() + done);
+            }
+        }
     }
     [[gnu::always_inline]] void consume() noexcept {
-        step();
+        tail_ = after_next();
         if (reads_ == 0) {
             consumed().store(tail_, std::memory_order_release);
         }
@@ -400,7 +418,7 @@ class RingReader : RingLayout {
             return false;
         }
         const RingMessage record = peek();
-        step();
+        tail_ = after_next();
         // These come from the writer's cache while the message is matched: the rest of it,
         // and the next header, which is looked at before the program gets to answer.
         for (std::size_t offset = line; offset < std::min(record.bytes.size(), 16 * line);
@@ -429,21 +447,37 @@ class RingReader : RingLayout {
     static constexpr unsigned looks_in_a_pause = 16;
 
   private:
-    [[gnu::always_inline]] void step() noexcept {
+    /// The position of the record that follows the next one.
+    [[nodiscard, gnu::always_inline]] std::uint64_t after_next() const noexcept {
         const std::uint64_t found = header(tail_).load(std::memory_order_relaxed);
-        tail_ = after(tail_, size_in(found), (found & gap_flag) != 0);
+        return after(tail_, size_in(found), (found & gap_flag) != 0);
     }
-    [[gnu::noinline]] RingMessage follow(RingMessage record) noexcept {
-        const auto pointer = decode<Pointer>(record.bytes);
-        if (!pointer || pointer->size > longest_ ||
-            std::size_t{pointer->offset} + pointer->size > pool_.size()) {
-            return {tag::pooled, {}};
+    /// The message of the record that has that position and header.
+    [[nodiscard]] RingMessage message_at(std::uint64_t position,
+                                         std::uint64_t found) const noexcept {
+        const Bytes bytes(at(position) + word, size_in(found));
+        if (tag_in(found) != tag::pooled) {
+            return bytes.size() <= longest_ ? RingMessage{tag_in(found), bytes} : corrupt;
         }
-        const auto tag = static_cast<Tag>(pointer->tag);
-        next_in_pool_ = pool_.data() +
-                        std::min(pool_.size(), pointer->offset + room_in_pool(tag, pointer->size));
-        return {tag, pool_.subspan(pointer->offset, pointer->size)};
+        const auto pointer = decode<Pointer>(bytes);
+        return pointer && pointer->size <= longest_ &&
+                       std::size_t{pointer->offset} + pointer->size <= pool_.size()
+                   ? RingMessage{static_cast<Tag>(pointer->tag),
+                                 pool_.subspan(pointer->offset, pointer->size)}
+                   : corrupt;
     }
+    [[gnu::noinline]] RingMessage follow(std::uint64_t found) noexcept {
+        const RingMessage message = message_at(tail_, found);
+        if (message.tag != tag::pooled) {
+            const std::size_t offset = message.bytes.data() - pool_.data();
+            next_in_pool_ =
+                pool_.data() +
+                std::min(pool_.size(), offset + room_in_pool(message.tag, message.bytes.size()));
+        }
+        return message;
+    }
+
+    static constexpr RingMessage corrupt{tag::pooled, {}};
 
     std::uint64_t tail_ = 0;
     unsigned reads_ = 0;  // of messages that are still in use, which the writer must not overwrite

@@ -7,6 +7,8 @@ namespace {
 
 // A row of at least this length is worth a transfer of its own.
 constexpr std::size_t long_row = std::size_t{16} << 10U;
+// Within a node, up to this much is faster as two copies that overlap than as a system call.
+constexpr std::size_t longest_in_messages = std::size_t{64} << 10U;
 // The most bytes that may be unanswered, and what each message counts for beside its data. A reply
 // is asked for after each quarter of that.
 constexpr std::size_t most_unanswered = std::size_t{1} << 20U;
@@ -57,14 +59,18 @@ bool Origin::is_one_message(const Operation& operation, const Peer& peer) noexce
            (operation.element > 0 || operation.size < long_row);
 }
 
-/// Within a node, one message costs less than a transfer, but it needs the target. Under a fence or
-/// a post, that must come into MPI anyway. Otherwise it has to be there now.
+/// Within a node, messages cost less than a transfer, but they need the target. Under a fence or a
+/// post, that must come into MPI anyway, which is soon enough for one message. Otherwise it has to
+/// be there now. Longer accesses in a row are better as transfers, which share a system call.
 bool Origin::is_better_as_message(const Partner& to, const Operation& operation) noexcept {
-    return to.peer.lane.traits.is_local &&
-           (to.window.is_fenced || to.is_started ||
-            (to.transfers.empty() && to.peer.lane.is_attentive(to.peer))) &&
-           is_one_message(operation, to.peer) && operation.handle->on_device == 0 &&
-           operation.origin.device == nullptr && operation.result.device == nullptr;
+    if (!to.peer.lane.traits.is_local || operation.handle->on_device != 0 ||
+        operation.origin.device != nullptr || operation.result.device != nullptr) {
+        return false;
+    }
+    const bool is_short = is_one_message(operation, to.peer);
+    return (is_short && (to.window.is_fenced || to.is_started)) ||
+           ((is_short || (to.since_flush == 1 && operation.size <= longest_in_messages)) &&
+            to.transfers.empty() && to.peer.lane.is_attentive(to.peer));
 }
 
 bool Origin::must_follow_messages(Partner& to, const Operation& operation) noexcept {
@@ -244,7 +250,9 @@ bool Origin::send_next_message(Partner& to, Operation& operation) noexcept {
     }
     const std::size_t room = to.peer.max_message - sizeof(AccessHead);
     const bool has_rows = operation.layout != nullptr;
-    const std::size_t size = has_rows ? cut_rows(operation, room) : next_piece(operation, room);
+    const std::size_t size =
+        has_rows ? cut_rows(operation, room)
+                 : next_piece(operation, to.peer.piece_size(sizeof(AccessHead), operation.size));
     const std::span head(head_.data(), has_rows ? head_.size() : sizeof(AccessHead));
     const std::optional<Payload> data = data_of(operation, size);
     if (!data) {

@@ -102,6 +102,26 @@ class Collectives {
     virtual ~Collectives() = default;
 };
 
+/// Guesses the size of a receive's message. Many programs post room for their longest message, and
+/// then send far less.
+class SizeGuess {
+  public:
+    [[nodiscard, gnu::always_inline]] std::size_t for_room(std::size_t room) const noexcept {
+        return room == room_ ? size_ : room;
+    }
+    /// A receive with so much room has been given so many bytes.
+    [[gnu::always_inline]] void note(std::size_t room, std::size_t size) noexcept {
+        if (size < room || room == room_) {
+            room_ = room;
+            size_ = size;
+        }
+    }
+
+  private:
+    std::size_t room_ = 0;  // of the last receive that was not filled
+    std::size_t size_ = 0;  // that the last receive with that room was given
+};
+
 /// The matching state of a communicator. It is made when this rank opens the communicator, or when
 /// a message for it arrives, whichever is first.
 struct Context {
@@ -116,6 +136,7 @@ struct Context {
     cuda_reg::StreamName stream = 0;  // which its device buffers follow
     PostedQueue posted;
     UnexpectedQueue unexpected;
+    SizeGuess likely_size;
     std::unique_ptr<Group> group;              // null until it is opened
     GlobalName name{};                         // only if it has an alias
     std::unique_ptr<Collectives> collectives;  // null until the first of ours

@@ -97,7 +97,7 @@ class Matcher final : Protocol {
         meet_and_start(receive);
         if (Endpoint* from = receive.endpoint) {
             if (from->named_receives == 1) {  // as in an exchange
-                from->peer.port.expect_to_send(receive.payload.size);
+                from->peer.port.expect_to_send(likely_size_for(receive));
             }
             if (from->has_probed_message) [[unlikely]] {
                 take_left_message(receive);
@@ -115,7 +115,7 @@ class Matcher final : Protocol {
         if (receive.is_over && receive.endpoint != nullptr) {
             receive.endpoint->peer.port.expect_to_send(receive.status.size);
         } else if (!receive.is_over && receive.payload.layout == nullptr) {
-            warm_up(receive.endpoint, {receive.payload.base, receive.payload.size});
+            warm_up(receive.endpoint, {receive.payload.base, likely_size_for(receive)});
         }
         if (!poll(receive)) [[unlikely]] {
             wait_for(receive);
@@ -127,6 +127,10 @@ class Matcher final : Protocol {
         return size <= longest_eager(channel_.settings, false);
     }
 
+    /// The size that the next message for that request is likely to have.
+    [[gnu::always_inline]] static std::size_t likely_size_for(const Request& request) noexcept {
+        return request.is_send ? 0 : request.context->likely_size.for_room(request.payload.size);
+    }
     /// Delivers what the request's peer has sent, until that request is over, and returns whether
     /// it is. If the caller `waits`, it looks for a while. It holds the lock exactly once, and is
     /// to run the completions. Up to so many `more` messages are delivered too, if they are there.
@@ -138,8 +142,7 @@ class Matcher final : Protocol {
                    (more-- == 0 || from == nullptr || !from->peer.port.has_message());
         };
         return request.is_over ||
-               poll(from, request.is_send ? 0 : request.payload.size, waits, is_done, none_stays) ||
-               request.is_over;
+               poll(from, likely_size_for(request), waits, is_done, none_stays) || request.is_over;
     }
 
     /// The same for any peer that is talking, until one message has come.
@@ -269,6 +272,11 @@ class Matcher final : Protocol {
     [[nodiscard, gnu::always_inline]] bool is_usual(const Peer& peer) const noexcept {
         return peer.endpoint != nullptr && !traces_ && endpoint_of(peer).assembly.head == 0;
     }
+    /// Whether more messages are likely to follow that peer's next one. Several receives await it,
+    /// or messages are coming early.
+    [[nodiscard]] bool is_in_burst(const Peer& peer) const noexcept {
+        return endpoint_of(peer).named_receives > 1 || channel_.counters.unmatched_bytes > 0;
+    }
     /// A message for which `stays(endpoint, record)` is left in its port.
     template <typename Done, typename Stays>
     [[gnu::always_inline]] bool poll(Endpoint* from, std::size_t likely_size, bool waits, Done done,
@@ -280,9 +288,13 @@ class Matcher final : Protocol {
             if (stays(endpoint_of(peer), record)) {
                 return Handling::stays;
             }
-            return record.tag == tag::eager && on_eager(endpoint_of(peer), record.bytes)
-                       ? Handling::done
-                       : Handling::by_lane;
+            if (record.tag != tag::eager) {
+                return Handling::by_lane;
+            }
+            if (record.bytes.size() > RingLayout::longest_claimed && is_in_burst(peer)) {
+                peer.port.fetch_second();
+            }
+            return on_eager(endpoint_of(peer), record.bytes) ? Handling::done : Handling::by_lane;
         };
         return transport_.poll(from != nullptr ? &from->peer : nullptr, waits,
                                sizeof(Envelope) + likely_size, take, done);

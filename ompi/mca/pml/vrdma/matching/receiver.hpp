@@ -57,6 +57,7 @@ class Receiver {
         if (receive != nullptr) [[likely]] {
             from.named_receives -= receive->rank != any_source ? 1 : 0;
             match(*receive, envelope, size);
+            context.likely_size.note(receive->payload.size, receive->status.size);
             acknowledge(from, send);
         }
         return receive;
