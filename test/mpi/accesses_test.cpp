@@ -308,6 +308,24 @@ TEST(DynamicWindow, AnAccessMaySpanRegionsThatAdjoinButNoneThatHasBeenDetached) 
 using PairWindow = Window;
 INSTANTIATE_TEST_SUITE_P(Host, PairWindow, testing::Values(Flavour::created), flavour_name);
 
+/// Each may go as messages or as a transfer, by whether its target is waiting just then.
+TEST_P(PairWindow, LoneAccessesOfSomeTensOfKibibytesArriveWhole) {
+    MPI_Win_lock_all(0, window);
+    for (int round = 0; round < 24 && rank() == 0; ++round) {
+        const int size = std::array{16'384, 17'377, 40'001, 65'536}.at(round % 4);
+        Buffer out(Place::host, size);
+        const Buffer in(Place::host, size);
+        out.fill(0, size, round);
+        MPI_Put(out.data(), size, MPI_BYTE, target(), round, size, MPI_BYTE, window);
+        MPI_Win_flush(target(), window);
+        MPI_Get(in.data(), size, MPI_BYTE, target(), round, size, MPI_BYTE, window);
+        MPI_Win_flush(target(), window);
+        EXPECT_TRUE(std::equal(out.data(), out.data() + size, in.data())) << round;
+    }
+    MPI_Barrier(MPI_COMM_WORLD);
+    MPI_Win_unlock_all(window);
+}
+
 TEST_P(PairWindow, AccumulatesStreamAndAFlushTakesOneReply) {
     const std::int64_t one = 1;
     const auto messages_for = [&](int accumulates) {

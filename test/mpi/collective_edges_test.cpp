@@ -1,6 +1,7 @@
 // Collectives beside Open MPI's own, in unusual arithmetic, and with blocks that lie oddly.
 #include <algorithm>
 #include <cfenv>
+#include <complex>
 #include <fstream>
 
 #include "mpi/job.hpp"
@@ -48,9 +49,22 @@ TEST(OwnCollectives, TheBackgroundThreadRoundsAsTheProgramDoes) {
 
 template <typename T>
 void check_reduction(MPI_Datatype type, MPI_Op op, T first, T others, T expected) {
-    std::vector<T> values(1000, rank() == 0 ? first : others);
-    MPI_Allreduce(MPI_IN_PLACE, values.data(), 1000, type, op, MPI_COMM_WORLD);
-    EXPECT_EQ(std::ranges::count(values, ranks() > 1 ? expected : first), 1000);
+    for (const int count : {1, 1000}) {
+        std::vector<T> values(count, rank() == 0 ? first : others);
+        MPI_Allreduce(MPI_IN_PLACE, values.data(), count, type, op, MPI_COMM_WORLD);
+        EXPECT_EQ(std::ranges::count(values, ranks() > 1 ? expected : first), count);
+    }
+}
+
+TEST(Collectives, EachKindOfNumberThatFillsAWordHasItsOwnSum) {
+    const long others = ranks() - 1;
+    const long large = 1L << 55U;  // a double would drop what is added to it
+    check_reduction<long>(MPI_LONG, MPI_SUM, large, -1, large - others);
+    check_reduction<std::uint64_t>(MPI_UINT64_T, MPI_SUM, ~0UL, 1, others - 1);
+    check_reduction<MPI_Aint>(MPI_AINT, MPI_SUM, large, 1, large + others);
+    check_reduction<double>(MPI_DOUBLE, MPI_SUM, 0.5, -2, 0.5 - 2.0 * static_cast<double>(others));
+    check_reduction<std::complex<float>>(MPI_C_FLOAT_COMPLEX, MPI_SUM, {0, 0}, {1, -1},
+                                         {static_cast<float>(others), static_cast<float>(-others)});
 }
 
 TEST(Collectives, SmallIntegersWrapRoundAndEachTypeKeepsItsSign) {

@@ -77,6 +77,32 @@ TEST(PathChooser, CountsTheWaitBehindABurstOfReadsThatStartAtOnce) {
     }
 }
 
+TEST(PathChooser, DecidesHowASendGoesToAFarPeer) {
+    const ProcessorAs chosen(Processor::Make::amd);
+    constexpr std::size_t size = 200 * kib;
+    World world(2, settings_for("shm"));
+    world.flush(0, 1);
+    auto& peer = static_cast<shm::LocalPeer&>(world[0].rank.meet(world[1].rank));
+    const Tally& reads = world[1].rank.meet(world[0].rank).lane.counters[TransferPath::direct];
+    const auto pass = [&] {
+        for (int sample = 0; sample < 3; ++sample) {
+            peer.out->end.gauge().note(1us);
+        }
+        const Post& receive = world[1].receive({0, 5}, size);
+        ASSERT_TRUE(world.finish(world[0].send(1, 5, size, 1, {.blocking = true})));
+        ASSERT_TRUE(world.finish(receive));
+        EXPECT_TRUE(receive.holds(size, 1));
+    };
+    pass();
+    EXPECT_EQ(reads.count, 0U);
+    matching::PathChooser& chooser = matching::endpoint_of(peer).chooser;
+    for (Clock::time_point time; !chooser.reads(size); time += 10us) {
+        chooser.note(size, time, true);
+    }
+    pass();
+    EXPECT_EQ(reads.count, 1U);
+}
+
 TEST(PathChooser, CopiesMessagesWhoseSizesVary) {
     Program program;
     ASSERT_GT(program.run(1000, 100us, 70us), 900);

@@ -25,6 +25,23 @@ TEST(Queues, NoPostedReceiveIsPassedOverTwice) {
     EXPECT_TRUE(queue.empty());
 }
 
+TEST(SizeGuess, ExpectsWhatTheLastReceiveWithThatRoomWasGiven) {
+    World world(2, settings_for("shm"));
+    const auto pass = [&](std::size_t size, std::size_t room) {
+        const Post& receive = world[1].receive({0, 0}, room);
+        world[0].send(1, 0, size, 1);
+        EXPECT_TRUE(world.finish(receive));
+    };
+    const SizeGuess& guess = world[1].contexts[0]->likely_size;
+    EXPECT_EQ(guess.for_room(9000), 9000U);
+    pass(8, 9000);
+    pass(100, 100);
+    EXPECT_EQ(guess.for_room(9000), 8U);
+    EXPECT_EQ(guess.for_room(100), 100U);
+    pass(9000, 9000);
+    EXPECT_EQ(guess.for_room(9000), 9000U);
+}
+
 TEST(Queues, NoUnexpectedMessageIsPassedOverTwice) {
     Pair pair(settings_for("self"));
     Endpoint endpoint(pair.a_to_b, pair.a.transport.services(), 0);

@@ -107,6 +107,25 @@ TEST(ShortPath, NorDoesMatching) {
     EXPECT_EXIT(match_under_watch(), testing::ExitedWithCode(0), "");
 }
 
+TEST(ShortPath, MessagesThatComeEarlyUseTheMemoryOfEarlierOnes) {
+    World world(2, spinning());
+    world.flush(0, 1);
+    constexpr int burst = 6;
+    for (const std::size_t size : {8, 8, 3000, 3000, 8}) {
+        const bool is_repeated =
+            !world[1].posts.empty() && world[1].posts.back().status.size == size;
+        for (int tag = 0; tag < burst; ++tag) {
+            world[0].send(1, tag, size, size + tag);
+        }
+        allocations = 0;
+        world[1].rank.transport.progress();
+        EXPECT_EQ(allocations, is_repeated ? 0 : burst) << size;
+        for (int tag = burst - 1; tag >= 0; --tag) {
+            EXPECT_TRUE(world[1].receive({0, tag}, size).holds(size, size + tag));
+        }
+    }
+}
+
 long page_faults() {
     rusage usage{};
     getrusage(RUSAGE_THREAD, &usage);

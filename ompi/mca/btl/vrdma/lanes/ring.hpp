@@ -366,21 +366,21 @@ class RingReader : RingLayout {
             }
             return true;
         }
-        const bool is_pooled = !is_small(likely_size) || likely_size > longest_;
-        const std::byte* likely = is_pooled ? next_in_pool_ : at(tail_) + line;
-        const std::size_t size = is_pooled
-                                     ? std::min(likely_size, longest_)
-                                     : word + likely_size - std::min(word + likely_size, line);
+        const Bytes likely = likely_rest(likely_size);
         for (unsigned looks = 0;; looks -= looks_in_a_pause, pause_briefly()) {
             const bool has_come = has_message();
-            for (std::size_t offset = 0; offset < size; offset += line) {
-                __builtin_prefetch(likely + offset);
-            }
+            fetch(likely);
             looks = looks != 0 || has_come ? looks : most_looks();
             if (has_come || looks <= looks_in_a_pause) {
                 return has_come;
             }
         }
+    }
+
+    /// Starts to fetch the next message, in case it is there already.
+    [[gnu::always_inline]] void expect_message(std::size_t likely_size) const noexcept {
+        __builtin_prefetch(at(tail_));
+        fetch(likely_rest(likely_size));
     }
 
     /// The next message, of which there must be one. It has tag::pooled if the ring is corrupt.
@@ -398,9 +398,7 @@ class RingReader : RingLayout {
         if (static_cast<std::uint32_t>(found) == stamp(second)) {
             __builtin_prefetch(at(second + (second - tail_)));
             const Bytes bytes = message_at(second, found).bytes;
-            for (std::size_t done = 0; done < std::min(bytes.size(), 64 * line); done += line) {
-                __builtin_prefetch(bytes.data() + done);
-            }
+            fetch(bytes.first(std::min(bytes.size(), 64 * line)));
         }
     }
     [[gnu::always_inline]] void consume() noexcept {
@@ -447,6 +445,17 @@ class RingReader : RingLayout {
     static constexpr unsigned looks_in_a_pause = 16;
 
   private:
+    [[gnu::always_inline]] static void fetch(Bytes bytes) noexcept {
+        for (std::size_t offset = 0; offset < bytes.size(); offset += line) {
+            __builtin_prefetch(bytes.data() + offset);
+        }
+    }
+    /// Where the next message would lie if it had that size, but for the line with its header.
+    [[nodiscard, gnu::always_inline]] Bytes likely_rest(std::size_t size) const noexcept {
+        return is_small(size) && size <= longest_
+                   ? Bytes(at(tail_) + line, word + size - std::min(word + size, line))
+                   : Bytes(next_in_pool_, std::min(size, longest_));
+    }
     /// The position of the record that follows the next one.
     [[nodiscard, gnu::always_inline]] std::uint64_t after_next() const noexcept {
         const std::uint64_t found = header(tail_).load(std::memory_order_relaxed);

@@ -250,9 +250,7 @@ bool Origin::send_next_message(Partner& to, Operation& operation) noexcept {
     }
     const std::size_t room = to.peer.max_message - sizeof(AccessHead);
     const bool has_rows = operation.layout != nullptr;
-    const std::size_t size =
-        has_rows ? cut_rows(operation, room)
-                 : next_piece(operation, to.peer.piece_size(sizeof(AccessHead), operation.size));
+    const std::size_t size = has_rows ? cut_rows(operation, room) : next_piece(operation, room);
     const std::span head(head_.data(), has_rows ? head_.size() : sizeof(AccessHead));
     const std::optional<Payload> data = data_of(operation, size);
     if (!data) {

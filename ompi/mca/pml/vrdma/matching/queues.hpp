@@ -54,7 +54,7 @@ class PostedQueue {
     [[gnu::always_inline]] Request* take(const Envelope& envelope) noexcept {
         Request* oldest = first_if_matching(envelope);
         if (oldest == nullptr) [[unlikely]] {
-            return search(envelope);
+            return empty() ? nullptr : search(envelope);
         }
         oldest->unlink();
         return oldest;
@@ -111,10 +111,11 @@ struct Message : Link<0>, Link<1>, Link<2>, Link<3> {
     };
     using Owner = std::unique_ptr<Message, Free>;
 
-    /// With room for `length` bytes behind it.
+    /// With room for `length` bytes behind it. It takes the memory of a `spare` of that length.
     static Owner make(Endpoint& from, Tag kind, const Envelope& envelope, std::size_t size,
-                      std::size_t length) {
-        void* memory = operator new(sizeof(Message) + length);
+                      std::size_t length, Owner spare = nullptr) {
+        void* memory = spare && spare->length == length ? spare.release() :
+                                                        operator new(sizeof(Message) + length);
         return Owner(new (memory) Message{{}, {}, {}, {}, &from, envelope, kind, size, length});
     }
     std::span<std::byte> bytes() noexcept {
@@ -153,7 +154,13 @@ class UnexpectedQueue {
         ++count_;
     }
     /// The oldest message that matches, or null.
-    Message* find(Pattern pattern) noexcept { return empty() ? nullptr : search(pattern); }
+    Message* find(Pattern pattern) noexcept {
+        if (empty()) {
+            return nullptr;
+        }
+        Message* oldest = exact_.lists.empty() ? recent_.front() : nullptr;
+        return oldest != nullptr && pattern.matches(oldest->envelope) ? oldest : search(pattern);
+    }
     Message::Owner take(Message& message) noexcept;
     /// Null once it is empty.
     Message::Owner take_any() noexcept;

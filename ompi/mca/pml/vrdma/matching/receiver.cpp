@@ -3,6 +3,8 @@
 namespace vrdma::matching {
 namespace {
 
+constexpr std::size_t longest_spare = std::size_t{8} << 10U;
+
 bool takes_pieces(const Request& receive, std::size_t size) {
     return receive.payload.device == nullptr && receive.status.size == size;
 }
@@ -12,7 +14,8 @@ bool takes_pieces(const Request& receive, std::size_t size) {
 Message::Owner Receiver::make(Endpoint& from, Tag kind, const Envelope& envelope,
                               std::size_t size) noexcept {
     Message::Owner message =
-        Message::make(from, kind, envelope, size, kind == tag::rts ? sizeof(Announcement) : size);
+        Message::make(from, kind, envelope, size, kind == tag::rts ? sizeof(Announcement) : size,
+                      spare_count_ > 0 ? std::move(spares_[--spare_count_]) : nullptr);
     channel_.count_unmatched(cost_of(message->length));
     return message;
 }
@@ -77,6 +80,9 @@ void Receiver::accept(Request& receive, Message::Owner message) noexcept {
     channel_.follow_kernels(receive);
     if (message->kind != tag::rts) {
         rendezvous_.deliver(receive, message->bytes(), debt);
+        if (spare_count_ < spares_.size() && message->length <= longest_spare) {
+            spares_[spare_count_++] = std::move(message);
+        }
     } else if (Prefetch* prefetch = message->announcement().prefetch) {
         rendezvous_.hand_over(*prefetch, &receive, debt);
     } else {
@@ -85,8 +91,8 @@ void Receiver::accept(Request& receive, Message::Owner message) noexcept {
     }
 }
 
-void Receiver::keep_eager(Endpoint& from, Context& context, Envelope envelope, Bytes data,
-                          std::uint64_t send) noexcept {
+[[gnu::flatten]] void Receiver::keep_eager(Endpoint& from, Context& context, Envelope envelope,
+                                           Bytes data, std::uint64_t send) noexcept {
     Message::Owner message = make(from, tag::eager, envelope, data.size());
     message->send = send;
     copy_bytes(message->bytes().data(), data);

@@ -81,10 +81,13 @@ class Receiver {
     }
 
     Channel& channel_;
-
     Credits& credits_;
     Rendezvous& rendezvous_;
     bool refuses_unmatched_ = false;
+    /// The last few messages that came early and have been received. Programs repeat their sizes,
+    /// and the heap would take a fifth of the time of the next ones.
+    std::array<Message::Owner, 8> spares_;
+    std::size_t spare_count_ = 0;
 };
 
 }  // namespace vrdma::matching
