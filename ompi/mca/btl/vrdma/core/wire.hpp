@@ -16,7 +16,7 @@
 
 namespace vrdma {
 
-inline constexpr std::uint32_t wire_version = 16;
+inline constexpr std::uint32_t wire_version = 17;
 inline constexpr std::size_t max_rails = cuda_reg::max_domains;
 
 using cuda_reg::Access;

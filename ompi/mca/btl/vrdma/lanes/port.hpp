@@ -32,7 +32,7 @@ class Port {
     [[nodiscard, gnu::always_inline]] bool await(Looks looks, std::size_t likely_size,
                                                  bool may_answer = true) const noexcept {
         if (in_ == nullptr || !((likely_size <= longest && in_->has_message()) ||
-                                in_->await_message(looks, worth_fetching(likely_size)))) {
+                                in_->await_message(looks, std::max(likely_size, unasked_size)))) {
             return false;
         }
         if (may_answer) {
@@ -99,14 +99,10 @@ class Port {
         }
     }
 
-  private:
-    [[nodiscard, gnu::always_inline]] std::size_t worth_fetching(std::size_t size) const noexcept {
-        return size <= processor.longest_fetched ||
-                       (size <= processor.longest_fetched_from_afar && is_far())
-                   ? size
-                   : 0;
-    }
+    /// The likely size of a message that the peer sends unasked, whatever this rank awaits.
+    std::size_t unasked_size = 0;
 
+  private:
     RingWriter* out_ = nullptr;
     RingReader* in_ = nullptr;
 };

@@ -38,6 +38,8 @@ struct RingControl {
     /// The reader may stop polling the ring, so the writer must announce its next message.
     alignas(apart) std::atomic<bool> wants_announcement;
     std::atomic<bool> reads_pool;  // the reader has mapped the writer's
+    /// The writer sets this one. It is on another chiplet, and stores long data past the caches.
+    std::atomic<bool> is_far;
 };
 
 /// Where a ring lies. Its memory and its control start out zeroed.
@@ -296,6 +298,9 @@ class RingWriter : RingLayout {
             const std::uint64_t limit = sample.word + capacity();
             const bool is_new = std::exchange(limit_, limit) != limit;
             gauge_.note(is_new ? std::optional(sample.time) : std::nullopt);
+            if (control().is_far.load(std::memory_order_relaxed) != gauge_.is_far()) {
+                control().is_far.store(gauge_.is_far(), std::memory_order_relaxed);
+            }
         }
         return gauge_.is_far();
     }
@@ -366,7 +371,7 @@ class RingReader : RingLayout {
             }
             return true;
         }
-        const Bytes likely = likely_rest(likely_size);
+        const Bytes likely = is_worth_fetching(likely_size) ? likely_rest(likely_size) : Bytes();
         for (unsigned looks = 0;; looks -= looks_in_a_pause, pause_briefly()) {
             const bool has_come = has_message();
             fetch(likely);
@@ -375,12 +380,6 @@ class RingReader : RingLayout {
                 return has_come;
             }
         }
-    }
-
-    /// Starts to fetch the next message, in case it is there already.
-    [[gnu::always_inline]] void expect_message(std::size_t likely_size) const noexcept {
-        __builtin_prefetch(at(tail_));
-        fetch(likely_rest(likely_size));
     }
 
     /// The next message, of which there must be one. It has tag::pooled if the ring is corrupt.
@@ -449,6 +448,11 @@ class RingReader : RingLayout {
         for (std::size_t offset = 0; offset < bytes.size(); offset += line) {
             __builtin_prefetch(bytes.data() + offset);
         }
+    }
+    [[nodiscard, gnu::always_inline]] bool is_worth_fetching(std::size_t size) const noexcept {
+        return size <= processor.longest_fetched ||
+               (size <= processor.longest_fetched_from_afar &&
+                control().is_far.load(std::memory_order_relaxed));
     }
     /// Where the next message would lie if it had that size, but for the line with its header.
     [[nodiscard, gnu::always_inline]] Bytes likely_rest(std::size_t size) const noexcept {

@@ -29,6 +29,7 @@ Engine::~Engine() {
     // A program need not free its windows, and peers may still be sending their last unlocks.
     const std::scoped_lock guard(lock_);
     transport_.attach_windows(nullptr);
+    expect_access(nullptr, 0);
     for (auto& [id, window] : windows_) {
         while (!window.regions.empty()) {
             target_.detach(window, from_wire(window.regions.begin()->first));
@@ -234,6 +235,8 @@ bool Engine::receive(Peer& from, Tag tag, Bytes message) noexcept {
     switch (tag) {
         case tag::access: {
             const bool is_sound = target_.on_access(partner, message);
+            expect_access(message.size() > processor.longest_fetched ? &from : nullptr,
+                          message.size());
             busy = busy || !target_.idle();
             return is_sound;
         }

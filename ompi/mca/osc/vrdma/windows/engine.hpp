@@ -139,13 +139,23 @@ class Engine final : Protocol {
     bool receive(Peer& from, Tag tag, Bytes message) noexcept override;
     void transferred(Transfer& transfer) noexcept override { origin_.transferred(transfer); }
     int progress() noexcept override;
-    void tick() noexcept override {}
+    void tick() noexcept override { expect_access(nullptr, 0); }
     void list_peers(std::vector<Peer*>& peers) noexcept override;
     void visit_pending(const VisitPending& visit) override;
     void on_loss(Peer& peer) noexcept override;
 
     // The callers of these hold the lock just once.
 
+    /// Until the next tick, every wait expects an access of that size from that peer, if there is
+    /// one. That pays only for an access whose data its writer stores past the caches.
+    void expect_access(Peer* from, std::size_t size) noexcept {
+        if (last_origin_ != nullptr) {
+            last_origin_->port.unasked_size = 0;
+        }
+        if ((last_origin_ = from) != nullptr) {
+            from->port.unasked_size = size;
+        }
+    }
     /// Null if no lane reaches it.
     Partner* partner_for(Window& window, int rank) noexcept {
         Partner* known = window.known_partner(rank);
@@ -260,6 +270,7 @@ class Engine final : Protocol {
     LockSlots lock_slots_{SharedWindow::size_of_locks(local_ranks_), local_ranks_};
     std::unordered_map<std::uint64_t, Window> windows_;
     Window* last_window_ = nullptr;
+    Peer* last_origin_ = nullptr;
     std::vector<Peer*> lost_;  // whose operations have yet to be failed
 };
 
