@@ -41,19 +41,18 @@ class Lock {
     class Biased {
       public:
         [[gnu::always_inline]] explicit Biased(Lock& lock) noexcept
-            : seat_(*lock.favoured_.load(std::memory_order_relaxed)),
-              holds_(lock.enter(seat_, mark_)) {}
+            : seat_(lock.own_seat()), holds_(lock.enter(seat_, mark_)) {}
         Biased(const Biased&) = delete;
         Biased& operator=(const Biased&) = delete;
         [[gnu::always_inline]] ~Biased() {
             if (holds_) [[likely]] {
-                seat_.mark.store(mark_ - 1, std::memory_order_release);
+                seat_->mark.store(mark_ - 1, std::memory_order_release);
             }
         }
         explicit operator bool() const noexcept { return holds_; }
 
       private:
-        Seat& seat_;
+        Seat* const seat_;
         std::uint64_t mark_ = 0;
         const bool holds_;
     };
@@ -114,10 +113,10 @@ class Lock {
     [[gnu::always_inline]] bool try_lock() noexcept { return enter() || try_lock_plainly(); }
 
     [[gnu::always_inline]] void unlock() noexcept {
-        Seat& seat = *favoured_.load(std::memory_order_relaxed);
-        const std::uint64_t mark = seat.mark.load(std::memory_order_relaxed);
-        if (is_mine(seat) && is_taken(mark)) [[likely]] {
-            seat.mark.store(mark - 1, std::memory_order_release);
+        Seat* seat = own_seat();
+        const std::uint64_t mark = seat != nullptr ? seat->mark.load(std::memory_order_relaxed) : 0;
+        if (seat != nullptr && is_taken(mark)) [[likely]] {
+            seat->mark.store(mark - 1, std::memory_order_release);
         } else {
             unlock_plainly();
         }
@@ -156,23 +155,32 @@ class Lock {
     }
     static bool is_taken(std::uint64_t mark) noexcept { return mark % one_try != 0; }
 
+    /// The calling thread's seat, or null if it cannot have the bias. Most programs use only the
+    /// first seat, and to look there needs no wait for another load.
+    [[gnu::always_inline]] Seat* own_seat() noexcept {
+        if (is_mine(seats_.front())) [[likely]] {
+            return seats_.data();
+        }
+        Seat* seat = favoured_.load(std::memory_order_relaxed);
+        return is_mine(*seat) ? seat : nullptr;
+    }
     /// Whether the calling thread now holds the lock by its bias. If so, `mark` is what it has set.
-    [[gnu::always_inline]] bool enter(Seat& seat, std::uint64_t& mark) noexcept {
-        if (!is_mine(seat)) [[unlikely]] {
+    [[gnu::always_inline]] bool enter(Seat* seat, std::uint64_t& mark) noexcept {
+        if (seat == nullptr) [[unlikely]] {
             return false;
         }
-        mark = seat.mark.load(std::memory_order_relaxed) + one_try + 1;
-        seat.mark.store(mark, std::memory_order_release);
+        mark = seat->mark.load(std::memory_order_relaxed) + one_try + 1;
+        seat->mark.store(mark, std::memory_order_release);
         std::atomic_signal_fence(std::memory_order_seq_cst);
-        if (bias_.load(std::memory_order_relaxed) == &seat || is_taken(mark - 1)) [[likely]] {
+        if (bias_.load(std::memory_order_relaxed) == seat || is_taken(mark - 1)) [[likely]] {
             return true;
         }
-        seat.mark.store(mark - 1, std::memory_order_release);
+        seat->mark.store(mark - 1, std::memory_order_release);
         return false;
     }
     [[gnu::always_inline]] bool enter() noexcept {
         std::uint64_t mark = 0;
-        return enter(*favoured_.load(std::memory_order_relaxed), mark);
+        return enter(own_seat(), mark);
     }
 
     void lock_plainly(bool idle) noexcept;
