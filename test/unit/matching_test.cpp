@@ -164,13 +164,85 @@ TEST(Probes, LeaveAMessageInItsRingSoThatItIsCopiedOnce) {
     world[1].probe({0, 7});
     const std::uint64_t before = world[1].rank.counters.unmatched_peak;
     world[0].send(1, 7, 3000, 1);
-    const Probed found = world[1].probe({0, 7});
+    const matching::Probe found = world[1].probe({0, 7});
     EXPECT_TRUE(found.is_over);
     EXPECT_EQ(found.status.size, 3000U);
     const Post& receive = world[1].receive({0, 7}, 3000);
     ASSERT_TRUE(world.finish(receive));
     EXPECT_TRUE(receive.holds(3000, 1));
     EXPECT_LT(world[1].rank.counters.unmatched_peak, before + 3000);
+}
+
+TEST(Probes, WithAWildcardLeaveTheDataInItsRingAndKeepItsTurn) {
+    World world(3, settings_for("shm"));
+    world.flush(0, 1);
+    world.flush(2, 1);
+    const Pattern any{matching::any_source, 7};
+    world[1].probe(any);
+    world[2].send(1, 7, 3000, 1);
+    EXPECT_EQ(world[1].probe(any).status.source, 2);
+    const matching::Message* found = world[1].contexts[0]->unexpected.find(any);
+    ASSERT_NE(found, nullptr);
+    EXPECT_FALSE(found->is_whole) << "its data has been copied";
+
+    world[0].send(1, 7, 3000, 2);
+    for (const std::uint64_t seed : {1, 2}) {
+        const Post& receive = world[1].receive(any, 3000);
+        ASSERT_TRUE(world.finish(receive));
+        EXPECT_TRUE(receive.holds(3000, seed));
+    }
+}
+
+TEST(Bursts, AreReadByTheirReceiverUnlessOneOfItsOwnHasLatelyCrossedThem) {
+    const ProcessorAs chosen(Processor::Make::amd);
+    constexpr int burst = 4;
+    constexpr std::size_t size = 48 * kib;
+    World world(2, settings_for("shm"));
+    world.flush(0, 1);
+    world.flush(1, 0);
+    // Both ranks post their receives only when all has been sent.
+    const auto reads_when_sent_by = [&](int senders) {
+        const auto& reads = world[1].rank.counters.shm[TransferPath::direct].count;
+        const std::uint64_t before = reads;
+        std::vector<const Post*> posts;
+        for (int i = 0; i < senders * burst; ++i) {
+            posts.push_back(&world[i / burst].send(1 - i / burst, i, size, i));
+        }
+        for (int i = 0; i < senders * burst; ++i) {
+            posts.push_back(&world[1 - i / burst].receive({i / burst, i}, size));
+        }
+        EXPECT_TRUE(world.run([&] { return std::ranges::all_of(posts, &Post::ended); }));
+        for (int i = 0; i < senders * burst; ++i) {
+            EXPECT_TRUE(posts.at(senders * burst + i)->holds(size, i));
+        }
+        return reads - before;
+    };
+    EXPECT_EQ(reads_when_sent_by(2), burst - 1);
+    EXPECT_EQ(reads_when_sent_by(2), 0);
+    reads_when_sent_by(1);
+    EXPECT_EQ(reads_when_sent_by(1), burst - 1);
+}
+
+TEST(Spares, ServeOnlyLengthsThatFillHalfOfThemAndKeepAMebibyteAtMost) {
+    World world(1, settings_for("shm"));
+    matching::Endpoint* self = world[0].send(0, 0, 8, 1, {.synchronous = true}).endpoint;
+    ASSERT_TRUE(world.finish(world[0].receive({0, 0}, 8)));
+    matching::Spares spares;
+    const auto kept_of = [&](int messages, std::size_t length) {
+        for (int i = 0; i < messages; ++i) {
+            spares.keep(matching::Message::make(*self, tag::eager, {}, length, length));
+        }
+        EXPECT_EQ(spares.take(length + 1), nullptr);
+        EXPECT_EQ(spares.take(length / 2 - 1), nullptr);
+        int kept = 0;
+        while (spares.take(length / 2)) {
+            ++kept;
+        }
+        return kept;
+    };
+    EXPECT_EQ(kept_of(160, 100), 16);
+    EXPECT_EQ(kept_of(30, 300 * kib), 3);
+    EXPECT_EQ(kept_of(1, 1026 * kib), 0);
 }
 
 TEST(ShortReceives, NeedNoRequestUnlessAnotherReceiveOrMessageComesFirst) {

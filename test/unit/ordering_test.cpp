@@ -249,7 +249,8 @@ class Traffic {
     void probe(int me, Style style) {
         const Pattern wanted = pattern();
         World::Member& member = world_[me];
-        if (const Probed probe = member.probe(wanted, {style.communicator}); probe.is_over) {
+        if (const matching::Probe probe = member.probe(wanted, {style.communicator});
+            probe.is_over) {
             const Post& post = receive(me, wanted, style);
             EXPECT_EQ(post.status.source, probe.status.source);
             EXPECT_EQ(post.status.tag, probe.status.tag);

@@ -111,15 +111,14 @@ TEST(ShortPath, MessagesThatComeEarlyUseTheMemoryOfEarlierOnes) {
     World world(2, spinning());
     world.flush(0, 1);
     constexpr int burst = 6;
-    for (const std::size_t size : {8, 8, 3000, 3000, 8}) {
-        const bool is_repeated =
-            !world[1].posts.empty() && world[1].posts.back().status.size == size;
+    for (const auto& [size, is_new] : std::initializer_list<std::pair<std::size_t, bool>>{
+             {8, true}, {8, false}, {3000, true}, {2000, false}, {8, false}}) {
         for (int tag = 0; tag < burst; ++tag) {
             world[0].send(1, tag, size, size + tag);
         }
         allocations = 0;
         world[1].rank.transport.progress();
-        EXPECT_EQ(allocations, is_repeated ? 0 : burst) << size;
+        EXPECT_EQ(allocations, is_new ? burst : 0) << size;
         for (int tag = burst - 1; tag >= 0; --tag) {
             EXPECT_TRUE(world[1].receive({0, tag}, size).holds(size, size + tag));
         }

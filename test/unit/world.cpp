@@ -139,14 +139,11 @@ Post& World::Member::receive(Pattern pattern, std::size_t size, Style style) {
     return post;
 }
 
-Probed World::Member::probe(Pattern pattern, Style style, matching::Message::Owner* claimed) {
-    matching::Request request;
-    request.context = contexts.at(style.communicator);
-    request.rank = pattern.source;
-    request.tag = pattern.tag;
-    request.blocking = style.blocking;
-    matcher.probe(request, claimed);
-    return {request.is_over, request.outcome, request.status};
+matching::Probe World::Member::probe(Pattern pattern, Style style,
+                                     matching::Message::Owner* claimed) {
+    matching::Probe probe{*contexts.at(style.communicator), pattern, style.blocking, claimed};
+    matcher.probe(probe);
+    return probe;
 }
 
 void World::Member::wait(const Post& post) {

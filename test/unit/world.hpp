@@ -35,12 +35,6 @@ class Post final : public matching::Request {
     [[nodiscard]] std::vector<std::byte> image(std::size_t size, std::uint64_t seed) const;
 };
 
-struct Probed {
-    bool is_over;
-    Outcome outcome;
-    matching::Status status;
-};
-
 class World {
   public:
     /// The last is known by name, and has another index on each rank.
@@ -52,8 +46,8 @@ class World {
         /// Sends the pattern of `seed`.
         Post& send(int to, int tag, std::size_t size, std::uint64_t seed, Style style = {});
         Post& receive(Pattern pattern, std::size_t size, Style style = {});
-        Probed probe(Pattern pattern, Style style = {},
-                     matching::Message::Owner* claimed = nullptr);
+        matching::Probe probe(Pattern pattern, Style style = {},
+                              matching::Message::Owner* claimed = nullptr);
         /// As MPI_Wait: no other rank makes progress meanwhile.
         void wait(const Post& post);
         /// For the caller to start.

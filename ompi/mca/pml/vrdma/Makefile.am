@@ -44,6 +44,7 @@ transport_files += \
     %D%/matching/path_chooser.cpp \
     %D%/matching/path_chooser.hpp \
     %D%/matching/pending.cpp \
+    %D%/matching/probes.cpp \
     %D%/matching/protocols.cpp \
     %D%/matching/protocols.hpp \
     %D%/matching/queues.cpp \
@@ -55,4 +56,5 @@ transport_files += \
     %D%/matching/request.hpp \
     %D%/matching/sender.cpp \
     %D%/matching/sender.hpp \
+    %D%/matching/spares.hpp \
     %D%/matching/table.hpp

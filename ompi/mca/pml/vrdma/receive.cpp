@@ -43,11 +43,11 @@ int irecv_init(void* base, std::size_t count, ompi_datatype_t* type, int rank, i
 
 /// A request that lives on the stack, for a call that returns once it is over.
 [[gnu::always_inline]] inline void describe(matching::Request& request, int rank, int tag,
-                                            const ompi_communicator_t* comm, bool blocking) {
+                                            const ompi_communicator_t* comm) {
     request.context = &context_of(comm);
     request.rank = rank;
     request.tag = tag;
-    request.blocking = blocking;
+    request.blocking = true;
 }
 
 [[gnu::always_inline]] inline int result_of(const matching::Request& receive,
@@ -84,7 +84,7 @@ int recv(void* base, std::size_t count, ompi_datatype_t* type, int rank, int tag
         return receive_by_request({base, count, type, buffer.location}, rank, tag, comm, status);
     }
     matching::Request request;
-    describe(request, rank, tag, comm, true);
+    describe(request, rank, tag, comm);
     request.payload = buffer.host_payload();
     matcher->receive_and_wait(request);
     return result_of(request, status);
@@ -93,15 +93,14 @@ int recv(void* base, std::size_t count, ompi_datatype_t* type, int rank, int tag
 /// With a null `matched` it blocks. With a `handle` it claims the message.
 [[gnu::noinline]] int find_message(int rank, int tag, ompi_communicator_t* comm, int* matched,
                                    ompi_message_t** handle, ompi_status_public_t* status) noexcept {
-    matching::Request probe;
-    describe(probe, rank, tag, comm, matched == nullptr);
     Message::Owner claimed;
-    const auto look = [&] { matcher->probe(probe, handle != nullptr ? &claimed : nullptr); };
-    look();
+    matching::Probe probe{
+        context_of(comm), {rank, tag}, matched == nullptr, handle != nullptr ? &claimed : nullptr};
+    matcher->probe(probe);
     if (probe.is_over) {
         progress_now_and_then();
     } else if (progress_in_loop()) {
-        look();
+        matcher->probe(probe);
     }
     const bool is_found = probe.is_over && probe.outcome == matching::Outcome::done;
     if (matched != nullptr) {
@@ -120,7 +119,7 @@ int recv(void* base, std::size_t count, ompi_datatype_t* type, int rank, int tag
     } else if (handle != nullptr) {
         *handle = &ompi_message_null.message;
     }
-    return error_of(probe.outcome);
+    return probe.outcome == matching::Outcome::done ? OMPI_SUCCESS : error_of(probe.outcome);
 }
 
 [[gnu::always_inline]] inline int improbe(int rank, int tag, ompi_communicator_t* comm,
@@ -187,7 +186,7 @@ int mrecv(void* base, std::size_t count, ompi_datatype_t* type, ompi_message_t**
     }
     matching::Request request;
     const matching::Envelope& envelope = claimed.message->envelope;
-    describe(request, envelope.source, static_cast<int>(envelope.tag), claimed.comm, true);
+    describe(request, envelope.source, static_cast<int>(envelope.tag), claimed.comm);
     request.payload = buffer.host_payload();
     matcher->receive_and_wait(request, std::move(claimed.message));
     return result_of(request, status);

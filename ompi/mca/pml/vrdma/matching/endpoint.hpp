@@ -48,16 +48,21 @@ struct Assembly {
     std::size_t size = 0;
     std::size_t left = 0;
     std::int64_t credit = 0;  // that the receive is to give back
-    /// If a probe has claimed the message while all of it was still in the port, the size of its
-    /// head.
+    /// If a probe has made the Message while all of it was still in the port, the size of its head.
     std::size_t head = 0;
 };
 
 struct Endpoint {
     Endpoint(Peer& its_peer, const Services& services, std::int64_t its_credit)
-        : peer(its_peer), credit(its_credit), protocols(its_peer, services) {}
+        : peer(its_peer),
+          is_self(its_peer.id == services.me),
+          credit(is_self ? INT64_MAX : its_credit),
+          protocols(its_peer, services) {}
 
     Peer& peer;
+    /// A rank needs no flow control toward itself, and could not give itself more credit while it
+    /// sends.
+    const bool is_self;
 
     // This rank's state as the sender to the peer.
     std::int64_t credit;  // data may go with its envelope while this is above 0
@@ -72,6 +77,9 @@ struct Endpoint {
     std::size_t outgoing = 0;   // how many sends to it have an Outgoing
     bool said_stalled = false;  // since it last answered a deferred send
     bool sending = false;       // it is on the Sender's list
+    /// So many bursts of long sends count as exchanges, as one of the peer's has lately crossed
+    /// one.
+    unsigned exchanges_expected = 0;
     Protocols protocols;
 
     // This rank's state as the receiver from the peer.

@@ -57,11 +57,7 @@ void Matcher::close(Context& context) noexcept {
 
 Endpoint& Matcher::endpoint_for(Peer& peer) noexcept {
     if (peer.endpoint == nullptr) [[unlikely]] {
-        // A rank needs no flow control toward itself, and could not give itself more credit while
-        // it sends.
-        const bool is_self = peer.id == transport_.services().me;
-        peer.endpoint = &endpoints_.emplace_back(peer, transport_.services(),
-                                                 is_self ? INT64_MAX : credits_.window());
+        peer.endpoint = &endpoints_.emplace_back(peer, transport_.services(), credits_.window());
     }
     return endpoint_of(peer);
 }
@@ -156,9 +152,8 @@ void Matcher::send(Request& send) noexcept {
 
 bool Matcher::send_to_self(Context& context, MatchTag tag, const Payload& payload) noexcept {
     Endpoint* self = context.destinations.find(context.my_rank);
-    const bool is_next = self != nullptr && self->peer.id == transport_.services().me &&
-                         self->pending_sends.empty() && self->peer.backlog.empty() &&
-                         self->peer.port.is_drained();
+    const bool is_next = self != nullptr && self->is_self && self->pending_sends.empty() &&
+                         self->peer.backlog.empty() && self->peer.port.is_drained();
     const bool has_gone =
         is_next && !traces_ &&
         receiver_.deliver_own(*self, context, {context.id, context.my_rank, tag}, payload);
@@ -206,87 +201,6 @@ void Matcher::cancel(Request& receive) noexcept {
         withdraw(receive, Outcome::cancelled);
         transport_.run_completions();
     }
-}
-
-bool Matcher::finds(Request& probe, Endpoint& from, RingMessage record,
-                    Message::Owner* claimed) noexcept {
-    const auto [kind, bytes] = record;
-    const std::size_t head = kind == tag::pushed ? sizeof(Pushed) : sizeof(Envelope);
-    // After a wildcard, no other sender's message may come before one that is not claimed.
-    if ((kind != tag::eager && kind != tag::pushed) || bytes.size() <= head ||
-        from.assembly.left > 0 || (claimed == nullptr && probe.rank == any_source) ||
-        !probe.context->posted.empty() || probe.context->revoked ||
-        context_of(from, bytes) != probe.context) {
-        return false;
-    }
-    const Pushed found = kind == tag::pushed
-                             ? load<Pushed>(bytes)
-                             : Pushed{load<Envelope>(bytes), 0, bytes.size() - head};
-    if (!Pattern{probe.rank, probe.tag}.matches(found.envelope) ||
-        found.size - 1 >= channel_.settings.slab_size() ||
-        (claimed != nullptr && bytes.size() <= Port::longest)) {
-        return false;
-    }
-    probe.status = {found.envelope.source, found.envelope.tag, found.size};
-    if (claimed != nullptr) {
-        *claimed = receiver_.expect(from, found, head);
-    }
-    from.has_probed_message = claimed == nullptr;
-    return true;
-}
-
-void Matcher::take_left_message(const Request& receive) noexcept {
-    receive.endpoint->has_probed_message = false;
-    poll(receive, false);
-    transport_.run_completions();
-}
-
-void Matcher::probe(Request& probe, Message::Owner* claimed) noexcept {
-    const std::scoped_lock guard(lock_);
-    Context& context = *probe.context;
-    Endpoint* from = meet_source(probe);
-    Message* message = nullptr;
-    bool is_in_port = false;
-    const auto has_come = [&] {
-        return is_in_port ||
-               (message = context.unexpected.find({probe.rank, probe.tag})) != nullptr;
-    };
-    const auto is_over = [&] {
-        if (has_come()) {
-            return true;
-        }
-        if (from != nullptr) {
-            from->probed = true;
-            if (probe.blocking) {
-                credits_.on_blocked(*from);
-            }
-        }
-        return (probe.outcome = prospect(context, probe.rank, probe.blocking)) != Outcome::done;
-    };
-
-    // A message that is left in its port is copied only once, by its receive.
-    const auto stays = [&](Endpoint& sender, RingMessage record) {
-        return is_in_port = finds(probe, sender, record, claimed);
-    };
-    const auto look = [&] { return poll(from, probed_size_, probe.blocking, has_come, stays); };
-    transport_.end_bursts();
-    probe.outcome = Outcome::done;
-    probe.is_over = has_come() || look() || is_over();
-    if (!probe.is_over && probe.blocking) {
-        probes_.push_back(&probe);
-        transport_.whole().wait(Awaited::transport, is_over, look);
-        std::erase(probes_, &probe);
-        probe.is_over = true;
-    }
-    if (message != nullptr) {
-        probe.status = message->status();
-        if (claimed != nullptr) {
-            *claimed = context.unexpected.take(*message);
-        }
-    }
-
-    probed_size_ = probe.is_over ? probe.status.size : probed_size_;
-    transport_.run_completions();
 }
 
 void Matcher::start_receive(Request& receive, Message::Owner message) noexcept {
@@ -337,6 +251,7 @@ bool Matcher::dispatch(Peer& peer, Tag tag, Bytes message) noexcept {
         case tag::pushed:
         case tag::rts: {
             Context* context = context_of(from, message);
+            Sender::on_long_message(from);
             return context != nullptr &&
                    (tag == tag::rts ? receiver_.on_rts(from, *context, message)
                                     : receiver_.on_pushed(from, *context, message));

@@ -13,6 +13,19 @@
 
 namespace vrdma::matching {
 
+/// A search for a message that a receive would match. The caller fills in the first group.
+struct Probe {
+    Context& context;
+    Pattern pattern;
+    bool blocking = false;
+    /// Unless this is null, it gets the message, which no receive then matches, as for MPI_Mprobe.
+    Message::Owner* claimed = nullptr;
+
+    bool is_over = false;  // it has found a message, or none can come
+    Outcome outcome = Outcome::done;
+    Status status{};
+};
+
 class Matcher final : Protocol {
   public:
     /// Returns a request that the calling thread cannot leave MPI without, or null if none is
@@ -163,10 +176,8 @@ class Matcher final : Protocol {
         return guard && context.unexpected.empty() && !context.revoked && !has_lost_peer_ &&
                transport_.is_idle();
     }
-    /// Looks for a message that the request would match, and sets its status and its outcome. It is
-    /// over if there is one, or if none can come. A blocking one waits for that. With `claimed`,
-    /// the message leaves its queue, as for MPI_Mprobe.
-    void probe(Request& probe, Message::Owner* claimed) noexcept;
+    /// Looks for the message, and waits until the probe is over if that is blocking.
+    void probe(Probe& probe) noexcept;
     /// These two are as those above, for a message that a probe has claimed.
     void receive(Request& receive, Message::Owner message) noexcept;
     void receive_and_wait(Request& receive, Message::Owner message) noexcept;
@@ -235,16 +246,15 @@ class Matcher final : Protocol {
         }
     }
     [[gnu::always_inline]] void meet_and_start(Request& receive) noexcept {
-        start_receive(receive, meet_source(receive));
+        start_receive(receive, meet_source(*receive.context, receive.rank));
     }
     /// Null for a wildcard, and as connect().
-    [[gnu::always_inline]] Endpoint* meet_source(const Request& receive) noexcept {
-        RankMap& sources = receive.context->sources;
-        if (receive.rank == any_source) {
+    [[gnu::always_inline]] Endpoint* meet_source(Context& context, int rank) noexcept {
+        if (rank == any_source) {
             return nullptr;
         }
-        Endpoint* from = sources.find(receive.rank);
-        return from != nullptr ? from : connect(*receive.context, sources, receive.rank);
+        Endpoint* from = context.sources.find(rank);
+        return from != nullptr ? from : connect(context, context.sources, rank);
     }
     [[gnu::always_inline]] void start_receive(Request& receive, Endpoint* from) noexcept {
         receive.is_send = receive.is_over = false;
@@ -299,12 +309,6 @@ class Matcher final : Protocol {
         return transport_.poll(from != nullptr ? &from->peer : nullptr, waits,
                                sizeof(Envelope) + likely_size, take, done);
     }
-    /// A receive is matched at once by the message that a probe has found, wherever that is.
-    [[gnu::noinline]] void take_left_message(const Request& receive) noexcept;
-    /// Whether that message is the one that the probe would find. If so, it sets the probe's
-    /// status.
-    bool finds(Request& probe, Endpoint& from, RingMessage record,
-               Message::Owner* claimed) noexcept;
     /// Uses the time until a message comes to fetch the start of its buffer, which may be cold.
     [[gnu::always_inline]] static void warm_up(const Endpoint* from, Bytes room) noexcept {
         constexpr std::size_t line = 64;
@@ -353,6 +357,16 @@ class Matcher final : Protocol {
     bool on_revoke(Endpoint& from, Bytes message) noexcept;
     void revoke_here(Context& context) noexcept;
     void abandon(Peer& peer) noexcept;
+
+    // These are in probes.cpp.
+    /// Whether that message is the one that the probe would find. If so, the probe is over.
+    bool finds_in_port(Probe& probe, Endpoint& from, RingMessage record) noexcept;
+    /// Delivers what that peer has sent, or any peer, until the probe is over.
+    void look_for(Probe& probe, Endpoint* from) noexcept;
+    /// For a probe that has found nothing at its first look.
+    [[gnu::noinline]] void go_on_probing(Probe& probe, Endpoint* from) noexcept;
+    /// A receive is matched at once by the message that a probe has found, wherever that is.
+    [[gnu::noinline]] void take_left_message(const Request& receive) noexcept;
 
     // These are in audit.cpp.
     void audit() noexcept;

@@ -111,12 +111,14 @@ struct Message : Link<0>, Link<1>, Link<2>, Link<3> {
     };
     using Owner = std::unique_ptr<Message, Free>;
 
-    /// With room for `length` bytes behind it. It takes the memory of a `spare` of that length.
+    /// With `length` bytes behind it. It takes the memory of the `spare`, if there is one.
     static Owner make(Endpoint& from, Tag kind, const Envelope& envelope, std::size_t size,
                       std::size_t length, Owner spare = nullptr) {
-        void* memory = spare && spare->length == length ? spare.release() :
-                                                        operator new(sizeof(Message) + length);
-        return Owner(new (memory) Message{{}, {}, {}, {}, &from, envelope, kind, size, length});
+        const std::size_t room = spare ? spare->room : length;
+        assert(length <= room);
+        void* memory = spare ? spare.release() : operator new(sizeof(Message) + room);
+        return Owner(new (memory)
+                         Message{{}, {}, {}, {}, &from, envelope, kind, size, length, room});
     }
     std::span<std::byte> bytes() noexcept {
         return {reinterpret_cast<std::byte*>(this + 1), length};
@@ -132,6 +134,7 @@ struct Message : Link<0>, Link<1>, Link<2>, Link<3> {
     Tag kind;
     std::size_t size;  // of the program's data
     std::size_t length;
+    std::size_t room;              // for that length, or for a later message's
     std::uint64_t send = 0;        // the sender's id for it, if it wants a FIN
     std::uint32_t first_seen = 0;  // by the report's observer; 0 until then
     bool is_whole = true;          // or else its sender's Assembly is filling it

@@ -3,8 +3,6 @@
 namespace vrdma::matching {
 namespace {
 
-constexpr std::size_t longest_spare = std::size_t{8} << 10U;
-
 bool takes_pieces(const Request& receive, std::size_t size) {
     return receive.payload.device == nullptr && receive.status.size == size;
 }
@@ -13,9 +11,9 @@ bool takes_pieces(const Request& receive, std::size_t size) {
 
 Message::Owner Receiver::make(Endpoint& from, Tag kind, const Envelope& envelope,
                               std::size_t size) noexcept {
+    const std::size_t length = kind == tag::rts ? sizeof(Announcement) : size;
     Message::Owner message =
-        Message::make(from, kind, envelope, size, kind == tag::rts ? sizeof(Announcement) : size,
-                      spare_count_ > 0 ? std::move(spares_[--spare_count_]) : nullptr);
+        Message::make(from, kind, envelope, size, length, spares_.take(length));
     channel_.count_unmatched(cost_of(message->length));
     return message;
 }
@@ -80,9 +78,7 @@ void Receiver::accept(Request& receive, Message::Owner message) noexcept {
     channel_.follow_kernels(receive);
     if (message->kind != tag::rts) {
         rendezvous_.deliver(receive, message->bytes(), debt);
-        if (spare_count_ < spares_.size() && message->length <= longest_spare) {
-            spares_[spare_count_++] = std::move(message);
-        }
+        spares_.keep(std::move(message));
     } else if (Prefetch* prefetch = message->announcement().prefetch) {
         rendezvous_.hand_over(*prefetch, &receive, debt);
     } else {
@@ -97,18 +93,6 @@ void Receiver::accept(Request& receive, Message::Owner message) noexcept {
     message->send = send;
     copy_bytes(message->bytes().data(), data);
     keep(context, std::move(message));
-}
-
-bool Receiver::deliver_own(Endpoint& self, Context& context, Envelope envelope,
-                           const Payload& data) noexcept {
-    Request* receive = context.posted.first_if_matching(envelope);
-    if (receive == nullptr || receive->payload.device != nullptr) {
-        return false;
-    }
-    take_posted(self, context, envelope, data.size, 0);
-    receive->payload.copy_from(data.part(0, receive->status.size));
-    rendezvous_.end(*receive, Result::done, {&self, 0});
-    return true;
 }
 
 Message::Owner Receiver::expect(Endpoint& from, const Pushed& pushed, std::size_t head) noexcept {
@@ -154,6 +138,7 @@ void Receiver::adopt_assembly(Request& receive, Message::Owner message,
     if (takes_pieces(receive, assembly.size)) {
         receive.take(0, message->bytes().first(assembly.size - assembly.left));
         assembly.message = nullptr;
+        spares_.keep(std::move(message));
     } else {
         assembly.owner = std::move(message);
     }

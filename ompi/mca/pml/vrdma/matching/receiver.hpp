@@ -4,6 +4,7 @@
 #include "matching/context.hpp"
 #include "matching/credits.hpp"
 #include "matching/rendezvous.hpp"
+#include "matching/spares.hpp"
 
 namespace vrdma::matching {
 
@@ -33,8 +34,17 @@ class Receiver {
     }
     /// Copies this rank's own host data to the oldest posted receive. Returns false, and has done
     /// nothing, unless that matches and is in host memory too.
-    bool deliver_own(Endpoint& self, Context& context, Envelope envelope,
-                     const Payload& data) noexcept;
+    [[gnu::always_inline]] bool deliver_own(Endpoint& self, Context& context, Envelope envelope,
+                                            const Payload& data) noexcept {
+        Request* receive = context.posted.first_if_matching(envelope);
+        if (receive == nullptr || receive->payload.device != nullptr) {
+            return false;
+        }
+        take_posted(self, context, envelope, data.size, 0);
+        receive->payload.copy_from(data.part(0, receive->status.size));
+        rendezvous_.end(*receive, Result::done, {&self, 0});
+        return true;
+    }
     /// These return false for a malformed message.
     bool on_rts(Endpoint& from, Context& context, Bytes message) noexcept;
     bool on_pushed(Endpoint& from, Context& context, Bytes message) noexcept;
@@ -84,10 +94,7 @@ class Receiver {
     Credits& credits_;
     Rendezvous& rendezvous_;
     bool refuses_unmatched_ = false;
-    /// The last few messages that came early and have been received. Programs repeat their sizes,
-    /// and the heap would take a fifth of the time of the next ones.
-    std::array<Message::Owner, 8> spares_;
-    std::size_t spare_count_ = 0;
+    Spares spares_;
 };
 
 }  // namespace vrdma::matching

@@ -201,8 +201,12 @@ void Sender::send_long(Endpoint& to, Request& send) noexcept {
     const bool is_task = send.task != nullptr;
     // In a burst the copies of different messages overlap, and one copy of each is the least work.
     // But in an exchange both ranks are busy, and two plain copies cost less than the kernel's one.
-    const bool is_in_burst = !send.blocking && !is_task && to.outgoing > 0 &&
-                             to.named_receives == 0 && row.unattended == Way::read;
+    // If its receives are posted late, a third copy is needed, which pays only while it is short.
+    const bool is_exchange =
+        to.named_receives > 0 ||
+        (to.exchanges_expected > 0 && send.payload.size <= PathChooser::longest_not_read);
+    const bool is_in_burst = !send.blocking && !is_task && to.outgoing > 0 && !is_exchange &&
+                             row.unattended == Way::read;
     if (is_in_burst) {
         send_rts(to, send, row.unattended, Deferral::none);
         return;
@@ -293,7 +297,9 @@ void Sender::end(Outgoing& outgoing, Outcome outcome) noexcept {
         --deferred_;
         outgoing.endpoint->said_stalled = false;
     }
-    --outgoing.endpoint->outgoing;
+    if (Endpoint& to = *outgoing.endpoint; --to.outgoing == 0 && to.exchanges_expected > 0) {
+        --to.exchanges_expected;
+    }
     channel_.finish(*outgoing.request, outcome);
     outgoing_.remove(outgoing);
 }

@@ -58,6 +58,11 @@ class Sender {
     /// These return false for a malformed message.
     bool on_fin(Endpoint& from, const Fin& fin) noexcept;
     static bool on_credit_return(Endpoint& from, const CreditReturn& credit_return) noexcept;
+    /// The peer has begun to send a long message. If that crosses sends to it, this burst of them
+    /// is an exchange, and the next one is likely to be.
+    static void on_long_message(Endpoint& from) noexcept {
+        from.exchanges_expected = from.outgoing > 0 ? 2 : from.exchanges_expected;
+    }
     /// The program is blocked in a deferred send to this peer.
     void say_stalled(Endpoint& to) noexcept;
 
