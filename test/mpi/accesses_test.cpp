@@ -309,21 +309,27 @@ using PairWindow = Window;
 INSTANTIATE_TEST_SUITE_P(Host, PairWindow, testing::Values(Flavour::created), flavour_name);
 
 /// Each may go as messages or as a transfer, by whether its target is waiting just then.
-TEST_P(PairWindow, LoneAccessesOfSomeTensOfKibibytesArriveWhole) {
-    MPI_Win_lock_all(0, window);
-    for (int round = 0; round < 24 && rank() == 0; ++round) {
-        const int size = std::array{16'384, 17'377, 40'001, 65'536}.at(round % 4);
+TEST_P(PairWindow, LoneAccessesOfUpToSomeMebibytesArriveWhole) {
+    constexpr std::array sizes{16'384, 17'377, 40'001, 65'536, 300'001, 1'100'000, 4 << 20};
+    const int rounds = static_cast<int>(sizes.size()) * (lane() == "shm" ? 4 : 1);
+    const Buffer memory(Place::host, sizes.back() + rounds);
+    MPI_Win large = MPI_WIN_NULL;
+    MPI_Win_create(memory.data(), sizes.back() + rounds, 1, MPI_INFO_NULL, MPI_COMM_WORLD, &large);
+    MPI_Win_lock_all(0, large);
+    for (int round = 0; round < rounds && rank() == 0; ++round) {
+        const int size = sizes.at(round % sizes.size());
         Buffer out(Place::host, size);
         const Buffer in(Place::host, size);
         out.fill(0, size, round);
-        MPI_Put(out.data(), size, MPI_BYTE, target(), round, size, MPI_BYTE, window);
-        MPI_Win_flush(target(), window);
-        MPI_Get(in.data(), size, MPI_BYTE, target(), round, size, MPI_BYTE, window);
-        MPI_Win_flush(target(), window);
+        MPI_Put(out.data(), size, MPI_BYTE, 1, round, size, MPI_BYTE, large);
+        MPI_Win_flush(1, large);
+        MPI_Get(in.data(), size, MPI_BYTE, 1, round, size, MPI_BYTE, large);
+        MPI_Win_flush(1, large);
         EXPECT_TRUE(std::equal(out.data(), out.data() + size, in.data())) << round;
     }
     MPI_Barrier(MPI_COMM_WORLD);
-    MPI_Win_unlock_all(window);
+    MPI_Win_unlock_all(large);
+    MPI_Win_free(&large);
 }
 
 TEST_P(PairWindow, AccumulatesStreamAndAFlushTakesOneReply) {

@@ -56,6 +56,16 @@ int lock(int kind, int rank, int assertions, ompi_win_t* win) noexcept {
         is_unchecked(assertions)));
 }
 
+/// This makes progress as window_of() does, but at a time when it has no arguments to keep.
+[[gnu::always_inline]] inline int after_progress(windows::Error error) {
+    pml::progress_now_and_then();
+    return code_of(error);
+}
+
+int unlock(int rank, ompi_win_t* win) noexcept {
+    return after_progress(engine->unlock(*Module::of(win).window, rank));
+}
+
 /// A rank that polls its own window calls this or a flush between looks, so it must make progress
 /// for its peers.
 int sync(ompi_win_t* /*win*/) noexcept {
@@ -65,20 +75,13 @@ int sync(ompi_win_t* /*win*/) noexcept {
 }
 
 template <bool remote>
-[[gnu::always_inline]] inline int flush_some(std::optional<int> rank, ompi_win_t* win) {
-    const windows::Error error = engine->flush(*Module::of(win).window, rank, remote);
-    pml::progress_now_and_then();  // as in window_of(), but with no arguments to keep meanwhile
-    return code_of(error);
-}
-
-template <bool remote>
 int flush(int rank, ompi_win_t* win) noexcept {
-    return flush_some<remote>(rank, win);
+    return after_progress(engine->flush(*Module::of(win).window, rank, remote));
 }
 
 template <bool remote>
 int flush_all(ompi_win_t* win) noexcept {
-    return flush_some<remote>(std::nullopt, win);
+    return after_progress(engine->flush(*Module::of(win).window, std::nullopt, remote));
 }
 
 int attach(ompi_win_t* win, void* base, std::size_t size) noexcept {
@@ -129,9 +132,7 @@ void prepare_epochs(ompi_osc_base_module_t& module) {
     module.osc_wait = [](ompi_win_t* win) { return code_of(engine->wait(window_of(win))); };
     module.osc_test = test;
     module.osc_lock = lock;
-    module.osc_unlock = [](int rank, ompi_win_t* win) {
-        return code_of(engine->unlock(window_of(win), rank));
-    };
+    module.osc_unlock = unlock;
     module.osc_lock_all = [](int assertions, ompi_win_t* win) {
         return code_of(engine->lock_all(window_of(win), is_unchecked(assertions)));
     };

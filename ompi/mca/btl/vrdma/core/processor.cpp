@@ -47,7 +47,8 @@ Processor Processor::of(Make make) noexcept {
             .longest_fetched = is_zen_5 ? 1408U : 576U,
             .longest_fetched_from_afar = is_zen_5 ? SIZE_MAX : 8256,
             .shortest_piece = is_zen_5 ? SIZE_MAX : 4096,
-            .longest_copied_twice = is_amd ? SIZE_MAX : std::size_t{256} << 10U};
+            .longest_copied_twice = is_amd ? SIZE_MAX : std::size_t{256} << 10U,
+            .longest_accessed_from_afar = std::size_t{is_zen_5 ? 64U : 32U} << 10U};
 }
 
 Processor processor = Processor::of(make_of_this_machine());

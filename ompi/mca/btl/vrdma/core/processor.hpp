@@ -38,6 +38,9 @@ struct Processor {
     /// Up to this size, a message within a node is faster as two copies that overlap than as one
     /// copy by the kernel, which pins each page.
     std::size_t longest_copied_twice;
+    /// The same for an access to a window on another chiplet. Its two copies go through memory,
+    /// while the kernel's may stay in the caches.
+    std::size_t longest_accessed_from_afar;
 };
 
 /// This machine's. A test may replace it while no transport exists.

@@ -31,8 +31,9 @@ class Port {
     template <typename Looks>
     [[nodiscard, gnu::always_inline]] bool await(Looks looks, std::size_t likely_size,
                                                  bool may_answer = true) const noexcept {
-        if (in_ == nullptr || !((likely_size <= longest && in_->has_message()) ||
-                                in_->await_message(looks, std::max(likely_size, unasked_size)))) {
+        if (in_ == nullptr ||
+            !((likely_size <= longest && in_->has_message()) ||
+              in_->await_message(looks, std::max(likely_size, in_->unasked_size)))) {
             return false;
         }
         if (may_answer) {
@@ -67,9 +68,11 @@ class Port {
     [[nodiscard, gnu::always_inline]] bool has_message() const noexcept {
         return in_ != nullptr && in_->has_message();
     }
-    /// Whether the peer was on another chiplet when a longer message last went to it.
+    /// Whether the peer was on another chiplet when a longer message last went, in either
+    /// direction.
     [[nodiscard, gnu::always_inline]] bool is_far() const noexcept {
-        return out_ != nullptr && out_->gauge().is_far();
+        return (out_ != nullptr && out_->gauge().is_far()) ||
+               (in_ != nullptr && in_->is_writer_far());
     }
     /// Whether it is open, and holds no message.
     [[nodiscard]] bool is_drained() const noexcept { return in_ != nullptr && in_->idle(); }
@@ -99,8 +102,12 @@ class Port {
         }
     }
 
-    /// The likely size of a message that the peer sends unasked, whatever this rank awaits.
-    std::size_t unasked_size = 0;
+    /// Gives the likely size of a message that the peer sends unasked, whatever this rank awaits.
+    void expect_unasked(std::size_t size) const noexcept {
+        if (in_ != nullptr) {
+            in_->unasked_size = size;
+        }
+    }
 
   private:
     RingWriter* out_ = nullptr;

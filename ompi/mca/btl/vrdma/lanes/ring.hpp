@@ -434,6 +434,11 @@ class RingReader : RingLayout {
     /// To be called when a record with tag::growth has just been read.
     void grow(std::size_t capacity) noexcept { tail_ = grow_to(capacity, tail_); }
 
+    std::size_t unasked_size = 0;  // as Port::expect_unasked() has set it
+
+    [[nodiscard, gnu::always_inline]] bool is_writer_far() const noexcept {
+        return control().is_far.load(std::memory_order_relaxed);
+    }
     /// It changes with each message that is read.
     [[nodiscard]] std::uint64_t position() const noexcept { return tail_; }
     /// Whether this is called from within read().
@@ -451,8 +456,7 @@ class RingReader : RingLayout {
     }
     [[nodiscard, gnu::always_inline]] bool is_worth_fetching(std::size_t size) const noexcept {
         return size <= processor.longest_fetched ||
-               (size <= processor.longest_fetched_from_afar &&
-                control().is_far.load(std::memory_order_relaxed));
+               (size <= processor.longest_fetched_from_afar && is_writer_far());
     }
     /// Where the next message would lie if it had that size, but for the line with its header.
     [[nodiscard, gnu::always_inline]] Bytes likely_rest(std::size_t size) const noexcept {

@@ -46,11 +46,11 @@ class Engine final : Protocol {
             return false;
         }
         const Lock::Held held(lock_);
-        if (!to.operations.empty() || to.peer.lost || !use_epoch(to)) [[unlikely]] {
+        if (!to.operations.empty() || to.peer.lost || !use_epoch(window, to)) [[unlikely]] {
             return false;
         }
         if constexpr (is_atomic) {
-            const Latched latched(to);
+            const Latched latched(window, to);
             apply(from_wire(address + low));
         } else {
             apply(from_wire(address + low));
@@ -81,25 +81,26 @@ class Engine final : Protocol {
 
     [[gnu::always_inline]] Error lock(Window& window, int rank, LockKind kind,
                                       bool unchecked) noexcept {
-        if (const Lock::Biased guard(lock_); guard && !unchecked && !window.by_rank.empty()) {
-            if (Partner& owner = *window.by_rank[rank];
-                owner.may_be_locked() && Locks::change_directly(owner, kind)) {
+        if (!unchecked && !window.by_rank.empty()) {
+            Partner& owner = *window.by_rank[rank];
+            if (const Lock::Biased guard(lock_);
+                guard && window.may_lock(owner) && Locks::change_at_once(window, owner, kind)) {
                 owner.has_asked_for_lock = owner.has_lock = true;
-                owner.open_lock_epoch(kind);
+                window.open_lock_epoch(owner, kind);
                 return Error::none;
             }
         }
         return wait_and_lock(window, rank, kind, unchecked);
     }
     [[gnu::always_inline]] Error unlock(Window& window, int rank) noexcept {
-        if (const Lock::Biased guard(lock_);
-            guard && window.touched.empty() && !window.by_rank.empty()) {
-            if (Partner& owner = *window.by_rank[rank];
-                owner.lock != LockKind::none && owner.has_lock &&
-                Locks::change_directly(owner, LockKind::none)) {
+        if (!window.by_rank.empty()) {
+            Partner& owner = *window.by_rank[rank];
+            if (const Lock::Biased guard(lock_);
+                guard && window.touched.empty() && owner.lock != LockKind::none && owner.has_lock &&
+                Locks::change_at_once(window, owner, LockKind::none)) {
                 owner.has_asked_for_lock = owner.has_lock = false;
-                owner.close_lock_epoch();
-                publish(window, true);
+                window.close_lock_epoch(owner);
+                publish(window, !Latched::is_fence);
                 return Error::none;
             }
         }
@@ -150,10 +151,10 @@ class Engine final : Protocol {
     /// one. That pays only for an access whose data its writer stores past the caches.
     void expect_access(Peer* from, std::size_t size) noexcept {
         if (last_origin_ != nullptr) {
-            last_origin_->port.unasked_size = 0;
+            last_origin_->port.expect_unasked(0);
         }
         if ((last_origin_ = from) != nullptr) {
-            from->port.unasked_size = size;
+            from->port.expect_unasked(size);
         }
     }
     /// Null if no lane reaches it.
@@ -173,8 +174,7 @@ class Engine final : Protocol {
     [[gnu::always_inline]] Error place(Partner& to, Operation& operation) noexcept;
     Error locate(Partner& partner, std::uint64_t address, std::uint64_t size) noexcept;
     /// Whether an epoch is open for an access to that partner, which then counts as made.
-    [[gnu::always_inline]] static bool use_epoch(Partner& to) noexcept {
-        Window& window = to.window;
+    [[gnu::always_inline]] static bool use_epoch(Window& window, Partner& to) noexcept {
         if (window.locks_all) [[likely]] {
             return window.skips_locks || to.has_lock;
         }
@@ -186,7 +186,10 @@ class Engine final : Protocol {
     }
     /// As use_epoch(). After MPI_Win_lock_all, it takes this peer's lock at the first access.
     [[gnu::always_inline]] Error enter_epoch(Partner& to) noexcept {
-        return use_epoch(to) ? Error::none : to.window.locks_all ? lock_for_all(to) : Error::epoch;
+        Window& window = to.window;
+        return use_epoch(window, to) ? Error::none
+               : window.locks_all    ? lock_for_all(to)
+                                     : Error::epoch;
     }
     Error lock_for_all(Partner& to) noexcept;
     Error acquire(Partner& partner, LockKind kind) noexcept;

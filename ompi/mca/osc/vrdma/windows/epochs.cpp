@@ -108,13 +108,13 @@ Error Engine::wait_and_lock(Window& window, int rank, LockKind kind, bool unchec
     if (partner == nullptr) {
         return Error::lost;
     }
-    if (!partner->may_be_locked()) {
+    if (!window.may_lock(*partner)) {
         return Error::epoch;
     }
-    partner->open_lock_epoch(kind);
+    window.open_lock_epoch(*partner, kind);
     const Error error = unchecked ? Error::none : acquire(*partner, kind);
     if (error != Error::none) {
-        partner->close_lock_epoch();
+        window.close_lock_epoch(*partner);
     }
     return error;
 }
@@ -127,7 +127,7 @@ Error Engine::wait_and_unlock(Window& window, int rank) noexcept {
     }
     const Error error = finish(window, rank, true);
     release(*partner);
-    partner->close_lock_epoch();
+    window.close_lock_epoch(*partner);
     return error;
 }
 

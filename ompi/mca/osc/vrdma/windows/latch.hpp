@@ -10,22 +10,45 @@ namespace vrdma::windows {
 /// threads out.
 class Latched {
   public:
-    [[gnu::always_inline]] explicit Latched(const Partner& owner) noexcept
+    /// Whether taking a latch makes all of this rank's earlier stores visible, as a fence does.
+#ifdef __x86_64__
+    static constexpr bool is_fence = true;
+#else
+    static constexpr bool is_fence = false;
+#endif
+
+    [[gnu::always_inline]] Latched(const Window& window, const Partner& owner) noexcept
         : latch_(owner.control->latch) {
-        if (!take(latch_, nobody, owner.window)) [[unlikely]] {
-            wait_and_take(latch_, owner.window);
+        assert(&owner.window == &window);
+        if (!take(latch_, nobody, window)) [[unlikely]] {
+            wait_and_take(latch_, window);
         }
     }
     Latched(const Latched&) = delete;
     Latched& operator=(const Latched&) = delete;
-    [[gnu::always_inline]] ~Latched() { latch_.store(nobody, std::memory_order_release); }
+    [[gnu::always_inline]] ~Latched() {
+        latch_.store(nobody, std::memory_order_release);
+    }
+
+    /// Returns `change()`, which runs under the latch, or false at once if another rank has that.
+    template <typename Change>
+    [[gnu::always_inline]] static bool if_free(const Window& window, const Partner& owner,
+                                               Change change) noexcept {
+        std::atomic<int>& latch = owner.control->latch;
+        if (!take(latch, nobody, window)) [[unlikely]] {
+            return false;
+        }
+        const Latched latched(latch);
+        return change();
+    }
 
   private:
     static constexpr int nobody = SharedWindow::Control::nobody;
 
+    explicit Latched(std::atomic<int>& taken) noexcept : latch_(taken) {}
     [[gnu::always_inline]] static bool take(std::atomic<int>& latch, int holder,
                                             const Window& window) noexcept {
-        return latch.compare_exchange_strong(holder, window.my_rank, std::memory_order_acquire);
+        return latch.compare_exchange_strong(holder, window.my_rank);
     }
     static void wait_and_take(std::atomic<int>& latch, const Window& window) noexcept;
 

@@ -9,7 +9,7 @@ namespace {
 std::optional<Latched> latch_own_lock(const Window& window) {
     return window.by_rank.empty()
                ? std::nullopt
-               : std::optional<Latched>(std::in_place, *window.by_rank[window.my_rank]);
+               : std::optional<Latched>(std::in_place, window, *window.by_rank[window.my_rank]);
 }
 
 }  // namespace

@@ -19,19 +19,17 @@ class Locks {
 
     /// Takes a peer's lock that lies in shared memory, or with LockKind::none gives it up. Returns
     /// false if the peer must be asked to do that.
-    [[gnu::always_inline]] static bool change_directly(Partner& owner, LockKind kind) noexcept {
+    static bool change_directly(Partner& owner, LockKind kind) noexcept {
         if (owner.control == nullptr) {
             return false;
         }
-        LockState& lock = owner.control->lock;
-        const Latched latched(owner);
-        // A lock that is still held is one whose unlock is on its way to the owner.
-        if (lock.has_queue ||
-            (kind != LockKind::none && (*owner.held != LockKind::none || !lock.admits(kind)))) {
-            return false;
-        }
-        lock.change(*owner.held, kind);
-        return true;
+        const Latched latched(owner.window, owner);
+        return change_latched(owner, kind);
+    }
+    /// The same, but it also returns false rather than wait for the latch.
+    [[gnu::always_inline]] static bool change_at_once(const Window& window, Partner& owner,
+                                                      LockKind kind) noexcept {
+        return Latched::if_free(window, owner, [&] { return change_latched(owner, kind); });
     }
 
     /// Returns false if that peer already has the lock or waits for it.
@@ -45,6 +43,16 @@ class Locks {
     int progress() noexcept;
 
   private:
+    [[gnu::always_inline]] static bool change_latched(Partner& owner, LockKind kind) noexcept {
+        LockState& lock = owner.control->lock;
+        // A lock that is still held is one whose unlock is on its way to the owner.
+        if (lock.has_queue ||
+            (kind != LockKind::none && (*owner.held != LockKind::none || !lock.admits(kind)))) {
+            return false;
+        }
+        lock.change(*owner.held, kind);
+        return true;
+    }
     /// Returns how many it has granted.
     int grant(Window& window) noexcept;
     static bool holds_readers_back(Window& window) noexcept;

@@ -7,8 +7,6 @@ namespace {
 
 // A row of at least this length is worth a transfer of its own.
 constexpr std::size_t long_row = std::size_t{16} << 10U;
-// Within a node, up to this much is faster as two copies that overlap than as a system call.
-constexpr std::size_t longest_in_messages = std::size_t{64} << 10U;
 // The most bytes that may be unanswered, and what each message counts for beside its data. A reply
 // is asked for after each quarter of that.
 constexpr std::size_t most_unanswered = std::size_t{1} << 20U;
@@ -21,6 +19,12 @@ constexpr std::size_t most_transfers_compared = 64;
 std::size_t next_piece(const Operation& operation, std::size_t most) {
     const std::size_t left = operation.size - operation.sent;
     return left <= most ? left : most - most % std::max<std::size_t>(operation.element, 1);
+}
+
+/// Within a node, up to this much is faster as two copies that overlap than as a system call.
+std::size_t longest_in_messages(const Peer& peer) {
+    return peer.port.is_far() ? processor.longest_accessed_from_afar
+                              : std::min(processor.longest_copied_twice, std::size_t{4} << 20U);
 }
 
 Change change_of(const Operation& operation, Response response) {
@@ -69,7 +73,7 @@ bool Origin::is_better_as_message(const Partner& to, const Operation& operation)
     }
     const bool is_short = is_one_message(operation, to.peer);
     return (is_short && (to.window.is_fenced || to.is_started)) ||
-           ((is_short || (to.since_flush == 1 && operation.size <= longest_in_messages)) &&
+           ((is_short || (to.since_flush == 1 && operation.size <= longest_in_messages(to.peer))) &&
             to.transfers.empty() && to.peer.lane.is_attentive(to.peer));
 }
 
@@ -310,7 +314,7 @@ bool Origin::apply_next_piece(Partner& to, Operation& operation) noexcept {
         operation.writes() ? target.copy_from(*data) : operation.result.copy_from(target);
         return true;
     }
-    const Latched latched(to);
+    const Latched latched(to.window, to);
     if (operation.result.size > 0) {
         fill_result(operation, offset, effects_.gather(target));
     }

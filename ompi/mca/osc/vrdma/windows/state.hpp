@@ -98,11 +98,6 @@ struct Partner : Link<0>, Link<1> {
         return operations.empty() && !needs_receipt && replies_due() == 0 && error == Error::none;
     }
 
-    /// Whether MPI_Win_lock may name it now.
-    [[nodiscard]] bool may_be_locked() const noexcept;
-    void open_lock_epoch(LockKind kind) noexcept;
-    void close_lock_epoch() noexcept;
-
     Window& window;
     Peer& peer;
     std::uint64_t& accesses = peer.lane.counters.one_sided;  // of all windows on its lane
@@ -233,6 +228,19 @@ struct Window {
     [[nodiscard]] bool has_active_epoch() const noexcept {
         return started.is_open || (is_fenced && has_used_fence);
     }
+    /// Whether MPI_Win_lock may name that rank now.
+    [[nodiscard]] bool may_lock(const Partner& owner) const noexcept {
+        return !has_active_epoch() && !locks_all && owner.lock == LockKind::none;
+    }
+    void open_lock_epoch(Partner& owner, LockKind kind) noexcept {
+        is_fenced = false;
+        ++locks;
+        owner.lock = kind;
+    }
+    void close_lock_epoch(Partner& owner) noexcept {
+        --locks;
+        owner.lock = LockKind::none;
+    }
 
     Host& host;
     const std::uint64_t id;
@@ -270,21 +278,6 @@ struct Window {
     const char* collective_step = nullptr;
     std::uint32_t first_seen = 0;
 };
-
-inline bool Partner::may_be_locked() const noexcept {
-    return !window.has_active_epoch() && !window.locks_all && lock == LockKind::none;
-}
-
-inline void Partner::open_lock_epoch(LockKind kind) noexcept {
-    window.is_fenced = false;
-    ++window.locks;
-    lock = kind;
-}
-
-inline void Partner::close_lock_epoch() noexcept {
-    --window.locks;
-    lock = LockKind::none;
-}
 
 /// Whether the `span` bytes that start at `address` lie within the location.
 [[gnu::always_inline]] inline bool holds(const Location& location, std::uint64_t address,
