@@ -393,6 +393,20 @@ TEST(Plans, ScratchMemoryDoesNotGrowWithLongData) {
     }
 }
 
+TEST(Plans, RanksThatAllShareCoresSwapLongBlocksInLittleScratchMemory) {
+    const auto scratch_on = [](int nodes) {
+        Placement placement = Placement::of_full_nodes(nodes, 16 / nodes);
+        for (auto& seat : placement.seats) {
+            seat.shares_cores = true;
+        }
+        return make_plan(placement.seen_by(3),
+                         {.kind = Kind::alltoall, .in_place = true, .size = mib})
+            .scratch_size;
+    };
+    EXPECT_EQ(scratch_on(1), 512 * kib);
+    EXPECT_EQ(scratch_on(2), 15 * (128 * kib)) << "the other node may not be crowded";
+}
+
 TEST(PlanCache, KeepsRecentPlansWithinItsLimit) {
     const coll::Topology topology = Placement::of_full_nodes(1, 128).seen_by(0);
     const auto cache = std::make_unique<coll::PlanCache>();

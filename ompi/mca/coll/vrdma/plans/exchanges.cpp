@@ -83,18 +83,26 @@ void swap_blocks(Plan& plan, const Team& team, Sent sent, Received received) {
 void alltoall_in_place(Plan& plan, const Topology& topology, const Shape& shape,
                        std::span<const std::size_t> sizes) {
     const int ranks = topology.size();
-    for (int first = 0; first < ranks; first += peers_at_once) {
-        for (std::size_t done = 0;; done += swapped_piece) {
+    // Ranks that share cores also share a cache, which the scratch memory and the pools of more
+    // than a few would overflow. So they swap long blocks with two peers at a time, in pieces that
+    // are long enough to be read with one copy. All must agree on that, and a rank knows only
+    // whether its own node is crowded.
+    const bool saves_cache = topology.is_one_node() && topology.is_crowded() && ranks > 4 &&
+                             sizes.empty() && shape.size > swapped_piece;
+    const int at_once = saves_cache ? 2 : peers_at_once;
+    const std::size_t piece_size = saves_cache ? 2 * swapped_piece : swapped_piece;
+    for (int first = 0; first < ranks; first += at_once) {
+        for (std::size_t done = 0;; done += piece_size) {
             const Plan::Scope scope(plan);
             plan.join();  // the copies of the last pieces may still be reading the scratch memory
             std::vector<std::pair<int, Block>> pieces;
-            for (int round = first; round < std::min(first + peers_at_once, ranks); ++round) {
+            for (int round = first; round < std::min(first + at_once, ranks); ++round) {
                 const int peer = (round + ranks - topology.me()) % ranks;
                 const Block block = sizes.empty() ? Block{output + peer * shape.size, shape.size}
                                                   : Block{listed_block(peer), sizes[peer]};
                 if (peer != topology.me() && done < block.size) {
-                    pieces.emplace_back(peer, Block{block.place + done,
-                                                    std::min(swapped_piece, block.size - done)});
+                    pieces.emplace_back(
+                        peer, Block{block.place + done, std::min(piece_size, block.size - done)});
                     send_block(plan, peer, pieces.back().second);
                 }
             }
