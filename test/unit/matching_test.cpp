@@ -204,7 +204,7 @@ TEST(Bursts, AreReadByTheirReceiverUnlessOneOfItsOwnHasLatelyCrossedThem) {
     const auto reads_when_sent_by = [&](int senders) {
         const auto& reads = world[1].rank.counters.shm[TransferPath::direct].count;
         const std::uint64_t before = reads;
-        std::vector<const Post*> posts;
+        std::deque<const Post*> posts;
         for (int i = 0; i < senders * burst; ++i) {
             posts.push_back(&world[i / burst].send(1 - i / burst, i, size, i));
         }

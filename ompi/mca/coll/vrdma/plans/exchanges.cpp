@@ -79,18 +79,22 @@ void swap_blocks(Plan& plan, const Team& team, Sent sent, Received received) {
         received(team.me), sent(team.me));
 }
 
+/// With how many peers an alltoall in place swaps at a time, and in pieces of what size.
+///
+/// Ranks that share cores also share a cache, which the scratch memory and the pools of more than a
+/// few would overflow. So they take two peers, and pieces that are long enough to be read with one
+/// copy. All must agree on that, and a rank knows only whether its own node is crowded.
+std::pair<int, std::size_t> batch_for(const Topology& topology, const Shape& shape) {
+    const bool saves_cache = topology.is_one_node() && topology.is_crowded() &&
+                             topology.size() > 4 && !shape.is_uneven && shape.size > swapped_piece;
+    return saves_cache ? std::pair(2, 2 * swapped_piece) : std::pair(peers_at_once, swapped_piece);
+}
+
 /// In each round, the ranks whose numbers add up to the round's swap their blocks.
 void alltoall_in_place(Plan& plan, const Topology& topology, const Shape& shape,
                        std::span<const std::size_t> sizes) {
     const int ranks = topology.size();
-    // Ranks that share cores also share a cache, which the scratch memory and the pools of more
-    // than a few would overflow. So they swap long blocks with two peers at a time, in pieces that
-    // are long enough to be read with one copy. All must agree on that, and a rank knows only
-    // whether its own node is crowded.
-    const bool saves_cache = topology.is_one_node() && topology.is_crowded() && ranks > 4 &&
-                             sizes.empty() && shape.size > swapped_piece;
-    const int at_once = saves_cache ? 2 : peers_at_once;
-    const std::size_t piece_size = saves_cache ? 2 * swapped_piece : swapped_piece;
+    const auto [at_once, piece_size] = batch_for(topology, shape);
     for (int first = 0; first < ranks; first += at_once) {
         for (std::size_t done = 0;; done += piece_size) {
             const Plan::Scope scope(plan);

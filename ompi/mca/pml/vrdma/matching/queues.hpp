@@ -114,9 +114,10 @@ struct Message : Link<0>, Link<1>, Link<2>, Link<3> {
     /// With `length` bytes behind it. It takes the memory of the `spare`, if there is one.
     static Owner make(Endpoint& from, Tag kind, const Envelope& envelope, std::size_t size,
                       std::size_t length, Owner spare = nullptr) {
-        const std::size_t room = spare ? spare->room : length;
+        Message* old = spare.release();
+        const std::size_t room = old != nullptr ? old->room : length;
         assert(length <= room);
-        void* memory = spare ? spare.release() : operator new(sizeof(Message) + room);
+        void* memory = old != nullptr ? old : operator new(sizeof(Message) + room);
         return Owner(new (memory)
                          Message{{}, {}, {}, {}, &from, envelope, kind, size, length, room});
     }
